@@ -1,0 +1,27 @@
+"""Convolution and pooling, forward and backward, on a tiled im2col engine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from convcli.errors import ConvError
+
+if TYPE_CHECKING:
+    from convcli.api.functions import avg_pool2d, col2im, conv2d, im2col, max_pool2d
+    from convcli.api.keras import Conv2D
+    from convcli.api.textbook import Convolution, Pooling
+
+__version__ = "0.1.0"
+__all__ = ["Conv2D", "ConvError", "Convolution", "Pooling", "avg_pool2d", "col2im", "conv2d", "im2col", "max_pool2d"]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the API, and numpy with it, on first use: the command starts without it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'convcli' has no attribute '{name}'")
+    module = {"Conv2D": "keras", "Convolution": "textbook", "Pooling": "textbook"}.get(name, "functions")
+    globals()[name] = getattr(import_module(f"convcli.api.{module}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The Python API: thin callers of the same layers that the commands use."""

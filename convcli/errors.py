@@ -1,0 +1,51 @@
+"""The errors that users see: what went wrong, and what to do about it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ConvError(ValueError):
+    """Bad input. `message` names the cause and `remedy` says what to do."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message, remedy)
+        self.message = message
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.remedy}" if self.remedy else self.message
+
+
+class MisfitError(ConvError):
+    """A window or weights do not fit the input's shape, so another reading of that shape may be the right one."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Put `subject`, such as a file or a layer, in front of any error raised inside."""
+    try:
+        yield
+    except ConvError as error:
+        raise type(error)(f"{subject}: {error.message}", error.remedy) from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ConvError(f"{subject}: {error.strerror or error}") from None
+    except MemoryError:
+        raise ConvError(f"{subject}: out of memory", "Large arrays stream through as .npy files.") from None
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConvError:
+    from difflib import get_close_matches
+
+    names = list(known)
+    nearest = get_close_matches(str(name).lower(), names, n=1)
+    guess = f"; did you mean {nearest[0]}?" if nearest else ""
+    return ConvError(f"unknown {kind} '{name}'{guess}", f"Choose from: {', '.join(names)}.")
+
+
+def one_of(kind: str, name: object, known: Iterable[str]) -> str:
+    """`name` in lower case, if it is among the `known` ones."""
+    if str(name).lower() not in known:
+        raise unknown_name(kind, name, known)
+    return str(name).lower()

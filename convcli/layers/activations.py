@@ -1,0 +1,170 @@
+"""Keras's activations and their derivatives. At a corner, the derivative is the one that PyTorch uses."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from convcli.engine.arrays import Array
+from convcli.layers.named import resolve
+
+Function = Callable[[Array], Array]
+
+_FAR = 1e3  # Past this, every gate is fully open or shut. Stopping here keeps infinity from meeting zero.
+
+
+class Activation(NamedTuple):
+    forward: Function
+    backward: Callable[[Array, Array], Array]
+    """From the input z and the output's gradient to z's gradient."""
+    keeps_whole: bool = False
+    mixes_channels: bool = False
+    name: str = "linear"
+
+
+def _pointwise(forward: Function, slope: Function, keeps_whole: bool = False) -> Activation:
+    return Activation(forward, lambda z, dout: dout * slope(z).astype(dout.dtype, copy=False), keeps_whole)
+
+
+def _gated(gate: Function, gate_slope: Function) -> Activation:
+    """z * gate(z)."""
+
+    def slope(z: Array) -> Array:
+        near = np.clip(z, -_FAR, _FAR)
+        return gate(near) + near * gate_slope(near)
+
+    return _pointwise(lambda z: np.maximum(z, -_FAR) * gate(np.clip(z, -_FAR, _FAR)), slope)
+
+
+def _sigmoid(z: Array) -> Array:
+    return 1 / (1 + np.exp(-z))  # An overflow gives 1 / inf, which is the right answer.
+
+
+def _sigmoid_slope(z: Array) -> Array:
+    small = _sigmoid(-np.abs(z))
+    return small * (1 - small)
+
+
+def _softplus(z: Array) -> Array:
+    return np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z)))
+
+
+def _hard_sigmoid(z: Array) -> Array:
+    return np.clip(z + 3, 0, 6) / 6
+
+
+def _hard_sigmoid_slope(z: Array) -> Array:
+    return (np.abs(z) < 3) / z.dtype.type(6)
+
+
+def _log_softmax(z: Array) -> Array:
+    shifted = z - z.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+def _softmax(z: Array) -> Array:
+    powers = np.exp(z - z.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
+
+
+def _softmax_backward(z: Array, dout: Array) -> Array:
+    out = _softmax(z)
+    return out * (dout - (dout * out).sum(1, keepdims=True))
+
+
+@cache
+def _tail_coefficients(degree: int) -> list[float]:
+    """NumPy has no erf. erfc(a) * exp(a * a) is smooth in u = (a - 3) / (a + 3), so a polynomial matches it."""
+    from numpy.polynomial import Chebyshev, Polynomial
+
+    def scaled(u: float) -> float:
+        a = 3 * (1 + u) / (1 - u)
+        return math.erfc(a) * math.exp(a * a)
+
+    fit = Chebyshev.interpolate(np.vectorize(scaled), degree, [-1, 23 / 29])  # a from 0 to 26
+    return list(fit.convert(kind=Polynomial).coef[::-1].tolist())
+
+
+def _normal_cdf(z: Array) -> Array:
+    a = np.abs(z) * math.sqrt(0.5)
+    u, tail = (a - 3) / (a + 3), np.zeros_like(z)
+    for coefficient in _tail_coefficients(22 if z.dtype == np.float64 else 10):
+        tail *= u
+        tail += coefficient
+    tail *= np.exp(-a * a) / 2
+    return np.where(z < 0, tail, 1 - tail)
+
+
+def _relu(negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0) -> Activation:
+    if not negative_slope and not threshold and max_value is None:
+        return _pointwise(lambda z: np.maximum(z, 0), lambda z: z > 0, keeps_whole=True)
+    top = math.inf if max_value is None else max_value
+
+    def forward(z: Array) -> Array:
+        below = negative_slope * (z - threshold) if negative_slope else 0
+        return np.where(z <= threshold, below, z if max_value is None else np.minimum(z, max_value))
+
+    keeps_whole = not negative_slope and isinstance(max_value, int | None)
+    return _pointwise(forward, lambda z: np.where(z <= threshold, negative_slope, z < top), keeps_whole)
+
+
+def _leaky_relu(negative_slope: float = 0.2) -> Activation:
+    return _relu(negative_slope)
+
+
+def _elu(alpha: float = 1.0) -> Activation:
+    return _scaled_elu(alpha, 1.0)
+
+
+def _scaled_elu(alpha: float, scale: float) -> Activation:
+    return _pointwise(
+        lambda z: scale * (np.maximum(z, 0) + alpha * np.expm1(np.minimum(z, 0))),
+        lambda z: scale * np.where(z > 0, 1, alpha * np.exp(np.minimum(z, 0))),
+    )
+
+
+def _gelu(approximate: bool = False) -> Activation:
+    if not approximate:
+        return _gated(_normal_cdf, lambda z: np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+    rate, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
+    return _gated(
+        lambda z: _sigmoid(rate * z * (1 + cubic * z * z)),
+        lambda z: _sigmoid_slope(rate * z * (1 + cubic * z * z)) * rate * (1 + 3 * cubic * z * z),
+    )
+
+
+ACTIVATIONS: dict[str, Callable[..., Activation]] = {
+    "linear": lambda: Activation(lambda z: z, lambda z, dout: dout, keeps_whole=True),
+    "relu": _relu,
+    "relu6": lambda: _relu(max_value=6),
+    "leaky_relu": _leaky_relu,
+    "elu": _elu,
+    "selu": lambda: _scaled_elu(1.6732632423543772, 1.0507009873554805),
+    "gelu": _gelu,
+    **dict.fromkeys(("silu", "swish"), lambda: _gated(_sigmoid, _sigmoid_slope)),
+    "mish": lambda: _gated(
+        lambda z: np.tanh(_softplus(z)), lambda z: 4 * _sigmoid_slope(2 * _softplus(z)) * _sigmoid(z)
+    ),
+    "sigmoid": lambda: _pointwise(_sigmoid, _sigmoid_slope),
+    "log_sigmoid": lambda: _pointwise(lambda z: -_softplus(-z), lambda z: _sigmoid(-z)),
+    "hard_sigmoid": lambda: _pointwise(_hard_sigmoid, _hard_sigmoid_slope),
+    **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _gated(_hard_sigmoid, _hard_sigmoid_slope)),
+    "tanh": lambda: _pointwise(np.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
+    "hard_tanh": lambda: _pointwise(lambda z: np.clip(z, -1, 1), lambda z: np.abs(z) < 1, keeps_whole=True),
+    "softplus": lambda: _pointwise(_softplus, _sigmoid),
+    "softsign": lambda: _pointwise(lambda z: np.sign(z) / (1 + 1 / np.abs(z)), lambda z: (1 + np.abs(z)) ** -2),
+    "exponential": lambda: _pointwise(np.exp, np.exp),
+    "softmax": lambda: Activation(_softmax, _softmax_backward, mixes_channels=True),
+    "log_softmax": lambda: Activation(
+        _log_softmax, lambda z, dout: dout - _softmax(z) * dout.sum(1, keepdims=True), mixes_channels=True
+    ),
+}
+LINEAR = ACTIVATIONS["linear"]()
+
+
+def activation(text: str | None) -> Activation:
+    if text is None or str(text).lower() in ("linear", "none"):
+        return LINEAR
+    return resolve("activation", ACTIVATIONS, text)._replace(name=text.lower())

@@ -1,0 +1,91 @@
+"""Which type work is done in and which it ends in, so that integers are exact and nothing wraps."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from convcli.engine.arrays import Array
+from convcli.errors import ConvError, one_of
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+RESULT_TYPES = (
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    "float16",
+    "float32",
+    "float64",
+)
+
+
+class Types(NamedTuple):
+    work: np.dtype
+    result: np.dtype
+    bound: int | None = None
+    """If the work is exact, a bound on the absolute value of its results."""
+
+    @property
+    def exact(self) -> bool:
+        return self.bound is not None
+
+    @property
+    def magnitude(self) -> int:
+        if self.result.kind == "f":
+            return 0
+        widest = max(-np.iinfo(self.result).min, np.iinfo(self.result).max)
+        return widest if self.bound is None else min(widest, self.bound)
+
+    def checked(self, values: Array) -> Array:
+        """`values`, ready to be stored in the result's type without a silent change."""
+        if self.result == values.dtype:
+            return values
+        if self.result.kind == "f":
+            if self.result.itemsize < values.itemsize:
+                self._refuse(values, np.isinf(values.astype(self.result)) & np.isfinite(values))
+            return values
+        low, high = np.iinfo(self.result).min, np.iinfo(self.result).max
+        if self.bound is None and values.dtype.kind == "f":
+            values = np.rint(values, out=values)
+        if self.bound is None or self.bound > min(-low, high):
+            self._refuse(values, ~((values >= low) & (values < high + 1)))
+        return values
+
+    def _refuse(self, values: Array, misfits: Array) -> None:
+        if misfits.any():
+            remedy = "Choose a wider --dtype, or leave it out."
+            raise ConvError(f"the result holds {values[misfits][0]:.15g}, which does not fit {self.result}", remedy)
+
+
+def result_type(name: DTypeLike | None) -> np.dtype | None:
+    if name is None:
+        return None
+    return np.dtype(one_of("dtype", name if isinstance(name, str) else np.dtype(name).name, RESULT_TYPES))
+
+
+def precision(dtype: np.dtype) -> np.dtype:
+    """The float type for inexact work on input of this type."""
+    return FLOAT64 if dtype.itemsize >= (8 if dtype.kind == "f" else 4) else FLOAT32
+
+
+def choose_types(dtype: np.dtype, bound: int | None, wanted: np.dtype | None = None) -> Types:
+    """`bound` limits the absolute value of every partial sum if all of them are whole, and is None otherwise."""
+    if bound is not None and bound < 2**63:
+        # Floats hold whole numbers exactly up to these sizes, and only floats go through BLAS.
+        work = FLOAT32 if bound <= 2**24 else FLOAT64 if bound <= 2**53 else np.dtype(np.int64)
+        return Types(work, np.dtype(np.int32 if bound < 2**31 else np.int64) if wanted is None else wanted, bound)
+    if bound is not None and (wanted is None or wanted.kind != "f"):
+        message = f"exact sums could reach {min(bound, 10**308):.3g}, which is past int64"
+        raise ConvError(message, "Add --dtype float64 to accept rounding.")
+    wide = bound is not None or (wanted is not None and precision(wanted) == FLOAT64)
+    work = FLOAT64 if wide else precision(dtype)
+    return Types(work, work if wanted is None else wanted)
+
+
+def is_whole(values: Array | float) -> bool:
+    array = np.asarray(values)
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all() and (array == np.rint(array)).all())
+
+
+def largest_sum(rows: Array) -> int:
+    """The largest sum of absolute values along a row of whole numbers, exactly."""
+    largest = np.abs(rows, dtype=np.float64).sum(1).max()
+    return int(largest) if largest < 2**53 else max(sum(abs(int(value)) for value in row) for row in rows)

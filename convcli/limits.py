@@ -1,0 +1,40 @@
+"""How large things may be. Whatever is past a limit is refused before it is allocated."""
+
+import os
+import sys
+
+from convcli.errors import ConvError
+
+PICTURE_PIXELS = 2**32
+TEXT_BYTES = 2**28
+TEXT_NESTING = 4
+TEXT_RESULT_VALUES = 2**26
+KERNEL_CELLS = 2**24
+RESULT_BYTES = 2**40
+
+
+def enforce(amount: int, limit: int, what: str, remedy: str = "") -> None:
+    if amount > limit:
+        raise ConvError(f"{amount:,} {what} is past the limit of {limit:,}", remedy)
+
+
+def memory_bytes() -> int:
+    """The most memory that this process could have."""
+    if sys.platform == "win32":
+        return RESULT_BYTES  # Windows commits memory when it is allocated, so it refuses at once by itself.
+    import resource
+
+    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+
+
+def require_memory(size: int, what: str, remedy: str = "") -> None:
+    if size > memory_bytes():
+        raise ConvError(f"{what} needs {in_bytes(size)}, and there is {in_bytes(memory_bytes())} of memory", remedy)
+
+
+def in_bytes(size: int) -> str:
+    units = ["bytes", "kB", "MB", "GB", "TB", "PB"]
+    power = min((len(str(size)) - 1) // 3, len(units) - 1)
+    return f"{size / 1000**power:,.1f} {units[power]}" if power else f"{size} bytes"
