@@ -23,16 +23,17 @@ class MisfitError(ConvError):
 @contextmanager
 def about(subject: str) -> Iterator[None]:
     """Put `subject`, such as a file or a layer, in front of any error raised inside."""
+    prefix = f"{subject}: " if subject else ""
     try:
         yield
     except ConvError as error:
-        raise type(error)(f"{subject}: {error.message}", error.remedy) from None
+        raise type(error)(f"{prefix}{error.message}", error.remedy) from None
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise ConvError(f"{subject}: {error.strerror or error}") from None
+        raise ConvError(f"{prefix}{error.strerror or error}") from None
     except MemoryError:
-        raise ConvError(f"{subject}: out of memory", "Large arrays stream through as .npy files.") from None
+        raise ConvError(f"{prefix}out of memory", "Large arrays stream through as .npy files.") from None
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConvError:

@@ -65,6 +65,11 @@ def layout(name: str) -> str:
     return LAYOUTS[one_of("layout", name, LAYOUTS)]
 
 
+def arrange(nchw: Sequence[int], axes: str) -> tuple[int, ...]:
+    """A shape or an index of the engine's, with these axes instead."""
+    return tuple(nchw["nchw".index(letter)] for letter in axes)
+
+
 def times(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape))
 

@@ -6,7 +6,7 @@ from convcli.engine.arrays import Array, ordered
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.layers.chain import upstream
-from convcli.layers.frames import Frame, Signal, real_array
+from convcli.layers.frames import Frame, Signal, magnitude, real_array
 from convcli.layers.step import Gradients, Layer
 
 
@@ -15,7 +15,9 @@ class Call:
         self.x = real_array(x, "x")
         self.frame = Frame.of(self.x, layout)
         self.nchw = self.frame.to_engine(self.x)
-        self.step = layer.bind(Signal.of(self.nchw, layout=layout))
+        self.step = layer.bind(
+            Signal(self.nchw.shape, self.x.dtype.newbyteorder("="), magnitude(self.x), layout=layout)
+        )
         self.output_frame = self.frame.holding(self.step.output.shape)
 
     def forward(self) -> Array:

@@ -23,7 +23,7 @@ class _Layer:
     @property
     def x(self) -> Array | None:
         """The input of the last forward pass: that very array, which `backward` reads again."""
-        return self._call and self._call.x
+        return self._call.x if self._call else None
 
     def _forward(self, call: Call) -> Array:
         out = call.forward()
@@ -59,7 +59,7 @@ class Convolution(_Layer):
 
     @property
     def col(self) -> Array | None:
-        return self._call and unfolding.im2col(self._call.step.source(self._call.nchw))
+        return unfolding.im2col(self._call.step.source(self._call.nchw)) if self._call else None
 
     @property
     def col_W(self) -> Array:

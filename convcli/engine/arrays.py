@@ -77,6 +77,11 @@ class Extent(NamedTuple):
     high: Any
 
 
+def type_extent(dtype: np.dtype) -> Extent:
+    """The least and greatest value of an integer type."""
+    return Extent(np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def extent(values: Array) -> Extent:
     """The least and greatest finite value, or (0, 0) if there is none."""
     low, high = values.min(), values.max()

@@ -119,7 +119,7 @@ def winners(job: PoolJob, tile: Tile, scratch: Scratch, order: Shape) -> Array:
         np.copyto(col, lowest(col.dtype), where=~takes_part)
     best = col.max((2, 3), keepdims=True)
     hits = col == best if everywhere else (col == best) & takes_part
-    rank = np.arange(taps, 0, -1, np.min_scalar_type(taps)).reshape(*plan.size, 1, 1)
+    rank = np.arange(taps, 0, -1, dtype=np.min_scalar_type(taps)).reshape(*plan.size, 1, 1)
     first: Array = taps - (hits * rank).max((2, 3))
     if (undefined := np.isnan(best[:, :, 0, 0])).any():
         last = ((np.isnan(col) & takes_part) * rank[::-1, ::-1]).max((2, 3)) - 1

@@ -1,7 +1,7 @@
 """Layers in a row, planned before any work, then run forward and backward. One layer is a chain too."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from math import prod
 from typing import NamedTuple
 
@@ -23,6 +23,14 @@ class Pass(NamedTuple):
     stages: list[Readable]
     """The input, then each layer's output. One that was not kept is computed again when read."""
     paths: list[str]
+
+
+class Backward(NamedTuple):
+    """A finished backward pass, and the rate of the descent step to take after it."""
+
+    dout: Readable
+    gradients: list[Gradients]
+    rate: float | None
 
 
 class Chain:
@@ -72,7 +80,7 @@ class Chain:
         return sum(terms) if terms else None
 
     def _about(self, index: int) -> AbstractContextManager[None]:
-        return about(f"layer {index + 1}") if self.numbered else nullcontext()
+        return about(f"layer {index + 1}" * self.numbered)
 
 
 def upstream(dout: ArrayLike, frame: Frame, shape: Shape) -> Array:

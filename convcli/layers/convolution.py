@@ -15,7 +15,7 @@ from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, MisfitError
 from convcli.geometry import Costs, Pair, Window, conv_costs
 from convcli.layers.activations import LINEAR, Activation
-from convcli.layers.frames import Signal, reorder
+from convcli.layers.frames import Signal, magnitude, reorder
 from convcli.layers.initializers import ZEROS, Initializer
 from convcli.layers.numbers import FLOAT64, Types, choose_types, is_whole, largest_sum
 from convcli.layers.step import Alpha, Gradients, Step
@@ -87,6 +87,8 @@ class Conv(NamedTuple):
 
 
 class ConvStep(Step):
+    layer: Conv
+
     def __init__(self, layer: Conv, signal: Signal) -> None:
         self.layer, self.input = layer, signal
         weights = layer.weights_for(signal)
@@ -173,7 +175,7 @@ class ConvStep(Step):
         if dout.dtype.kind != "f" and not self.layer.training.regularized:
             # Each output adds to a gradient at most once per weight that it reads, or once per input cell.
             largest = max(self._input_bound(), largest_sum(self.kernels.reshape(len(self.kernels), -1)))
-            bound = max(Signal.of(dout).magnitude * prod(dout.shape) * largest, self.types.bound or 0)
+            bound = max(magnitude(dout) * prod(dout.shape) * largest, self.types.bound or 0)
             if bound < 2**63:
                 return choose_types(self.input.dtype, bound)
         work = np.promote_types(choose_types(self.input.dtype, None, self.layer.dtype).work, self.types.work)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convcli.engine.arrays import Array, Readable, extent
+from convcli import notation
+from convcli.engine.arrays import Array, Readable, extent, type_extent
 from convcli.engine.tiles import INTERLEAVED, PLANAR
 from convcli.errors import ConvError
 from convcli.geometry import Shape
@@ -28,13 +29,22 @@ def real_array(values: ArrayLike, what: str = "the array") -> Array:
     return array.astype(np.float64) if array.dtype.itemsize > 8 else array
 
 
+def magnitude(x: Readable) -> int:
+    """A bound on the absolute value of integers, and 0 for floats. Only wide types are worth reading through."""
+    if x.dtype.kind == "f":
+        return 0
+    wide = x.dtype.itemsize > 2 and isinstance(x, np.ndarray)
+    low, high = extent(np.asarray(x)) if wide else type_extent(x.dtype)
+    return max(-low, high)
+
+
 def reorder(array: Array, source: str, target: str) -> Array:
     """A view with other axes, each named by a letter. Axes of size 1 are added or dropped as needed."""
     extra = [letter for letter in target if letter not in source]
     letters = [*source, *extra]
     dropped = [letter for letter in source if letter not in target]
     view = array[(..., *[None] * len(extra))].transpose([letters.index(letter) for letter in [*target, *dropped]])
-    return view[(..., *[0] * len(dropped))]
+    return view.squeeze(tuple(range(len(target), view.ndim)))
 
 
 class Frame(NamedTuple):
@@ -69,8 +79,7 @@ class Frame(NamedTuple):
         return reorder(array, "nchw", self.axes)
 
     def arrange(self, nchw: Shape) -> Shape:
-        """A shape or an index, in the user's order."""
-        return tuple(nchw["nchw".index(letter)] for letter in self.axes)
+        return notation.arrange(nchw, self.axes)
 
 
 class Signal(NamedTuple):
@@ -84,15 +93,6 @@ class Signal(NamedTuple):
     """If the last channel is alpha, the value that means opaque."""
     layout: str | None = None
     """A tensor's layout: a clue to the layout of its weights."""
-
-    @classmethod
-    def of(cls, x: Readable, opaque: float = 0, layout: str | None = None) -> "Signal":
-        dtype, magnitude = x.dtype.newbyteorder("="), 0
-        if dtype.kind != "f":
-            wide = dtype.itemsize > 2 and isinstance(x, np.ndarray)
-            low, high = extent(np.asarray(x)) if wide else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            magnitude = max(-low, high)
-        return cls(x.shape, dtype, magnitude, opaque, layout)
 
     @property
     def colours(self) -> int:

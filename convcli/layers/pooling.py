@@ -12,7 +12,7 @@ from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.geometry import Costs, Pair, Window
-from convcli.layers.frames import Signal
+from convcli.layers.frames import Signal, magnitude
 from convcli.layers.numbers import FLOAT64, Types, choose_types, is_whole, precision
 from convcli.layers.step import Gradients, Step
 
@@ -34,6 +34,8 @@ class Pool(NamedTuple):
 
 
 class PoolStep(Step):
+    layer: Pool
+
     def __init__(self, layer: Pool, signal: Signal) -> None:
         self.layer, self.input = layer, signal
         self.plan = layer.window.bind(signal.shape[2:], layer.size)
@@ -66,7 +68,7 @@ class PoolStep(Step):
     def _backward(self, x: Readable, dout: Readable, allocate: Allocate) -> Gradients:
         dtype = np.promote_types(precision(self.input.dtype), self.types.work if self.layer.average else np.float32)
         if not self.layer.average and self.input.dtype.kind != "f" and dout.dtype.kind != "f":
-            dtype = choose_types(dout.dtype, Signal.of(dout).magnitude * prod(self.plan.outputs)).result
+            dtype = choose_types(dout.dtype, magnitude(dout) * prod(self.plan.outputs)).result
         dx = ordered(self.input.shape, dtype, memory_order(x), allocate)
         pooling.backward(self.job(x), dout, dx)
         return Gradients(dx)

@@ -29,6 +29,7 @@ class Gradients(NamedTuple):
 
 
 class Step(ABC):
+    layer: "Layer"
     input: Signal
     output: Signal
     plan: Plan
@@ -116,4 +117,7 @@ class Step(ABC):
 
 
 class Layer(Protocol):
+    @property
+    def dtype(self) -> np.dtype | None: ...
+
     def bind(self, signal: Signal) -> Step: ...

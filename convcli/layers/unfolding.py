@@ -10,7 +10,7 @@ from convcli.engine.arrays import Allocate, Array, Readable, in_memory, ordered
 from convcli.engine.source import Source
 from convcli.errors import ConvError, MisfitError
 from convcli.geometry import Pair, Plan, Shape, Window
-from convcli.layers.frames import Signal
+from convcli.layers.frames import magnitude
 from convcli.layers.numbers import choose_types, is_whole
 
 
@@ -45,7 +45,7 @@ def plan_for(col: Array, shape: Shape, size: Pair, window: Window) -> Plan:
 
 def col2im(col: Array, shape: Shape, plan: Plan, mode: str, order: Shape, allocate: Allocate = in_memory) -> Array:
     overlaps = plan.taps * (1 if mode == "zeros" else prod(plan.outputs))
-    bound = None if col.dtype.kind == "f" else Signal.of(col).magnitude * overlaps
+    bound = None if col.dtype.kind == "f" else magnitude(col) * overlaps
     x = ordered(shape, choose_types(col.dtype, bound).result, order, allocate)
     unfold.col2im(col, plan, mode, x)
     return x

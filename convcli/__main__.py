@@ -1,0 +1,3 @@
+from convcli.cli.main import main
+
+main()

@@ -1,0 +1,71 @@
+"""The typer application. It only parses: the command that it returns runs outside it."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from convcli import __version__
+from convcli.cli.groups import flattened, usage_errors
+from convcli.errors import ConvError, unknown_name
+
+# Each command's module and its line in the overview.
+COMMANDS = {
+    "conv": ("layers", "Apply a kernel or a convolution layer."),
+    "pool": ("layers", "Take the maximum or the average of each window."),
+    "run": ("layers", "Apply a chain of conv and pool layers."),
+    "shape": ("shape", "Work out output sizes and costs from numbers alone."),
+    "im2col": ("arrays", "Unfold an input into a matrix with one window per row."),
+    "col2im": ("arrays", "Fold such a matrix back, adding up the overlaps."),
+    "show": ("arrays", "Look at a file, or convert it."),
+    "kernels": ("arrays", "List the named kernels, or print one."),
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"convcli {__version__}")
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Examples:
+
+    \b
+      convcli conv image.png --kernel ones2x2
+      convcli conv photo.jpg --kernel gaussian5 --pad same -o soft.png
+      convcli shape --h 4 --fh 2 --stride 1
+
+    Convolution and pooling for pictures and tensors, with every step shown.
+    """
+
+
+def build(names: list[str]) -> Any:
+    app = typer.Typer(
+        name="convcli", pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]}
+    )
+    app.callback()(_overview)
+    for name in names:
+        module, line = COMMANDS[name]
+        function = getattr(import_module(f"convcli.cli.commands.{module}"), name)
+        settings = {"help_option_names": ["--help"]} if name == "shape" else None
+        app.command(name, short_help=line, context_settings=settings)(flattened(function))
+    return typer.main.get_command(app)
+
+
+def parse(words: list[str]) -> Callable[[], int | None]:
+    first = words[0] if words else "--help"
+    if first not in COMMANDS and not first.startswith("-"):
+        raise unknown_name("command", first, COMMANDS)
+    if first == "shape" and any(word[:2] == "-h" for word in words):
+        raise ConvError("shape has no option -h", "The input's height is --h, and the help is --help.")
+    # Building a command takes time, so only the one that is asked for is built.
+    command = build([first] if first in COMMANDS else list(COMMANDS))
+    with usage_errors(f"convcli {first}" if first in COMMANDS else "convcli"):
+        found = command.main(words or [first], "convcli", standalone_mode=False)
+    return found if callable(found) else lambda: found

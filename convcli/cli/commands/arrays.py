@@ -1,0 +1,88 @@
+"""im2col, col2im, show and kernels."""
+
+from typing import Annotated
+
+import typer
+
+from convcli import notation
+from convcli.cli.groups import option
+from convcli.cli.options.files import Input, InputOptions, Inputs, OutputOptions
+from convcli.cli.options.window import Json, Layout, WindowOptions
+
+Size = Annotated[
+    str,
+    option("Window", "--size --kernel-size", "K", "The window: 2, or 2,3 with the height first.", show_default=False),
+]
+
+
+def im2col(source: Input, size: Size, window: WindowOptions, reading: InputOptions, writing: OutputOptions) -> int:
+    """Examples:
+
+    \b
+      convcli im2col '1,2,3;4,5,6;7,8,9' --size 2
+      convcli im2col x.npy --layout nchw --size 3 --pad 1 -o col.npy
+
+    Unfold an input into a matrix: a row per output position (N, OH, OW), and a column per (C, FH, FW).
+    """
+    from convcli.cli.jobs.arrays import Im2colJob
+
+    return Im2colJob(notation.pair(size, "--size"), window.window(), reading, writing).run([source])
+
+
+def col2im(
+    col: Annotated[str, typer.Argument(metavar="COL", help="A matrix, as im2col makes it.", show_default=False)],
+    shape: Annotated[
+        str, option("Input", "--shape", "SHAPE", "The shape to fold into, such as 1,1,3,3.", show_default=False)
+    ],
+    size: Size,
+    window: WindowOptions,
+    writing: OutputOptions,
+    layout: Layout = None,
+) -> int:
+    """Examples:
+
+    \b
+      convcli col2im '1,2,4,5;2,3,5,6' --shape 2,3 --size 2
+      convcli col2im col.npy --shape 1,3,8,8 --size 3 --pad 1 -o x.npy
+
+    Fold a matrix of windows back. Where windows overlap their cells add up: this is im2col's adjoint, not its inverse.
+    """
+    from convcli.cli.jobs.arrays import Col2imJob
+
+    sizes = notation.whole_numbers(shape, "--shape", [2, 3, 4], 1, "3,3 or 1,1,3,3")
+    return Col2imJob(sizes, notation.pair(size, "--size"), window.window(), InputOptions(layout), writing).run([col])
+
+
+def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
+    """Examples:
+
+    \b
+      convcli show image.png
+      convcli show model.safetensors:conv1.weight
+      convcli show image.png --layout nchw --scale 1/255 -o x.npy
+
+    Print a file's shape, type, range and values, with a preview. With -o, convert it.
+    """
+    from convcli.cli.jobs.arrays import ShowJob
+
+    return ShowJob(reading, writing).run(inputs)
+
+
+def kernels(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="The kernel to print.", show_default=False)
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Examples:
+
+    \b
+      convcli kernels
+      convcli kernels sobel-x
+      convcli kernels 'gaussian(0.8)' --json
+
+    List the named kernels, or print one.
+    """
+    from convcli.display.kernels import print_kernels
+
+    print_kernels(name, json)

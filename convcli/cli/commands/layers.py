@@ -1,0 +1,78 @@
+"""conv, pool and run."""
+
+from typing import Annotated
+
+from convcli.cli.groups import option
+from convcli.cli.options.files import InputOptions, Inputs, InspectOptions, OutputOptions
+from convcli.cli.options.layers import ConvOptions, PoolOptions
+from convcli.cli.options.window import LayerFile, Layers
+
+Amendments = Annotated[
+    list[str] | None, option("Layers", "--amend", "'N: FLAGS'", "Add flags to layer N, such as '1: --flip'. Repeat it.")
+]
+
+
+def conv(
+    inputs: Inputs, layer: ConvOptions, reading: InputOptions, writing: OutputOptions, inspect: InspectOptions
+) -> int:
+    """Examples:
+
+    \b
+      convcli conv image.png --kernel ones2x2
+      convcli conv *.jpg --kernel sharpen --pad same --pad-mode edge -o sharp/
+      convcli conv x.npy --layout nchw --kernel w.npy --bias b.npy -o y.npy
+      convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1
+      convcli conv x.npy --kernel w.npy --check theirs.npy
+
+    Apply a kernel or a convolution layer. A 2-D kernel filters each channel on its own; --filters or 4-D weights make
+    a layer, which sums the channels. As in Keras and PyTorch, the kernel is not flipped.
+    """
+    from convcli.cli.building import Described
+    from convcli.cli.jobs.layers import LayerJob
+
+    return LayerJob([Described(layer)], reading, writing, inspect).run(inputs)
+
+
+def pool(
+    inputs: Inputs, layer: PoolOptions, reading: InputOptions, writing: OutputOptions, inspect: InspectOptions
+) -> int:
+    """Examples:
+
+    \b
+      convcli pool '1,2,3,4;5,6,7,8' --size 2
+      convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
+      convcli pool photo.jpg --mode avg --size 4 -o small.jpg
+
+    Take the maximum or the average of each window. Padding takes no part, unless --pad-value, --pad-mode or
+    --count-pad gives it one.
+    """
+    from convcli.cli.building import Described
+    from convcli.cli.jobs.layers import LayerJob
+
+    return LayerJob([Described(layer)], reading, writing, inspect).run(inputs)
+
+
+def run(
+    inputs: Inputs,
+    *,
+    layer: Layers = None,
+    layer_file: LayerFile = None,
+    amend: Amendments = None,
+    reading: InputOptions,
+    writing: OutputOptions,
+    inspect: InspectOptions,
+) -> int:
+    """Examples:
+
+    \b
+      convcli run image.png --layer 'conv --kernel sobel-x' --layer pool
+      convcli run image.png --layer-file lenet.txt -o features.npy
+      convcli run x.npy --layer-file net.txt --dout ones --grads g.npz
+
+    Apply a chain of conv and pool layers. Every layer is checked before any work is done.
+    """
+    from convcli.cli.building import describe_chain
+    from convcli.cli.jobs.layers import LayerJob
+
+    described = describe_chain(layer_file, layer or [], amend or [])
+    return LayerJob(described, reading, writing, inspect, numbered=True, layer_file=layer_file).run(inputs)

@@ -1,0 +1,110 @@
+"""What every job does with its inputs: side by side, reported in order, and going on past a bad one."""
+
+import gc
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from convcli.analysis.problem import Problem
+from convcli.cli.building import Builder
+from convcli.cli.jobs import targets
+from convcli.cli.options.files import InputOptions, OutputOptions
+from convcli.cli.status import Status
+from convcli.display.document import Section
+from convcli.display.progress import ProgressBar
+from convcli.display.terminal import complain, show, show_json
+from convcli.engine import workers
+from convcli.engine.arrays import Scratch
+from convcli.errors import ConvError, about, one_of
+from convcli.formats import reading
+from convcli.formats.outbox import folder_for_outputs
+from convcli.formats.tensor import Tensor
+from convcli.formats.writing import RANGES, Destination, PictureStyle
+
+
+class Report(NamedTuple):
+    facts: dict[str, Any]
+    """For `--json`."""
+    sections: Iterable[Section]
+    status: Status = Status.DONE
+
+
+def picture_style(options: OutputOptions) -> PictureStyle:
+    return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality)
+
+
+def shape_facts(problem: Problem) -> dict[str, Any]:
+    return {
+        "input_shape": problem.input_shape,
+        "output_shape": problem.output_shape,
+        "layout": problem.frame.layout,
+        "dtype": problem.chain.output.dtype.name,
+    }
+
+
+class Job(ABC):
+    def __init__(self, input_options: InputOptions, options: OutputOptions) -> None:
+        self.input_options, self.options, self.builder = input_options, options, Builder()
+        self.reading = self.builder.reading(input_options, options.output_layout)
+        self.style = picture_style(options)
+        self.shows_steps = options.output is None if options.steps is None else options.steps
+
+    @abstractmethod
+    def process(self, name: str, tensor: Tensor, destination: Destination | None) -> Report: ...
+
+    def plan(self, inputs: Sequence[str]) -> list[Destination | None]:
+        if self.options.format and self.options.output is None:
+            raise ConvError("--format has nothing to write", "Add -o FILE, or -o - for standard output.")
+        return targets.destinations(inputs, self.options)
+
+    def other_inputs(self) -> list[Path]:
+        return self.builder.files
+
+    def run(self, inputs: Sequence[str]) -> int:
+        work = list(zip(inputs, self.plan(inputs), strict=True))
+        files = [path for argument in inputs if (path := reading.locate(argument)[0])]
+        self.guard = targets.Guard([*files, *self.other_inputs()], self.options.force)
+        for argument, destination in work:
+            self.guard.claim(destination.path if destination else None, argument)
+        self._stream = sys.stderr if any(each and each.is_standard_output for _, each in work) else sys.stdout
+        self._bar = ProgressBar(f"{len(inputs)} files" if len(inputs) > 1 else "working", not self.options.quiet)
+        self._status, self._named, self._reported = Status.DONE, len(inputs) > 1, 0
+        if len(inputs) > 1:
+            gc.freeze()
+            gc.enable()
+        try:
+            with (
+                folder_for_outputs(targets.output_folder(self.options)),
+                workers.using(self.options.threads, self._bar.update),
+            ):
+                workers.run(work, self._attempt, self._deliver)
+        finally:
+            self._bar.clear()
+        return self._status
+
+    def _attempt(self, item: tuple[str, Destination | None], scratch: Scratch) -> Report | ConvError:
+        name, destination = item
+        try:
+            tensor = reading.read(name)
+            with about(name * self._named):
+                report = self.process(name.strip(), tensor, destination)
+            return report._replace(facts={"input": name.strip(), **report.facts})
+        except ConvError as error:
+            return error
+
+    def _deliver(self, outcome: Report | ConvError) -> None:
+        self._bar.clear()
+        if isinstance(outcome, ConvError):
+            complain(outcome)
+            self._status = Status.ERROR
+            return
+        self._status = max(self._status, outcome.status)
+        if self.options.json:
+            show_json(outcome.facts, self._stream)
+        elif not self.options.quiet:
+            self._stream.write("\n" * bool(self._reported))
+            with workers.using(1):
+                show(outcome.sections, self._stream)
+        self._reported += 1

@@ -1,0 +1,71 @@
+"""Which file each input's result goes to. Clashes are refused before any work."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from convcli.cli.options.files import OutputOptions
+from convcli.errors import ConvError
+from convcli.formats import reading
+from convcli.formats.outbox import is_stream
+from convcli.formats.writing import PICTURE_FORMATS, Destination, format_of, known_format
+
+
+def output_folder(options: OutputOptions) -> Path | None:
+    name = options.output
+    return Path(name) if name and (name.endswith(("/", os.sep)) or os.path.isdir(name)) else None
+
+
+def destinations(
+    inputs: Sequence[str], options: OutputOptions, format_is_shared: bool = False
+) -> list[Destination | None]:
+    """If `format_is_shared`, `--format` is there for `--dump`, and a file's own ending goes first."""
+    if options.output is None:
+        return [None] * len(inputs)
+    if (folder := output_folder(options)) is not None:
+        return [Destination.of(folder / _name_for(argument, options.format), None) for argument in inputs]
+    if len(inputs) > 1:
+        raise ConvError(f"{len(inputs)} inputs cannot all go to {options.output}", "Give a folder, such as -o out/.")
+    path = None if options.output == "-" else Path(options.output)
+    if path is not None and not os.path.isdir(path.parent):
+        raise ConvError(f"cannot write {path}: there is no folder {path.parent}", "Make it first.")
+    own_ending = format_is_shared and path is not None and format_of(path.suffix)
+    return [Destination.of(path, None if own_ending else options.format)]
+
+
+class Guard:
+    """Keeps outputs off each other, and off the inputs unless that is forced."""
+
+    def __init__(self, inputs: Iterable[Path], force: bool) -> None:
+        self._inputs = {} if force else {_identity(path): path for path in inputs if path.is_file()}
+        self._claimed: dict[str, str] = {}
+
+    def claim(self, path: Path | None, owner: str) -> None:
+        if path is None or is_stream(path):
+            return
+        name = os.path.realpath(path)
+        name = name.casefold() if sys.platform in ("darwin", "win32") else name
+        if name in self._claimed:
+            raise ConvError(
+                f"{self._claimed[name]} and {owner} would both be written to {path}", "Give them other names."
+            )
+        self._claimed[name] = owner
+        if os.path.exists(path) and _identity(path) in self._inputs:
+            raise ConvError(f"{path} is an input, and would be overwritten", "Choose another name, or add --force.")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _name_for(argument: str, wanted: str | None) -> str:
+    path, member = reading.locate(argument)
+    if path is None:
+        path = Path("stdin" if argument == "-" else "matrix" if reading.looks_typed(argument) else argument)
+    stem = path.stem + (f".{member}".replace("/", "_").replace("\\", "_") if member else "")
+    if wanted:
+        known_format(wanted)
+        return f"{stem}.{wanted.removeprefix('.')}"
+    return stem + (path.suffix if format_of(path.suffix) in (*PICTURE_FORMATS, "csv", "json") else ".npy")

@@ -1,0 +1,71 @@
+"""The process: a quick start and the one error boundary."""
+
+import gc
+import os
+import re
+import signal
+import sys
+from contextlib import suppress
+from types import FrameType
+from typing import NoReturn
+
+from convcli.cli.status import Status
+from convcli.engine import blas
+from convcli.errors import ConvError
+
+
+def main() -> NoReturn:
+    gc.disable()  # Most of a short run is imports, which make nothing to collect. Batches turn it on again.
+    blas.start_single_threaded()
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), _stop)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError):
+            stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    status = run(sys.argv[1:])
+    with suppress(OSError, AttributeError):
+        sys.stderr.flush()
+    os._exit(status)  # Every file is closed, and tearing down numpy would take longer than a small job.
+
+
+def run(words: list[str]) -> int:
+    from convcli.cli.app import parse
+    from convcli.display.terminal import complain
+
+    try:
+        status = parse([_not_an_option(word) for word in words])() or Status.DONE
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        return Status.CLOSED_PIPE
+    except KeyboardInterrupt:
+        return Status.INTERRUPTED
+    except SystemExit as stop:
+        # typer and rich exit with 1 when the pipe closes, which here would mean a difference.
+        return Status.CLOSED_PIPE if stop.code == 1 else int(stop.code or 0)
+    except Exception as error:
+        if os.environ.get("CONVCLI_DEBUG"):
+            raise
+        with suppress(OSError):
+            complain(_explained(error))
+        return Status.ERROR
+
+
+def _explained(error: Exception) -> ConvError:
+    if isinstance(error, ConvError):
+        return error
+    if isinstance(error, MemoryError):
+        return ConvError("out of memory", "Large arrays stream through as .npy files.")
+    if isinstance(error, OSError):
+        return ConvError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
+    return ConvError(f"internal error: {error!r}", "This is a fault in convcli. CONVCLI_DEBUG=1 shows where.")
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)  # Unwinding removes the temporary files.
+
+
+def _not_an_option(word: str) -> str:
+    """A leading space keeps a matrix such as -1,0,1 from being read as an option."""
+    return f" {word}" if re.fullmatch(r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*", word) else word

@@ -1,0 +1,56 @@
+"""What is to be shown, before any choice of width or colour."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from convcli.geometry import Pair
+
+Mark = Literal["", "padding", "winner"]
+Cell = tuple[float, Mark]
+
+
+class Matrix(NamedTuple):
+    """Read cell by cell, so that only what is shown is ever computed."""
+
+    shape: Pair
+    cell: Callable[[int, int], Cell]
+    title: str = ""
+    corner: str = ""
+    row_label: Callable[[int], str] = str
+    column_label: Callable[[int], str] = str
+    """May have two lines: a group, such as the channel, above the label."""
+
+
+class Listing(NamedTuple):
+    """A table of words."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left_aligned: int = 1
+
+
+class Preview(NamedTuple):
+    """A picture. `pixels` gives rows of (red, green, blue) for a width in cells."""
+
+    pixels: Callable[[int], list[list[tuple[int, int, int]]]]
+
+
+class Section(NamedTuple):
+    title: str = ""
+    note: str = ""
+    facts: Sequence[tuple[str, str]] = ()
+    """Labelled lines."""
+    matrices: Sequence[Matrix] = ()
+    figure: Listing | Preview | None = None
+    lines: Sequence[str] = ()
+    verbatim: Sequence[str] = ()
+    """Lines that are never wrapped."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def figure(value: float) -> str:
+    """A number in a sentence."""
+    return str(value) if isinstance(value, int) else f"{value:.7g}"

@@ -1,0 +1,104 @@
+"""The result of `--check`: whether it matches, where it differs, and why."""
+
+import shlex
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convcli.analysis.diagnosis import Cause, Verdict, command_words
+from convcli.analysis.differences import Differences
+from convcli.analysis.effects import Effect
+from convcli.analysis.faults import Fault
+from convcli.analysis.problem import Problem
+from convcli.display.document import Listing, Section, counted, figure
+from convcli.formats.vectors import jsonable
+
+
+def verdict_facts(verdict: Verdict, problem: Problem) -> dict[str, Any]:
+    numbered = problem.chain.numbered
+    causes = [
+        {
+            "explanation": "; ".join(_explained(part, numbered) for part in cause.parts),
+            "flags": cause.flags,
+            "tools": [part.tools for part in cause.parts if part.tools],
+        }
+        for cause in verdict.causes
+    ]
+    facts = {"match": verdict.match, "causes": causes, "shape": verdict.their_shape}
+    if (found := verdict.differences) is None:
+        return facts
+    worst = [
+        {
+            "index": problem.output_frame.arrange(each.place),
+            "ours": jsonable(each.ours),
+            "theirs": jsonable(each.theirs),
+        }
+        for each in found.worst
+    ]
+    return facts | {"differing": found.total, "where": _where(found) if found.total else None, "worst": worst}
+
+
+def verdict_sections(name: str, verdict: Verdict, problem: Problem) -> Iterator[Section]:
+    found, total = verdict.differences, prod(verdict.their_shape)
+    if verdict.match:
+        yield Section("match", f"{name} agrees with ours in all {counted(total, 'value')}")
+        return
+    if found is None:
+        yield Section("mismatch", f"{name} has shape {verdict.their_shape}, and ours is {problem.output_shape}")
+    else:
+        rows = [
+            [
+                str(list(problem.output_frame.arrange(each.place))),
+                figure(each.ours),
+                figure(each.theirs),
+                figure(each.theirs - each.ours),
+            ]
+            for each in found.worst
+        ]
+        note = f"{found.total:,} of {counted(total, 'value')} in {name} differ: {_where(found)}"
+        yield Section("mismatch", note, figure=Listing(["worst at", "ours", "theirs", "difference"], rows))
+        if found.map.size > 1:
+            picture = [" ".join("#" if share > 0.5 else "+" if share else "." for share in row) for row in found.map]
+            yield Section("where", "in the output's plane: # most values differ, + some, . none", verbatim=picture)
+    for index, cause in enumerate(verdict.causes):
+        yield _cause(cause, "or else" if index else "cause", problem.chain.numbered)
+    if not verdict.searched:
+        yield Section(
+            "no cause", "was searched for, as this file's format alters pixels. Check a .png or .npy file instead."
+        )
+    elif not verdict.causes:
+        worst = ",".join(map(str, problem.output_frame.arrange(found.worst[0].place))) if found else "INDEX"
+        yield Section(
+            "no cause", f"that is known reproduces the file. --explain {worst} works out one of our values by hand."
+        )
+
+
+def _cause(cause: Cause, title: str, numbered: bool) -> Section:
+    facts = []
+    for index, part in enumerate(cause.parts):
+        facts.append(("and" if index else title, _explained(part, numbered)))
+        facts += [("", f"as in {part.tools}")] * bool(part.tools)
+    if cause.flags:
+        return Section(facts=facts, verbatim=[f"To reproduce the file, add: {shlex.join(cause.flags)}"])
+    partial = command_words(tuple(part for part in cause.parts if isinstance(part, Fault)), numbered)
+    return Section(
+        facts=facts,
+        lines=["No flag imitates this" + (f" whole; {shlex.join(partial)} does a part." if partial else ".")],
+    )
+
+
+def _explained(part: Fault | Effect, numbered: bool) -> str:
+    if numbered and isinstance(part, Fault) and part.layers:
+        return f"in layer {' and '.join(str(layer + 1) for layer in part.layers)}, {part.explanation}"
+    return part.explanation
+
+
+def _where(found: Differences) -> str:
+    places = [] if found.interior else ["only at the border"]
+    for noun, counts in (("channel", found.per_channel), ("image", found.per_image)):
+        wrong = np.flatnonzero(counts)
+        if len(wrong) < len(counts) and len(wrong) <= 4:
+            places.append(f"only in {noun}{'s' * (len(wrong) > 1)} {', '.join(map(str, wrong))}")
+    return ", ".join(places) or ("everywhere" if (found.map > 0).mean() > 0.75 else "in some places")

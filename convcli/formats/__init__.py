@@ -1,0 +1,1 @@
+"""Files in and out: pictures, tensors, text matrices and test vectors."""

@@ -1,0 +1,1 @@
+"""Pictures: decoding them without loss, turning results into pixels, and encoding those."""

@@ -1,0 +1,157 @@
+"""Decoding pictures. Pillow reads the headers; where its pixels would lose something, another library decodes."""
+
+import io
+import logging
+import re
+import struct
+from importlib import import_module
+from math import prod
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from convcli import limits
+from convcli.engine.arrays import Array
+from convcli.errors import ConvError
+from convcli.formats.arrays import decoding
+from convcli.formats.tensor import Picture, Tensor
+
+Frames = tuple[Array, Picture]
+"""(N, H, W, C) pixels, and their metadata."""
+
+_PLUGINS = {"png": "Png", "jpg": "Jpeg", "webp": "WebP", "gif": "Gif", "bmp": "Bmp", "avif": "Avif"}
+_ORIENTATION = 274
+
+for _library in ("imagecodecs", "tifffile", "netpbmfile"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())  # They log harmless remarks to standard error.
+
+
+def read_picture(file: BinaryIO, name: str) -> Tensor:
+    with decoding(name.upper()):
+        if name == "tif":
+            from convcli.formats.pictures.tiff import read_tiff
+
+            pixels, picture = read_tiff(file)
+        else:
+            pixels, picture = _read_pnm(file) if name == "pnm" else _read_with_pillow(file.read(), name)
+    if len(pixels) == 1:
+        pixels = pixels[0, :, :, 0] if pixels.shape[3] == 1 else pixels[0]
+    return Tensor(pixels, name, picture)
+
+
+def require_room(frames: int, height: int, width: int, pixel_bytes: int) -> None:
+    limits.enforce(frames * height * width, limits.PICTURE_PIXELS, "pixels")
+    limits.require_memory(frames * height * width * pixel_bytes, f"a picture of {width}x{height}")
+
+
+def upright(pixels: Array, picture: Picture, orientation: Any) -> Frames:
+    """Apply an EXIF orientation."""
+    if orientation in (5, 6, 7, 8):
+        pixels, picture = pixels.swapaxes(1, 2), picture._replace(dpi=picture.dpi and picture.dpi[::-1])
+    pixels = pixels[:, :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    if pixels.flags.c_contiguous or pixels.strides[3] != pixels.itemsize:
+        return pixels, picture
+    whole_pixels = pixels.view(f"V{pixels.shape[3] * pixels.itemsize}")  # These copy several times faster.
+    return np.ascontiguousarray(whole_pixels).view(pixels.dtype), picture
+
+
+def full_scale(pixels: Array, top: int) -> Array:
+    """Samples of 0..top as 0..255 or 0..65535."""
+    dtype = np.dtype(np.uint8 if top < 256 else np.uint16)
+    full = 256**dtype.itemsize - 1
+    if top == full:
+        return pixels.astype(dtype, copy=False)
+    return np.rint(np.arange(top + 1) * (full / top)).astype(dtype)[pixels.astype(dtype, copy=False)]
+
+
+def cmyk_to_rgb(image: Any, profile: bytes | None) -> Array:
+    if not profile:
+        return np.asarray(image.convert("RGB"))
+    from PIL import ImageCms
+
+    srgb = ImageCms.createProfile("sRGB")
+    return np.asarray(
+        ImageCms.profileToProfile(image, ImageCms.ImageCmsProfile(io.BytesIO(profile)), srgb, outputMode="RGB")
+    )
+
+
+def _read_with_pillow(data: bytes, name: str) -> Frames:
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked below.
+    plugin = import_module(f"PIL.{_PLUGINS[name]}ImagePlugin")
+    image = getattr(plugin, f"{_PLUGINS[name]}ImageFile")(io.BytesIO(data))
+    count = getattr(image, "n_frames", 1)  # A phone's multi-picture JPEG opens as its one photo.
+    require_room(count, image.height, image.width, len(image.getbands()))
+    # For a PNG, `getexif` decodes all pixels in case EXIF data follows them.
+    exif = Image.Image.getexif(image) if name == "png" and b"eXIf" not in data else image.getexif()
+    info = dict(image.info)
+    exact = _without_pillow(data, name, image, count)
+    pixels, durations = _frames(image, count) if exact is None else (exact, ())
+    dpi = tuple(map(float, info["dpi"])) if all(info.get("dpi", [0])) else None
+    profile = None if image.mode == "CMYK" else info.get("icc_profile")
+    plays = info.get("loop", 0) if name != "gif" else info["loop"] and info["loop"] + 1 if "loop" in info else 1
+    colour = _png_colour(data) if name == "png" else ()
+    picture = Picture(pixels.shape[3] in (2, 4), profile, dpi, durations, plays, colour)  # type: ignore[arg-type]
+    return upright(pixels, picture, exif.get(_ORIENTATION))
+
+
+def _without_pillow(data: bytes, name: str, image: Any, count: int) -> Array | None:
+    """The pixels, where imagecodecs keeps bits that Pillow drops, or is twice as fast."""
+    import imagecodecs
+
+    shape = (count, image.height, image.width, -1)
+    if name == "png" and count == 1:
+        return imagecodecs.png_decode(data).reshape(shape)
+    if name == "png" and data[24] == 16:
+        return imagecodecs.apng_decode(data).reshape(shape)
+    # libjpeg would fill a cut-off file with grey. Pillow refuses it, so it gets whatever lacks an end marker.
+    if name == "jpg" and image.mode != "CMYK" and data.rfind(b"\xff\xd9") > data.rfind(b"\xff\xda"):
+        return imagecodecs.jpeg8_decode(data).reshape(shape)
+    if name == "avif" and (config := re.search(rb"av1C..(.)", data[:4096], re.DOTALL)) and config[1][0] & 0x40:
+        return full_scale(imagecodecs.avif_decode(data), 4095 if config[1][0] & 0x20 else 1023).reshape(shape)
+    return None
+
+
+def _frames(image: Any, count: int) -> tuple[Array, tuple[float, ...]]:
+    frames, durations = [], []
+    for index in range(count):
+        image.seek(index)
+        if image.mode == "CMYK":
+            frames.append(cmyk_to_rgb(image, image.info.get("icc_profile")))
+        else:
+            grey = image.mode in ("1", "L", "LA") and count == 1 or image.format == "PNG" and image.mode in ("L", "LA")
+            frames.append(np.atleast_3d(image.convert(("L" if grey else "RGB") + "A" * image.has_transparency_data)))
+        durations.append(image.info.get("duration", 0))
+    channels = max(frame.shape[2] for frame in frames)
+    pixels = np.full((count, *frames[0].shape[:2], channels), 255, np.uint8)
+    for target, frame in zip(pixels, frames, strict=True):
+        target[..., : frame.shape[2]] = frame
+    return pixels, tuple(durations) if count > 1 else ()
+
+
+def _png_colour(data: bytes) -> tuple[tuple[bytes, bytes], ...]:
+    chunks, position = [], 8
+    while position + 8 <= len(data) and data[position + 4 : position + 8] != b"IDAT":
+        size, name = struct.unpack_from(">I4s", data, position)
+        if name in (b"gAMA", b"cHRM", b"sRGB", b"cICP"):
+            chunks.append((name, data[position + 8 : position + 8 + size]))
+        position += size + 12
+    return tuple(chunks)
+
+
+def _read_pnm(file: BinaryIO) -> Frames:
+    from netpbmfile import NetpbmFile
+
+    with NetpbmFile(io.BytesIO(file.read())) as pnm:
+        require_room(1, pnm.height, pnm.width, pnm.depth)
+        pixels = pnm.asarray()
+        pixels = pixels.reshape(
+            pixels.size // prod((pnm.height, pnm.width, pnm.depth)), pnm.height, pnm.width, pnm.depth
+        )
+        if pixels.dtype.kind == "f":
+            return pixels[:, ::-1], Picture()  # PFM stores the bottom row first.
+        if pnm.maxval > 65535 or pixels.max() > pnm.maxval:
+            raise ConvError(f"this PNM file has samples above its maximum of {min(pnm.maxval, 65535)}")
+        pixels = full_scale(pixels, pnm.maxval)
+        return ~pixels if pnm.magicnumber in ("P1", "P4") else pixels, Picture(alpha="ALPHA" in str(pnm.tupltype))

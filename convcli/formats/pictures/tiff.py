@@ -1,0 +1,117 @@
+"""TIFF, through tifffile: Pillow silently misreads several of its sample types and byte orders."""
+
+from math import prod
+from typing import Any, BinaryIO
+
+import numpy as np
+import tifffile
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+from convcli.engine import workers
+from convcli.engine.arrays import Array
+from convcli.errors import ConvError
+from convcli.formats.pictures.reading import Frames, cmyk_to_rgb, full_scale, require_room, upright
+from convcli.formats.tensor import Picture
+
+_UNITS_PER_INCH = {2: 1, 3: 2.54, "mm": 25.4, "micron": 25400, "um": 25400, "\\u00B5m": 25400, "nm": 25400000}
+
+
+def read_tiff(file: BinaryIO) -> Frames:
+    with tifffile.TiffFile(file, name="picture.tif") as tiff:
+        stacks = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+        first = stacks[0].keyframe
+        height, width = first.imagelength, first.imagewidth
+        require_room(
+            sum(prod(series.shape) for series in stacks) // first.size, height, width, first.nbytes // (height * width)
+        )
+        _require_whole(tiff, stacks)
+        parts = [_colours(_samples(series), series.keyframe) for series in stacks]
+        if len({(part.shape[1:], part.dtype) for part in parts}) > 1:
+            sizes = ", ".join(f"{part.shape[1:]} {part.dtype}" for part in parts[:4])
+            raise ConvError(f"its pages differ in size or type: {sizes}", "Split it into one file per page.")
+        alpha = tuple(first.extrasamples[-1:]) in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
+        profile = None if first.photometric == PHOTOMETRIC.SEPARATED else first.iccprofile
+        picture = Picture(alpha, profile, _dpi(tiff, first))
+        return upright(parts[0] if len(parts) == 1 else np.concatenate(parts), picture, first.tags.valueof(274))
+
+
+def write_tiff(file: BinaryIO, pixels: Array, picture: Picture) -> None:
+    colours = 3 if pixels.shape[3] - picture.alpha == 3 else 1
+    extras = ["unspecified"] * (pixels.shape[3] - colours - picture.alpha) + ["unassalpha"] * picture.alpha
+    tifffile.imwrite(
+        tifffile.FileHandle(file, "wb", name="picture.tif"),
+        pixels if pixels.shape[3] > 1 else pixels[..., 0],
+        photometric="rgb" if colours == 3 else "minisblack",
+        planarconfig="contig" if pixels.shape[3] > 1 else None,
+        extrasamples=extras or None,
+        iccprofile=picture.profile,
+        resolution=picture.dpi,
+        resolutionunit="inch" if picture.dpi else None,
+        metadata=None,
+        software=False,
+    )
+
+
+def _require_whole(tiff: Any, stacks: list[Any]) -> None:
+    """tifffile only logs that the chain of pages breaks off, and reads on without the rest."""
+    handle, layout = tiff.filehandle, tiff.tiff
+    len(tiff.pages)  # walks to the last page
+    handle.seek(tiff.pages.next_page_offset)
+    if handle.read(layout.offsetsize).strip(b"\0") or any(page is None for series in stacks for page in series.pages):
+        raise EOFError("pages are missing")
+
+
+def _samples(series: Any) -> Array:
+    page = series.keyframe
+    planes, _, height, width, interleaved = page.shaped
+    pixels = series.asarray(maxworkers=workers.available_threads())
+    stacked = pixels.reshape(-1, planes, page.shaped[1], height, width, interleaved)
+    return np.moveaxis(stacked, 1, 4).reshape(-1, height, width, planes * interleaved)
+
+
+def _colours(pixels: Array, page: Any) -> Array:
+    """Samples as grey or RGB levels, where 0 is black."""
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        palette = page.colormap.T
+        wide = palette.max() > 255 and ((palette % 257).any() and (palette % 256).any())
+        return (palette if wide else (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8))[
+            pixels[..., 0].astype(int)
+        ]
+    if isinstance(page.bitspersample, int) and page.bitspersample < 8:
+        pixels = full_scale(pixels, 2**page.bitspersample - 1)
+    if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
+        pixels[..., 0] = 2 ** max(8, page.bitspersample) - 1 - pixels[..., 0]
+    elif page.photometric == PHOTOMETRIC.SEPARATED and pixels.shape[3] >= 4 and pixels.dtype.kind == "u":
+        pixels = np.concatenate([_from_cmyk(pixels[..., :4], page.iccprofile), pixels[..., 4:]], axis=3)
+    elif page.photometric > PHOTOMETRIC.RGB and not (
+        page.photometric == PHOTOMETRIC.YCBCR and page.compression in (6, 7)
+    ):
+        raise ConvError(f"its colours are stored as {PHOTOMETRIC(page.photometric).name}", "Save it as RGB or grey.")
+    if tuple(page.extrasamples[-1:]) == (EXTRASAMPLE.ASSOCALPHA,):
+        _divide_by_alpha(pixels)
+    return pixels
+
+
+def _from_cmyk(inks: Array, profile: bytes | None) -> Array:
+    if inks.dtype == np.uint8:
+        from PIL import Image
+
+        return np.stack(
+            [cmyk_to_rgb(Image.frombytes("CMYK", page.shape[1::-1], page.tobytes()), profile) for page in inks]
+        )
+    top = np.iinfo(inks.dtype).max
+    return np.rint((top - inks[..., :3]) * (1 - inks[..., 3:] / top)).astype(inks.dtype)
+
+
+def _divide_by_alpha(pixels: Array) -> None:
+    top = None if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+    for rows in pixels.reshape(-1, *pixels.shape[2:]) if pixels.flags.c_contiguous else pixels:
+        colour = rows[..., :-1] / np.where(rows[..., -1:] > 0, rows[..., -1:], np.inf)
+        rows[..., :-1] = colour if top is None else np.rint(np.minimum(colour, 1) * top)
+
+
+def _dpi(tiff: Any, page: Any) -> tuple[float, float] | None:
+    unit = (tiff.imagej_metadata or {}).get("unit") if page.resolutionunit == 1 else page.resolutionunit
+    if 282 not in page.tags or unit not in _UNITS_PER_INCH or not all(page.resolution):
+        return None
+    return page.resolution[0] * _UNITS_PER_INCH[unit], page.resolution[1] * _UNITS_PER_INCH[unit]

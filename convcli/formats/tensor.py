@@ -1,0 +1,44 @@
+"""An array as it came from a file, with what the file says about it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from convcli.engine.arrays import Array
+from convcli.layers import frames
+
+
+class Picture(NamedTuple):
+    """The metadata that is carried to an output. Camera data, such as the location, is not among it."""
+
+    alpha: bool = False
+    profile: bytes | None = None
+    dpi: tuple[float, float] | None = None
+    durations: tuple[float, ...] = ()
+    """Milliseconds per frame."""
+    loop: int = 0
+    """How often an animation plays; 0 is forever."""
+    png_colour: tuple[tuple[bytes, bytes], ...] = ()
+    """PNG's own ways to state a colour space, as (chunk name, contents)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    array: Array
+    format: str
+    picture: Picture | None = None
+    bias: Array | None = None
+    """What a model file or a vips matrix stores beside these weights."""
+
+    @cached_property
+    def magnitude(self) -> int:
+        return frames.magnitude(self.array)
+
+    @property
+    def opaque(self) -> float:
+        """The alpha value that means opaque, or 0 if there is no alpha."""
+        if not (self.picture and self.picture.alpha):
+            return 0
+        return 1.0 if self.array.dtype.kind == "f" else np.iinfo(self.array.dtype).max
