@@ -1,5 +1,6 @@
 """What is to be shown, before any choice of width or colour."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -41,6 +42,8 @@ class Section(NamedTuple):
     facts: Sequence[tuple[str, str]] = ()
     """Labelled lines."""
     matrices: Sequence[Matrix] = ()
+    alike: bool = True
+    """The matrices hold like values, so they share one number format and one heat scale."""
     figure: Listing | Preview | None = None
     lines: Sequence[str] = ()
     verbatim: Sequence[str] = ()
@@ -53,4 +56,9 @@ def counted(number: int, noun: str) -> str:
 
 def figure(value: float) -> str:
     """A number in a sentence."""
-    return str(value) if isinstance(value, int) else f"{value:.7g}"
+    return str(value) if isinstance(value, int) else f"{value + 0.0:.7g}"
+
+
+def printable(text: str) -> str:
+    """Control characters, as in a file's name, are shown instead of obeyed."""
+    return re.sub(r"[\0-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)

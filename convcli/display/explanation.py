@@ -57,7 +57,9 @@ def _convolution(found: Explanation, step: ConvStep) -> Iterator[Section]:
             matrices.of_array(found.weights[index], "× weights"),
             matrices.of_array(products[index], "= products"),
         ]
-        yield Section(f"channel {channel}", matrices=tables, lines=[f"sum: {_sum(products[index].ravel().tolist())}"])
+        yield Section(
+            f"channel {channel}", matrices=tables, alike=False, lines=[f"sum: {_sum(products[index].ravel().tolist())}"]
+        )
     total, facts = sums.sum().item(), []
     if len(sums) > 1:
         hidden = f" ({len(sums) - _CHANNELS_SHOWN} not shown above)" * (len(sums) > _CHANNELS_SHOWN)

@@ -23,7 +23,7 @@ def of_array(values: Array, title: str = "", mark: Callable[[int, int], Mark] = 
     )
 
 
-def planes(title: str, note: str, x: Readable, source: Source | None = None) -> Section:
+def planes(title: str, note: str, x: Readable, source: Source | None = None, first: str = "image") -> Section:
     """The first image's channels: up to four if they are small, and else one. A `source` adds its padding."""
     images, channels, height, width = x.shape
     top, bottom, left, right = source.plan.pad if source else (0, 0, 0, 0)
@@ -48,7 +48,7 @@ def planes(title: str, note: str, x: Readable, source: Source | None = None) -> 
         )
         for channel in range(shown)
     ]
-    left_out = [f"image 0 of {images}"] * (images > 1) + [f"{shown} of {channels} channels"] * (shown < channels)
+    left_out = [f"{first} 0 of {images}"] * (images > 1) + [f"{shown} of {channels} channels"] * (shown < channels)
     return Section(title, note + (f"; showing {', '.join(left_out)}" if left_out else ""), matrices=matrices)
 
 

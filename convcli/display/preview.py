@@ -9,7 +9,7 @@ from convcli.engine.arrays import Array, Computed, extent, memory_order, type_ex
 from convcli.engine.tiles import Tile
 from convcli.layers.pooling import Pool
 
-_MOST_ROWS = 44
+_MOST_ROWS = 48
 
 
 def describe_range(values: Array) -> str:

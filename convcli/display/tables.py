@@ -1,71 +1,54 @@
-"""Drawing with rich. A table that is too wide drops whole columns from its middle, never digits."""
+"""Drawing with rich. A matrix that is too wide drops whole columns from its middle, never digits."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TextIO
 
-from rich import box
 from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
-from rich.table import Table
-from rich.text import Text
 
-from convcli.display.document import Cell, Listing, Mark, Matrix, Preview, Section
-from convcli.display.terminal import printable
+from convcli.display.document import Cell, Listing, Matrix, Preview, Section, printable
+from convcli.display.numbers import painter
 
-_MOST_ROWS, _MOST_COLUMNS, _GAP = 10, 16, 3
-_MARKS = {"": "", "padding": "·", "winner": "*"}
+Words = tuple[str, str]
+"""A text and its style."""
+Line = list[Words]
+Cells = dict[tuple[int, int], Cell]
+
+_ALL_UP_TO, _CUT_ROWS, _CUT_COLUMNS, _GAP = 16, 6, 12, 4
 _LEGEND = {"padding": "· marks padding.", "winner": "* marks the winner."}
-# Mid tones, which read on a light and on a dark background alike.
-_WARM, _COOL = ("", "color(137)", "color(173)", "color(166)"), ("", "color(67)", "color(32)", "color(33)")
 _SHADES = " .:-=+*#%@"
 
 
-class _Drawn(NamedTuple):
-    table: Table
+class _Block(NamedTuple):
+    lines: list[Line]
     width: int
-    marks: set[Mark]
 
 
 def draw(section: Section, stream: TextIO, width: int, colour: bool) -> list[str]:
     """Print the section's tables, and return the legend that they need."""
-    console = Console(
-        file=stream,
-        width=width,
-        force_terminal=colour,
-        color_system="256" if colour else None,
-        highlight=False,
-        markup=False,
-        emoji=False,
-    )
+    console = Console(file=stream, width=width, force_terminal=colour, color_system="256" if colour else None)
     if isinstance(section.figure, Listing):
         console.print(_listing(section.figure))
     elif isinstance(section.figure, Preview):
-        console.print(_preview(section.figure.pixels(min(width, 80)), colour))
-    drawn = [_matrix(matrix, width) for matrix in section.matrices]
-    for shelf in _shelves(drawn, width):
-        _print_side_by_side(console, shelf)
-    legend = [words for mark, words in _LEGEND.items() if any(mark in each.marks for each in drawn)]
+        _print(console, _preview(section.figure.pixels(min(width, 80)), colour))
+    corners = [_read_corners(matrix) for matrix in section.matrices]
+    everything = [cell for cells in corners for cell in cells.values()]
+    blocks = [
+        _block(matrix, cells, painter(everything if section.alike else list(cells.values())), width)
+        for matrix, cells in zip(section.matrices, corners, strict=True)
+    ]
+    for shelf in _shelves(blocks, width):
+        _print(console, _side_by_side(shelf))
+    legend = [words for mark, words in _LEGEND.items() if any(mark == cell[1] for cell in everything)]
     return [" ".join(legend)] * bool(legend)
 
 
-def number_format(values: Sequence[float]) -> Callable[[float], str]:
-    """One way to write all of a table's numbers, so that their points line up."""
-    finite = [abs(value) for value in values if math.isfinite(value)]
-    largest = max(finite, default=0)
-    if all(value == int(value) for value in finite) and (largest < 1e15 or all(type(value) is int for value in values)):
-        return lambda value: str(int(value)) if math.isfinite(value) else str(value)
-    if not 1e-3 <= largest < 1e9:
-        return lambda value: f"{value:.3e}" if value else "0"
-    most = max(1, 3 - math.floor(math.log10(largest)))
-    enough = (
-        places
-        for places in range(1, most + 3)
-        if all(abs(round(value, places) - value) <= 2e-7 * value for value in finite)
-    )
-    places = next(enough, most)
-    return lambda value: f"{value:.0e}" if 0 < abs(value) < 0.5 * 10**-places else f"{value + 0:.{places}f}"
+def _print(console: Console, lines: list[Line]) -> None:
+    segments = [
+        Segment(text, Style.parse(style) if style else None) for line in lines for text, style in [*line, ("\n", "")]
+    ]
+    console.print(Segments(segments), crop=False)
 
 
 def _corners(size: int, most: int) -> list[int | None]:
@@ -75,80 +58,82 @@ def _corners(size: int, most: int) -> list[int | None]:
     return [*range((most + 1) // 2), None, *range(size - most // 2, size)]
 
 
-def _matrix(matrix: Matrix, room: int) -> _Drawn:
+def _most(matrix: Matrix) -> tuple[int, int]:
     high, wide = matrix.shape
-    rows = _corners(high, _MOST_ROWS if high <= _MOST_ROWS else 6)
-    most = wide if wide <= _MOST_COLUMNS else 10
-    columns = [column for column in _corners(wide, most) if column is not None]
-    cells = {(row, column): matrix.cell(row, column) for row in rows if row is not None for column in columns}
-    texts = _texts(cells)
-    labels = ["⋮" if row is None else matrix.row_label(row) for row in rows]
-    headers = {column: matrix.column_label(column).split("\n") for column in columns}
-    widths: dict[int | None, int] = {None: 1}
-    for column in columns:
-        words = [*headers[column], *(texts[row, column].plain for row in rows if row is not None)]
-        widths[column] = max(map(len, words))
-    margin = max(map(len, [matrix.corner, *labels]))
-    while (width := margin + sum(widths[column] + 2 for column in _corners(wide, most))) > room and most > 1:
-        most -= 1
-    table = Table(
-        box=None, padding=(0, 0, 0, 2), pad_edge=False, header_style="dim", title_justify="left", title_style="italic"
-    )
-    table.title = Text(matrix.title, "italic") if matrix.title else None
-    margin += max(0, len(matrix.title) - width)
-    table.add_column(Text(matrix.corner), justify="right", style="dim", width=margin, no_wrap=True)
-    shown, group = _corners(wide, most), None
-    for place in shown:
-        *above, label = ["…"] if place is None else headers[place]
-        table.add_column(
-            Text("\n".join([*above * (above != group), label])), justify="right", width=widths[place], overflow="fold"
-        )
-        group = above
-    for row, label in zip(rows, labels, strict=True):
-        gap = Text("⋮" if row is None else "…", "dim")
-        table.add_row(Text(label), *(gap if row is None or place is None else texts[row, place] for place in shown))
-    marks = {mark for (_, column), (_, mark) in cells.items() if column in shown}
-    return _Drawn(table, max(width, len(matrix.title)), marks)
+    return high if high <= _ALL_UP_TO else _CUT_ROWS, wide if wide <= _ALL_UP_TO else _CUT_COLUMNS
 
 
-def _texts(cells: dict[tuple[int, int], Cell]) -> dict[tuple[int, int], Text]:
-    values = [value for value, mark in cells.values() if mark != "padding" and math.isfinite(value)]
-    written = number_format([value for value, _ in cells.values()])
-    low, high = min(values, default=0), max(values, default=0)
-    base = min(max(0, low), high)  # the value nearest to zero
-    reach = max(high - base, base - low)
-
-    def text(value: float, mark: str) -> Text:
-        heat = round(3 * abs(value - base) / reach) if reach and mark != "padding" and math.isfinite(value) else 0
-        style = {"padding": "dim", "winner": "bold underline"}.get(mark, "")
-        words = "" if mark == "padding" and value == -math.inf else written(value)
-        return Text(_MARKS[mark] + words, f"{style} {(_WARM if value > 0 else _COOL)[heat]}".strip())
-
-    return {place: text(*cell) for place, cell in cells.items()}
+def _read_corners(matrix: Matrix) -> Cells:
+    rows, columns = (_corners(size, most) for size, most in zip(matrix.shape, _most(matrix), strict=True))
+    return {
+        (row, column): matrix.cell(row, column)
+        for row in rows
+        for column in columns
+        if row is not None and column is not None
+    }
 
 
-def _shelves(drawn: list[_Drawn], room: int) -> Iterator[list[_Drawn]]:
-    shelf: list[_Drawn] = []
-    for each in drawn:
-        if shelf and sum(other.width + _GAP for other in shelf) + each.width > room:
+def _block(matrix: Matrix, cells: Cells, paint: Callable[[Cell], Words], room: int) -> _Block:
+    high, wide = _most(matrix)
+    rows = _corners(matrix.shape[0], high)
+
+    def column(header: str, body: Callable[[int], Words]) -> Line:
+        group, _, label = header.rpartition("\n")
+        words = [(group, "dim"), (label, "dim"), *(("⋮", "dim") if row is None else body(row) for row in rows)]
+        width = max(len(text) for text, _ in words)
+        return [(text.rjust(width), style) for text, style in words]
+
+    def values(index: int | None) -> Line:
+        if index is None:
+            return column("…", lambda row: ("…", "dim"))
+        return column(matrix.column_label(index), lambda row: paint(cells[row, index]))
+
+    labels = column(matrix.corner, lambda row: (matrix.row_label(row), "dim"))
+    drawn = {index: values(index) for index in [None, *_corners(matrix.shape[1], wide)]}
+    for most in range(wide, 0, -1):
+        shown = [labels, *(drawn[index] for index in _corners(matrix.shape[1], most))]
+        if (width := sum(len(each[0][0]) + 2 for each in shown) - 2) <= room:
+            break
+    groups, *lines = (list(line) for line in zip(*shown, strict=True))
+    # A group is named once, above its first column.
+    named = [
+        (text if text.strip() != before.strip() else " " * len(text), style)
+        for (before, _), (text, style) in zip([("", ""), *groups], groups, strict=False)
+    ]
+    lines = [named] * any(text.strip() for text, _ in named) + lines
+    spaced = [[words for each in line for words in (("  ", ""), each)][1:] for line in lines]
+    return _Block([[(matrix.title, "italic")]] * bool(matrix.title) + spaced, max(width, len(matrix.title)))
+
+
+def _shelves(blocks: list[_Block], room: int) -> Iterator[list[_Block]]:
+    shelf: list[_Block] = []
+    for block in blocks:
+        if shelf and sum(other.width + _GAP for other in shelf) + block.width > room:
             yield shelf
             shelf = []
-        shelf.append(each)
+        shelf.append(block)
     if shelf:
         yield shelf
 
 
-def _print_side_by_side(console: Console, shelf: list[_Drawn]) -> None:
-    blocks = [console.render_lines(each.table, console.options.update(width=each.width)) for each in shelf]
-    segments = []
-    for index in range(max(map(len, blocks))):
-        for each, lines in zip(shelf, blocks, strict=True):
-            segments += lines[index] if index < len(lines) else [Segment(" " * each.width)]
-            segments.append(Segment.line() if each is shelf[-1] else Segment(" " * _GAP))
-    console.print(Segments(segments), crop=False)
+def _side_by_side(shelf: list[_Block]) -> list[Line]:
+    lines: list[Line] = [[] for _ in range(max(len(block.lines) for block in shelf))]
+    start = 0
+    for block in shelf:
+        for line, own in zip(lines, block.lines, strict=False):
+            line += [(" " * (start - sum(len(text) for text, _ in line)), ""), *own]
+        start += block.width + _GAP
+    for line in lines:
+        while line and not line[-1][0].strip():
+            line.pop()
+    return lines
 
 
-def _listing(listing: Listing) -> Table:
+def _listing(listing: Listing) -> object:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(
         box=box.SIMPLE_HEAD,
         show_edge=False,
@@ -164,16 +149,15 @@ def _listing(listing: Listing) -> Table:
     return table
 
 
-def _preview(pixels: list[list[tuple[int, int, int]]], colour: bool) -> Segments:
-    """Two pixels to a character: its upper half block and its background, or without colour a shade."""
-    segments = []
-    for upper, lower in zip(pixels[::2], [*pixels[1::2], pixels[-1]], strict=False):
-        for top, bottom in zip(upper, lower, strict=True):
-            if colour:
-                segments.append(
-                    Segment("▀", Style(color=f"rgb{top}".replace(" ", ""), bgcolor=f"rgb{bottom}".replace(" ", "")))
-                )
-            else:
-                segments.append(Segment(_SHADES[(sum(top) + sum(bottom)) * len(_SHADES) // 1531]))
-        segments.append(Segment.line())
-    return Segments(segments)
+def _preview(pixels: list[list[tuple[int, int, int]]], colour: bool) -> list[Line]:
+    """Two pixels to a character: its upper half block and its background or, without colour, a shade."""
+
+    def character(top: tuple[int, int, int], bottom: tuple[int, int, int]) -> Words:
+        if colour:
+            return "▀", "rgb({},{},{}) on rgb({},{},{})".format(*top, *bottom)
+        return _SHADES[(sum(top) + sum(bottom)) * len(_SHADES) // (6 * 255 + 1)], ""
+
+    return [
+        list(map(character, upper, lower))
+        for upper, lower in zip(pixels[::2], [*pixels[1::2], pixels[-1]], strict=False)
+    ]

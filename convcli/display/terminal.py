@@ -1,7 +1,6 @@
 """Printing sections. Plain lines do without rich, which would take a third of a quick command's time to load."""
 
 import os
-import re
 import shutil
 import sys
 import textwrap
@@ -10,15 +9,10 @@ from typing import Any, TextIO
 
 import typer
 
-from convcli.display.document import Section
+from convcli.display.document import Section, printable
 from convcli.errors import ConvError
 
 _LABEL_WIDTH = 9
-
-
-def printable(text: str) -> str:
-    """Control characters, as in a file's name, are shown instead of obeyed."""
-    return re.sub(r"[\0-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def has_colour(stream: TextIO) -> bool:

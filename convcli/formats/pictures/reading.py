@@ -10,14 +10,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from convcli import limits
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 from convcli.formats.arrays import decoding
+from convcli.formats.pictures.samples import Frames, cmyk_to_rgb, full_scale, require_room, upright
 from convcli.formats.tensor import Picture, Tensor
-
-Frames = tuple[Array, Picture]
-"""(N, H, W, C) pixels, and their metadata."""
 
 _PLUGINS = {"png": "Png", "jpg": "Jpeg", "webp": "WebP", "gif": "Gif", "bmp": "Bmp", "avif": "Avif"}
 _ORIENTATION = 274
@@ -37,42 +34,6 @@ def read_picture(file: BinaryIO, name: str) -> Tensor:
     if len(pixels) == 1:
         pixels = pixels[0, :, :, 0] if pixels.shape[3] == 1 else pixels[0]
     return Tensor(pixels, name, picture)
-
-
-def require_room(frames: int, height: int, width: int, pixel_bytes: int) -> None:
-    limits.enforce(frames * height * width, limits.PICTURE_PIXELS, "pixels")
-    limits.require_memory(frames * height * width * pixel_bytes, f"a picture of {width}x{height}")
-
-
-def upright(pixels: Array, picture: Picture, orientation: Any) -> Frames:
-    """Apply an EXIF orientation."""
-    if orientation in (5, 6, 7, 8):
-        pixels, picture = pixels.swapaxes(1, 2), picture._replace(dpi=picture.dpi and picture.dpi[::-1])
-    pixels = pixels[:, :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
-    if pixels.flags.c_contiguous or pixels.strides[3] != pixels.itemsize:
-        return pixels, picture
-    whole_pixels = pixels.view(f"V{pixels.shape[3] * pixels.itemsize}")  # These copy several times faster.
-    return np.ascontiguousarray(whole_pixels).view(pixels.dtype), picture
-
-
-def full_scale(pixels: Array, top: int) -> Array:
-    """Samples of 0..top as 0..255 or 0..65535."""
-    dtype = np.dtype(np.uint8 if top < 256 else np.uint16)
-    full = 256**dtype.itemsize - 1
-    if top == full:
-        return pixels.astype(dtype, copy=False)
-    return np.rint(np.arange(top + 1) * (full / top)).astype(dtype)[pixels.astype(dtype, copy=False)]
-
-
-def cmyk_to_rgb(image: Any, profile: bytes | None) -> Array:
-    if not profile:
-        return np.asarray(image.convert("RGB"))
-    from PIL import ImageCms
-
-    srgb = ImageCms.createProfile("sRGB")
-    return np.asarray(
-        ImageCms.profileToProfile(image, ImageCms.ImageCmsProfile(io.BytesIO(profile)), srgb, outputMode="RGB")
-    )
 
 
 def _read_with_pillow(data: bytes, name: str) -> Frames:

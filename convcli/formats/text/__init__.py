@@ -106,8 +106,8 @@ def _vips(lines: list[tuple[int, str]], suffix: str) -> Tensor | None:
         return None
     if suffix not in (".mat", ".con") and (len(head) == len(last) or "," in lines[0][1]):
         return None
-    numbers = matrix([Row(lines[0][0], head)])[0].tolist()
-    scale, offset = [*numbers[2:], *[1, 0][len(head) - 2 :]]
+    numbers = matrix([Row(lines[0][0], head)])[0]
+    scale, offset = numbers[2] if len(head) > 2 else 1, numbers[3] if len(head) > 3 else 0
     if not scale:
         raise ConvError(f"line {lines[0][0]}: a vips matrix cannot have a scale of 0")
     array = matrix([Row(number, split_loosely(line)) for number, line in lines[1:]])

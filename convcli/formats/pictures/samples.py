@@ -1,0 +1,49 @@
+"""What every decoder's samples need: room, the right way up, and levels in grey or RGB."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from convcli import limits
+from convcli.engine.arrays import Array
+from convcli.formats.tensor import Picture
+
+Frames = tuple[Array, Picture]
+"""(N, H, W, C) pixels, and their metadata."""
+
+
+def require_room(frames: int, height: int, width: int, pixel_bytes: int) -> None:
+    limits.enforce(frames * height * width, limits.PICTURE_PIXELS, "pixels")
+    limits.require_memory(frames * height * width * pixel_bytes, f"a picture of {width}x{height}")
+
+
+def upright(pixels: Array, picture: Picture, orientation: Any) -> Frames:
+    """Apply an EXIF orientation."""
+    if orientation in (5, 6, 7, 8):
+        pixels, picture = pixels.swapaxes(1, 2), picture._replace(dpi=picture.dpi and picture.dpi[::-1])
+    pixels = pixels[:, :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    if pixels.flags.c_contiguous or pixels.strides[3] != pixels.itemsize:
+        return pixels, picture
+    whole_pixels = pixels.view(f"V{pixels.shape[3] * pixels.itemsize}")  # These copy several times faster.
+    return np.ascontiguousarray(whole_pixels).view(pixels.dtype), picture
+
+
+def full_scale(pixels: Array, top: int) -> Array:
+    """Samples of 0..top as 0..255 or 0..65535."""
+    dtype = np.dtype(np.uint8 if top < 256 else np.uint16)
+    full = 256**dtype.itemsize - 1
+    if top == full:
+        return pixels.astype(dtype, copy=False)
+    return np.rint(np.arange(top + 1) * (full / top)).astype(dtype)[pixels.astype(dtype, copy=False)]
+
+
+def cmyk_to_rgb(image: Any, profile: bytes | None) -> Array:
+    if not profile:
+        return np.asarray(image.convert("RGB"))
+    from PIL import ImageCms
+
+    srgb = ImageCms.createProfile("sRGB")
+    return np.asarray(
+        ImageCms.profileToProfile(image, ImageCms.ImageCmsProfile(io.BytesIO(profile)), srgb, outputMode="RGB")
+    )

@@ -1,0 +1,251 @@
+"""The Python API's cases."""
+
+import time
+from functools import partial
+
+import numpy as np
+
+from convcli import Convolution, conv2d, max_pool2d
+from convcli.formats.kernels import named
+from tests.benchmarks.timing import Case, is_installed
+
+if is_installed("PyTorch"):
+    import torch
+if is_installed("OpenCV"):
+    import cv2
+if is_installed("SciPy"):
+    from scipy import ndimage, signal
+
+RANDOM = np.random.default_rng(0)
+
+# (input, filters, kernel, stride, groups), padded to keep the size
+LAYERS = [
+    ((100, 1, 28, 28), 30, 5, 1, 1),
+    ((8, 3, 224, 224), 64, 7, 2, 1),
+    ((8, 64, 56, 56), 64, 3, 1, 1),
+    ((8, 128, 28, 28), 128, 3, 1, 1),
+    ((8, 256, 14, 14), 256, 3, 1, 1),
+    ((8, 512, 7, 7), 512, 3, 1, 1),
+    ((8, 256, 56, 56), 64, 1, 1, 1),
+    ((8, 128, 56, 56), 128, 3, 1, 128),
+]
+OTHER_LAYERS = [
+    ((250, 1, 28, 28), 16, 3, 1, 1),
+    ((3, 3, 299, 299), 48, 7, 2, 1),
+    ((5, 80, 45, 45), 96, 3, 1, 1),
+    ((1, 160, 60, 80), 160, 3, 1, 1),
+    ((12, 320, 10, 10), 320, 3, 1, 1),
+    ((2, 448, 17, 17), 384, 3, 1, 1),
+    ((6, 96, 38, 38), 384, 1, 1, 1),
+    ((4, 144, 75, 75), 144, 5, 1, 144),
+]
+
+
+def floats(*shape, dtype=np.float32):
+    return RANDOM.standard_normal(shape).astype(dtype)
+
+
+def agree(name, ours, theirs):
+    for own, other in zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]:
+        assert own.shape == other.shape and np.abs(own - other).max() <= 2e-4 * np.abs(own).max(), name
+
+
+def matrix_product_rate():
+    matrix, times = floats(2500, 2500), []
+    for _ in range(4):
+        start = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - start)
+    return 2 * len(matrix) ** 3 / min(times)
+
+
+def textbook(x, w, stride, pad, groups):
+    """The whole `col`, filled one kernel cell at a time, and one matrix product."""
+    padded, size = np.pad(x, [(0, 0), (0, 0), (pad, pad), (pad, pad)]), w.shape[2]
+    high, wide = ((side - size) // stride + 1 for side in padded.shape[2:])
+    col = np.zeros((*x.shape[:2], size, size, high, wide), x.dtype)
+    for i, j in np.ndindex(size, size):
+        col[:, :, i, j] = padded[:, :, i::stride, j::stride][:, :, :high, :wide]
+    rows = col.reshape(len(x), groups, -1, high * wide).transpose(1, 0, 3, 2).reshape(groups, -1, w[0].size)
+    out = rows @ w.reshape(groups, -1, w[0].size).swapaxes(1, 2)
+    return out.reshape(groups, len(x), high, wide, -1).transpose(1, 0, 4, 2, 3).reshape(len(x), -1, high, wide)
+
+
+def torch_call(name, *arrays, layout="nchw", channels_last=False, **settings):
+    """A call on the same arrays, or on copies that were put in channels-last form beforehand."""
+    if not is_installed("PyTorch"):
+        return None
+    x, *rest = (torch.from_numpy(array) for array in arrays)
+    x = x.permute(0, 3, 1, 2) if layout == "nhwc" else x
+    if channels_last:
+        x, *rest = (each.contiguous(memory_format=torch.channels_last) for each in (x, *rest))
+    axes = (0, 2, 3, 1) if layout == "nhwc" else (0, 1, 2, 3)
+    return lambda: getattr(torch.nn.functional, name)(x, *rest, **settings).numpy().transpose(axes)
+
+
+def layer_arrays(shape, filters, size, stride, groups, dtype=np.float32):
+    name = (
+        f"{'x'.join(map(str, shape))}, {filters} of {size}x{size}"
+        + f" /{stride}" * (stride > 1)
+        + " depthwise" * (groups > 1)
+    )
+    x, w = floats(*shape, dtype=dtype), floats(filters, shape[1] // groups, size, size, dtype=dtype)
+    return name, x, w, x[:, 0, ::stride, ::stride].size * w.size
+
+
+def layers(table):
+    for shape, filters, size, stride, groups in table:
+        name, x, w, macs = layer_arrays(shape, filters, size, stride, groups)
+        peer = partial(torch_call, "conv2d", x, w, stride=stride, padding=size // 2, groups=groups)
+        peers = {
+            "PyTorch": peer(),
+            "textbook": partial(textbook, x, w, stride, size // 2, groups),
+            "PyTorch, channels last": peer(channels_last=True),
+        }
+        yield Case(name, partial(conv2d, x, w, stride=stride, pad=size // 2, groups=groups), peers, agree, macs)
+
+
+def nhwc_layers(table):
+    for shape, filters, size, stride, groups in table:
+        name, x, w, macs = layer_arrays(shape, filters, size, stride, groups)
+        x, hwio = x.transpose(0, 2, 3, 1).copy(), w.transpose(2, 3, 1, 0).copy()
+        ours = partial(
+            conv2d, x, hwio, stride=stride, pad=size // 2, groups=groups, layout="nhwc", kernel_layout="hwio"
+        )
+        peer = torch_call(
+            "conv2d", x, w, layout="nhwc", channels_last=True, stride=stride, padding=size // 2, groups=groups
+        )
+        yield Case(name, ours, {"PyTorch, channels last": peer}, agree, macs)
+
+
+def variations(table):
+    shape, filters, *_ = table[2]
+    _, x, w, _ = layer_arrays(shape, filters, 3, 1, 1)
+    whole = (x * 30).clip(-127, 127).astype(np.int8), (w * 3).astype(np.int8)
+    cases = {
+        "float64": ((x.astype(float), w.astype(float)), {}),
+        "int8, exact (PyTorch in float32)": (whole, {}),
+        "stride 2": ((x, w), {"stride": 2}),
+        "dilation 4": ((x, w), {"dilation": 4}),
+        "4 groups": ((x, w[:, : shape[1] // 4].copy()), {"groups": 4}),
+        "1x1, stride 2": ((x, w[:, :, :1, :1].copy()), {"stride": 2}),
+        "one image": ((x[:1], w), {}),
+        "ten times the batch": ((x.repeat(10, axis=0), w), {}),
+        "tiny: 8x8, 4 channels": ((x[:1, :4, :8, :8].copy(), w[:4, :4].copy()), {}),
+    }
+    for name, (arrays, settings) in cases.items():
+        theirs = [array.astype(np.float32) if array.dtype.kind == "i" else array for array in arrays]
+        yield Case(
+            name, partial(conv2d, *arrays, **settings), {"PyTorch": torch_call("conv2d", *theirs, **settings)}, agree
+        )
+
+
+def training(table):
+    def ours(layer, x, dout):
+        return layer.forward(x), layer.backward(dout), layer.dW, layer.db
+
+    def theirs(arrays, dout, **settings):
+        tensors = [torch.from_numpy(array).requires_grad_() for array in arrays]
+        out = torch.nn.functional.conv2d(*tensors, **settings)
+        out.backward(torch.from_numpy(dout))
+        return out.detach().numpy(), *(tensor.grad.numpy() for tensor in tensors)
+
+    for shape, filters, size, stride, groups in table[:-1]:
+        name, x, w, macs = layer_arrays(shape, filters, size, stride, groups)
+        layer = Convolution(w, floats(filters), stride, size // 2)
+        dout = floats(*layer.forward(x).shape)
+        peer = partial(theirs, (x, w, layer.b), dout, stride=stride, padding=size // 2)
+        yield Case(name, partial(ours, layer, x, dout), {"PyTorch": peer}, agree, 3 * macs)
+
+
+def filter2d(x, kernel):
+    return cv2.filter2D(x, -1, kernel, borderType=cv2.BORDER_CONSTANT)
+
+
+def planes(shape, sizes):
+    x = floats(*shape)
+    for size in sizes:
+        kernel = floats(size, size)
+        peers = {"OpenCV": partial(filter2d, x, kernel)}
+        if size == sizes[0]:
+            peers["SciPy"] = lambda kernel=kernel: ndimage.correlate(x, kernel, mode="constant")
+        if size == sizes[-1]:
+            peers["SciPy"] = lambda kernel=kernel: signal.oaconvolve(x, kernel[::-1, ::-1], "same")
+        yield Case(f"{shape[0]}x{shape[1]}, {size}x{size}", partial(conv2d, x, kernel, pad="same"), peers, agree)
+
+
+def other_planes(shape):
+    x, rgb, kernel = floats(*shape), floats(shape[0] // 2, shape[1] // 2, 3), floats(5, 5)
+    spread, pixels = np.kron(kernel, [[1, 0], [0, 0]])[:-1, :-1].astype(np.float32), (x * 40).astype(np.uint8)
+    same, holed, large = (
+        partial(conv2d, pad="same", layout="nhwc"),
+        np.where(x > 4, 0, x) * (x[:, :1] > 0),
+        floats(31, 31),
+    )
+    cases = {
+        "float64": (partial(same, x.astype(float), kernel), partial(filter2d, x.astype(float), kernel)),
+        "interleaved RGB": (partial(same, rgb, kernel), partial(filter2d, rgb, kernel)),
+        "uint8 to float32": (
+            partial(same, pixels, kernel),
+            lambda: cv2.filter2D(pixels, cv2.CV_32F, kernel, borderType=0),
+        ),
+        "stride 2": (partial(same, x, kernel, pad=2, stride=2), lambda: filter2d(x, kernel)[::2, ::2]),
+        "dilation 2": (partial(same, x, kernel, dilation=2), partial(filter2d, x, spread)),
+        "31x31, half of the rows zero": (partial(same, holed, large), partial(filter2d, holed, large)),
+        "480x640": (partial(same, x[:480, :640].copy(), kernel), partial(filter2d, x[:480, :640].copy(), kernel)),
+    }
+    return (Case(name, ours, {"OpenCV": theirs}, agree) for name, (ours, theirs) in cases.items())
+
+
+def blurs(shape):
+    x = floats(*shape)
+    for size in (5, 15, 61):
+        sigma, box = 0.15 * size + 0.35 if size > 5 else 0, (size, size)
+        ours = partial(conv2d, x, named(f"gaussian{size}"), pad="same")
+        yield Case(
+            f"gaussian{size}",
+            ours,
+            {"OpenCV": lambda box=box, sigma=sigma: cv2.GaussianBlur(x, box, sigma, borderType=0)},
+            agree,
+        )
+        ours = partial(conv2d, x, named(f"box{size}"), pad="same")
+        yield Case(f"box{size}", ours, {"OpenCV": lambda box=box: cv2.blur(x, box, borderType=0)}, agree)
+
+
+def pools(table):
+    for shape, size, stride, pad in table:
+        x = floats(*shape)
+        peer = partial(torch_call, "max_pool2d", x, kernel_size=size, stride=stride, padding=pad)
+        peers = {"PyTorch": peer(), "PyTorch, channels last": peer(channels_last=True)}
+        yield Case(
+            f"{'x'.join(map(str, shape))}, {size}x{size} /{stride}",
+            partial(max_pool2d, x, size, stride=stride, pad=pad),
+            peers,
+            agree,
+        )
+
+
+def groups(other):
+    table, plane = (OTHER_LAYERS, (2731, 3907)) if other else (LAYERS, (3072, 4096))
+    pool_table = [
+        ((8, 64, 112, 112), 3, 2, 1),
+        ((8, 64, 112, 112), 2, 2, 0),
+        ((100, 30, 24, 24), 2, 2, 0),
+        ((8, 256, 28, 28), 3, 1, 1),
+    ]
+    other_pools = [
+        ((5, 96, 147, 147), 3, 2, 0),
+        ((2, 48, 300, 200), 2, 2, 0),
+        ((64, 32, 32, 32), 2, 2, 0),
+        ((4, 512, 20, 20), 5, 1, 2),
+    ]
+    return {
+        "conv2d: layers": layers(table),
+        "conv2d: nhwc": nhwc_layers(table),
+        "conv2d: variations of a 3x3 layer": variations(table),
+        "Convolution: forward and backward": training(table),
+        "conv2d: one plane": planes(plane, [3, 5, 9, 13, 21, 45, 63] if other else [3, 5, 7, 11, 15, 31, 63]),
+        "conv2d: variations of a 5x5 filter": other_planes(plane),
+        "conv2d: blurs": blurs(plane),
+        "max_pool2d": pools(other_pools if other else pool_table),
+    }
