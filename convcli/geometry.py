@@ -1,6 +1,7 @@
 """All size and padding arithmetic, one axis at a time and without numpy."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from convcli.errors import MisfitError
@@ -61,6 +62,7 @@ class Axis(NamedTuple):
         """The cell that one tap of the kernel reads for each output."""
         return range(self.window(outputs[0])[tap], self.window(outputs[-1])[tap] + 1, self.stride)
 
+    @lru_cache(256)  # noqa: B019 - an axis is a few numbers
     def pieces(self, outputs: range, most_taps: int | None = None) -> list[Piece]:
         """How to read these outputs' windows without reading much that a large stride or dilation skips."""
         sparse = len(self.cells(outputs)) > 2 * self.kernel * len(outputs)
@@ -163,6 +165,7 @@ def receptive_fields(plans: Iterable[Plan]) -> Iterator[Pair]:
         yield fields[0], fields[1]
 
 
+@lru_cache(256)
 def runs(cells: range, length: int, mode: str) -> list[Run]:
     """Where each of `cells` comes from, as slices, longest first. Cells of constant padding are in no run."""
     found, done = [], 0

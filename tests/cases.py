@@ -10,10 +10,10 @@ from convcli import notation
 
 MODES = ["zeros", "edge", "reflect", "symmetric", "wrap"]
 TILE_SIZES = {
-    "convcli.engine.paths.im2col._TILE_BYTES": 300,
-    "convcli.engine.paths.im2col._LEAST_POSITIONS": 1,
-    "convcli.engine.paths.rows._BUFFER_BYTES": 1,
-    "convcli.engine.paths.spectral._MOST_TAPS": 8,
+    "convcli.engine.tiles._TILE_BYTES": (300, 300),
+    "convcli.engine.paths.separable._TILE_BYTES": 20000,
+    "convcli.engine.paths.spectral._LENGTH": 96,
+    "convcli.engine.paths.spectral._MOST_TAPS": 20,
     "convcli.engine.unfold._TILE_CELLS": 30,
     "convcli.engine.pooling._PATCH_BYTES": 100,
     "convcli.engine.pooling._MOST_TAPS": 2,

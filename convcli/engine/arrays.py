@@ -5,6 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike, NDArray
 
 from convcli import limits
@@ -59,7 +60,7 @@ class Scratch:
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers.values())
+        return sum(buffer.nbytes for buffer in tuple(self._buffers.values()))
 
     def array(self, name: str, shape: Shape, dtype: DTypeLike, order: Shape | None = None) -> Array:
         if order is not None:
@@ -102,6 +103,20 @@ def blas_view(array: Array, shape: Shape) -> Array | None:
     (rows, columns), (down, across), item = view.shape[-2:], view.strides[-2:], view.itemsize
     usable = (across == item and down >= columns * item) or (down == item and across >= rows * item)
     return view if usable else None
+
+
+def as_lines(values: Array, order: Shape) -> Array | None:
+    """(planes..., rows, width): a view with the axes that `order` puts after the rows as one contiguous line."""
+    stored = values.transpose(order)
+    lines = blas_view(stored, (*stored.shape[: order.index(2) + 1], -1))
+    return lines if lines is not None and lines.strides[-1] == lines.itemsize else None
+
+
+def strided(array: Array, shape: Shape, strides: Shape) -> Array:
+    """`as_strided`, which is several times quicker for an array that is one block of memory."""
+    if array.flags.c_contiguous:
+        return np.ndarray(shape, array.dtype, array, 0, strides)
+    return as_strided(array, shape, strides)
 
 
 def copy_into(target: Array, values: Array) -> None:

@@ -29,6 +29,12 @@ class ConvJob(NamedTuple):
     def output_shape(self) -> Shape:
         return self.source.x.shape[0], len(self.weights), *self.source.plan.outputs
 
+    def distinct_kernels(self) -> Array:
+        """For one filter per channel: (C, FH, FW), or (1, FH, FW) if all are the same."""
+        kernels = self.weights[:, 0]
+        is_shared = kernels.strides[0] == 0 or (kernels == kernels[0]).all()
+        return np.ascontiguousarray(kernels[:1] if is_shared else kernels)
+
     @property
     def least_tile(self) -> Shape:
         return 1, len(self.weights) if self.whole_channels else 1, 1, 1

@@ -5,9 +5,8 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from convcli.engine.arrays import Array, Readable, Scratch, copy_into, memory_order
+from convcli.engine.arrays import Array, Readable, Scratch, copy_into, memory_order, strided
 from convcli.engine.tiles import PLANAR, Tile
 from convcli.geometry import Piece, Plan, Shape, as_slice, runs
 
@@ -54,13 +53,13 @@ class Part(NamedTuple):
     rows: Piece
     columns: Piece
 
-    def windows(self, patch: Array, tile: Tile, writeable: bool = False) -> Array:
+    def windows(self, patch: Array, tile: Tile) -> Array:
         """The patch of these cells seen as (N, C, FH, FW, OH, OW), without a copy."""
         image, channel, down, across = patch.strides
         rows, columns = self.rows, self.columns
         shape = (*patch.shape[:2], rows.taps.stop - rows.taps.start, columns.taps.stop - columns.taps.start)
         steps = (down * rows.dilation, across * columns.dilation, down * rows.stride, across * columns.stride)
-        return as_strided(patch, shape + tile.shape[2:], (image, channel, *steps), writeable=writeable)
+        return strided(patch, shape + tile.shape[2:], (image, channel, *steps))
 
 
 def parts(plan: Plan, tile: Tile, most_taps: int | None = None) -> Iterator[Part]:

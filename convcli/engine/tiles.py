@@ -12,6 +12,9 @@ Index = tuple[slice, ...]
 PLANAR = (0, 1, 2, 3)
 INTERLEAVED = (0, 2, 3, 1)
 
+MOST_WORKER_BYTES = 48 * 2**20
+_TILE_BYTES = (2**19, 2**23)
+
 
 class Tile(NamedTuple):
     images: range
@@ -44,6 +47,12 @@ class Tile(NamedTuple):
         return tuple(
             slice(own.start - all_.start, own.stop - all_.start) for own, all_ in zip(self, region, strict=True)
         )
+
+
+def tile_bytes(job_bytes: int) -> int:
+    """A tile's buffer: large, as each tile costs Python's time, yet within the last cache and shared among cores."""
+    least, most = _TILE_BYTES
+    return min(most, max(least, job_bytes // (2 if job_bytes < most else 4) + 1))
 
 
 def block(shape: Shape, cells: int, order: Shape, least: Shape = (1, 1, 1, 1)) -> Shape:

@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 Progress = Callable[[int, int], None]
 
 WORKING_BYTES = 128 * 2**20
-_KEPT_SCRATCH_BYTES = 8 * 2**20
+_KEPT_SCRATCH_BYTES = 64 * 2**20  # in all, between calls: fresh memory is slow to touch
 _idle_scratch: list[Scratch] = []
 
 
@@ -111,7 +111,7 @@ class _Crew(Generic[Item]):
             self._fail(failure)
         finally:
             _settings.reset(token)
-            if scratch.nbytes <= _KEPT_SCRATCH_BYTES and len(_idle_scratch) < 8:
+            if 0 < scratch.nbytes <= _KEPT_SCRATCH_BYTES - sum(idle.nbytes for idle in tuple(_idle_scratch)):
                 _idle_scratch.append(scratch)
 
     def _hand_in(self, number: int, result: Any) -> None:

@@ -40,6 +40,8 @@ def magnitude(x: Readable) -> int:
 
 def reorder(array: Array, source: str, target: str) -> Array:
     """A view with other axes, each named by a letter. Axes of size 1 are added or dropped as needed."""
+    if source == target:
+        return array
     extra = [letter for letter in target if letter not in source]
     letters = [*source, *extra]
     dropped = [letter for letter in source if letter not in target]

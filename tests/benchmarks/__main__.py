@@ -6,7 +6,9 @@ time over ours. WORDs pick groups by name. A peer that is not installed is skipp
 
 import argparse
 import platform
+import re
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -19,15 +21,10 @@ from tests.benchmarks.timing import is_installed, measure
 
 
 def describe_machine():
-    cpu = (
-        Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0] if platform.system() == "Linux" else ""
-    )
-    blas = [
-        f"{each['internal_api']} {each.get('architecture')}" for each in threadpool_info() if each["user_api"] == "blas"
-    ]
-    print(
-        f"{cpu.partition(':')[2].strip() or platform.processor()}, {available_threads()} cores, NumPy {np.__version__}, BLAS {blas[0]}"
-    )
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else []
+    blas = next(each for each in threadpool_info() if each["user_api"] == "blas")
+    print(f"{names[0] if names else platform.processor()}, {available_threads()} cores, NumPy {np.__version__}")
+    print(f"BLAS: {blas['internal_api']}, kernel {blas.get('architecture')}")
 
 
 def run_group(title, cases, peak_rate):
@@ -57,9 +54,8 @@ def main():
     arguments = parser.parse_args()
     describe_machine()
     peak_rate = functions.matrix_product_rate()
-    print(
-        f"matrix product peak: {peak_rate / 1e9:.0f} GFLOP/s. MB is peak memory; for a function, beyond its input and output."
-    )
+    print(f"matrix product peak: {peak_rate / 1e9:.0f} GFLOP/s")
+    print("MB is peak memory; for a function, beyond its input and output.")
     with tempfile.TemporaryDirectory() as folder:
         groups = functions.groups(arguments.other_shapes) | commands.groups(
             Path(folder), arguments.other_shapes, arguments.photo

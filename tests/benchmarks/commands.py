@@ -78,11 +78,12 @@ def photos(folder, size, kernel_sizes, real):
     for ending, option in (("png", ""), ("jpg", "[Q=92,subsample-mode=on]")):
         image.save(source := folder / f"photo.{ending}", quality=92)
         for side in kernel_sizes:
-            kernel, magick = write_kernel(folder, side), "-quality 92 -sampling-factor 2x2" * (ending == "jpg")
+            kernel = write_kernel(folder, side)
+            magick = f'-morphology Correlate "$(cat {kernel}.im)"' + " -quality 92 -sampling-factor 2x2" * bool(option)
             peers = {
                 "vips": f"vips conv {source} '{folder}/vips/{source.name}{option}' {kernel}.mat",
                 "OpenCV": f"{PYTHON} {folder}/opencv.py {kernel}.csv {folder}/OpenCV {source}",
-                "ImageMagick": f'convert {source} -morphology Correlate "$(cat {kernel}.im)" {magick} {folder}/ImageMagick/{source.name}',
+                "ImageMagick": f"convert {source} {magick} {folder}/ImageMagick/{source.name}",
             }
             name = f"{size[0]}x{size[1]} {ending}, {side}x{side}"
             yield Case(name, ours(folder, source, f"{kernel}.csv"), peers, pictures_agree(folder, source.name))

@@ -10,6 +10,8 @@ import tracemalloc
 from collections.abc import Callable
 from typing import NamedTuple
 
+from convcli.engine import workers
+
 _NEEDS = {"PyTorch": "torch", "OpenCV": "cv2", "SciPy": "scipy", "vips": "vips", "ImageMagick": "convert"}
 # A small parent, because a child's peak memory starts at its parent's.
 _LAUNCHER = """
@@ -55,7 +57,7 @@ def measure(case):
                 samples[name].append(_time_command(run) if is_command else _time_function(run))
     for name in case.peers:
         case.agree(name, results.get("ours"), results.get(name))
-    timings = {name: Timing(*map(statistics.median, zip(*each, strict=True))) for name, each in samples.items()}
+    timings = {name: min(each) for name, each in samples.items()}  # Noise only ever adds time.
     ours = timings.pop("ours")
     return ours if is_command else ours._replace(megabytes=_working_megabytes(case.ours)), timings
 
@@ -76,8 +78,10 @@ def _time_function(function):
 
 
 def _working_megabytes(function):
+    workers._idle_scratch.clear()  # Buffers kept from earlier calls count too.
     tracemalloc.start()
     result = function()
+    workers._idle_scratch.clear()
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     del result

@@ -6,12 +6,8 @@ import numpy as np
 
 from convcli.engine.arrays import Array, Scratch, blas_view, memory_order
 from convcli.engine.job import ConvJob
-from convcli.engine.tiles import INTERLEAVED, PLANAR, Tile, Tiling, block
+from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, PLANAR, Tile, Tiling, block, tile_bytes
 from convcli.engine.unfold import empty_col, unfold
-
-_TILE_BYTES = 2**20
-_LARGEST_TILE_BYTES = 8 * 2**20
-_LEAST_POSITIONS = 512  # BLAS repacks the weights for each product; this many positions make that cheap.
 
 
 class Im2col:
@@ -27,7 +23,10 @@ class Im2col:
         if blas_view(self.matrix, self.matrix.shape) is None:
             self.matrix = np.ascontiguousarray(self.matrix)
         cell_bytes = (self.depth + self.filters) * self.dtype.itemsize
-        self.cells = max(1, _TILE_BYTES // cell_bytes, min(_LEAST_POSITIONS, _LARGEST_TILE_BYTES // cell_bytes))
+        cells = prod(job.output_shape) // self.filters
+        self.cells = max(1, tile_bytes(cells * cell_bytes) // cell_bytes)
+        # BLAS repacks the weights for each product, which is only cheap beside enough positions.
+        self.cells = max(self.cells, min(self.filters // 2, MOST_WORKER_BYTES // 3 // cell_bytes))
         self.worker_bytes = 3 * self.cells * cell_bytes
 
     def tiles(self, region: Tile, split_filters: bool = True) -> Tiling:

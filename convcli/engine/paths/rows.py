@@ -4,103 +4,67 @@ In a buffer of (input row, FW, width), the FH * FW lines that one output row nee
 is one matrix-vector product on a view, and the input is copied FW times instead of FH * FW times.
 """
 
+from math import prod
+
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from convcli.engine.arrays import Array, Scratch, blas_view, copy_into, memory_order
+from convcli.engine.arrays import Array, Scratch, as_lines, copy_into, memory_order, strided
 from convcli.engine.job import ConvJob
-from convcli.engine.tiles import INTERLEAVED, PLANAR, Tile, Tiling, block
-from convcli.geometry import Pair
+from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, PLANAR, Tile, Tiling, block, tile_bytes
 
-_BUFFER_BYTES = 2**21
-_LARGEST_BUFFER_BYTES = 24 * 2**20
-_WINDOW_BYTES = 2**16  # The lines of one output row should stay in the nearest caches.
-
-
-def factors(job: ConvJob) -> list[Array]:
-    """The kernels to apply in turn, each (C or 1, FH, FW): a column and a row if they are as good and much cheaper."""
-    kernels = job.weights[:, 0]
-    if (kernels != kernels[0]).any():
-        return [kernels]
-    kernel = kernels[0].astype(np.float64)
-    if min(kernel.shape) >= 4 and kernel.any() and np.isfinite(kernel).all():
-        top, left = np.unravel_index(np.abs(kernel).argmax(), kernel.shape)
-        unit = np.gcd.reduce(kernel[:, left].astype(np.int64)) if job.exact else kernel[top, left]
-        column = kernel[:, left] / unit
-        row = kernel[top] / column[top]
-        slack = 0 if job.exact else 2 * np.finfo(kernels.dtype).eps
-        if (np.abs(np.outer(column, row) - kernel) <= slack * np.abs(kernel)).all():
-            return [column.astype(kernels.dtype)[None, :, None], row.astype(kernels.dtype)[None, None, :]]
-    return [kernels[:1]]
+_SIDE_BY_SIDE = (1, 2, 0, 3)  # A row of every image makes one line, which is how narrow images get long lines.
+_WIDE_ENOUGH = 256
+_WINDOW_BYTES = 2**17  # The lines of one output row should stay in the nearer caches.
 
 
 class Rows:
-    def __init__(self, job: ConvJob, kernels: list[Array]) -> None:
-        self.job, self.dtype, self.kernels = job, job.source.dtype, [np.ascontiguousarray(each) for each in kernels]
-        self.name = "rows" if len(kernels) == 1 else "separable"
-        rows, columns = job.source.plan
-        self.strides = [(rows.stride, columns.stride)] if len(kernels) == 1 else [(rows.stride, 1), (1, columns.stride)]
-        # With one kernel for all channels, interleaved pixels are simply a wider row.
-        self.order = memory_order(job.source.x) if len(kernels[0]) == 1 else PLANAR
-        self.lanes = len(job.weights) if self.order == INTERLEAVED else 1
-        _, high, wide = kernels[-1].shape
-        self.taps = high * wide if len(kernels) == 1 else rows.kernel + 3 * wide
-        self.line = max(256, self.lanes, _WINDOW_BYTES // (high * wide * self.dtype.itemsize))
-        row_bytes = wide * self.line * self.dtype.itemsize * rows.stride
-        self.rows = max(_BUFFER_BYTES // row_bytes, 2 * (high - 1), 8)
-        patch_bytes = (self.rows * rows.stride + rows.kernel) * (self.line + wide * self.lanes) * self.dtype.itemsize
-        planes = job.least_tile[1] // self.lanes or 1
-        self.worker_bytes = ((self.rows + high) * row_bytes + 2 * columns.stride * patch_bytes) * planes
-        self.fits = self.worker_bytes <= 2 * _LARGEST_BUFFER_BYTES
+    name = "rows"
 
-    def width(self, region: Tile) -> int:
-        return len(region.columns) * self.lanes
+    def __init__(self, job: ConvJob, region: Tile) -> None:
+        self.job, self.dtype, self.kernels = job, job.source.dtype, job.distinct_kernels()
+        (images, channels, rows, columns), (down, across) = region.shape, job.source.plan
+        # With one kernel for all channels, interleaved pixels are simply a wider row.
+        self.read_order = memory_order(job.source.x) if len(self.kernels) == 1 else PLANAR
+        is_narrow = self.read_order == PLANAR and columns < _WIDE_ENOUGH and images > 1
+        self.order = _SIDE_BY_SIDE if is_narrow else self.read_order
+        longest = max(_WIDE_ENOUGH, _WINDOW_BYTES // (job.source.plan.taps * self.dtype.itemsize))
+        lanes = channels if self.order == INTERLEAVED else min(images, longest // columns) if is_narrow else 1
+        wide = min(columns, max(1, longest // lanes))
+        self.width = wide * lanes
+        cell_bytes = (across.kernel + across.stride) * down.stride * self.dtype.itemsize
+        cells = tile_bytes(prod(region.shape) * cell_bytes) // cell_bytes
+        planes = channels if self.order == INTERLEAVED else job.least_tile[1]
+        least = (lanes if is_narrow else 1, planes, 2 * down.kernel, wide)
+        self.most = block((least[0] if is_narrow else images, channels, rows, wide), cells, self.order, least)
+        self.worker_bytes = prod(self.most) // self.most[2] * (self.most[2] + down.kernel) * cell_bytes
+        self.worker_bytes += (
+            prod(self.most[:2]) * (self.most[2] * down.stride + down.kernel) * across.kernel * self.dtype.itemsize
+        )
+        self.fits = self.worker_bytes <= MOST_WORKER_BYTES
 
     def tiles(self, region: Tile) -> Tiling:
-        images, channels, rows, columns = region.shape
-        narrow = (images, channels, rows, min(columns, self.line // self.lanes))
-        least = (1, max(self.lanes, self.job.least_tile[1]), min(rows, self.rows), narrow[3])
-        return Tiling(region, block(narrow, self.rows * self.line, self.order, least))
+        return Tiling(region, self.most)
 
     def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        values = self.job.source.patch(tile, scratch, self.order)
-        for number, (kernels, stride) in enumerate(zip(self.kernels, self.strides, strict=True), 1):
-            own = kernels if len(kernels) == 1 else kernels[tile.slices[1]]
-            values = self._filter(values, own, stride, scratch, target if number == len(self.kernels) else None, number)
-        return values
-
-    def _filter(
-        self, patch: Array, kernels: Array, stride: Pair, scratch: Scratch, target: Array | None, number: int
-    ) -> Array:
-        _, high, wide = kernels.shape
-        rows, columns = (patch.shape[2] - high) // stride[0] + 1, (patch.shape[3] - wide) // stride[1] + 1
-        lines = self._lines(patch, wide, columns, stride[1], scratch)
-        *planes, _, line = lines.shape
+        down, across = self.job.source.plan
+        lines = self._unfolded(self.job.source.patch(tile, scratch, self.read_order), len(tile.columns), scratch)
+        *planes, _, width = lines.shape
         *plane_steps, step, item = lines.strides
-        windows_shape, steps = (*planes, rows, high * wide, line), (*plane_steps, step * wide * stride[0], step, item)
-        windows = as_strided(lines, windows_shape, steps, writeable=False)
-        out = None if target is None else self._as_lines(target)
-        if target is None or out is None:
-            target = scratch.array(f"pass {number}", (*patch.shape[:2], rows, columns), self.dtype, self.order)
-            out = self._as_lines(target)
-        assert out is not None
-        np.matmul(kernels.reshape(-1, 1, 1, high * wide), windows, out=out[..., None, :])
+        shape = (*planes, len(tile.rows), down.kernel * across.kernel, width)
+        windows = strided(lines, shape, (*plane_steps, step * across.kernel * down.stride, step, item))
+        if target is None or (out := as_lines(target, self.order)) is None:
+            target = scratch.array("out", tile.shape, self.dtype, self.order)
+            out = target.transpose(self.order).reshape(*planes, -1, width)
+        kernels = self.kernels if len(self.kernels) == 1 else self.kernels[tile.slices[1]]
+        np.matmul(kernels.reshape(len(kernels), 1, 1, -1), windows, out=out[..., None, :])
         return target
 
-    def _lines(self, patch: Array, wide: int, columns: int, stride: int, scratch: Scratch) -> Array:
-        """(N, planes, input rows * FW, width): each input row, then the same row shifted by each further tap."""
-        if wide == stride == 1 and (lines := self._as_lines(patch)) is not None:
-            return lines
-        images, channels, rows, _ = patch.shape
-        shape, across = (images, channels, rows, wide, columns), patch.strides[3]
-        order = (0, 1, 2, 3, 4) if self.order == PLANAR else (0, 2, 3, 4, 1)
+    def _unfolded(self, patch: Array, columns: int, scratch: Scratch) -> Array:
+        """(planes..., input rows * FW, width): each input row, then the same row shifted by each further tap."""
+        axis, step, place = self.job.source.plan.columns, patch.strides[3], self.order.index(2)
+        shape = (*patch.shape[:3], columns, axis.kernel)
+        order = (*self.order[: place + 1], 4, *self.order[place + 1 :])
         shifted = scratch.array("col", shape, self.dtype, order)
-        copy_into(shifted, as_strided(patch, shape, (*patch.strides[:3], across, across * stride)))
-        return shifted.transpose(order).reshape(images, self._planes(patch), rows * wide, -1)
-
-    def _as_lines(self, values: Array) -> Array | None:
-        lines = blas_view(values.transpose(self.order), (len(values), self._planes(values), values.shape[2], -1))
-        return lines if lines is not None and lines.strides[-1] == lines.itemsize else None
-
-    def _planes(self, values: Array) -> int:
-        return values.shape[1] if self.order == PLANAR else 1
+        copy_into(shifted, strided(patch, shape, (*patch.strides[:3], step * axis.stride, step)))
+        stored = shifted.transpose(order)
+        return stored.reshape(*stored.shape[:place], patch.shape[2] * axis.kernel, -1)

@@ -16,6 +16,7 @@ from convcli.engine.tiles import PLANAR, Tile, Tiling, block
 from convcli.geometry import Axis
 
 _MOST_TAPS = 512  # Longer kernels are applied in pieces, which bounds the memory.
+_LENGTH = 384
 _FAST_LENGTHS = sorted(odd << power for odd in (1, 3, 5) for power in range(2, 11))
 _EXACT_BELOW = 2.0**44  # Up to here the error is far below one half.
 
@@ -28,7 +29,7 @@ def _nonzero(values: Array) -> Array:
 
 def _fft_length(axis: Axis, outputs: range) -> int:
     taps = min(axis.kernel, _MOST_TAPS)
-    wanted = min(len(axis.cells(outputs)) - axis.kernel + taps, max(256, min(5 * taps, 2 * _MOST_TAPS)))
+    wanted = min(len(axis.cells(outputs)) - axis.kernel + taps, max(_LENGTH, min(7 * taps, 2 * _MOST_TAPS)))
     return next(length for length in _FAST_LENGTHS if length >= wanted)
 
 
@@ -40,8 +41,7 @@ class Spectral:
         self.source = job.source._replace(dtype=np.dtype(np.float64))
         rows, columns = plan = job.source.plan
         self.lengths = _fft_length(rows, region.rows), _fft_length(columns, region.columns)
-        kernels = job.weights[:, 0]
-        self.kernels = kernels[:1] if (kernels == kernels[0]).all() else kernels
+        self.kernels = job.distinct_kernels()
         self.gain = float(np.abs(self.kernels).sum((1, 2), dtype=np.float64).max())
         self.noise = np.finfo(np.float64).eps / np.finfo(self.dtype).eps / sqrt(plan.taps)
         self.worker_bytes = 64 * prod(self.lengths) * job.least_tile[1] + direct.worker_bytes
@@ -53,7 +53,7 @@ class Spectral:
             (length - min(axis.kernel, _MOST_TAPS)) // axis.stride + 1
             for axis, length in zip(plan, self.lengths, strict=True)
         )
-        planes = block((*region.shape[:2], 1, 1), 2**16 // prod(self.lengths), PLANAR, self.job.least_tile)
+        planes = block((*region.shape[:2], 1, 1), _LENGTH**2 // prod(self.lengths), PLANAR, self.job.least_tile)
         return Tiling(region, (*planes[:2], rows, columns))
 
     def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
