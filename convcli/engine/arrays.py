@@ -105,8 +105,26 @@ def blas_view(array: Array, shape: Shape) -> Array | None:
     return view if usable else None
 
 
-def as_lines(values: Array, order: Shape) -> Array | None:
-    """(planes..., rows, width): a view with the axes that `order` puts after the rows as one contiguous line."""
+def lines_of(values: Array, order: Shape, scratch: Scratch) -> Array:
+    """(planes..., rows, width): the axes that `order` puts after the rows, as one line. A view, where that can be."""
+    if (lines := _as_lines(values, order)) is None:
+        packed, lines = lines_for(None, values.shape, values.dtype, order, scratch, "col")
+        copy_into(packed, values)
+    return lines
+
+
+def lines_for(
+    target: Array | None, shape: Shape, dtype: np.dtype, order: Shape, scratch: Scratch, name: str = "out"
+) -> tuple[Array, Array]:
+    """An array to write lines to, and those lines. It is `target` if that has them."""
+    if target is not None and (lines := _as_lines(target, order)) is not None:
+        return target, lines
+    target = scratch.array(name, shape, dtype, order)
+    stored = target.transpose(order)
+    return target, stored.reshape(*stored.shape[: order.index(2) + 1], -1)
+
+
+def _as_lines(values: Array, order: Shape) -> Array | None:
     stored = values.transpose(order)
     lines = blas_view(stored, (*stored.shape[: order.index(2) + 1], -1))
     return lines if lines is not None and lines.strides[-1] == lines.itemsize else None

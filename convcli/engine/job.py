@@ -8,7 +8,7 @@ import numpy as np
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Readable, Scratch, copy_into, memory_order
 from convcli.engine.source import Source
-from convcli.engine.tiles import Tile, Tiling, block
+from convcli.engine.tiles import PLANAR, Tile, Tiling, block
 from convcli.geometry import Shape
 
 # Turns a tile's values into what is stored. It may overwrite them.
@@ -34,6 +34,10 @@ class ConvJob(NamedTuple):
         kernels = self.weights[:, 0]
         is_shared = kernels.strides[0] == 0 or (kernels == kernels[0]).all()
         return np.ascontiguousarray(kernels[:1] if is_shared else kernels)
+
+    def line_order(self, kernels: Array) -> Shape:
+        """With one kernel for all channels, interleaved pixels are simply a wider row."""
+        return memory_order(self.source.x) if len(kernels) == 1 else PLANAR
 
     @property
     def least_tile(self) -> Shape:

@@ -5,6 +5,7 @@ time over ours. WORDs pick groups by name. A peer that is not installed is skipp
 """
 
 import argparse
+import compileall
 import platform
 import re
 import statistics
@@ -15,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_info
 
+import convcli
 from convcli.engine.workers import available_threads
 from tests.benchmarks import commands, functions
 from tests.benchmarks.timing import is_installed, measure
@@ -52,6 +54,7 @@ def main():
     parser.add_argument("--other-shapes", action="store_true", help="a second set of sizes, kept apart from tuning")
     parser.add_argument("--photo", type=Path, help="a real photo to use instead of the drawn one")
     arguments = parser.parse_args()
+    compileall.compile_dir(Path(convcli.__file__).parent, quiet=1)  # as pip does when it installs
     describe_machine()
     peak_rate = functions.matrix_product_rate()
     print(f"matrix product peak: {peak_rate / 1e9:.0f} GFLOP/s")

@@ -72,12 +72,12 @@ def path_of(x, layer, layout="nchw"):
 def kernel_for(path, random, channels):
     if path == "separable":
         return np.outer(random.integers(1, 9, 5), random.integers(-9, -1, 7))[None, None].repeat(channels, 0)
-    size = (31, 34) if path == "fft" else random.integers(3, 6, 2)
+    size = {"fft": (41, 44), "columns": (9, 8)}.get(path, random.integers(3, 6, 2))
     return random.integers(-9, 9, (channels, 1, *size))
 
 
-@pytest.mark.parametrize("path", ["rows", "separable", "fft"])
-@settings(max_examples=25)
+@pytest.mark.parametrize("path", ["rows", "columns", "lanes", "separable", "fft"])
+@settings(max_examples=20)
 @given(
     random=randoms,
     layout=layouts,
@@ -90,9 +90,14 @@ def kernel_for(path, random, channels):
     tiny=st.booleans(),
 )
 def test_fast_paths_match_the_loops(path, random, layout, dtype, stride, pad, mode, channels, shared, tiny):
+    if path == "lanes":
+        layout, channels, shared = "nhwc", channels + 16, False
+    stride = (stride[0], 1) if path == "columns" else stride
     w = kernel_for(path, random, channels)
     w = w[:1].repeat(channels, 0) if shared else w
-    x = random.integers(0, 65536 if dtype != "uint8" else 256, (1, channels, 120, 290)).astype(dtype)
+    x = random.integers(0, 65536 if dtype != "uint8" else 256, (1, channels, 120 if channels < 4 else 55, 290)).astype(
+        dtype
+    )
     if x.dtype.kind == "f":
         x, w = x / 7, w / 3
         x[0, 0, 50, 100], x[0, -1, 0, 0] = random.choice([np.nan, np.inf, 1e30, 1.0], 2)
@@ -109,6 +114,18 @@ def test_fast_paths_match_the_loops(path, random, layout, dtype, stride, pad, mo
     assert_array_equal(out[~finite], expected[~finite])
     size = reference.conv_by_taps(np.abs(x, dtype=float), np.abs(w), stride, pad, mode)
     assert (abs(out[finite] - expected[finite]) <= 30 * np.finfo(dtype).eps * size[finite]).all()
+
+
+@settings(max_examples=30)
+@given(randoms, layouts, pairs(1, 4), pairs(1, 3), st.booleans())
+def test_dilated_filters_and_batches_of_narrow_images(random, layout, dilation, stride, shared):
+    x = random.integers(-99, 99, (5, 3, 40, random.choice([40, 140])), np.int16)
+    w = random.integers(-9, 9, (1 if shared else 3, 1, 3, 4)).repeat(3 if shared else 1, axis=0)
+    spread = np.zeros((3, 1, 2 * dilation[0] + 1, 3 * dilation[1] + 1), int)
+    spread[:, :, :: dilation[0], :: dilation[1]] = w
+    settings = {"stride": stride, "dilation": dilation, "pad": 2, "groups": 3, "kernel_layout": "oihw"}
+    out = from_layout(conv2d(to_layout(x, layout), w, layout=layout, **settings), layout)
+    assert_array_equal(out, reference.conv_by_taps(x, spread, stride, ((2, 2), (2, 2))))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -4,19 +4,22 @@ from math import prod
 
 import numpy as np
 
+from convcli.engine.arrays import memory_order
 from convcli.engine.job import ConvJob, Path
+from convcli.engine.paths.columns import Columns
 from convcli.engine.paths.im2col import Im2col
+from convcli.engine.paths.lanes import Lanes
 from convcli.engine.paths.rows import Rows
 from convcli.engine.paths.separable import Separable, factors
 from convcli.engine.paths.spectral import Spectral
-from convcli.engine.tiles import Tile
+from convcli.engine.tiles import INTERLEAVED, Tile
 
 ALGORITHMS = ("auto", "im2col")
 
 _SMALL_JOB_MACS = 2**16
-_ROWS_FROM_WIDTH = 96  # Narrower lines make BLAS calls too short to pay.
 _SEPARABLE_TAPS = range(20, 400**2)
-_FFT_FROM_TAPS = 200  # An FFT costs about this many multiply-adds per input cell.
+_COLUMNS_FROM_TAPS = 64
+_FFT_FROM_TAPS = 330  # An FFT costs about this many multiply-adds per input cell.
 
 
 def choose_path(job: ConvJob, region: Tile, algorithm: str = "auto") -> Path:
@@ -24,14 +27,26 @@ def choose_path(job: ConvJob, region: Tile, algorithm: str = "auto") -> Path:
     rows, columns = plan = job.source.plan
     per_channel = len(job.weights) == job.groups == job.source.x.shape[1]
     small = prod(region.shape) * plan.taps < _SMALL_JOB_MACS
-    sparse = any(axis.dilation > 1 or axis.stride > axis.kernel for axis in plan)
-    if algorithm == "im2col" or not per_channel or small or sparse or job.source.dtype.kind != "f":
+    skips_cells = any(axis.stride > axis.kernel for axis in plan)
+    if algorithm == "im2col" or not per_channel or small or skips_cells or job.source.dtype.kind != "f":
         return Im2col(job)
-    by_rows = Rows(job, region)
-    direct = by_rows if by_rows.width >= _ROWS_FROM_WIDTH and by_rows.fits else Im2col(job)
-    if plan.taps in _SEPARABLE_TAPS and (pair := factors(job)) and (separable := Separable(job, *pair, direct)).fits:
+    if rows.dilation > 1 or columns.dilation > 1:
+        return by_columns if columns.stride == 1 and (by_columns := Columns(job, region)).pays else Im2col(job)
+    direct = _direct_path(job, region)
+    if plan.taps in _SEPARABLE_TAPS and (pair := factors(job)) and (separable := Separable(job, *pair, direct)).pays:
         return separable
     cells_read = len(rows.cells(region.rows)) * len(columns.cells(region.columns))
     if plan.taps * prod(region.shape[2:]) > _FFT_FROM_TAPS * cells_read and np.isfinite(job.weights).all():
         return Spectral(job, region, direct)
     return direct
+
+
+def _direct_path(job: ConvJob, region: Tile) -> Path:
+    """The best of the paths that touch only each window's own cells."""
+    plan = job.source.plan
+    if plan.taps >= _COLUMNS_FROM_TAPS and plan.columns.stride == 1 and (by_columns := Columns(job, region)).pays:
+        return by_columns
+    by_rows = Rows(job, region)
+    if memory_order(job.source.x) == INTERLEAVED != by_rows.order and len(job.weights) >= 16 and plan.taps < 64:
+        return Lanes(job, region)
+    return by_rows if by_rows.pays else Im2col(job)

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from convcli.engine.arrays import Array, Scratch, as_lines, copy_into, memory_order, strided
+from convcli.engine.arrays import Array, Scratch, copy_into, lines_for, strided
 from convcli.engine.job import ConvJob
 from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, PLANAR, Tile, Tiling, block, tile_bytes
 
@@ -23,14 +23,12 @@ class Rows:
     def __init__(self, job: ConvJob, region: Tile) -> None:
         self.job, self.dtype, self.kernels = job, job.source.dtype, job.distinct_kernels()
         (images, channels, rows, columns), (down, across) = region.shape, job.source.plan
-        # With one kernel for all channels, interleaved pixels are simply a wider row.
-        self.read_order = memory_order(job.source.x) if len(self.kernels) == 1 else PLANAR
+        self.read_order = job.line_order(self.kernels)
         is_narrow = self.read_order == PLANAR and columns < _WIDE_ENOUGH and images > 1
         self.order = _SIDE_BY_SIDE if is_narrow else self.read_order
         longest = max(_WIDE_ENOUGH, _WINDOW_BYTES // (job.source.plan.taps * self.dtype.itemsize))
         lanes = channels if self.order == INTERLEAVED else min(images, longest // columns) if is_narrow else 1
         wide = min(columns, max(1, longest // lanes))
-        self.width = wide * lanes
         cell_bytes = (across.kernel + across.stride) * down.stride * self.dtype.itemsize
         cells = tile_bytes(prod(region.shape) * cell_bytes) // cell_bytes
         planes = channels if self.order == INTERLEAVED else job.least_tile[1]
@@ -40,7 +38,8 @@ class Rows:
         self.worker_bytes += (
             prod(self.most[:2]) * (self.most[2] * down.stride + down.kernel) * across.kernel * self.dtype.itemsize
         )
-        self.fits = self.worker_bytes <= MOST_WORKER_BYTES
+        # Shorter lines make BLAS calls too short to pay.
+        self.pays = wide * lanes >= 96 and self.worker_bytes <= MOST_WORKER_BYTES
 
     def tiles(self, region: Tile) -> Tiling:
         return Tiling(region, self.most)
@@ -52,9 +51,7 @@ class Rows:
         *plane_steps, step, item = lines.strides
         shape = (*planes, len(tile.rows), down.kernel * across.kernel, width)
         windows = strided(lines, shape, (*plane_steps, step * across.kernel * down.stride, step, item))
-        if target is None or (out := as_lines(target, self.order)) is None:
-            target = scratch.array("out", tile.shape, self.dtype, self.order)
-            out = target.transpose(self.order).reshape(*planes, -1, width)
+        target, out = lines_for(target, tile.shape, self.dtype, self.order, scratch)
         kernels = self.kernels if len(self.kernels) == 1 else self.kernels[tile.slices[1]]
         np.matmul(kernels.reshape(len(kernels), 1, 1, -1), windows, out=out[..., None, :])
         return target

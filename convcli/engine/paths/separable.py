@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from convcli.engine.arrays import Array, Scratch, as_lines, copy_into, memory_order, strided
+from convcli.engine.arrays import Array, Scratch, lines_for, lines_of, memory_order, strided
 from convcli.engine.job import ConvJob, Path, fill
 from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, PLANAR, Tile, Tiling, block
 
@@ -75,21 +75,15 @@ class Separable:
             prod(self.least) * 2 * across.kernel // across.stride,
         )
         self.worker_bytes = 4 * self.cells * down.stride * across.stride * self.dtype.itemsize
-        self.fits = self.worker_bytes <= MOST_WORKER_BYTES
+        self.pays = self.worker_bytes <= MOST_WORKER_BYTES
 
     def tiles(self, region: Tile) -> Tiling:
         cells = min(self.cells, max(2**17, prod(region.shape) // 2 + 1))
         return Tiling(region, block(region.shape, cells, self.order, self.least))
 
     def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        patch = self.job.source.patch(tile, scratch, self.order)
-        if (lines := as_lines(patch, self.order)) is None:
-            copy_into(packed := scratch.array("col", patch.shape, self.dtype, self.order), patch)
-            lines = as_lines(packed, self.order)
-        if target is None or as_lines(target, self.order) is None:
-            target = scratch.array("out", tile.shape, self.dtype, self.order)
-        out = as_lines(target, self.order)
-        assert lines is not None and out is not None
+        lines = lines_of(self.job.source.patch(tile, scratch, self.order), self.order, scratch)
+        target, out = lines_for(target, tile.shape, self.dtype, self.order, scratch)
         half = scratch.array("half", (*out.shape[:-1], lines.shape[-1]), self.dtype)
         self.down.apply(lines, half)
         self.across.apply(half.swapaxes(-1, -2), out.swapaxes(-1, -2))

@@ -15,9 +15,10 @@ from convcli.engine import workers
 from convcli.engine.arrays import Array, Scratch
 from convcli.formats.tensor import Picture
 
+_LEVEL = 7  # The first at which zlib-ng looks as hard for repeats as zlib does by default.
 _STRIP_BYTES = 2**19
 _WINDOW_BYTES = 2**15
-_NONE, _SUB, _UP, _PAETH = 0, 1, 2, 4
+_FILTERS = _NONE, _SUB, _UP, _PAETH = 0, 1, 2, 4
 
 
 class _Recipe(NamedTuple):
@@ -62,13 +63,8 @@ def _write_frame(file: BinaryIO, frame: Array, sequence: Iterator[int] | None) -
     high = max(1, _STRIP_BYTES // frame[0].nbytes)
 
     def work(top: int, scratch: Scratch) -> tuple[Array, bytes]:
-        lines, last = _filtered(frame, top, top + high, recipe.filter), top + high >= len(frame)
-        history = (
-            b""
-            if recipe.runs_only or not top
-            else _filtered(frame, max(0, top - 1 - _WINDOW_BYTES // frame[0].nbytes), top, recipe.filter).tobytes()
-        )
-        return lines, (b"" if top else b"\x78\x01") + _deflate(lines, recipe.runs_only, last, history)
+        lines, packed = _pack(frame, top, high, recipe)
+        return lines, packed if top else b"\x78\x01" + packed
 
     def collect(strip: tuple[Array, bytes]) -> None:
         nonlocal checksum, rows_left
@@ -84,22 +80,30 @@ def _write_frame(file: BinaryIO, frame: Array, sequence: Iterator[int] | None) -
 
 def _choose_recipe(frame: Array) -> _Recipe:
     """Try recipes on a few rows. Drawings and screenshots repeat themselves, and photos do not."""
-    count = min(24, max(4, len(frame) // 100))
-    tops = sorted({len(frame) * (2 * index + 1) // (2 * count) for index in range(count)})
-    bands = np.concatenate([frame[max(0, top - 1) : top + 2, :2048] for top in tops])
-    own_rows = np.arange(len(bands)) % 3 > 0 if len(bands) == 3 * len(tops) else slice(None)
-    samples = {kind: _filtered(bands, 0, len(bands), kind)[own_rows] for kind in (_UP, _SUB, _PAETH, _NONE)}
-    quick = {kind: len(_deflate(samples[kind], runs_only=True)) for kind in (_UP, _SUB, _PAETH)}
+
+    def size(recipe: _Recipe, bands: int, rows: int) -> int:
+        tops = {len(frame) * (2 * band + 1) // (2 * bands) for band in range(bands)}
+        return sum(len(_pack(frame, top, rows, recipe)[1]) for top in tops)
+
+    row_bytes, bands = frame[0].nbytes, min(8, 3 + len(frame) // 500)
+    rows = 1 + 4096 // row_bytes
+    quick = {_Recipe(kind, True): size(_Recipe(kind, True), bands, rows) for kind in _FILTERS}
     best = min(quick, key=quick.__getitem__)
-    if samples[best].size / 12 < quick[best] <= 1.06 * len(_deflate(samples[best], runs_only=False)):
-        return _Recipe(best, runs_only=True)
-    return _Recipe(min(samples, key=lambda kind: len(_deflate(samples[kind], runs_only=False))), runs_only=False)
+    if bands * rows * row_bytes / 12 < quick[best] <= 1.08 * size(best._replace(runs_only=False), bands, rows):
+        return best
+    rows = 1 + min(_WINDOW_BYTES // row_bytes, len(frame) // bands)
+    return min((_Recipe(kind, False) for kind in _FILTERS), key=lambda recipe: size(recipe, bands, rows))
 
 
-def _deflate(lines: Array, runs_only: bool, last: bool = True, history: bytes = b"") -> bytes:
-    strategy = zlib_ng.Z_RLE if runs_only else zlib_ng.Z_DEFAULT_STRATEGY
-    stream = zlib_ng.compressobj(6, zlib_ng.DEFLATED, -15, 9, strategy, *[history[-_WINDOW_BYTES:]] * bool(history))
-    return stream.compress(lines.data) + stream.flush(zlib_ng.Z_FINISH if last else zlib_ng.Z_SYNC_FLUSH)
+def _pack(frame: Array, top: int, rows: int, recipe: _Recipe) -> tuple[Array, bytes]:
+    """Filter and compress some rows. Repeats are also looked for in the rows before them."""
+    start = top if recipe.runs_only else max(0, top - 1 - _WINDOW_BYTES // frame[0].nbytes)
+    history, lines = np.split(_filtered(frame, start, top + rows, recipe.filter), [top - start])
+    strategy = zlib_ng.Z_RLE if recipe.runs_only else zlib_ng.Z_DEFAULT_STRATEGY
+    dictionary = [history.tobytes()[-_WINDOW_BYTES:]] if history.size else []
+    stream = zlib_ng.compressobj(_LEVEL, zlib_ng.DEFLATED, -15, 9, strategy, *dictionary)
+    end = zlib_ng.Z_FINISH if top + rows >= len(frame) else zlib_ng.Z_SYNC_FLUSH
+    return lines, stream.compress(lines.data) + stream.flush(end)
 
 
 def _filtered(frame: Array, top: int, bottom: int, kind: int) -> Array:

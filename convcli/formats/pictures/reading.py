@@ -4,6 +4,7 @@ import io
 import logging
 import re
 import struct
+from collections.abc import Iterator
 from importlib import import_module
 from math import prod
 from typing import Any, BinaryIO
@@ -18,6 +19,7 @@ from convcli.formats.tensor import Picture, Tensor
 
 _PLUGINS = {"png": "Png", "jpg": "Jpeg", "webp": "WebP", "gif": "Gif", "bmp": "Bmp", "avif": "Avif"}
 _ORIENTATION = 274
+_PNG_COLOUR = (b"gAMA", b"cHRM", b"sRGB", b"cICP")
 
 for _library in ("imagecodecs", "tifffile", "netpbmfile"):
     logging.getLogger(_library).addHandler(logging.NullHandler())  # They log harmless remarks to standard error.
@@ -30,10 +32,16 @@ def read_picture(file: BinaryIO, name: str) -> Tensor:
 
             pixels, picture = read_tiff(file)
         else:
-            pixels, picture = _read_pnm(file) if name == "pnm" else _read_with_pillow(file.read(), name)
+            pixels, picture = _read_pnm(file) if name == "pnm" else _read_with_pillow(_contents(file), name)
     if len(pixels) == 1:
         pixels = pixels[0, :, :, 0] if pixels.shape[3] == 1 else pixels[0]
     return Tensor(pixels, name, picture)
+
+
+def _contents(file: BinaryIO) -> bytes:
+    size = file.seek(0, io.SEEK_END)  # Without a size, a buffered file copies everything twice.
+    file.seek(0)
+    return file.read(size)
 
 
 def _read_with_pillow(data: bytes, name: str) -> Frames:
@@ -44,15 +52,16 @@ def _read_with_pillow(data: bytes, name: str) -> Frames:
     image = getattr(plugin, f"{_PLUGINS[name]}ImageFile")(io.BytesIO(data))
     count = getattr(image, "n_frames", 1)  # A phone's multi-picture JPEG opens as its one photo.
     require_room(count, image.height, image.width, len(image.getbands()))
+    chunks = dict(_png_chunks(data)) if name == "png" else {}
     # For a PNG, `getexif` decodes all pixels in case EXIF data follows them.
-    exif = Image.Image.getexif(image) if name == "png" and b"eXIf" not in data else image.getexif()
+    exif = Image.Image.getexif(image) if name == "png" and b"eXIf" not in chunks else image.getexif()
     info = dict(image.info)
     exact = _without_pillow(data, name, image, count)
     pixels, durations = _frames(image, count) if exact is None else (exact, ())
     dpi = tuple(map(float, info["dpi"])) if all(info.get("dpi", [0])) else None
     profile = None if image.mode == "CMYK" else info.get("icc_profile")
     plays = info.get("loop", 0) if name != "gif" else info["loop"] and info["loop"] + 1 if "loop" in info else 1
-    colour = _png_colour(data) if name == "png" else ()
+    colour = tuple((chunk, bytes(chunks[chunk])) for chunk in _PNG_COLOUR if chunk in chunks)
     picture = Picture(pixels.shape[3] in (2, 4), profile, dpi, durations, plays, colour)  # type: ignore[arg-type]
     return upright(pixels, picture, exif.get(_ORIENTATION))
 
@@ -91,14 +100,12 @@ def _frames(image: Any, count: int) -> tuple[Array, tuple[float, ...]]:
     return pixels, tuple(durations) if count > 1 else ()
 
 
-def _png_colour(data: bytes) -> tuple[tuple[bytes, bytes], ...]:
-    chunks, position = [], 8
-    while position + 8 <= len(data) and data[position + 4 : position + 8] != b"IDAT":
+def _png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    position, name = 8, b""
+    while position + 8 <= len(data) and name != b"IEND":
         size, name = struct.unpack_from(">I4s", data, position)
-        if name in (b"gAMA", b"cHRM", b"sRGB", b"cICP"):
-            chunks.append((name, data[position + 8 : position + 8 + size]))
+        yield name, memoryview(data)[position + 8 : position + 8 + size]
         position += size + 12
-    return tuple(chunks)
 
 
 def _read_pnm(file: BinaryIO) -> Frames:

@@ -10,16 +10,17 @@ from convcli.formats.text.cells import Row, is_label, matrix, number, rows_of, t
 
 _FACTOR = r"\(?(?P<{}>[-+]?[\d.]{{1,30}}(?: ?/ ?[\d.]{{1,30}})?)\)?"
 _CALL = r"(?:\w{1,12}\.){0,2}(?:(?:as)?array|[Tt]ensor|matrix|constant|u?int\d\d?|float\d\d)\("
-_START = re.compile(
-    rf"^[ \t]{{0,80}}(?:[^=\n]{{1,200}}=\s{{0,80}})?(?:{_FACTOR.format('factor')} ?[*×·]? ?)?"
-    rf"(?=(?:{_CALL}|[\[({{])[\s\[({{]{{0,999}}(?:{_CALL}|[-+.\"]*(?:\d|(?i:nan|inf|true|false|null|int64_min))|[-\])}}\[]))",
-    re.M,
+# Patterns, not compiled ones: compiling them all would slow every command that reads a plain table.
+_START = (
+    rf"(?m)^[ \t]{{0,80}}(?:[^=\n]{{1,200}}=\s{{0,80}})?(?:{_FACTOR.format('factor')} ?[*×·]? ?)?"
+    rf"(?=(?:{_CALL}|[\[({{])[\s\[({{]{{0,999}}"
+    rf"(?:{_CALL}|[-+.\"]{{0,3}}(?:\d|(?i:nan|inf|true|false|null|int64_min))|[-\])}}\[]))"
 )
-_END = re.compile(rf"(?<=[\])}}])(?: ?(?P<operator>[*/]) ?{_FACTOR.format('by')})?[\s;]*\Z")
-_KEYWORD = re.compile(r",\s{0,80}\w{1,20}=(?:\([^()]*\)|[^,()]*)")
-_SCALAR = re.compile(r"np\.\w{1,12}\(([^()\[\],]*)\)")
-_TOKEN = re.compile(rf"({_CALL}|[\[\]{{}}()])")
-_BRACKET = re.compile(r"([\[\]{})])")  # much quicker, where there are no calls
+_END = rf"(?<=[\])}}])(?: ?(?P<operator>[*/]) ?{_FACTOR.format('by')})?[\s;]*\Z"
+_KEYWORD = r",\s{0,80}\w{1,20}=(?:\([^()]*\)|[^,()]*)"
+_SCALAR = r"np\.\w{1,12}\(([^()\[\],]*)\)"
+_TOKEN = rf"({_CALL}|[\[\]{{}}()])"
+_BRACKET = r"([\[\]{})])"  # much quicker, where there are no calls
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 _NUMPY_LINE = 75
 
@@ -27,21 +28,20 @@ _NUMPY_LINE = 75
 def is_bracketed(text: str) -> bool:
     """Brackets in a title do not count, so look at where the numbers end."""
     last_line = text.rstrip("; \t\n").rpartition("\n")[2]
-    return bool(_START.search(text)) and bool(
-        re.search(r"[\]}]|\)[^,;\t]*$|^[\s\[{(]*[\[{(]", last_line[-999:]) or text.lstrip()[:2] == "[["
-    )
+    ends_so = any(bracket in last_line for bracket in "[]{}()") or text.lstrip()[:2] == "[["
+    return ends_so and bool(re.search(_START, text))
 
 
 def parse(text: str) -> Array:
-    start = _START.search(text)
+    start = re.search(_START, text)
     assert start
     for row in rows_of(text[: start.start()], 1):
         if not any(map(is_label, row.cells)) and any(number(cell) is not None for cell in row.cells):
             raise ConvError(f"{row.place} has numbers outside the brackets")
-    end = _END.search(text, max(start.end(), len(text.rstrip("; \t\n")) - 80))
+    end = re.compile(_END).search(text, max(start.end(), len(text.rstrip("; \t\n")) - 80))
     body = text[start.end() : end.start() if end else len(text)]
-    body = _SCALAR.sub(r"\1", body) if "np." in body else body
-    body = _KEYWORD.sub(lambda keyword: "\n" * keyword[0].count("\n"), body) if "=" in body else body
+    body = re.sub(_SCALAR, r"\1", body) if "np." in body else body
+    body = re.sub(_KEYWORD, lambda keyword: "\n" * keyword[0].count("\n"), body) if "=" in body else body
     items = _nest(body, text.count("\n", 0, start.end()) + 1)
     rows: list[Row] = []
     shape = _shape(items[0] if len(items) == 1 else items, rows)
@@ -63,7 +63,7 @@ def _factor(text: str) -> float:
 def _nest(body: str, line: int) -> list[Any]:
     """The bracketed groups as nested lists of rows. A call such as `array(...)` adds no level."""
     stack: list[tuple[str, list[Any]]] = [("", [])]
-    parts = (_TOKEN if "(" in body else _BRACKET).split(body)
+    parts = re.split(_TOKEN if "(" in body else _BRACKET, body)
     for text, token in zip(parts[::2], [*parts[1::2], ""], strict=True):
         opener, items = stack[-1]
         closes = bool(opener) and token == _CLOSERS[opener[-1]]
