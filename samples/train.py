@@ -44,11 +44,11 @@ class Network:
 def main():
     random = np.random.default_rng(0)
     network, (pictures, labels) = Network(random), draw(random, 400)
-    for step in range(301):
-        if step % 50 == 0:
+    for step in range(401):
+        if step % 100 == 0:
             accuracy = (network.forward(pictures).argmax(1) == labels).mean()
             print(f"step {step:3}: {accuracy:.0%} of unseen pictures right")
-        network.learn(*draw(random, 32), rate=0.1)
+        network.learn(*draw(random, 32), rate=0.2)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,10 @@ class Span(NamedTuple):
 
     def holds(self, theirs: Array) -> Array:
         if self.modulus:
-            return (theirs.astype(np.int64) - self.low.astype(np.int64)) % self.modulus <= self.high - self.low
+            low, high = (
+                (self.low, self.high) if self.low.dtype.kind != "f" else (np.ceil(self.low), np.floor(self.high))
+            )
+            return (theirs.astype(np.int64) - low.astype(np.int64)) % self.modulus <= high - low
         inside = (self.low <= theirs) & (theirs <= self.high)
         return inside if inside.all() else inside | (np.isnan(self.low) & np.isnan(theirs))
 
@@ -134,7 +137,7 @@ def scale_effects(ours: Array, theirs: Array, epsilon: float) -> Iterator[Effect
         )
         # A factor that only makes up for rounding explains nothing.
         if close and np.abs(ours * factor + offset - ours).max() > 1e-3 * np.abs(ours).max():
-            yield _affine(factor, offset, epsilon, 1.5 + rank / 100 + 0.5 * bool(offset and factor != 1))
+            yield _affine(float(factor), float(offset), epsilon, 1.5 + rank / 100 + 0.5 * bool(offset and factor != 1))
 
 
 def _simple_numbers(estimate: float) -> list[float]:
@@ -156,7 +159,7 @@ def _affine(factor: float, offset: float, epsilon: float, cost: float) -> Effect
         else f"multiplied by {factor:.7g}"
     )
     changes = [scaled] * (factor != 1) + [f"shifted by {offset:+.7g}"] * bool(offset)
-    flags = ("--scale", repr(float(factor))) * (factor != 1) + ("--bias", repr(float(offset))) * bool(offset)
+    flags = ("--scale", repr(factor)) * (factor != 1) + ("--bias", repr(offset)) * bool(offset)
     tools = {255: "torchvision's ToTensor, Keras's Rescaling", 65535: "scikit-image's img_as_float"}.get(
         round(divisor), ""
     )

@@ -62,7 +62,7 @@ def locate(argument: str, folder: Path = Path()) -> tuple[Path | None, str | Non
 
 
 def looks_typed(argument: str) -> bool:
-    if re.search(r"[\w)\]]\.[A-Za-z]\w\w+(:[^:]*)?$|\.h$", argument) and not re.search(r"\d\.[eE]\d+$", argument):
+    if re.search(r"\.[A-Za-z]\w\w+(:[^:]*)?$|\.h$", argument) and not re.search(r"\d\.[eE]\d+$", argument):
         return False
     return bool(re.search(r"[,;\n]|^\W*(nan|inf)$|^[^A-Za-z]*\d([^A-Za-z]|[eE]|x\d)*$|^\s*[\[({]|array\(", argument))
 

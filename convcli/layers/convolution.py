@@ -17,8 +17,8 @@ from convcli.geometry import Costs, Pair, Window, conv_costs
 from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.frames import Signal, magnitude, reorder
 from convcli.layers.initializers import ZEROS, Initializer
-from convcli.layers.numbers import FLOAT64, Types, choose_types, is_whole, largest_sum
-from convcli.layers.step import Alpha, Gradients, Step
+from convcli.layers.numbers import FLOAT32, FLOAT64, Types, choose_types, is_whole, largest_sum
+from convcli.layers.step import Alpha, Gradients, Step, limit_result
 from convcli.layers.training import Training
 from convcli.layers.weights import Turn, Weights, default_axes, layer_shape, read_layer, require_even_groups
 from convcli.notation import times
@@ -62,7 +62,9 @@ class Conv(NamedTuple):
         if size is None or self.filters is None:
             raise ConvError("there is no kernel", "Give --kernel, such as sobel-x, or --filters with --kernel-size.")
         shape = layer_shape(signal, self.filters, self.groups, (size[0], size[1]))
-        self.window.bind(signal.shape[2:], size)  # A window that does not fit is refused before weights are made.
+        # What cannot be done is refused before weights are made.
+        limit_result((signal.shape[0], self.filters, *self.window.bind(signal.shape[2:], size).outputs), FLOAT32)
+        limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
         limits.require_memory(4 * 8 * prod(shape), f"a layer with weights of shape {shape}")
         if kernel is None:
             return Weights(reorder(self.kernel_initializer(self._random(0), shape), "hwio", axes), axes)

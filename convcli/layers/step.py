@@ -28,6 +28,11 @@ class Gradients(NamedTuple):
     db: Array | None = None
 
 
+def limit_result(shape: Shape, dtype: np.dtype) -> None:
+    remedy = "Check the padding and the number of filters."
+    limits.enforce(prod(shape) * dtype.itemsize, limits.RESULT_BYTES, "bytes of result", remedy)
+
+
 class Step(ABC):
     layer: "Layer"
     input: Signal
@@ -109,8 +114,7 @@ class Step(ABC):
 
     def _describe_output(self, channels: int) -> None:
         shape: Shape = (self.input.shape[0], channels, *self.plan.outputs)
-        size = prod(shape) * self.types.result.itemsize
-        limits.enforce(size, limits.RESULT_BYTES, "bytes of result", "Check the padding and the number of filters.")
+        limit_result(shape, self.types.result)
         opaque = 0 if self.alpha in ("none", "dropped") else self.input.opaque
         magnitude = max(self.types.magnitude, self.input.magnitude if opaque else 0)
         self.output = Signal(shape, np.dtype(self.types.result), magnitude, opaque, self.input.layout)

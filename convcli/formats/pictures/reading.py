@@ -6,13 +6,11 @@ import re
 import struct
 from collections.abc import Iterator
 from importlib import import_module
-from math import prod
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError
 from convcli.formats.arrays import decoding
 from convcli.formats.pictures.samples import Frames, cmyk_to_rgb, full_scale, require_room, upright
 from convcli.formats.tensor import Picture, Tensor
@@ -32,7 +30,7 @@ def read_picture(file: BinaryIO, name: str) -> Tensor:
 
             pixels, picture = read_tiff(file)
         else:
-            pixels, picture = _read_pnm(file) if name == "pnm" else _read_with_pillow(_contents(file), name)
+            pixels, picture = _read_pnm(_contents(file)) if name == "pnm" else _read_with_pillow(_contents(file), name)
     if len(pixels) == 1:
         pixels = pixels[0, :, :, 0] if pixels.shape[3] == 1 else pixels[0]
     return Tensor(pixels, name, picture)
@@ -108,18 +106,20 @@ def _png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
         position += size + 12
 
 
-def _read_pnm(file: BinaryIO) -> Frames:
+def _read_pnm(data: bytes) -> Frames:
     from netpbmfile import NetpbmFile
 
-    with NetpbmFile(io.BytesIO(file.read())) as pnm:
-        require_room(1, pnm.height, pnm.width, pnm.depth)
-        pixels = pnm.asarray()
-        pixels = pixels.reshape(
-            pixels.size // prod((pnm.height, pnm.width, pnm.depth)), pnm.height, pnm.width, pnm.depth
-        )
+    frames, alpha = [], False
+    while data[:1] == b"P":  # Pictures may follow each other, and netpbmfile would read a header as pixels.
+        with NetpbmFile(io.BytesIO(data)) as pnm:
+            require_room(1, pnm.height, pnm.width, pnm.depth)
+            shape, magic, alpha = (pnm.height, pnm.width, pnm.depth), pnm.magicnumber, "ALPHA" in str(pnm.tupltype)
+            row_bytes = -(-pnm.width // 8) if magic == "P4" else pnm.width * pnm.depth * pnm.dtype.itemsize
+            end = len(data) if magic in ("P1", "P2", "P3") else pnm.dataoffset + pnm.height * row_bytes
+        with NetpbmFile(io.BytesIO(data[:end])) as pnm:
+            pixels, data = pnm.asarray().reshape(shape), data[end:].lstrip()
         if pixels.dtype.kind == "f":
-            return pixels[:, ::-1], Picture()  # PFM stores the bottom row first.
-        if pnm.maxval > 65535 or pixels.max() > pnm.maxval:
-            raise ConvError(f"this PNM file has samples above its maximum of {min(pnm.maxval, 65535)}")
-        pixels = full_scale(pixels, pnm.maxval)
-        return ~pixels if pnm.magicnumber in ("P1", "P4") else pixels, Picture(alpha="ALPHA" in str(pnm.tupltype))
+            frames.append(pixels[::-1])  # PFM stores the bottom row first.
+        else:
+            frames.append(~full_scale(pixels, 1) if magic in ("P1", "P4") else full_scale(pixels, pnm.maxval))
+    return np.stack(frames), Picture(alpha)

@@ -31,6 +31,8 @@ def upright(pixels: Array, picture: Picture, orientation: Any) -> Frames:
 
 def full_scale(pixels: Array, top: int) -> Array:
     """Samples of 0..top as 0..255 or 0..65535."""
+    if top > 65535:
+        raise ValueError("its samples have more than 16 bits")
     dtype = np.dtype(np.uint8 if top < 256 else np.uint16)
     full = 256**dtype.itemsize - 1
     if top == full:

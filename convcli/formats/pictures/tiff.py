@@ -1,6 +1,5 @@
 """TIFF, through tifffile: Pillow silently misreads several of its sample types and byte orders."""
 
-from math import prod
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,17 +17,17 @@ _UNITS_PER_INCH = {2: 1, 3: 2.54, "mm": 25.4, "micron": 25400, "um": 25400, "\\u
 
 def read_tiff(file: BinaryIO) -> Frames:
     with tifffile.TiffFile(file, name="picture.tif") as tiff:
-        stacks = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
-        first = stacks[0].keyframe
-        height, width = first.imagelength, first.imagewidth
-        require_room(
-            sum(prod(series.shape) for series in stacks) // first.size, height, width, first.nbytes // (height * width)
-        )
-        _require_whole(tiff, stacks)
-        parts = [_colours(_samples(series), series.keyframe) for series in stacks]
-        if len({(part.shape[1:], part.dtype) for part in parts}) > 1:
-            sizes = ", ".join(f"{part.shape[1:]} {part.dtype}" for part in parts[:4])
+        pages = [page for page in tiff.pages if not (page.is_reduced or page.is_mask)] or [tiff.pages[0]]
+        first = pages[0]
+        _require_whole(tiff)
+        if len({(page.shaped[2:4], page.samplesperpixel, page.dtype) for page in pages}) > 1:
+            sizes = ", ".join(dict.fromkeys(f"{page.shape} {page.dtype}" for page in pages[:99]))
             raise ConvError(f"its pages differ in size or type: {sizes}", "Split it into one file per page.")
+        # A very large ImageJ stack describes all of its planes on one page.
+        blocks = [tiff.series[0]] if len(pages) == 1 and (tiff.is_imagej or tiff.is_stk or tiff.is_shaped) else pages
+        height, width = first.imagelength, first.imagewidth
+        require_room(sum(block.size for block in blocks) // first.size, height, width, first.nbytes // (height * width))
+        parts = [_colours(_samples(block), block.keyframe) for block in blocks]
         alpha = tuple(first.extrasamples[-1:]) in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
         profile = None if first.photometric == PHOTOMETRIC.SEPARATED else first.iccprofile
         picture = Picture(alpha, profile, _dpi(tiff, first))
@@ -52,20 +51,18 @@ def write_tiff(file: BinaryIO, pixels: Array, picture: Picture) -> None:
     )
 
 
-def _require_whole(tiff: Any, stacks: list[Any]) -> None:
+def _require_whole(tiff: Any) -> None:
     """tifffile only logs that the chain of pages breaks off, and reads on without the rest."""
-    handle, layout = tiff.filehandle, tiff.tiff
-    len(tiff.pages)  # walks to the last page
-    handle.seek(tiff.pages.next_page_offset)
-    if handle.read(layout.offsetsize).strip(b"\0") or any(page is None for series in stacks for page in series.pages):
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    if tiff.filehandle.read(tiff.tiff.offsetsize).strip(b"\0"):
         raise EOFError("pages are missing")
 
 
-def _samples(series: Any) -> Array:
-    page = series.keyframe
-    planes, _, height, width, interleaved = page.shaped
-    pixels = series.asarray(maxworkers=workers.available_threads())
-    stacked = pixels.reshape(-1, planes, page.shaped[1], height, width, interleaved)
+def _samples(block: Any) -> Array:
+    planes, depth, height, width, interleaved = block.keyframe.shaped
+    stacked = block.asarray(maxworkers=workers.available_threads()).reshape(
+        -1, planes, depth, height, width, interleaved
+    )
     return np.moveaxis(stacked, 1, 4).reshape(-1, height, width, planes * interleaved)
 
 

@@ -136,7 +136,8 @@ def _write_jpeg(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -
     import imagecodecs
 
     subsampling = None if pixels.shape[2] == 1 else "444" if quality >= 95 else "420"
-    data = imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), quality, subsampling=subsampling)
+    packed = pixels.ravel().reshape(pixels.shape)  # It checks strides, even those of an axis of size 1.
+    data = imagecodecs.jpeg8_encode(packed, quality, subsampling=subsampling)
     header = bytearray(data[:20])  # the start marker and the JFIF segment
     if picture.dpi:
         header[13:18] = struct.pack(">BHH", 1, *(min(65535, max(1, round(dots))) for dots in picture.dpi))

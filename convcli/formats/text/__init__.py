@@ -62,7 +62,7 @@ def parse(original: str, typed: bool = False, suffix: str = "") -> Tensor:
     if brackets.is_bracketed(text):
         array = brackets.parse(text)
     else:
-        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;|"')]
+        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if re.search(r'[^\s,;|"]', line)]
         if not typed and (vips := _vips(lines, suffix)):
             return vips
         array = table.parse(lines, typed, suffix)

@@ -113,10 +113,10 @@ def _is_numbered_header(body: list[Row]) -> bool:
     if len(rest[0].cells) == len(top) + 1:
         return _counts(index)
     cells = [cell for row in rest for cell in row.cells]
-    if len(top) < 2 or not all(re.search(r"[.,eE]", cell) for cell in cells):
-        return False
-    if any(re.search(r"[.,]0$|\d{7}", cell) for cell in cells):  # written by a program, which would have put 0.0 on top
-        return True
+    all_floats = all(re.search(r"[.,eE]", cell) for cell in cells)
+    by_program = any(re.search(r"[.,](0$|\d{7})", cell) for cell in cells)  # which would have written 0.0 on top
+    if len(top) < 2 or all_floats == by_program:
+        return len(top) > 1 and all_floats
     message = f"line {body[0].line} may be pandas' column numbers or a row of values"
     raise ConvError(message, "Delete it, or write its values as 0.0, 1.0 and so on.")
 

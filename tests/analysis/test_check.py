@@ -1,0 +1,217 @@
+"""Each fault is planted with the plain-loop reference, and must be named."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests import reference
+
+RANDOM = np.random.default_rng(3)
+X, W, B = RANDOM.normal(size=(1, 3, 7, 6)), RANDOM.normal(size=(4, 3, 2, 2)), RANDOM.normal(size=4)
+WHOLE_X, WHOLE_W = RANDOM.integers(0, 256, (1, 3, 9, 8), np.uint8), RANDOM.integers(-5, 6, (4, 3, 3, 3))
+SAME, ONE = ((0, 1), (0, 1)), ((1, 1), (1, 1))
+CONV = "conv x.npy --layout nchw --kernel w.npy --bias b.npy --pad same"
+WHOLE = "conv whole_x.npy --layout nchw --kernel whole_w.npy"
+FILTER = "conv whole_x.npy --layout nchw --kernel '1,2,1;3,4,2;0,1,1'"
+POOL = "pool x.npy --layout nchw --size 3 --stride 2 --pad 1"
+KERNEL = np.array([[[[1, 2, 1], [3, 4, 2], [0, 1, 1]]]])
+
+
+def conv(x=X, w=W, b=B, pad=SAME, **settings):
+    return reference.conv(x, w, b, pad=pad, **settings)
+
+
+def pool(x=X, **settings):
+    return reference.pool(x, (3, 3), stride=(2, 2), pad=ONE, **settings)[0]
+
+
+def filtered():
+    return reference.conv_by_taps(WHOLE_X.astype(int), KERNEL)
+
+
+@pytest.fixture(autouse=True)
+def files(cli):
+    for name, array in {"x": X, "w": W, "b": B, "whole_x": WHOLE_X, "whole_w": WHOLE_W, "low": X - 3}.items():
+        np.save(name, array)
+
+
+def check(cli, line, theirs="theirs.npy"):
+    status, out, err = cli.run(f"{line} --check {theirs} --json")
+    assert not err
+    found = json.loads(out)["check"]
+    assert status == (not found["match"])
+    return found
+
+
+FAULTS = {
+    "180 degrees": (CONV, lambda: conv(w=W[:, :, ::-1, ::-1])),
+    "top to bottom": (CONV, lambda: conv(w=W[:, :, ::-1])),
+    "left to right": (CONV, lambda: conv(w=W[..., ::-1])),
+    "not flipped": (f"{CONV} --flip", conv),
+    "transposed": (CONV, lambda: conv(w=W.swapaxes(2, 3))),
+    "flattened|(FH, FW, C, FN)": (CONV, lambda: conv(w=W.transpose(2, 3, 1, 0).reshape(W.shape))),
+    "flattened as (FN, FH, FW, C)": (CONV, lambda: conv(w=W.transpose(0, 2, 3, 1).reshape(W.shape))),
+    "top and left": (CONV, lambda: conv(pad=((1, 0), (1, 0)))),
+    "no padding": (CONV, lambda: conv(pad=((0, 0), (0, 0)))),
+    "padding is 2": (CONV, lambda: conv(pad=((2, 2), (2, 2)))),
+    "skips the edge": (CONV, lambda: conv(mode="reflect")),
+    "opposite side": (CONV, lambda: conv(mode="wrap")),
+    "beat negative values": (POOL.replace("x.npy", "low.npy"), lambda: pool(X - 3, value=0)),
+    "rounded up": (POOL, lambda: pool(ceil=True)),
+    "counts in the average": (f"{POOL} --mode avg", lambda: pool(average=True, value=0)),
+    "channels last": (CONV, lambda: conv().transpose(0, 2, 3, 1)),
+    "channels last|axes": (CONV, lambda: conv().transpose(0, 2, 3, 1).ravel()),
+    "BGR": (CONV, lambda: conv(x=X[:, ::-1])),
+    "summed into one": (FILTER, lambda: filtered().sum(1)),
+    "not summed": (f"{FILTER} --filters 3", filtered),
+    "bias is missing": (CONV, lambda: conv(b=None)),
+    "relu is missing": (f"{CONV} --activation relu", conv),
+    "relu is added": (CONV, lambda: np.maximum(conv(), 0)),
+    "tanh is added": (CONV, lambda: np.tanh(conv())),
+    "normalised": (FILTER, lambda: filtered() / 15),
+    "divided by 255": (WHOLE, lambda: reference.conv(WHOLE_X / 255, WHOLE_W)),
+    "multiplied by 0.37": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) * 0.37),
+    "shifted by +128": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) + 128),
+    "rounded to whole": (CONV, lambda: np.rint(conv())),
+    "180 degrees|top and left|copies of the edge|bias": (
+        CONV,
+        lambda: conv(w=W[:, :, ::-1, ::-1], b=None, pad=((1, 0), (1, 0)), mode="edge"),
+    ),
+    "BGR|channels last|relu": (CONV, lambda: np.maximum(conv(x=X[:, ::-1]), 0).transpose(0, 2, 3, 1)),
+}
+WITHOUT_FLAGS = {
+    "wrap around in uint8": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W).astype(np.uint8)),
+    "wrap around in int8": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W).astype(np.int8).astype(int)),
+    "saturated": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W).clip(0, 255)),
+    "cut off": (CONV, lambda: conv().astype(int)),
+    "normalised|cut off": (FILTER, lambda: filtered() // 15),
+    "divided by 16|rounded down": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) >> 4),
+    "180 degrees|wrap": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W[:, :, ::-1, ::-1]) % 256),
+    "width before height": (CONV, lambda: conv().swapaxes(2, 3)),
+    "output's channels": (CONV, lambda: conv()[:, ::-1]),
+    "multiplied by 2": (CONV, lambda: 2 * conv()),
+}
+
+
+@pytest.mark.parametrize("words", [*FAULTS, *WITHOUT_FLAGS])
+def test_a_planted_fault_is_named_and_its_flags_reproduce_it(cli, words):
+    line, theirs = (FAULTS | WITHOUT_FLAGS)[words]
+    np.save("theirs.npy", theirs())
+    cause = check(cli, line)["causes"][0]
+    assert all(part in cause["explanation"] for part in words.split("|")), cause
+    assert bool(cause["flags"]) == (words in FAULTS)
+    assert not cause["flags"] or check(cli, f"{line} {shlex.join(cause['flags'])}")["match"]
+
+
+def test_half_precision_is_named(cli):
+    np.save("theirs.npy", conv(X.astype(np.float16), W.astype(np.float16)).astype(np.float16))
+    assert "float16" in check(cli, CONV)["causes"][0]["explanation"]
+
+
+def one_cell_off():
+    out = conv()
+    out[0, 2, 3, 3] += 0.01
+    return out
+
+
+@pytest.mark.parametrize(
+    ("line", "noise"),
+    [
+        (CONV, lambda: RANDOM.normal(size=(1, 4, 7, 6))),
+        (CONV, lambda: conv() + RANDOM.normal(0, 1e-3, (1, 4, 7, 6))),
+        (CONV, one_cell_off),
+        (WHOLE, lambda: RANDOM.integers(0, 256, (1, 4, 7, 6), np.uint8)),
+        (WHOLE, lambda: np.zeros((1, 4, 7, 6), np.uint8)),
+        ("conv 1,2,3 --kernel 4,5", lambda: [[3, 77]]),
+        ("conv 1,2 --kernel 4,5", lambda: [[3.5]]),
+        (POOL, lambda: np.ones((5, 5))),
+    ],
+)
+def test_no_cause_is_named_for_noise(cli, line, noise):
+    np.save("theirs.npy", noise())
+    status, out, _ = cli.run(f"{line} --check theirs.npy")
+    assert status == 1 and "no cause" in out
+
+
+@pytest.mark.parametrize(
+    ("theirs", "where", "count"),
+    [
+        (lambda: conv(mode="edge"), "only at the border", 48),
+        (one_cell_off, "only in channel 2", 1),
+        (lambda: conv(b=None), "everywhere", 168),
+    ],
+)
+def test_it_says_where(cli, theirs, where, count):
+    np.save("theirs.npy", theirs())
+    found = check(cli, CONV)
+    assert (found["where"], found["differing"]) == (where, count)
+    assert (
+        found["worst"][0]["index"] == list(np.unravel_index(np.abs(theirs() - conv()).argmax(), (1, 4, 7, 6)))
+        or count == 168
+    )
+
+
+@pytest.mark.parametrize("values", [lambda shape: RANDOM.normal(size=shape), lambda shape: np.full(shape, 0.1)])
+def test_a_plain_float32_loop_matches_and_a_missing_term_does_not(cli, values):
+    x, w = values((1, 512, 3, 3)).astype(np.float32), values((8, 512, 3, 3)).astype(np.float32)
+    np.save("x.npy", x)
+    np.save("w.npy", w)
+    sums = np.cumsum((x * w).reshape(8, -1), axis=1)
+    for theirs, matches in ((sums[:, -1], True), (sums[:, -3], False)):
+        np.save("theirs.npy", theirs)
+        assert check(cli, "conv x.npy --layout nchw --kernel w.npy")["match"] is matches
+
+
+def test_integers_must_be_equal_unless_a_tolerance_is_given(cli):
+    assert not check(cli, "conv 4611686018427387904,1 --kernel 1", "4611686018427387905,1")["match"]
+    assert check(cli, "conv 100,200 --kernel 1 --atol 1", "101,199")["match"]
+    assert check(cli, "conv 100,200 --kernel 1 --rtol 0.01", "101,198")["match"]
+    assert check(cli, "conv nan,inf,1 --kernel 2", "nan,inf,2")["match"]
+    assert not check(cli, "conv nan,inf,1 --kernel 2", "0,inf,2")["match"]
+
+
+def test_flat_raw_and_hex_dumps(cli):
+    out = reference.conv(WHOLE_X, WHOLE_W).astype(np.int32)
+    out.tofile("y.bin")
+    np.savetxt("y.txt", out.ravel(), "%d")
+    Path("y.hex").write_text("@0\n" + " ".join(f"{value & 0xFFFFFFFF:X}" for value in out.ravel().tolist()))
+    assert all(check(cli, WHOLE, name)["match"] for name in ("y.bin", "y.txt", "y.hex"))
+    np.savetxt("rounded.txt", conv().ravel(), "%.3f")
+    assert "3 decimals" in check(cli, CONV, "rounded.txt")["causes"][0]["explanation"]
+
+
+@pytest.mark.parametrize("ending", ["png", "jpg", "tif"])
+@pytest.mark.parametrize("flags", ["--kernel gaussian5", "--kernel sobel-x", "--filters 5 --kernel-size 2"])
+def test_a_picture_is_compared_with_the_one_that_we_write(cli, samples, ending, flags):
+    line = f"conv {samples}/image.png {flags}"
+    cli.ok(f"{line} -o y.{ending}")
+    assert check(cli, line, f"y.{ending}")["match"]
+    assert not check(cli, f"{line} --bias 9 --bgr", f"y.{ending}")["match"]
+
+
+def test_an_image_tools_picture(cli, samples):
+    x = np.asarray(Image.open(samples / "image.png"), int).transpose(2, 0, 1)[None]
+    edges = reference.conv_by_taps(x, np.array([[[[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]]]]), pad=ONE, mode="reflect")[
+        0
+    ].transpose(1, 2, 0)
+    stretched = np.rint((edges - edges.min()) * 255 / np.ptp(edges))
+    for pixels, rule in ((edges.clip(0, 255), "clip"), (stretched, "stretch")):
+        Image.fromarray(pixels.astype(np.uint8)).save("y.png")
+        flags = check(cli, f"conv {samples}/image.png --kernel sobel-x", "y.png")["causes"][0]["flags"]
+        assert dict(zip(flags[::2], flags[1::2], strict=True)) == {
+            "--pad": "same",
+            "--pad-mode": "reflect",
+            "--range": rule,
+        }
+
+
+def test_a_fault_in_one_layer_of_a_chain(cli):
+    line = "run x.npy --layout nchw --layer 'conv --kernel w.npy --bias b.npy --pad same' --layer 'pool --size 3 --stride 2 --pad 1'"
+    np.save("theirs.npy", pool(conv(w=W[:, :, ::-1, ::-1]), ceil=True))
+    cause = check(cli, line)["causes"][0]
+    assert "in layer 1, the kernel is turned" in cause["explanation"] and "in layer 2" in cause["explanation"]
+    assert check(cli, f"{line} {shlex.join(cause['flags'])}")["match"]

@@ -1,0 +1,83 @@
+import re
+
+import numpy as np
+import pytest
+
+from convcli.display.numbers import number_format
+
+COMMANDS = [
+    "conv {}/image.png --kernel ones2x2",
+    "conv {0}/x.npy --kernel {0}/w.npy --bias {0}/b.npy --stride 2 --pad 1 --activation gelu --dout ones --lr 0.1",
+    "conv {}/x.npy --filters 40 --kernel-size 5 --scale 1e12 --explain 0,3,1,1 --steps",
+    "pool {}/x.npy --mode avg --pad same --size 3 --dout ones",
+    "run {0}/image.png --layer-file {0}/lenet.txt --dout ones",
+    "im2col {}/keras_3ch.npy --size 2 --pad 1",
+    "col2im '1,2,4,5;2,3,5,6' --shape 2,3 --size 2",
+    "show {}/photo.jpg",
+    "shape --h 224 --c 3 --n 256 --layer-file {}/resnet_stem.txt",
+    "kernels",
+    "kernels gaussian9",
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_tables_fit_the_terminal_and_a_pipe_gets_no_colour(cli, samples, command):
+    out = cli.ok(command.format(samples))
+    assert "\x1b" not in out and not re.search(r"\d…", out)
+    assert max(len(line) for line in out.splitlines() if str(samples) not in line) <= 80
+
+
+def rows(out, title):
+    return [line.split() for line in out.split(f"\n\n{title}  ")[1].split("\n\n")[0].splitlines()[1:]]
+
+
+def test_a_learner_can_follow_each_stage(cli):
+    out = cli.ok("conv '1,2;3,4' --kernel 10,-1 --flip --pad 0,0,1,0 --dout '1,2;3,4'")
+    assert rows(out, "col")[:3] == [["oh,ow", "0,0", "0,1"], ["0,0", "·0", "1"], ["0,1", "1", "2"]]
+    assert rows(out, "col_W")[1:] == [["0,0", "-1"], ["0,1", "10"]]
+    assert [row[1] for row in rows(out, "col @ col_W")[1:]] == ["10", "19", "30", "37"]
+    assert rows(out, "output")[1:] == [["0", "10", "19"], ["1", "30", "37"]]
+    assert rows(out, "dW")[1:] == [["0,0", "14"], ["0,1", "30"]]
+    assert rows(out, "dcol")[1:3] == [["0,0", "·-1", "10"], ["0,1", "-2", "20"]]
+    assert rows(out, "dx")[1:] == [["0", "8", "20"], ["1", "26", "40"]]
+
+
+def test_pooling_marks_each_winner(cli):
+    assert rows(cli.ok("pool '-4,-1,-2' --size 1,2 --pad same"), "col")[1:3] == [
+        ["0,0", "-4", "*-1"],
+        ["0,1", "*-2", "·"],
+    ]
+
+
+def test_a_narrow_terminal_loses_columns_and_never_digits(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    np.save("x.npy", -1234567890123 - np.arange(8)[None])
+    assert rows(cli.ok("show x.npy"), "values")[1] == ["0", "-1234567890123", "…", "-1234567890130"]
+
+
+def test_colour_follows_the_environment(cli, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "\x1b[38;5;166m9" in cli.ok("show 1,9")
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert "\x1b" not in cli.ok("show 1,9")
+
+
+def test_names_stay_text(cli):
+    np.save("[red]:smile:\x1b[2J.npy", [[1]])
+    assert "[red]:smile:\\x1b[2J.npy" in cli.ok("show '[red]:smile:\x1b[2J.npy'")
+    assert "[bold]x\\n.png" in cli.error("show '[bold]x\n.png'")
+
+
+@pytest.mark.parametrize(
+    ("values", "texts"),
+    [
+        ([1.0, -20.0, np.nan], ["1", "-20", "nan"]),
+        ([0.5, -0.25, -0.0], ["0.50", "-0.25", "0.00"]),
+        ([1 / 3, 100.0, 0.002], ["0.3", "100.0", "2e-03"]),
+        ([1e-9, 0.0], ["1.000e-09", "0"]),
+        ([2**62 + 1], ["4611686018427387905"]),
+    ],
+)
+def test_number_formats(values, texts):
+    assert list(map(number_format(values), values)) == texts
