@@ -58,6 +58,11 @@ class Axis(NamedTuple):
         """Everything from the first cell of the first window to the last cell of the last."""
         return range(self.window(outputs[0])[0], self.window(outputs[-1])[-1] + 1)
 
+    def outputs_within(self, cells: range) -> range:
+        """The outputs whose windows lie wholly in `cells`."""
+        first = -(-(cells.start + self.before) // self.stride)
+        return range(first, (cells.stop + self.before - self.span) // self.stride + 1)
+
     def tap(self, tap: int, outputs: range) -> range:
         """The cell that one tap of the kernel reads for each output."""
         return range(self.window(outputs[0])[tap], self.window(outputs[-1])[tap] + 1, self.stride)

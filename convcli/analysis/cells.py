@@ -46,6 +46,7 @@ class Explanation(NamedTuple):
     col_row: int
     weights: Array | None = None
     winner: int | None = None
+    takes_part: Array | None = None
 
     @property
     def products(self) -> Array:
@@ -74,8 +75,9 @@ def explain(problem: Problem, text: str) -> Explanation:
         exact = np.int64 if step.types.exact else np.float64
         return found._replace(window=window.astype(exact), weights=step.weights[channel].astype(exact))
     assert isinstance(step, PoolStep)
+    takes_part = step.job(x).takes_part(cell)[:, :, 0, 0]
     winner = None if step.layer.average else winner_at(step, x, cell)
-    return found._replace(col_row=col_row * step.output.shape[1] + channel, winner=winner)
+    return found._replace(col_row=col_row * step.output.shape[1] + channel, winner=winner, takes_part=takes_part)
 
 
 def _index(text: str, shape: Shape) -> Shape:

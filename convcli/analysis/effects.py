@@ -48,11 +48,12 @@ class Span(NamedTuple):
 
 class Effect(NamedTuple):
     explanation: str
-    apply: Callable[[Span], Span]
+    apply: Callable[[Span], Span] = lambda span: span
     tools: str = ""
     cost: float = 1
-    flags: tuple[str, ...] = ()
-    """Flags that may have the same effect. They are offered only if they prove to."""
+    layer_flags: str = ""
+    flags: str = ""
+    """Flags for the last layer and for the command that may have the same effect. They are offered if they do."""
 
 
 def storage_effects(theirs: Array) -> list[tuple[Effect, ...]]:
@@ -64,7 +65,7 @@ def storage_effects(theirs: Array) -> list[tuple[Effect, ...]]:
     roundings = [
         Effect("fractions are cut off, not rounded", lambda span: span.mapped(np.trunc), "a C cast, NumPy's astype"),
         Effect("values are rounded down", lambda span: span.mapped(np.floor), "a right shift, Python's //", 1.1),
-        Effect("values are rounded to whole numbers", lambda span: span.mapped(np.rint), "", 0.5, ("--dtype", "int32")),
+        Effect("values are rounded to whole numbers", lambda span: span.mapped(np.rint), "", 0.5, "--dtype int32"),
     ]
     overflows = [(), *((effect,) for effect in _overflows(low, high))]
     combined = [(*rounding, *overflow) for rounding in [(), *((each,) for each in roundings)] for overflow in overflows]
@@ -102,14 +103,14 @@ def _precisions(sample: Array) -> Iterator[Effect]:
             lambda span: span.widened(_HALF_EPSILON * (span.terms + np.abs(span.high)) + 2**-24),
             "PyTorch's half() and autocast, most GPU and NPU inference",
             1.3,
-            ("--dtype", "float16"),
+            "--dtype float16",
         )
     places = next((places for places in range(1, 9) if np.array_equal(sample.round(places), sample, equal_nan=True)), 0)
     if places > 1 and not (sample == np.rint(sample)).all():
         slack = 0.5 * 10.0**-places
-        flags = ("--atol", f"{2 * slack:.0e}", "--rtol", "1e-5")
+        flags = f"--atol {2 * slack:.0e} --rtol 1e-5"
         yield Effect(
-            f"the file holds only {places} decimals", lambda span: span.widened(slack), "printf's %f", 0.9, flags
+            f"the file holds only {places} decimals", lambda span: span.widened(slack), "printf's %f", 0.9, flags=flags
         )
 
 
@@ -130,44 +131,38 @@ def scale_effects(ours: Array, theirs: Array, epsilon: float) -> Iterator[Effect
     guesses += [(1.0, offset) for offset in _simple_numbers((theirs - ours).mean())]
     if len(set(ours.tolist())) >= 6:
         guesses.append((shared / spread, theirs.mean() - shared / spread * ours.mean()))
+    slack = 1e-3 * np.abs(theirs).max() + (1 if (theirs == np.rint(theirs)).all() else 0)
     for rank, (factor, offset) in enumerate(guesses):
-        close = (
-            np.abs(ours * factor + offset - theirs).max()
-            <= 1e-3 * np.abs(theirs).max() + (theirs == np.rint(theirs)).all()
-        )
+        moved = ours * factor + offset
         # A factor that only makes up for rounding explains nothing.
-        if close and np.abs(ours * factor + offset - ours).max() > 1e-3 * np.abs(ours).max():
-            yield _affine(float(factor), float(offset), epsilon, 1.5 + rank / 100 + 0.5 * bool(offset and factor != 1))
+        if np.abs(moved - theirs).max() <= slack and np.abs(moved - ours).max() > 1e-3 * np.abs(ours).max():
+            cost = (2 if offset and factor != 1 else 1.5) + rank / 100
+            yield _affine(float(factor), float(offset), max(epsilon, 2.0**-52), cost)
 
 
 def _simple_numbers(estimate: float) -> list[float]:
+    """Near `estimate`, simplest first: one over a whole number, a power of two, and more and more digits."""
     if not np.isfinite(estimate) or abs(estimate) < 1e-30:
         return []
-    fraction = (
-        [1 / round(1 / estimate), np.sign(estimate) * 2.0 ** round(np.log2(abs(estimate)))]
-        if abs(estimate) < 0.6
-        else []
-    )
-    return list(dict.fromkeys([*fraction, *(float(f"{estimate:.{digits}g}") for digits in (1, 3, 5, 17))]))
+    numbers = [float(f"{estimate:.{digits}g}") for digits in (1, 3, 5, 17)]
+    if abs(estimate) < 0.6:
+        numbers[:0] = 1 / round(1 / estimate), np.sign(estimate) * 2.0 ** round(np.log2(abs(estimate)))
+    return list(dict.fromkeys(numbers))
 
 
 def _affine(factor: float, offset: float, epsilon: float, cost: float) -> Effect:
-    divisor = 1 / factor
-    scaled = (
-        f"divided by {divisor:.0f}"
-        if abs(divisor) > 1 and abs(divisor - round(divisor)) < 1e-9
-        else f"multiplied by {factor:.7g}"
-    )
-    changes = [scaled] * (factor != 1) + [f"shifted by {offset:+.7g}"] * bool(offset)
-    flags = ("--scale", repr(factor)) * (factor != 1) + ("--bias", repr(offset)) * bool(offset)
-    tools = {255: "torchvision's ToTensor, Keras's Rescaling", 65535: "scikit-image's img_as_float"}.get(
-        round(divisor), ""
-    )
+    divisor, changes = round(1 / factor), []
+    if factor != 1:
+        is_fraction = abs(divisor) > 1 and abs(divisor * factor - 1) < 1e-12
+        changes.append(f"divided by {divisor}" if is_fraction else f"multiplied by {factor:.7g}")
+    if offset:
+        changes.append(f"shifted by {offset:+.7g}")
 
     def apply(span: Span) -> Span:
         moved = span.mapped(lambda values: values.astype(np.float64) * factor + offset)
-        return moved.widened(
-            4 * epsilon * (np.nan_to_num(np.abs(moved.high), posinf=0) + abs(offset) + abs(factor) * span.terms)
-        )
+        size = np.nan_to_num(np.abs(moved.high), posinf=0) + abs(offset) + abs(factor) * span.terms
+        return moved.widened(4 * epsilon * size)
 
-    return Effect(f"every value is {' and '.join(changes)}", apply, tools, cost, flags)
+    tools = "torchvision's ToTensor, Keras's Rescaling" if divisor == 255 else ""
+    flags = f"--bias {offset!r}" if offset else "", f"--scale {factor!r}" if factor != 1 else ""
+    return Effect(f"every value is {' and '.join(changes)}", apply, tools, cost, *flags)

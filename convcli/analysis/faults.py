@@ -18,7 +18,7 @@ from convcli.layers.convolution import ConvStep
 from convcli.layers.pooling import PoolStep
 from convcli.layers.weights import spelled
 
-COMMON, RARE = 1.0, 1.6
+COMMON, RARE = 1.0, 2.2
 
 
 class Fault(NamedTuple):
@@ -102,7 +102,7 @@ def _flattenings(step: ConvStep) -> Faults:
     for written, read in pairs:
         words = f"the weights were flattened as {spelled(written)} but read as {spelled(read)}"
         tools = "a reshape where a transpose was needed, as between Keras and PyTorch"
-        yield Fault(words, f"--reflatten {written}:{read}", tools, 1.4 if read in usual and written in usual else 2)
+        yield Fault(words, f"--reflatten {written}:{read}", tools, 1.9 if read in usual and written in usual else 2.9)
 
 
 def padding(step: AnyStep) -> Faults:
@@ -173,9 +173,9 @@ def border(step: AnyStep) -> Faults:
     is_max_pool = isinstance(step, PoolStep) and not step.layer.average
     if current.value or (is_max_pool and current == ("zeros", None)):
         yield Fault(
-            "the padding holds zeros" + ", which beat negative values" * is_max_pool,
+            "the padding holds zeros" + (", which beat negative values" if is_max_pool else ""),
             "--pad-value 0",
-            "the textbook's Pooling, ZeroPadding2D before a pool" * is_max_pool,
+            "the textbook's Pooling, ZeroPadding2D before a pool" if is_max_pool else "",
         )
     if isinstance(step, PoolStep) and step.layer.average:
         if step.padding_counts:
@@ -219,7 +219,7 @@ def activation(step: AnyStep) -> Faults:
                 if current == LINEAR.name
                 else f"the activation is {name}, not {current}"
             )
-            yield Fault(words, f"--activation {name}", "", COMMON if name == "relu" else 2)
+            yield Fault(words, f"--activation {name}", "", COMMON if name == "relu" else 2.7)
 
 
 def output_order(problem: Problem) -> Faults:
@@ -265,6 +265,6 @@ LAYER_FAMILIES: list[Callable[[AnyStep], Faults]] = [
     *(orientation, padding, sliding, rounding, summing),
     *(border, bias, normalizing, activation),
 ]
-INPUT_FAMILIES: list[Callable[[Problem], Faults]] = [output_order, colour_order, input_scale]
+INPUT_FAMILIES: list[Callable[[Problem], Faults]] = [colour_order, input_scale]
 # The families that can change the output's shape, so that most of their faults are ruled out without any arithmetic.
-SHAPING = {padding, sliding, rounding, summing, output_order}
+SHAPING = {padding, sliding, rounding, summing}

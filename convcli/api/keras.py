@@ -122,7 +122,10 @@ class Conv2D:
         arrays = [real_array(each, "weights") for each in weights]
         layer, known = self._layer, arrays[0] if self.kernel is None and arrays else self.kernel
         channels = known.shape[2] if known is not None and known.ndim == 4 else "C"
-        expected = [(*(layer.kernel_size or ()), channels, layer.filters), *[(layer.filters,)] * layer.use_bias]
+        expected = [
+            (*(layer.kernel_size or ()), channels, layer.filters),
+            *([(layer.filters,)] if layer.use_bias else []),
+        ]
         if (shapes := [array.shape for array in arrays]) != expected:
             raise ConvError(f"the weights have shapes {shapes}, but the layer needs {expected}")
         copies = [array.astype(np.promote_types(array.dtype, FLOAT32)) for array in arrays]

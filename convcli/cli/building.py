@@ -63,7 +63,7 @@ class Builder:
     def layers(self, described: Sequence[Described], numbered: bool) -> list[Conv | Pool]:
         layers: list[Conv | Pool] = []
         for index, (options, folder) in enumerate(described):
-            with about(f"layer {index + 1}" * numbered):
+            with about(f"layer {index + 1}" if numbered else ""):
                 layers.append(
                     self._conv(options, folder, index) if isinstance(options, ConvOptions) else _pool(options)
                 )

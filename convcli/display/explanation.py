@@ -41,8 +41,10 @@ def explanation_sections(found: Explanation) -> Iterator[Section]:
     with np.errstate(all="ignore"):
         sections = list(_convolution(found, step) if isinstance(step, ConvStep) else _pooling(found))
     *tables, last = sections
-    weighted = [("alpha", "colours above are times alpha, and their result is divided by the window's alpha")] * (
-        step.alpha == "weighted"
+    weighted = (
+        [("alpha", "colours above are times alpha, and their result is divided by the window's alpha")]
+        if step.alpha == "weighted"
+        else []
     )
     yield from tables
     yield last._replace(facts=[*weighted, *last.facts, ("value", f"{name} = {figure(found.value)}")])
@@ -62,22 +64,21 @@ def _convolution(found: Explanation, step: ConvStep) -> Iterator[Section]:
         )
     total, facts = sums.sum().item(), []
     if len(sums) > 1:
-        hidden = f" ({len(sums) - _CHANNELS_SHOWN} not shown above)" * (len(sums) > _CHANNELS_SHOWN)
+        hidden = f" ({len(sums) - _CHANNELS_SHOWN} not shown above)" if len(sums) > _CHANNELS_SHOWN else ""
         facts.append(("channels", _sum(sums.tolist()) + hidden))
     if step.bias is not None and step.biased and found.cell.channels[0] < len(step.bias):
         bias = step.bias[found.cell.channels[0]].astype(sums.dtype).item()
         facts.append(("bias", _sum([total, bias])))
         total += bias
     if (activation := step.layer.activation) is not LINEAR:
-        among = ", among this position's channels," * activation.mixes_channels
+        among = ", among this position's channels," if activation.mixes_channels else ""
         facts.append(("activation", f"{activation.name} of {figure(total)}{among} is {figure(found.value)}"))
     yield Section(facts=facts)
 
 
 def _pooling(found: Explanation) -> Iterator[Section]:
-    step = found.step
-    assert isinstance(step, PoolStep)
-    takes_part = step.job(found.window).takes_part(found.cell)[:, :, 0, 0]
+    step, takes_part = found.step, found.takes_part
+    assert isinstance(step, PoolStep) and takes_part is not None
     values = found.window[0]
     table = _window(found, values if takes_part.all() else np.where(takes_part, values, -np.inf))
     yield Section(f"channel {found.channels[0]}", matrices=[table])
@@ -110,4 +111,6 @@ def _window(found: Explanation, values: Array) -> Matrix:
 
 def _sum(terms: Sequence[float]) -> str:
     words = [f"{'-' if term < 0 else '+'} {figure(abs(term))}" for term in terms[1:_TERMS_SHOWN]]
-    return " ".join([figure(terms[0]), *words, *["+ ..."] * (len(terms) > _TERMS_SHOWN), "=", figure(sum(terms))])
+    return " ".join(
+        [figure(terms[0]), *words, *(["+ ..."] if len(terms) > _TERMS_SHOWN else []), "=", figure(sum(terms))]
+    )

@@ -41,14 +41,16 @@ def planes(title: str, note: str, x: Readable, source: Source | None = None, fir
         Matrix(
             shape,
             partial(cell, channel),
-            f"channel {channel}" * (channels > 1),
+            f"channel {channel}" if channels > 1 else "",
             "",
             lambda row: str(row - top),
             lambda column: str(column - left),
         )
         for channel in range(shown)
     ]
-    left_out = [f"{first} 0 of {images}"] * (images > 1) + [f"{shown} of {channels} channels"] * (shown < channels)
+    left_out = ([f"{first} 0 of {images}"] if images > 1 else []) + (
+        [f"{shown} of {channels} channels"] if shown < channels else []
+    )
     return Section(title, note + (f"; showing {', '.join(left_out)}" if left_out else ""), matrices=matrices)
 
 
@@ -64,12 +66,12 @@ def by_position(
 
 def position_label(plan: Plan, images: int, row: int) -> str:
     position = position_of(row, plan, 1)
-    return f"{position.images[0]}," * (images > 1) + f"{position.rows[0]},{position.columns[0]}"
+    return (f"{position.images[0]}," if images > 1 else "") + f"{position.rows[0]},{position.columns[0]}"
 
 
 def tap_label(plan: Plan, channels: int, joint: str, column: int) -> str:
     channel, tap = divmod(column, plan.taps)
-    return f"c{channel}{joint}" * (channels > 1) + "{},{}".format(*divmod(tap, plan.columns.kernel))
+    return (f"c{channel}{joint}" if channels > 1 else "") + "{},{}".format(*divmod(tap, plan.columns.kernel))
 
 
 def window_cell(source: Source, row: int, column: int) -> Cell:

@@ -39,5 +39,5 @@ def preview(problem: Problem) -> Section:
         rgb = np.broadcast_to(np.rint(255 * levels.clip(0, 1)).astype(int), (3, *levels.shape[1:])).transpose(1, 2, 0)
         return [[(red, green, blue) for red, green, blue in row] for row in rgb.tolist()]
 
-    parts = ["image 0"] * (x.shape[0] > 1) + ["channel 0"] * (signal.colours not in (1, 3))
+    parts = (["image 0"] if x.shape[0] > 1 else []) + (["channel 0"] if signal.colours not in (1, 3) else [])
     return Section("preview", ", ".join(parts), figure=Preview(pixels))

@@ -47,7 +47,7 @@ def chain_section(layers: Sequence[Costs], input_shape: Shape, layout: str) -> S
     rows = [["input", times(arrange(input_shape, layout)), "", "", "", ""]]
     for index, (costs, field) in enumerate(zip(layers, receptive_fields(each.plan for each in layers), strict=True), 1):
         stride = _both(costs.plan.rows.stride, costs.plan.columns.stride)
-        name = f"{index} {costs.name} {times(costs.plan.size)}" + f" /{stride}" * (stride != "1")
+        name = f"{index} {costs.name} {times(costs.plan.size)}" + (f" /{stride}" if stride != "1" else "")
         output = times(arrange(costs.output, layout))
         rows.append([name, output, f"{costs.parameters:,}", f"{costs.macs:,}", times(costs.col_shape), times(field)])
     rows.append(

@@ -47,8 +47,8 @@ class _View:
     def _input(self) -> Section:
         note = (
             shape_note(self.x, self.frame)
-            + ", with its padding" * any(self.plan.pad)
-            + ", colour times alpha" * self.weighted
+            + (", with its padding" if any(self.plan.pad) else "")
+            + (", colour times alpha" if self.weighted else "")
         )
         return matrices.planes("input", note, self.source.x, self.source)
 
@@ -79,11 +79,16 @@ class ConvView(_View):
         yield Section("col @ col_W", f"{product.shape}: each window times each filter, summed", matrices=[product])
         if step.biased and step.bias is not None:
             yield Section("b", f"{step.bias.shape}: added to every row", matrices=[self._filter_row(step.bias)])
-        then = ["plus b"] * step.biased + [f"through {step.layer.activation.name}"] * (
-            step.layer.activation is not LINEAR
+        then = (["plus b"] if step.biased else []) + (
+            [f"through {step.layer.activation.name}"] if step.layer.activation is not LINEAR else []
         )
         note = ", ".join(
-            ["the product", *["divided by alpha"] * self.weighted, *then, "folded back into rows and columns"]
+            [
+                "the product",
+                *(["divided by alpha"] if self.weighted else []),
+                *then,
+                "folded back into rows and columns",
+            ]
         )
         yield matrices.planes("output", f"{shape_note(out, output_frame)}: {note}", out)
 
@@ -103,7 +108,7 @@ class ConvView(_View):
         yield Section("dout", f"{matrix.shape}: the output's gradient, one row per position", matrices=[matrix])
         name = "dout"
         if step.layer.activation is not LINEAR or training.activity:
-            name, penalty = "dz", " and the activity penalty" * bool(training.activity)
+            name, penalty = "dz", " and the activity penalty" if training.activity else ""
             note = f"dout{penalty}, back through {step.layer.activation.name}"
             yield Section(
                 name,
@@ -114,13 +119,15 @@ class ConvView(_View):
         dw = (
             step.layer.turn.apply(step.given._replace(values=found.dW).oihw)[: self.filters].reshape(self.filters, -1).T
         )
-        note = f"{found.dW.shape}, shown like col_W: col.T @ {name}" + ", summed over the channels" * (
-            step.per_channel and step.filters > 1
+        note = f"{found.dW.shape}, shown like col_W: col.T @ {name}" + (
+            ", summed over the channels" if step.per_channel and step.filters > 1 else ""
         )
-        yield Section("dW", note + ", plus the regularizer's" * bool(training.kernel), matrices=[self._like_col_w(dw)])
+        yield Section(
+            "dW", note + (", plus the regularizer's" if training.kernel else ""), matrices=[self._like_col_w(dw)]
+        )
         if found.db is not None:
-            note = f"{found.db.shape}: the sum of each column of {name}" + ", plus the regularizer's" * bool(
-                training.bias
+            note = f"{found.db.shape}: the sum of each column of {name}" + (
+                ", plus the regularizer's" if training.bias else ""
             )
             yield Section("db", note, matrices=[self._filter_row(found.db)])
         col = matrices.col_matrix(self.source, self.channels)

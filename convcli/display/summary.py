@@ -29,13 +29,15 @@ def axes_of(frame: Frame) -> str:
 
 def input_facts(name: str, problem: Problem, has_layout: bool = True) -> Facts:
     name = name if len(name) < 200 else f"{name[:60]}..."
-    described = f"{name}: {problem.input_shape} {problem.tensor.array.dtype.name}" + " with alpha" * bool(
-        problem.chain.input.opaque
+    described = f"{name}: {problem.input_shape} {problem.tensor.array.dtype.name}" + (
+        " with alpha" if problem.chain.input.opaque else ""
     )
     if has_layout:
         described += f" as {axes_of(problem.frame)}"
         if problem.frame.rank > 2:
-            described += f", layout {problem.frame.layout}" + f": {problem.layout_reason}" * bool(problem.layout_reason)
+            described += f", layout {problem.frame.layout}" + (
+                f": {problem.layout_reason}" if problem.layout_reason else ""
+            )
     yield "input", described
     if problem.reading.scaling:
         yield "scaled", f"to (x * scale - mean) / std, in {problem.x.dtype}"
@@ -44,7 +46,7 @@ def input_facts(name: str, problem: Problem, has_layout: bool = True) -> Facts:
 def layer_facts(steps: Sequence[Step], paths: Sequence[str], numbered: bool) -> Facts:
     for index, step in enumerate(steps):
         assert isinstance(step, ConvStep | PoolStep)
-        label = f"{index + 1} " * numbered + step.costs.name
+        label = (f"{index + 1} " if numbered else "") + step.costs.name
         window = describe_window(step.plan) + describe_border(step.layer.window) * any(step.plan.pad)
         if isinstance(step, ConvStep):
             path = f"; path: {paths[index]}" if paths else ""
@@ -75,8 +77,8 @@ def describe_border(window: Window) -> str:
 def _describe_weights(step: ConvStep) -> str:
     size = times(step.plan.size)
     if step.per_channel:
-        return f"{size} kernel" + " on each channel" * (step.filters > 1)
-    groups = f" in {step.groups} groups" * (step.groups > 1)
+        return f"{size} kernel" + (" on each channel" if step.filters > 1 else "")
+    groups = f" in {step.groups} groups" if step.groups > 1 else ""
     reads = f"{counted(step.filters, 'filter')} of {size} over {counted(step.kernels.shape[1], 'channel')}{groups}"
     return f"{reads}, weights as {spelled(step.given.axes)}"
 

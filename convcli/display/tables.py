@@ -41,7 +41,7 @@ def draw(section: Section, stream: TextIO, width: int, colour: bool) -> list[str
     for shelf in _shelves(blocks, width):
         _print(console, _side_by_side(shelf))
     legend = [words for mark, words in _LEGEND.items() if any(mark == cell[1] for cell in everything)]
-    return [" ".join(legend)] * bool(legend)
+    return [" ".join(legend)] if legend else []
 
 
 def _print(console: Console, lines: list[Line]) -> None:
@@ -100,9 +100,9 @@ def _block(matrix: Matrix, cells: Cells, paint: Callable[[Cell], Words], room: i
         (text if text.strip() != before.strip() else " " * len(text), style)
         for (before, _), (text, style) in zip([("", ""), *groups], groups, strict=False)
     ]
-    lines = [named] * any(text.strip() for text, _ in named) + lines
+    lines = ([named] if any(text.strip() for text, _ in named) else []) + lines
     spaced = [[words for each in line for words in (("  ", ""), each)][1:] for line in lines]
-    return _Block([[(matrix.title, "italic")]] * bool(matrix.title) + spaced, max(width, len(matrix.title)))
+    return _Block(([[(matrix.title, "italic")]] if matrix.title else []) + spaced, max(width, len(matrix.title)))
 
 
 def _shelves(blocks: list[_Block], room: int) -> Iterator[list[_Block]]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from convcli.analysis.diagnosis import Cause, Verdict, command_words
+from convcli.analysis.candidates import command_words
+from convcli.analysis.diagnosis import Cause, Verdict
 from convcli.analysis.differences import Differences
 from convcli.analysis.effects import Effect
 from convcli.analysis.faults import Fault
@@ -79,7 +80,7 @@ def _cause(cause: Cause, title: str, numbered: bool) -> Section:
     facts = []
     for index, part in enumerate(cause.parts):
         facts.append(("and" if index else title, _explained(part, numbered)))
-        facts += [("", f"as in {part.tools}")] * bool(part.tools)
+        facts += [("", f"as in {part.tools}")] if part.tools else []
     if cause.flags:
         return Section(facts=facts, verbatim=[f"To reproduce the file, add: {shlex.join(cause.flags)}"])
     partial = command_words(tuple(part for part in cause.parts if isinstance(part, Fault)), numbered)

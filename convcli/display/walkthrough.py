@@ -45,7 +45,7 @@ def _arrays(problem: Problem, backward: Backward, stepped: bool) -> Iterator[Sec
     for name, values, axes in gradient_stages(problem, backward):
         if name.rpartition(".")[2].startswith("d") != stepped:
             letters = "w" if values.ndim == 1 else axes.replace("o", "n").replace("i", "c")
-            note = str(values.shape) + f": after one step of --lr {backward.rate}" * stepped
+            note = str(values.shape) + (f": after one step of --lr {backward.rate}" if stepped else "")
             yield matrices.planes(
                 name, note, reorder(values, letters, "nchw"), first="filter" if "o" in axes else "image"
             )

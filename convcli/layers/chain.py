@@ -80,7 +80,7 @@ class Chain:
         return sum(terms) if terms else None
 
     def _about(self, index: int) -> AbstractContextManager[None]:
-        return about(f"layer {index + 1}" * self.numbered)
+        return about(f"layer {index + 1}" if self.numbered else "")
 
 
 def upstream(dout: ArrayLike, frame: Frame, shape: Shape) -> Array:

@@ -39,9 +39,9 @@ class Types(NamedTuple):
         if self.result == values.dtype:
             return values
         if self.result.kind == "f":
-            if self.result.itemsize < values.itemsize:
-                self._refuse(values, np.isinf(values.astype(self.result)) & np.isfinite(values))
-            return values
+            stored = values.astype(self.result)
+            self._refuse(values, np.isinf(stored) & np.isfinite(values))
+            return stored
         low, high = np.iinfo(self.result).min, np.iinfo(self.result).max
         if self.bound is None and values.dtype.kind == "f":
             values = np.rint(values, out=values)

@@ -210,7 +210,8 @@ def test_an_image_tools_picture(cli, samples):
 
 
 def test_a_fault_in_one_layer_of_a_chain(cli):
-    line = "run x.npy --layout nchw --layer 'conv --kernel w.npy --bias b.npy --pad same' --layer 'pool --size 3 --stride 2 --pad 1'"
+    layers = "--layer 'conv --kernel w.npy --bias b.npy --pad same' --layer 'pool --size 3 --stride 2 --pad 1'"
+    line = f"run x.npy --layout nchw {layers}"
     np.save("theirs.npy", pool(conv(w=W[:, :, ::-1, ::-1]), ceil=True))
     cause = check(cli, line)["causes"][0]
     assert "in layer 1, the kernel is turned" in cause["explanation"] and "in layer 2" in cause["explanation"]

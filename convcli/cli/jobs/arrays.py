@@ -118,7 +118,7 @@ class Col2imJob(_ArrayJob):
         x = frame.from_engine(unfolding.col2im(col, shape, plan, self.window.border.mode, frame.order, anywhere))
         problem = pose(Tensor(x, "npy"), self.reading._replace(layout=frame.layout))
         facts, lines = self.deliver(problem, destination)
-        layout_line = [("layout", f"{frame.layout}: {reason}" if reason else frame.layout)] * (frame.rank > 2)
+        layout_line = [("layout", f"{frame.layout}: {reason}" if reason else frame.layout)] if frame.rank > 2 else []
         head = Section(
             facts=[
                 ("input", f"{name}: {col.shape} {col.dtype.name}"),

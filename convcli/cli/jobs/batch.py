@@ -104,7 +104,7 @@ class Job(ABC):
         if self.options.json:
             show_json(outcome.facts, self._stream)
         elif not self.options.quiet:
-            self._stream.write("\n" * bool(self._reported))
+            self._stream.write("\n" if self._reported else "")
             with workers.using(1):
                 show(outcome.sections, self._stream)
         self._reported += 1

@@ -27,7 +27,8 @@ from convcli.layers.chain import Backward, upstream
 from convcli.layers.convolution import Conv
 
 if TYPE_CHECKING:
-    from convcli.analysis.diagnosis import Combination, Setting
+    from convcli.analysis.candidates import Combination
+    from convcli.analysis.comparison import Setting
 
 
 class LayerJob(Job):
@@ -132,7 +133,7 @@ class LayerJob(Job):
 
     def _vary(self, problem: Problem, faults: "Combination") -> "Setting":
         """The command line with the faults' flags added. They go through the parser, so they work when typed."""
-        from convcli.analysis.diagnosis import Setting
+        from convcli.analysis.comparison import Setting
 
         described = list(self.described)
         groups: list[Any] = [self.input_options, self.options, self.inspect]

@@ -13,7 +13,9 @@ _GAP, _LABEL_HEIGHT, _LETTER_WIDTH = 4, 14, 7
 def as_grid(pixels: Array) -> Array:
     """(N, H, W, C) as one grey (1, H', W', 1) picture with a tile for each channel of each image."""
     images, height, width, channels = pixels.shape
-    labels = [f"n{image} " * (images > 1) + f"c{channel}" for image in range(images) for channel in range(channels)]
+    labels = [
+        (f"n{image} " if images > 1 else "") + f"c{channel}" for image in range(images) for channel in range(channels)
+    ]
     columns = math.ceil(math.sqrt(len(labels)))
     wide, high = max(width, _LETTER_WIDTH * len(labels[-1])) + _GAP, height + _LABEL_HEIGHT + _GAP
     sheet = Image.new("L", (columns * wide + _GAP, math.ceil(len(labels) / columns) * high), 255)

@@ -89,7 +89,9 @@ def _frames(image: Any, count: int) -> tuple[Array, tuple[float, ...]]:
             frames.append(cmyk_to_rgb(image, image.info.get("icc_profile")))
         else:
             grey = image.mode in ("1", "L", "LA") and count == 1 or image.format == "PNG" and image.mode in ("L", "LA")
-            frames.append(np.atleast_3d(image.convert(("L" if grey else "RGB") + "A" * image.has_transparency_data)))
+            frames.append(
+                np.atleast_3d(image.convert(("L" if grey else "RGB") + ("A" if image.has_transparency_data else "")))
+            )
         durations.append(image.info.get("duration", 0))
     channels = max(frame.shape[2] for frame in frames)
     pixels = np.full((count, *frames[0].shape[:2], channels), 255, np.uint8)

@@ -36,7 +36,7 @@ def read_tiff(file: BinaryIO) -> Frames:
 
 def write_tiff(file: BinaryIO, pixels: Array, picture: Picture) -> None:
     colours = 3 if pixels.shape[3] - picture.alpha == 3 else 1
-    extras = ["unspecified"] * (pixels.shape[3] - colours - picture.alpha) + ["unassalpha"] * picture.alpha
+    extras = ["unspecified"] * (pixels.shape[3] - colours - picture.alpha) + (["unassalpha"] if picture.alpha else [])
     tifffile.imwrite(
         tifffile.FileHandle(file, "wb", name="picture.tif"),
         pixels if pixels.shape[3] > 1 else pixels[..., 0],

@@ -17,7 +17,7 @@ class Tone(NamedTuple):
     dtype: np.dtype
     low: float = 0
     high: float = 0
-    """`low` becomes the type's least level and `high` its greatest. A stretch has none until it is `fitted`."""
+    """`low` becomes the type's least level and `high` its greatest. `fitted` turns `stretch` into `stretched`."""
     opaque: float = 0
 
     def fitted(self, result: Readable) -> "Tone":
@@ -25,12 +25,12 @@ class Tone(NamedTuple):
             return self
         images, channels, *sides = Tile.whole(result.shape).slices
         low, high = extent(result[images, slice(0, channels.stop - bool(self.opaque)), *sides])
-        return self._replace(low=low, high=high)
+        return self._replace(rule="stretched", low=low, high=high)
 
     def levels(self, values: Array) -> Array:
-        """Clamped, but not yet rounded. It may overwrite `values`."""
+        """Clamped, with NaN as 0, but not yet rounded. It may overwrite `values`."""
         bottom, top = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
-        coarse = self.rule == "stretch" or self.dtype.itemsize > 2
+        coarse = self.rule == "stretched" or self.dtype.itemsize > 2
         values = values.astype(np.float64 if coarse or values.itemsize == 8 else np.float32, copy=False)
         alpha = values[:, -1] * (top / self.opaque) if self.opaque else None
         if self.rule == "abs":
@@ -41,6 +41,8 @@ class Tone(NamedTuple):
             values *= top / (self.high - self.low) if self.high > self.low else 0
         if alpha is not None:
             values[:, -1] = alpha
+        if np.isnan(values.min()):
+            np.nan_to_num(values, copy=False)
         return values.clip(bottom, top, out=values)
 
     def pixels(self, values: Array, tile: Tile) -> Array:
@@ -59,7 +61,7 @@ class Tone(NamedTuple):
             "clip": f"rounded and clamped to {source}",
             "abs": f"absolute values, clamped to {source}",
             "kernel": f"the kernel's possible range {source} mapped to {levels}",
-            "stretch": f"the result's range {source} stretched to {levels}",
+            "stretched": f"the result's range {source} stretched to {levels}",
         }[self.rule]
         narrowed = f", then scaled to {levels}" if self.rule in ("clip", "abs") and source != levels else ""
         return f"{how}{narrowed} (--range changes this)"

@@ -62,7 +62,7 @@ class PictureFile:
 
     def arrange(self, pixels: Array) -> tuple[Array, list[str]]:
         """(N, H, W, C) pixels as the format can hold them, and what that took."""
-        notes = [f"{self.name} cannot hold the colour profile"] * self.lost_profile
+        notes = [f"{self.name} cannot hold the colour profile"] if self.lost_profile else []
         if self.grid:
             from convcli.formats.pictures.grid import as_grid
 

@@ -22,7 +22,9 @@ _PLAIN = str.maketrans(
     }
 )
 # A spreadsheet's #N/A or #DIV/0! is a cell, not a comment.
-_COMMENT = re.compile(r"/\*[^*]*\*+(?:[^/*][^*]*\*+)*/|(?:^|(?<=\s))(?:#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|//|%).*", re.M)
+_COMMENT = re.compile(
+    r"/\*[^*]*\*+(?:[^/*][^*]*\*+)*/|(?:^|(?<=\s))(?:#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|//|%|```).*", re.M
+)
 _MAGICK = re.compile(r"^[ \t]*(\d{1,9})(?:x(\d{1,9}))?([-+@<>][-+@<>\d]*)?[ \t]*:(?=\s*(?:[-+.\d]|nan)[^:]*\Z)", re.M)
 
 
@@ -55,7 +57,7 @@ def parse(original: str, typed: bool = False, suffix: str = "") -> Tensor:
     text = re.sub(r"\r\r?\n?", "\n", original if original.isascii() else original.translate(_PLAIN))
     if re.match(r'\s*\{\s*"', text):
         text = _from_json_object(text)
-    if re.search(r"[#%]|/[/*]", text):
+    if re.search(r"[#%`]|/[/*]", text):
         text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     if header := _MAGICK.search(text[:4096]):
         return Tensor(_magick(text, header), "text")

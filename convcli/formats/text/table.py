@@ -75,6 +75,8 @@ def _numbers_only(rows: list[Row]) -> list[Row]:
     header, body = rows[first - 1] if first else None, rows[first:]
     margin = min(next((index for index, cell in enumerate(row.cells) if cell), 0) for row in body)
     end = max(map(_filled, body))
+    if header and len(header.cells) == len(body[0].cells) and all(header.cells[margin:]):
+        end = len(header.cells)  # A column that has a name is no margin, even if it is empty.
     body = [row._replace(cells=row.cells[margin:end]) for row in body]
     if len(body) > 1 and _is_numbered_header(body):
         header, body = body[0], body[1:]
