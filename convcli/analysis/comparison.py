@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import accumulate
 from math import prod
 from operator import mul
@@ -49,7 +48,7 @@ class Trial:
         self.picture = PictureFile(problem.chain, problem.tensor, file.format, style) if file.picture else None
         self.tone = self.picture.tone if self.picture and self.picture.tone.rule != "exact" else None
         self.expectation = Expectation(problem, Tolerance(rtol, atol, _computed_in(file)))
-        self.probe = cache(self.expected)
+        self._probed: dict[Tile, Expected] = {}
 
     @property
     def theirs(self) -> Array | None:
@@ -93,6 +92,11 @@ class Trial:
         gain = np.iinfo(self.tone.dtype).max / ((self.tone.high - self.tone.low) or 1)
         slack = np.nan_to_num(found.slack * gain) + 4e-7 * np.iinfo(self.tone.dtype).max  # for ties in rounding
         return Expected(self.tone.levels(found.values.astype(np.float64)), slack)
+
+    def probe(self, region: Tile) -> Expected:
+        if region not in self._probed:
+            self._probed[region] = self.expected(region)
+        return self._probed[region]
 
     def span(self, expected: Expected, effects: Sequence[Effect] = ()) -> Span:
         span = Span.of(expected)

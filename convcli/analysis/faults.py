@@ -132,6 +132,8 @@ def padding(step: AnyStep) -> Faults:
             pad = step.layer.window._replace(pad=notation.padding(name)).bind(step.input.shape[2:], step.plan.size).pad
             if pad not in seen:
                 seen.add(pad)
+                if name == "same" and pad[0] == pad[1] and pad[2] == pad[3]:  # No cell is odd, so all tools agree.
+                    words, tools = "it is padded to keep the size", "image tools, and same in Keras and PyTorch"
                 yield Fault(words, f"--pad {name}", tools, cost)
 
 

@@ -8,6 +8,7 @@ import typer
 
 from convcli import __version__
 from convcli.cli.groups import flattened, usage_errors
+from convcli.cli.help import Command, Group
 from convcli.errors import ConvError, unknown_name
 
 # Each command's module and its line in the overview.
@@ -34,27 +35,27 @@ def _overview(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Examples:
+    """Convolution and pooling for pictures and tensors, with every step shown.
 
-    \b
-      convcli conv image.png --kernel ones2x2
-      convcli conv photo.jpg --kernel gaussian5 --pad same -o soft.png
-      convcli shape --h 4 --fh 2 --stride 1
-
-    Convolution and pooling for pictures and tensors, with every step shown.
+    convcli conv image.png --kernel ones2x2
+    convcli conv photo.jpg --kernel gaussian5 --pad same -o soft.png
+    convcli shape --h 4 --fh 2 --stride 1
     """
 
 
 def build(names: list[str]) -> Any:
     app = typer.Typer(
-        name="convcli", pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]}
+        name="convcli",
+        cls=Group,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
     )
     app.callback()(_overview)
     for name in names:
         module, line = COMMANDS[name]
         function = getattr(import_module(f"convcli.cli.commands.{module}"), name)
         settings = {"help_option_names": ["--help"]} if name == "shape" else None
-        app.command(name, short_help=line, context_settings=settings)(flattened(function))
+        app.command(name, cls=Command, short_help=line, context_settings=settings)(flattened(function))
     return typer.main.get_command(app)
 
 

@@ -64,9 +64,7 @@ class Builder:
         layers: list[Conv | Pool] = []
         for index, (options, folder) in enumerate(described):
             with about(f"layer {index + 1}" if numbered else ""):
-                layers.append(
-                    self._conv(options, folder, index) if isinstance(options, ConvOptions) else _pool(options)
-                )
+                layers.append(self._conv(options, folder) if isinstance(options, ConvOptions) else _pool(options))
         return layers
 
     def reading(self, options: InputOptions, output_layout: str | None) -> Reading:
@@ -92,7 +90,7 @@ class Builder:
                 self._read[key] = (read_kernel if flag == "--kernel" else reading.read)(argument, folder)
         return self._read[key]
 
-    def _conv(self, options: ConvOptions, folder: Path, index: int) -> Conv:
+    def _conv(self, options: ConvOptions, folder: Path) -> Conv:
         kernel = None if options.kernel is None else self._tensor("--kernel", options.kernel, folder)
         axis = one_of("--flip-axis", options.flip_axis, ("h", "w", "none"))
         flips = (options.flip, options.flip) if axis == "none" else (axis == "h", axis == "w")
@@ -114,7 +112,7 @@ class Builder:
             activation=activations.activation(options.activation),
             kernel_initializer=initializer(options.kernel_initializer),
             bias_initializer=initializer(options.bias_initializer),
-            seed=index if options.seed is None else notation.count(options.seed, "--seed", least=0),
+            seed=notation.count(options.seed, "--seed", least=0),
             training=Training.named(
                 [options.kernel_regularizer, options.bias_regularizer, options.activity_regularizer],
                 [options.kernel_constraint, options.bias_constraint],

@@ -15,7 +15,7 @@ from convcli.errors import ConvError
 
 
 def main() -> NoReturn:
-    gc.disable()  # Most of a short run is imports, which make nothing to collect. Batches turn it on again.
+    gc.set_threshold(200_000)  # Most of a short run is imports, which make nothing to collect.
     blas.start_single_threaded()
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:

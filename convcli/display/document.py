@@ -41,6 +41,7 @@ class Section(NamedTuple):
     note: str = ""
     facts: Sequence[tuple[str, str]] = ()
     """Labelled lines."""
+    quiet_labels: bool = True
     matrices: Sequence[Matrix] = ()
     alike: bool = True
     """The matrices hold like values, so they share one number format and one heat scale."""

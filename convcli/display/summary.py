@@ -28,7 +28,7 @@ def axes_of(frame: Frame) -> str:
 
 
 def input_facts(name: str, problem: Problem, has_layout: bool = True) -> Facts:
-    name = name if len(name) < 200 else f"{name[:60]}..."
+    name = "standard input" if name == "-" else name if len(name) < 200 else f"{name[:60]}..."
     described = f"{name}: {problem.input_shape} {problem.tensor.array.dtype.name}" + (
         " with alpha" if problem.chain.input.opaque else ""
     )

@@ -1,7 +1,8 @@
 """Drawing with rich. A matrix that is too wide drops whole columns from its middle, never digits."""
 
+import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from rich.console import Console
 from rich.segment import Segment, Segments
@@ -27,7 +28,8 @@ class _Block(NamedTuple):
 
 def draw(section: Section, stream: TextIO, width: int, colour: bool) -> list[str]:
     """Print the section's tables, and return the legend that they need."""
-    console = Console(file=stream, width=width, force_terminal=colour, color_system="256" if colour else None)
+    depth: Any = "truecolor" if os.environ.get("COLORTERM") in ("truecolor", "24bit") else "256"
+    console = Console(file=stream, width=width, force_terminal=colour, color_system=depth if colour else None)
     if isinstance(section.figure, Listing):
         console.print(_listing(section.figure))
     elif isinstance(section.figure, Preview):

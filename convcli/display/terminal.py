@@ -12,7 +12,7 @@ import typer
 from convcli.display.document import Section, printable
 from convcli.errors import ConvError
 
-_LABEL_WIDTH = 9
+_LONGEST_LABEL = 29
 
 
 def has_colour(stream: TextIO) -> bool:
@@ -22,28 +22,35 @@ def has_colour(stream: TextIO) -> bool:
 
 
 def show(sections: Iterable[Section], stream: TextIO) -> None:
-    width = max(40, shutil.get_terminal_size().columns)
+    width, colour = max(40, shutil.get_terminal_size().columns), has_colour(stream)
 
     def say(label: str, text: str, indent: int, **style: Any) -> None:
-        head = printable(label).ljust(indent)
-        wrapper = textwrap.TextWrapper(
-            width, " " * len(head), " " * min(len(head), 12), break_long_words=False, break_on_hyphens=False
+        """A label, and text that wraps beside it, or below it if the label is too long."""
+        margin, label = " " * indent, printable(label)
+        body = textwrap.fill(
+            printable(text),
+            width,
+            initial_indent=margin,
+            subsequent_indent=margin,
+            break_long_words=False,
+            break_on_hyphens=False,
         )
-        body = wrapper.fill(printable(text))[len(head) :]
-        typer.echo(f"{typer.style(head if body else head.rstrip(), **style)}{body}", stream, color=has_colour(stream))
+        body = f"\n{body}" if label and len(label) + 2 > indent else body[len(label) :]
+        typer.echo(typer.style(label, **style) + body if label else body, stream, color=colour)
 
     for index, section in enumerate(sections):
         if index:
             typer.echo("", stream)
         if section.title:
             say(section.title, section.note, len(section.title) + 2, bold=True)
+        indent = max([7, *(len(label) for label, _ in section.facts if len(label) <= _LONGEST_LABEL)]) + 2
         for label, text in section.facts:
-            say(label, text, max(_LABEL_WIDTH, *(len(each) + 2 for each, _ in section.facts)), dim=True)
+            say(label, text, indent, **({"dim": True} if section.quiet_labels else {"fg": "cyan"}))
         legend = []
         if section.matrices or section.figure:
             from convcli.display import tables
 
-            legend = tables.draw(section, stream, width, has_colour(stream))
+            legend = tables.draw(section, stream, width, colour)
         for line in section.verbatim:
             typer.echo(printable(line), stream)
         for line in [*legend, *section.lines]:

@@ -71,8 +71,7 @@ class _Crew(Generic[Item]):
         threads_each: int,
     ) -> None:
         self.items, self.work, self.collect, self.size = items, work, collect, size
-        self.outer = _settings.get()
-        self.inner = _Settings(threads_each, self.outer.progress if len(items) == 1 else None, self)
+        self.outer, self.threads_each = _settings.get(), threads_each
         self.numbers = iter(range(len(items)))
         self.turn = threading.Condition()
         self.waiting: dict[int, Any] = {}
@@ -100,7 +99,7 @@ class _Crew(Generic[Item]):
             scratch = _idle_scratch.pop()
         except IndexError:
             scratch = Scratch()
-        token = _settings.set(self.inner)
+        token = _settings.set(_Settings(self.threads_each, self.outer.progress if len(self.items) == 1 else None, self))
         try:
             with np.errstate(all="ignore"):  # NaN and infinity are values here, not events.
                 for number in self.numbers:

@@ -166,6 +166,17 @@ def test_a_plain_float32_loop_matches_and_a_missing_term_does_not(cli, values):
         assert check(cli, "conv x.npy --layout nchw --kernel w.npy")["match"] is matches
 
 
+def test_rounding_in_earlier_layers_and_in_scaling_is_allowed_for(cli):
+    x, kernel = RANDOM.integers(120, 128, (1, 1, 200, 200), np.uint8), RANDOM.normal(size=(1, 1, 3, 3))
+    np.save("x.npy", x)
+    np.save("k.npy", kernel[0, 0])
+    scaled = (x / 255 - 0.485) / 0.229
+    np.save("theirs.npy", 3 * reference.conv_by_taps(scaled, kernel).astype(np.float32))
+    assert check(cli, "run x.npy --scale 1/255 --mean 0.485 --std 0.229 --layer 'conv -k k.npy' --layer 'conv -k 3'")[
+        "match"
+    ]
+
+
 def test_integers_must_be_equal_unless_a_tolerance_is_given(cli):
     assert not check(cli, "conv 4611686018427387904,1 --kernel 1", "4611686018427387905,1")["match"]
     assert check(cli, "conv 100,200 --kernel 1 --atol 1", "101,199")["match"]

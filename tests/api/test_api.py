@@ -1,8 +1,10 @@
 import copy
+import gc
 import subprocess
 import sys
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -146,6 +148,15 @@ def test_working_memory_is_bounded_on_any_number_of_cores(call):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak - result.nbytes < 200e6
+
+
+def test_a_result_is_freed_as_soon_as_it_is_dropped():
+    gc.disable()
+    try:
+        buffer = weakref.ref(conv2d(np.ones((600, 600)), np.eye(3)).base)
+        assert buffer() is None
+    finally:
+        gc.enable()
 
 
 def test_importing_the_package_loads_no_numpy():

@@ -118,7 +118,7 @@ def test_the_plain_path_can_be_forced(cli, samples):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_starts_with_examples(cli, name):
-    assert cli.ok(f"{name} --help").split("Examples:")[1].split()[:2] == ["convcli", name]
+    assert cli.ok(f"{name} --help").split()[:3] == ["Examples:", "convcli", name]
 
 
 def test_version_and_completion(cli):

@@ -16,6 +16,8 @@ COMMANDS = [
     "show {}/photo.jpg",
     "shape --h 224 --c 3 --n 256 --layer-file {}/resnet_stem.txt",
     "kernels",
+    "conv --help",
+    "--help",
     "kernels gaussian9",
 ]
 

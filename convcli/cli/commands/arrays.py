@@ -16,13 +16,10 @@ Size = Annotated[
 
 
 def im2col(source: Input, size: Size, window: WindowOptions, reading: InputOptions, writing: OutputOptions) -> int:
-    """Examples:
+    """Unfold an input into a matrix: a row per output position (N, OH, OW), and a column per (C, FH, FW).
 
-    \b
-      convcli im2col '1,2,3;4,5,6;7,8,9' --size 2
-      convcli im2col x.npy --layout nchw --size 3 --pad 1 -o col.npy
-
-    Unfold an input into a matrix: a row per output position (N, OH, OW), and a column per (C, FH, FW).
+    convcli im2col '1,2,3;4,5,6;7,8,9' --size 2
+    convcli im2col x.npy --layout nchw --size 3 --pad 1 -o col.npy
     """
     from convcli.cli.jobs.arrays import Im2colJob
 
@@ -39,13 +36,11 @@ def col2im(
     writing: OutputOptions,
     layout: Layout = None,
 ) -> int:
-    """Examples:
+    """Fold a matrix of windows back. Where windows overlap their cells add up: this is im2col's adjoint, not its
+    inverse.
 
-    \b
-      convcli col2im '1,2,4,5;2,3,5,6' --shape 2,3 --size 2
-      convcli col2im col.npy --shape 1,3,8,8 --size 3 --pad 1 -o x.npy
-
-    Fold a matrix of windows back. Where windows overlap their cells add up: this is im2col's adjoint, not its inverse.
+    convcli col2im '1,2,4,5;2,3,5,6' --shape 2,3 --size 2
+    convcli col2im col.npy --shape 1,3,8,8 --size 3 --pad 1 -o x.npy
     """
     from convcli.cli.jobs.arrays import Col2imJob
 
@@ -54,14 +49,11 @@ def col2im(
 
 
 def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
-    """Examples:
+    """Print a file's shape, type, range and values, with a preview. With -o, convert it.
 
-    \b
-      convcli show image.png
-      convcli show model.safetensors:conv1.weight
-      convcli show image.png --layout nchw --scale 1/255 -o x.npy
-
-    Print a file's shape, type, range and values, with a preview. With -o, convert it.
+    convcli show image.png
+    convcli show model.safetensors:conv1.weight
+    convcli show image.png --layout nchw --scale 1/255 -o x.npy
     """
     from convcli.cli.jobs.arrays import ShowJob
 
@@ -74,14 +66,11 @@ def kernels(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Examples:
+    """List the named kernels, or print one.
 
-    \b
-      convcli kernels
-      convcli kernels sobel-x
-      convcli kernels 'gaussian(0.8)' --json
-
-    List the named kernels, or print one.
+    convcli kernels
+    convcli kernels sobel-x
+    convcli kernels 'gaussian(0.8)' --json
     """
     from convcli.display.kernels import print_kernels
 

@@ -15,17 +15,14 @@ Amendments = Annotated[
 def conv(
     inputs: Inputs, layer: ConvOptions, reading: InputOptions, writing: OutputOptions, inspect: InspectOptions
 ) -> int:
-    """Examples:
+    """Apply a kernel or a convolution layer. A 2-D kernel filters each channel on its own; --filters or 4-D weights
+    make a layer, which sums the channels. As in Keras and PyTorch, the kernel is not flipped.
 
-    \b
-      convcli conv image.png --kernel ones2x2
-      convcli conv *.jpg --kernel sharpen --pad same --pad-mode edge -o sharp/
-      convcli conv x.npy --layout nchw --kernel w.npy --bias b.npy -o y.npy
-      convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1
-      convcli conv x.npy --kernel w.npy --check theirs.npy
-
-    Apply a kernel or a convolution layer. A 2-D kernel filters each channel on its own; --filters or 4-D weights make
-    a layer, which sums the channels. As in Keras and PyTorch, the kernel is not flipped.
+    convcli conv image.png --kernel ones2x2
+    convcli conv *.jpg --kernel sharpen --pad same --pad-mode edge -o sharp/
+    convcli conv x.npy --layout nchw --kernel w.npy --bias b.npy -o y.npy
+    convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1
+    convcli conv x.npy --kernel w.npy --check theirs.npy
     """
     from convcli.cli.building import Described
     from convcli.cli.jobs.layers import LayerJob
@@ -36,15 +33,12 @@ def conv(
 def pool(
     inputs: Inputs, layer: PoolOptions, reading: InputOptions, writing: OutputOptions, inspect: InspectOptions
 ) -> int:
-    """Examples:
-
-    \b
-      convcli pool '1,2,3,4;5,6,7,8' --size 2
-      convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
-      convcli pool photo.jpg --mode avg --size 4 -o small.jpg
-
-    Take the maximum or the average of each window. Padding takes no part, unless --pad-value, --pad-mode or
+    """Take the maximum or the average of each window. Padding takes no part, unless --pad-value, --pad-mode or
     --count-pad gives it one.
+
+    convcli pool '1,2,3,4;5,6,7,8' --size 2
+    convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
+    convcli pool photo.jpg --mode avg --size 4 -o small.jpg
     """
     from convcli.cli.building import Described
     from convcli.cli.jobs.layers import LayerJob
@@ -62,14 +56,11 @@ def run(
     writing: OutputOptions,
     inspect: InspectOptions,
 ) -> int:
-    """Examples:
+    """Apply a chain of conv and pool layers. Every layer is checked before any work is done.
 
-    \b
-      convcli run image.png --layer 'conv --kernel sobel-x' --layer pool
-      convcli run image.png --layer-file lenet.txt -o features.npy
-      convcli run x.npy --layer-file net.txt --dout ones --grads g.npz
-
-    Apply a chain of conv and pool layers. Every layer is checked before any work is done.
+    convcli run image.png --layer 'conv --kernel sobel-x' --layer pool
+    convcli run image.png --layer-file lenet.txt -o features.npy
+    convcli run x.npy --layer-file net.txt --dout ones --grads g.npz
     """
     from convcli.cli.building import describe_chain
     from convcli.cli.jobs.layers import LayerJob

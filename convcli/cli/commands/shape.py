@@ -37,14 +37,11 @@ def shape(
     plain: Annotated[bool, switch("Output", "plain", "Print only OH OW.")] = False,
     json: Json = False,
 ) -> None:
-    """Examples:
+    """Work out output sizes and costs from numbers alone.
 
-    \b
-      convcli shape --h 4 --fh 2 --stride 1
-      convcli shape --h 224 --c 3 --fh 7 --filters 64 --stride 2 --pad same
-      convcli shape --h 28 --layer-file lenet.txt
-
-    Work out output sizes and costs from numbers alone.
+    convcli shape --h 4 --fh 2 --stride 1
+    convcli shape --h 224 --c 3 --fh 7 --filters 64 --stride 2 --pad same
+    convcli shape --h 28 --layer-file lenet.txt
     """
     if sizes.h is None:
         raise ConvError("shape needs the input's height", "Give --h, as in: convcli shape --h 28 --fh 3")

@@ -1,6 +1,5 @@
 """What every job does with its inputs: side by side, reported in order, and going on past a bad one."""
 
-import gc
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -71,9 +70,6 @@ class Job(ABC):
         self._stream = sys.stderr if any(each and each.is_standard_output for _, each in work) else sys.stdout
         self._bar = ProgressBar(f"{len(inputs)} files" if len(inputs) > 1 else "working", not self.options.quiet)
         self._status, self._named, self._reported = Status.DONE, len(inputs) > 1, 0
-        if len(inputs) > 1:
-            gc.freeze()
-            gc.enable()
         try:
             with (
                 folder_for_outputs(targets.output_folder(self.options)),

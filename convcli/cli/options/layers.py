@@ -46,7 +46,7 @@ class ConvOptions(WindowOptions, _KernelOptions):
     kernel_size: Annotated[Text, option(_LAYER, "--kernel-size", "K", "The window of a layer without --kernel.")] = None
     groups: Annotated[int, option(_LAYER, "--groups", "G", "Split channels and filters into G groups.")] = 1
     bias: Annotated[Text, option(_LAYER, "--bias", "B", "A number, one per filter, or a file.")] = None
-    use_bias: Annotated[bool, switch(_LAYER, "use-bias", "--no-use-bias drops any bias.")] = True
+    use_bias: Annotated[bool, switch(_LAYER, "use-bias", "On by default; --no-use-bias drops any bias.")] = True
     activation: Annotated[Text, option(_LAYER, "--activation", "NAME", "Such as relu, gelu or 'leaky_relu(0.1)'.")] = (
         None
     )
@@ -54,10 +54,7 @@ class ConvOptions(WindowOptions, _KernelOptions):
         "glorot_uniform"
     )
     bias_initializer: Annotated[str, option(_LAYER, "--bias-initializer", "NAME", "Such as 'constant(0.1)'.")] = "zeros"
-    seed: Annotated[
-        int | None,
-        option(_LAYER, "--seed", "N", "For the initializers. Default 0; in a chain, the layer's number less 1."),
-    ] = None
+    seed: Annotated[int, option(_LAYER, "--seed", "N", "For the initializers.")] = 0
     kernel_regularizer: Annotated[
         Text, option(_TRAINING, "--kernel-regularizer", "NAME", "l1, l2 or l1_l2, such as 'l2(0.01)'.")
     ] = None

@@ -1,0 +1,50 @@
+"""The manual's examples run, and print what it shows. In a console block, `...` stands for lines left out."""
+
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    found = [
+        (page, block)
+        for page in PAGES
+        for block in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+    ]
+    return [pytest.param(block, id=f"{page.stem}-{index}") for index, (page, block) in enumerate(found)]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses a POSIX shell")
+@pytest.mark.parametrize("block", blocks("console"))
+def test_console_examples(cli, samples, block):
+    shutil.copytree(samples, "samples")
+    for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M):
+        script = f'convcli() {{ {shlex.quote(sys.executable)} -X utf8 -m convcli "$@"; }}; {command}'
+        done = subprocess.run(script, shell=True, capture_output=True, encoding="utf-8")
+        assert done.returncode == ("--check" in command), done.stderr
+        assert re.match(".*".join(map(re.escape, shown.split("...\n"))), done.stdout, re.S), done.stdout
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python_examples(block):
+    exec(block, namespace := {})
+    assert "np" in namespace
+
+
+def test_the_command_reference_is_current():
+    generated = runpy.run_path(str(ROOT / "docs/generate.py"))["reference"]()
+    assert (ROOT / "docs/commands.md").read_text("utf-8") == generated, "run python docs/generate.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")))
