@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count, islice
 
-from convcli.analysis import faults
-from convcli.analysis.effects import Effect
-from convcli.analysis.faults import Fault
+from convcli.analysis.effects.effect import Effect
+from convcli.analysis.faults import INPUT_FAMILIES, LAYER_FAMILIES, data
+from convcli.analysis.faults.fault import Fault
 from convcli.analysis.problem import Problem
 
 Combination = tuple[Fault, ...]
@@ -44,16 +44,15 @@ def command_words(combination: Combination, numbered: bool) -> list[str]:
 
 def _families(problem: Problem, is_picture: bool) -> tuple[list[Family], list[Family]]:
     """Those that can change the shape, and the others."""
-    shaping = [] if is_picture else [list(faults.output_order(problem))]
-    others = [list(family(problem)) for family in faults.INPUT_FAMILIES]
-    if is_picture:
-        others.append(list(faults.pixel_range()))
-    for family in faults.LAYER_FAMILIES:
+    shaping = [] if is_picture else [list(data.output_order(problem))]
+    others = [list(family(problem)) for family in INPUT_FAMILIES] + ([data.PIXEL_RANGES] if is_picture else [])
+    for family in LAYER_FAMILIES:
         per_layer = [
-            [fault._replace(layers=(index,)) for fault in family(step)]  # type: ignore[arg-type]
+            [fault._replace(layers=(index,)) for fault in family.faults(step)]
             for index, step in enumerate(problem.chain.steps)
+            if isinstance(step, family.concerns)
         ]
-        (shaping if family in faults.SHAPING else others).extend([*per_layer, _in_every_layer(per_layer)])
+        (shaping if family.reshapes else others).extend([*per_layer, _in_every_layer(per_layer)])
     return shaping, others
 
 

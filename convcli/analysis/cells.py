@@ -85,7 +85,7 @@ def _index(text: str, shape: Shape) -> Shape:
     index = notation.whole_numbers(text, "--explain", range(1, 5), -(2**31), example)
     if len(index) != len(shape):
         raise ConvError(
-            f"--explain {text} has {len(index)} numbers, but the output's shape is {shape}", f"Try {example}."
+            f"--explain {text} needs one number per axis of the output, whose shape is {shape}", f"Try {example}."
         )
     if not all(-size <= place < size for place, size in zip(index, shape, strict=True)):
         last = ",".join(str(size - 1) for size in shape)

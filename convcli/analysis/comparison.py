@@ -11,7 +11,7 @@ import numpy as np
 
 from convcli import notation
 from convcli.analysis.differences import Differences, tally
-from convcli.analysis.effects import Effect, Span
+from convcli.analysis.effects.effect import Effect, Span
 from convcli.analysis.problem import Problem
 from convcli.analysis.tolerance import Expectation, Expected, Tolerance
 from convcli.engine.arrays import Array

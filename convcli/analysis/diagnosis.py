@@ -10,8 +10,10 @@ import numpy as np
 from convcli.analysis.candidates import MOST_COST, Combination, candidates, command_words, cost_of
 from convcli.analysis.comparison import Setting, Trial
 from convcli.analysis.differences import Differences
-from convcli.analysis.effects import Effect, scale_effects, storage_effects
-from convcli.analysis.faults import Fault
+from convcli.analysis.effects.effect import Effect
+from convcli.analysis.effects.scaling import scale_effects, shifts
+from convcli.analysis.effects.storage import storage_effects
+from convcli.analysis.faults.fault import Fault
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
@@ -61,7 +63,7 @@ def check(file: Tensor, vary: Vary) -> Verdict:
 class _Search:
     def __init__(self, baseline: Trial, vary: Vary, differences: Differences | None) -> None:
         self.problem, self.file, self.vary = baseline.problem, baseline.file, vary
-        self.storage = storage_effects(self.file.array)
+        self.storage = storage_effects(self.file.array, baseline.expectation.epsilon)
         self.suspects = [differences.worst[0].place] if differences else []
         self.causes: list[Cause] = []
         self.long_runs = 0
@@ -88,14 +90,14 @@ class _Search:
     def _examine(self, combination: Combination) -> None:
         trial = Trial(self.vary(combination), self.file)
         for misplaced, theirs in trial.arrangements():
-            for effects in self._effects_that_fit(trial, theirs):
+            for effects in self._effects_that_fit(trial, theirs, thorough=len(combination) + len(misplaced) == 0):
                 parts: Parts = (*combination, *misplaced, *effects)
                 if parts and self._is_new(parts) and self._reproduces(trial, theirs, effects):
                     self.causes.append(Cause(parts, [] if misplaced else self._flags(combination, effects)))
                     self.cost_limit = min(self.cost_limit, cost_of(parts) + _AS_LIKELY)
                     break
 
-    def _effects_that_fit(self, trial: Trial, theirs: Array) -> Iterator[tuple[Effect, ...]]:
+    def _effects_that_fit(self, trial: Trial, theirs: Array, thorough: bool) -> Iterator[tuple[Effect, ...]]:
         """Those that survive the probes, cheapest first."""
         probes = _probes(trial.shape, self.suspects)
         if trial.needs_whole_result:
@@ -105,6 +107,8 @@ class _Search:
             trial.fit_tone()
         sample = trial.probe(probes[0]).values, theirs[probes[0].slices]
         scalings = [(), *((effect,) for effect in scale_effects(*sample, trial.expectation.epsilon))]
+        if thorough and trial.problem.chain.output.dtype.kind != "f" and len(np.unique(sample[1])) >= 6:
+            scalings += [(effect,) for effect in shifts()]
         for effects in sorted(((*scaling, *storage) for scaling in scalings for storage in self.storage), key=cost_of):
             if all(trial.span(trial.probe(probe), effects).holds(theirs[probe.slices]).all() for probe in probes):
                 yield effects

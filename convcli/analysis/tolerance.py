@@ -39,9 +39,9 @@ class Expectation:
         self.epsilon = max((float(np.finfo(dtype).eps) for dtype in types if dtype is not None), default=0)
         self.terms = _sizes_of_terms(problem, self.stages) if self.epsilon else None
         self.length = max(map(_sum_length, steps))
-        self.magnifies = any(
-            isinstance(step, ConvStep) and step.layer.activation.name == "exponential" for step in steps
-        )
+        activations = [step.layer.activation for step in steps if isinstance(step, ConvStep)]
+        self.magnifies = any(each.name == "exponential" for each in activations)
+        self.is_curved = not all(each.keeps_whole or "relu" in each.name for each in activations)
 
     def at(self, region: Tile) -> Expected:
         values = self.stages[-1][region.slices]
@@ -54,6 +54,8 @@ class Expectation:
         terms = terms * size if self.magnifies else terms
         # Rounding errors add up like a random walk, except in a long sum of like terms, where they all lean one way.
         slack = self.epsilon * ((3 + sqrt(self.length) / 2) * terms + (2 + self.length / 8) * size)
+        if self.is_curved:  # Libraries differ in the last bits of exp and erf.
+            slack += self.epsilon * (2 + 16 * size)
         if values.dtype.kind == "f":
             slack += np.finfo(values.dtype).eps * size + np.finfo(values.dtype).smallest_normal
         return Expected(values, slack, terms)

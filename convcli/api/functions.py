@@ -75,8 +75,9 @@ def max_pool2d(
     threads: int | None = None,
 ) -> Array:
     """The maximum of each window, in the type of `x`. The stride defaults to `size`, and padding never wins."""
+    size = notation.pair(size, "size")
     window = notation.window(size if stride is None else stride, pad, dilation, pad_mode, pad_value, ceil)
-    return _apply(Pool(notation.pair(size, "size"), window), x, layout, threads)
+    return _apply(Pool(size, window), x, layout, threads)
 
 
 def avg_pool2d(
@@ -92,8 +93,9 @@ def avg_pool2d(
     threads: int | None = None,
 ) -> Array:
     """The average of each window. The stride defaults to `size`, and padding counts only with `count_pad`."""
+    size = notation.pair(size, "size")
     window = notation.window(size if stride is None else stride, pad, dilation, ceil=ceil)
-    return _apply(Pool(notation.pair(size, "size"), window, average=True, count_pad=count_pad), x, layout, threads)
+    return _apply(Pool(size, window, average=True, count_pad=count_pad), x, layout, threads)
 
 
 def im2col(

@@ -1,6 +1,6 @@
 """A layer with the arguments of Keras's Conv2D."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from threading import Lock
 
 import numpy as np
@@ -81,8 +81,8 @@ class Conv2D:
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         """Make the weights, unless they exist, for inputs of this shape. The batch axis may be left out."""
-        if len(input_shape) not in (3, 4):
-            raise ConvError(f"input_shape must have 3 or 4 axes, but it is {tuple(input_shape)}")
+        if not isinstance(input_shape, Sized) or len(input_shape) not in (3, 4):
+            raise ConvError(f"input_shape must have 3 or 4 axes, but it is {input_shape}")
         channels = notation.count(input_shape[self._layout.index("c") - 4] or 0, "the number of channels")
         with _building:
             if self.kernel is None:

@@ -34,6 +34,7 @@ from convcli.layers.training import Training
 from convcli.layers.weights import KERNEL_LAYOUTS, Turn
 
 _KINDS: dict[str, Any] = {"conv": ConvOptions, "pool": PoolOptions}
+_WHOLE_COMMAND = {"--layout", "--data-format", "--alpha", "--scale", "--mean", "--std", "--range", "--dout", "-o"}
 
 
 class Described(NamedTuple):
@@ -46,6 +47,10 @@ class Described(NamedTuple):
         return "conv" if isinstance(self.options, ConvOptions) else "pool"
 
     def amended(self, words: Sequence[str]) -> "Described":
+        if misplaced := _WHOLE_COMMAND.intersection(words):
+            raise ConvError(
+                f"{misplaced.pop()} concerns the whole chain", "Move it out of the layer, to the command line."
+            )
         changes = given((_KINDS[self.kind],), tuple(words), self.kind)
         return self._replace(options=replace(self.options, **changes))
 

@@ -60,7 +60,14 @@ def chain_section(layers: Sequence[Costs], input_shape: Shape, layout: str) -> S
 
 def shape_facts(layers: Sequence[Costs], input_shape: Shape, layout: str) -> dict[str, Any]:
     """For JSON. Sizes are the last layer's, and costs are totals."""
-    each = [
+    each = layer_facts(layers, layout)
+    totals = {"parameters": sum(costs.parameters for costs in layers), "macs": sum(costs.macs for costs in layers)}
+    last = {key: value for key, value in each[-1].items() if key != "layer"}
+    return {"input_shape": arrange(input_shape, layout), "layout": layout, **last, **totals, "layers": each}
+
+
+def layer_facts(layers: Sequence[Costs], layout: str) -> list[dict[str, Any]]:
+    return [
         {
             "layer": costs.name,
             "oh": costs.output[2],
@@ -75,9 +82,6 @@ def shape_facts(layers: Sequence[Costs], input_shape: Shape, layout: str) -> dic
         }
         for costs, field in zip(layers, receptive_fields(costs.plan for costs in layers), strict=True)
     ]
-    totals = {"parameters": sum(costs.parameters for costs in layers), "macs": sum(costs.macs for costs in layers)}
-    last = {key: value for key, value in each[-1].items() if key != "layer"}
-    return {"input_shape": arrange(input_shape, layout), "layout": layout, **last, **totals, "layers": each}
 
 
 def _formula(axis: Axis, size: str, before: str, after: str) -> list[str]:

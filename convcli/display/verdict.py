@@ -10,8 +10,8 @@ import numpy as np
 from convcli.analysis.candidates import command_words
 from convcli.analysis.diagnosis import Cause, Verdict
 from convcli.analysis.differences import Differences
-from convcli.analysis.effects import Effect
-from convcli.analysis.faults import Fault
+from convcli.analysis.effects.effect import Effect
+from convcli.analysis.faults.fault import Fault
 from convcli.analysis.problem import Problem
 from convcli.display.document import Listing, Section, counted, figure
 from convcli.formats.vectors import jsonable
@@ -47,7 +47,7 @@ def verdict_sections(name: str, verdict: Verdict, problem: Problem) -> Iterator[
         yield Section("match", f"{name} agrees with ours in all {counted(total, 'value')}")
         return
     if found is None:
-        yield Section("mismatch", f"{name} has shape {verdict.their_shape}, and ours is {problem.output_shape}")
+        yield _other_shape(name, verdict, problem)
     else:
         rows = [
             [
@@ -58,7 +58,7 @@ def verdict_sections(name: str, verdict: Verdict, problem: Problem) -> Iterator[
             ]
             for each in found.worst
         ]
-        note = f"{found.total:,} of {counted(total, 'value')} in {name} differ: {_where(found)}"
+        note = f"{name} differs in {found.total:,} of {counted(total, 'value')}: {_where(found)}"
         yield Section("mismatch", note, figure=Listing(["worst at", "ours", "theirs", "difference"], rows))
         if found.map.size > 1:
             picture = [" ".join("#" if share > 0.5 else "+" if share else "." for share in row) for row in found.map]
@@ -74,6 +74,15 @@ def verdict_sections(name: str, verdict: Verdict, problem: Problem) -> Iterator[
         yield Section(
             "no cause", f"that is known reproduces the file. --explain {worst} works out one of our values by hand."
         )
+
+
+def _other_shape(name: str, verdict: Verdict, problem: Problem) -> Section:
+    theirs, ours = (
+        f"{shape}, {counted(prod(shape), 'value')}" for shape in (verdict.their_shape, problem.output_shape)
+    )
+    is_dump = name.lower().endswith(".bin") and not verdict.causes
+    hint = f"Its words were read as {problem.chain.output.dtype}, unless --check-type names another type."
+    return Section("mismatch", f"{name} has shape {theirs}; ours has {ours}", lines=[hint] if is_dump else [])
 
 
 def _cause(cause: Cause, title: str, numbered: bool) -> Section:

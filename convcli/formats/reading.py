@@ -109,6 +109,8 @@ def _read_file(file: BinaryIO, path: Path | None, member: str | None, dump_type:
         return arrays.read_npz(file, member)
     if head[4:9] == b"\0\0\0\0{":
         return arrays.read_safetensors(file, path, member)
+    if suffix == ".bin" and b"\0" in head and not head.startswith((b"\x93NUMPY", b"\x80")):
+        raise ConvError("a raw file states no shape or type, so only --check reads it", "Save it as .npy or text.")
     if member is not None:
         raise ConvError(f"only .npz and .safetensors files hold named arrays, so there is no '{member}'")
     if head.startswith(b"\x93NUMPY"):

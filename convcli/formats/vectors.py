@@ -76,7 +76,9 @@ def read_raw(file: BinaryIO, dtype: np.dtype | None) -> Tensor:
     assert dtype is not None
     data = file.read()
     if len(data) % dtype.itemsize:
-        raise ConvError(f"{len(data)} bytes are not a whole number of {dtype} words", "Give their type with --dtype.")
+        raise ConvError(
+            f"{len(data)} bytes are not a whole number of {dtype} words", "Give their type with --check-type."
+        )
     return Tensor(np.frombuffer(data, dtype.newbyteorder("<")), "bin")
 
 
@@ -93,7 +95,9 @@ def read_hex(file: BinaryIO, dtype: np.dtype | None) -> Tensor:
             if re.fullmatch(rf"@0*{len(words):x}", word):
                 continue
             if not (found := re.fullmatch(rf"(?:0x)?0*([0-9a-f]{{1,{digits}}})", word)):
-                remedy = "If the words are wider, give their type with --dtype; x, z and address jumps have no value."
+                remedy = (
+                    "If the words are wider, give their type with --check-type; x, z and address jumps have no value."
+                )
                 raise ConvError(f"line {number}: '{word[:40]}' is not a hex word of type {dtype}", remedy)
             words.append(found[1].zfill(digits))
     array = np.frombuffer(bytes.fromhex("".join(words)), dtype.newbyteorder(">"))

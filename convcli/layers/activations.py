@@ -77,11 +77,14 @@ def _softmax_backward(z: Array, dout: Array) -> Array:
 @cache
 def _tail_coefficients(degree: int) -> list[float]:
     """NumPy has no erf. erfc(a) * exp(a * a) is smooth in u = (a - 3) / (a + 3), so a polynomial matches it."""
+    from fractions import Fraction
+
     from numpy.polynomial import Chebyshev, Polynomial
 
     def scaled(u: float) -> float:
         a = 3 * (1 + u) / (1 - u)
-        return math.erfc(a) * math.exp(a * a)
+        lost = Fraction(a) ** 2 - Fraction(a * a)  # in rounding a * a, which exp would magnify
+        return math.erfc(a) * math.exp(a * a) * (1 + float(lost))
 
     fit = Chebyshev.interpolate(np.vectorize(scaled), degree, [-1, 23 / 29])  # a from 0 to 26
     return list(fit.convert(kind=Polynomial).coef[::-1].tolist())

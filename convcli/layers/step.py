@@ -13,7 +13,7 @@ from convcli.engine.job import Finish, Path, fill
 from convcli.engine.source import Source
 from convcli.engine.tiles import Index, Tile
 from convcli.errors import ConvError
-from convcli.geometry import Costs, Plan, Shape
+from convcli.geometry import Costs, Plan, Shape, Window
 from convcli.layers import pixels
 from convcli.layers.frames import Signal
 from convcli.layers.numbers import Types
@@ -123,5 +123,8 @@ class Step(ABC):
 class Layer(Protocol):
     @property
     def dtype(self) -> np.dtype | None: ...
+
+    @property
+    def window(self) -> Window: ...
 
     def bind(self, signal: Signal) -> Step: ...

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from PIL import Image
@@ -76,6 +77,8 @@ FAULTS = {
     "divided by 255": (WHOLE, lambda: reference.conv(WHOLE_X / 255, WHOLE_W)),
     "multiplied by 0.37": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) * 0.37),
     "shifted by +128": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) + 128),
+    "the stride is 2": (CONV, lambda: conv(stride=(2, 2), pad=((0, 1), (0, 0)))),
+    "only rounding": (CONV, lambda: conv() + 40 * np.spacing(np.abs(conv()).max())),
     "rounded to whole": (CONV, lambda: np.rint(conv())),
     "180 degrees|top and left|copies of the edge|bias": (
         CONV,
@@ -91,6 +94,10 @@ WITHOUT_FLAGS = {
     "normalised|cut off": (FILTER, lambda: filtered() // 15),
     "divided by 16|rounded down": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) >> 4),
     "180 degrees|wrap": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W[:, :, ::-1, ::-1]) % 256),
+    "divided by 8|rounded down|saturated": (WHOLE, lambda: (reference.conv(WHOLE_X, WHOLE_W) >> 3).clip(-128, 127)),
+    "divided by 2|rounded down|wrap": (WHOLE, lambda: (reference.conv(WHOLE_X, WHOLE_W) >> 1).astype(np.int8)),
+    "off by a constant": (CONV, lambda: conv(b=2 * B)),
+    "bfloat16": (CONV, lambda: conv().astype(ml_dtypes.bfloat16).astype(np.float32)),
     "width before height": (CONV, lambda: conv().swapaxes(2, 3)),
     "output's channels": (CONV, lambda: conv()[:, ::-1]),
     "multiplied by 2": (CONV, lambda: 2 * conv()),
@@ -129,6 +136,7 @@ def one_cell_off():
         ("conv 1,2,3 --kernel 4,5", lambda: [[3, 77]]),
         ("conv 1,2 --kernel 4,5", lambda: [[3.5]]),
         (POOL, lambda: np.ones((5, 5))),
+        ("conv 0.01,0.02,0.03,0.04 --kernel 1,1", lambda: [[0, 0, 0]]),
     ],
 )
 def test_no_cause_is_named_for_noise(cli, line, noise):
@@ -191,6 +199,10 @@ def test_flat_raw_and_hex_dumps(cli):
     np.savetxt("y.txt", out.ravel(), "%d")
     Path("y.hex").write_text("@0\n" + " ".join(f"{value & 0xFFFFFFFF:X}" for value in out.ravel().tolist()))
     assert all(check(cli, WHOLE, name)["match"] for name in ("y.bin", "y.txt", "y.hex"))
+    out.astype(np.int16).tofile("short.bin")
+    assert check(cli, f"{WHOLE} --check-type int16", "short.bin")["match"]
+    np.savetxt("digits.txt", conv().ravel(), "%.4e")
+    assert "5 significant digits" in check(cli, CONV, "digits.txt")["causes"][0]["explanation"]
     np.savetxt("rounded.txt", conv().ravel(), "%.3f")
     assert "3 decimals" in check(cli, CONV, "rounded.txt")["causes"][0]["explanation"]
 
@@ -225,5 +237,5 @@ def test_a_fault_in_one_layer_of_a_chain(cli):
     line = f"run x.npy --layout nchw {layers}"
     np.save("theirs.npy", pool(conv(w=W[:, :, ::-1, ::-1]), ceil=True))
     cause = check(cli, line)["causes"][0]
-    assert "in layer 1, the kernel is turned" in cause["explanation"] and "in layer 2" in cause["explanation"]
+    assert "in layer 1, the kernel is flipped" in cause["explanation"] and "in layer 2" in cause["explanation"]
     assert check(cli, f"{line} {shlex.join(cause['flags'])}")["match"]

@@ -39,7 +39,7 @@ def test_explain_pooling(cli):
     assert "*5" in cli.ok("pool '4,-1,0;-1,5,1' --explain 0,0")
     assert "9 / 2 cells" in cli.ok("pool 3,6,9 --mode avg --size 1,3 --stride 1 --pad 0,1 --explain 0,0")
     assert "(1, 1)" in cli.error("pool '1,2;3,4' --explain 0,1")
-    assert "3 numbers" in cli.error("pool '1,2;3,4' --explain 0,0,0")
+    assert "one number per axis" in cli.error("pool '1,2;3,4' --explain 0,0,0")
 
 
 def test_looking_inside_a_huge_result_computes_only_what_is_shown(cli):

@@ -105,6 +105,7 @@ def test_how_much_is_printed(cli):
     line = "conv 1,2 --kernel 1 -o y.npy"
     assert "col_W" not in cli.ok(line) and "path: im2col" in cli.ok(line)
     assert "col_W" in cli.ok(f"{line} --steps") and cli.ok(f"{line} --quiet") == ""
+    assert "dW" in cli.ok(f"{line} --dout ones")
 
 
 def test_the_plain_path_can_be_forced(cli, samples):

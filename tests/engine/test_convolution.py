@@ -128,6 +128,17 @@ def test_dilated_filters_and_batches_of_narrow_images(random, layout, dilation, 
     assert_array_equal(out, reference.conv_by_taps(x, spread, stride, ((2, 2), (2, 2))))
 
 
+@pytest.mark.parametrize("kernel", [np.ones((5, 5)), np.ones((9, 9)), np.tri(25)])
+@pytest.mark.parametrize("channels", [3, 6])
+def test_a_tile_with_a_nan_is_redone_directly_in_interleaved_channels(kernel, channels, random):
+    x = random.normal(size=(1, channels, 420, 400))
+    x[0, 1, 200, 200] = np.nan
+    out = from_layout(conv2d(to_layout(x, "nhwc"), kernel, layout="nhwc"), "nhwc")
+    assert_allclose(
+        out[..., 150:260, :], reference.conv_by_taps(x[..., 150 : 259 + len(kernel), :], kernel[None, None]), atol=1e-9
+    )
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_fft_leaves_empty_areas_exactly_zero_and_faint_ones_accurate(dtype):
     w = np.random.default_rng(0).random((25, 25)) + 0.1

@@ -120,7 +120,7 @@ def test_jpeg_kinds(cli):
 
 def test_deep_avif_and_animated_png(cli, random):
     x = random.integers(0, 1024, (2, 8, 8, 3), np.uint16)
-    Path("x.avif").write_bytes(imagecodecs.avif_encode(x[0], level=100, bitspersample=10, pixelformat="444"))
+    Path("x.avif").write_bytes(imagecodecs.avif_encode(x[0], level=100, bitspersample=10, pixelformat="yuv444"))
     Path("x.png").write_bytes(imagecodecs.apng_encode(x * 61))
     assert_allclose(cli.array("show x.avif"), x[0] * (65535 / 1023), atol=130)
     assert_array_equal(cli.array("show x.png"), x * 61)

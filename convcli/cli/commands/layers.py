@@ -33,8 +33,8 @@ def conv(
 def pool(
     inputs: Inputs, layer: PoolOptions, reading: InputOptions, writing: OutputOptions, inspect: InspectOptions
 ) -> int:
-    """Take the maximum or the average of each window. Padding takes no part, unless --pad-value, --pad-mode or
-    --count-pad gives it one.
+    """Take the maximum or the average of each window. Padding takes no part, unless --pad-value or --pad-mode
+    gives it a value, or --count-pad counts it in an average.
 
     convcli pool '1,2,3,4;5,6,7,8' --size 2
     convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy

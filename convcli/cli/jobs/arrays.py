@@ -34,7 +34,6 @@ class _ArrayJob(Job):
         if destination:
             with Outbox() as outbox:
                 notes = results.produce(problem, outbox, destination, self.style, keep=False).notes
-            facts["output_file"] = destination.name
         elif self.options.json:
             results.require_printable(problem.output_shape)
             facts["output"] = results.as_json(problem, problem.x)

@@ -86,7 +86,8 @@ class Job(ABC):
             tensor = reading.read(name)
             with about(name * self._named):
                 report = self.process(name.strip(), tensor, destination)
-            return report._replace(facts={"input": name.strip(), **report.facts})
+            written = {"output_file": destination.name} if destination else {}
+            return report._replace(facts={"input": name.strip(), **written, **report.facts})
         except ConvError as error:
             return error
 

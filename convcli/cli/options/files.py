@@ -57,6 +57,9 @@ class InspectOptions:
     check: Annotated[
         Text, option(_INSIDE, "--check", "FILE", "Compare another result with ours, and say why it differs.")
     ] = None
+    check_type: Annotated[
+        Text, option(_INSIDE, "--check-type", "TYPE", "The words of a .bin or .hex file, if not the result's.")
+    ] = None
     rtol: Annotated[
         float | None, option(_INSIDE, "--rtol", "R", "Allow a difference of atol + rtol * |ours|.", min=0)
     ] = None

@@ -24,15 +24,15 @@ class Columns:
         self.job, self.dtype, self.kernels = job, job.source.dtype, job.distinct_kernels()
         (images, channels, rows, columns), (down, across) = region.shape, job.source.plan
         self.order = job.line_order(self.kernels)
-        self.lanes = channels if self.order == INTERLEAVED else 1
-        wide = min(columns, max(_LINE // self.lanes, 16 * across.span))
+        lanes = channels if self.order == INTERLEAVED else 1
+        wide = min(columns, max(_LINE // lanes, 16 * across.span))
         cell_bytes = (across.kernel + down.stride) * self.dtype.itemsize
         cells = tile_bytes(prod(region.shape) * cell_bytes) // cell_bytes
-        least = (1, max(self.lanes, job.least_tile[1]), down.span, wide)
+        least = (1, max(lanes, job.least_tile[1]), down.span, wide)
         self.most = block((images, channels, rows, wide), cells, self.order, least)
         line_bytes = prod(self.most[:2]) * (wide + across.span) * self.dtype.itemsize
         self.worker_bytes = line_bytes * (self.most[2] * (across.kernel + down.stride + 1) + down.span)
-        self.pays = wide * self.lanes >= 96 and 2 * wide > across.span and self.worker_bytes <= MOST_WORKER_BYTES
+        self.pays = wide * lanes >= 96 and 2 * wide > across.span and self.worker_bytes <= MOST_WORKER_BYTES
 
     def tiles(self, region: Tile) -> Tiling:
         return Tiling(region, self.most)
@@ -47,7 +47,7 @@ class Columns:
         kernels = self.kernels if len(self.kernels) == 1 else self.kernels[tile.slices[1]]
         slid = scratch.array("half", (*shape[:-2], across.kernel, shape[-1]), self.dtype)
         np.matmul(kernels.swapaxes(1, 2)[:, None], windows, out=slid)
-        shift = slid.strides[-2] + across.dilation * self.lanes * item
+        shift = slid.strides[-2] + across.dilation * (out.shape[-1] // len(tile.columns)) * item
         shifted = strided(slid, (*slid.shape[:-1], out.shape[-1]), (*slid.strides[:-2], shift, item))
         np.matmul(np.ones((1, across.kernel), self.dtype), shifted, out=out[..., None, :])
         return target
