@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import warnings
 from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
@@ -16,6 +17,8 @@ from convcli.errors import ConvError
 
 def main() -> NoReturn:
     gc.set_threshold(200_000)  # Most of a short run is imports, which make nothing to collect.
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")  # Libraries remark on metadata that we do not use.
     blas.start_single_threaded()
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:

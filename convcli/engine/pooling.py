@@ -7,11 +7,11 @@ import numpy as np
 
 from convcli.engine.arrays import Array, Readable, Scratch, memory_order
 from convcli.engine.source import Source, parts
-from convcli.engine.tiles import Tile, Tiling, block
+from convcli.engine.tiles import INTERLEAVED, Tile, Tiling, block, tile_bytes
 from convcli.engine.unfold import empty_col, fold_tiles, unfold
 from convcli.geometry import Axis, Shape
 
-_PATCH_BYTES = 2**20
+_PATCH_BYTES = 2**22
 _MOST_TAPS = 1024  # Larger windows are read in pieces, which bounds the memory.
 
 
@@ -57,24 +57,25 @@ class Pool:
     """The forward path: reduce each window's rows, then its columns."""
 
     name = "rows, then columns"
-    worker_bytes = 16 * _PATCH_BYTES
 
-    def __init__(self, job: PoolJob) -> None:
+    def __init__(self, job: PoolJob, region: Tile) -> None:
         self.job, self.dtype, self.order = job, job.source.dtype, memory_order(job.source.x)
         self.combine = np.add if job.average else np.maximum
+        steps = [min(axis.stride, 2 * axis.kernel) for axis in job.source.plan]
+        reach = [min(axis.span, 2 * min(axis.kernel, _MOST_TAPS)) for axis in job.source.plan]
+        cell_bytes = prod(steps) * self.dtype.itemsize
+        budget = min(_PATCH_BYTES, tile_bytes(prod(region.shape) * cell_bytes))
+        # A tile much lower than the window would read mostly overlap.
+        least = (1, len(region.channels) if job.whole_channels else 1, max(1, reach[0] // steps[0] // 2), 1)
+        images, channels, *positions = block(region.shape, max(1, budget // cell_bytes), self.order, least)
+        plane_bytes = self.dtype.itemsize * prod(
+            (n - 1) * step + r for n, step, r in zip(positions, steps, reach, strict=True)
+        )
+        planes = block((images, channels, 1, 1), 2 * budget // plane_bytes, self.order, least)[:2]
+        self.most, self.worker_bytes = (*planes, *positions), 3 * prod(planes) * plane_bytes
 
     def tiles(self, region: Tile) -> Tiling:
-        rows, columns = self.job.source.plan
-        cells_each = prod(min(axis.stride, 2 * axis.kernel) for axis in (rows, columns))
-        cells = max(1, _PATCH_BYTES // self.dtype.itemsize // cells_each)
-        # A tile much lower than the window would read mostly overlap.
-        high = min(len(region.rows), max(1, min(rows.kernel, _MOST_TAPS) // rows.stride))
-        reach = prod(min(axis.kernel, _MOST_TAPS) for axis in (rows, columns))
-        planes = max(1, 4 * _PATCH_BYTES // self.dtype.itemsize // reach)
-        least = (1, len(region.channels) if self.job.whole_channels else 1, high, 1)
-        images, channels, *positions = block(region.shape, cells, self.order, least)
-        images, channels = block((images, channels, 1, 1), planes, self.order, least)[:2]
-        return Tiling(region, (images, channels, *positions))
+        return Tiling(region, self.most)
 
     def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         out = scratch.array("out", tile.shape, self.dtype, self.order) if target is None else target
@@ -100,8 +101,12 @@ class Pool:
 
     def _reduce(self, taps: Array, out: Array, fresh: bool) -> None:
         """Combine axis 2 of `taps` into `out`."""
-        if taps.shape[2] > max(4, out.shape[3]):
+        if taps.shape[2] > max(4, min(32, out.shape[3])):
             taps = self.combine.reduce(taps, axis=2, keepdims=True)
+        elif self.order == INTERLEAVED and 1 < out.shape[1] <= 4 and taps.strides[4] != out.strides[3]:
+            for channel in range(out.shape[1]):  # NumPy would loop over just one pixel's channels at a time.
+                self._reduce(taps[:, channel : channel + 1], out[:, channel : channel + 1], fresh)
+            return
         operands = ([] if fresh else [out]) + [taps[:, :, tap] for tap in range(taps.shape[2])]
         if len(operands) == 1:
             out[...] = operands[0]

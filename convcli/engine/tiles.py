@@ -13,6 +13,7 @@ PLANAR = (0, 1, 2, 3)
 INTERLEAVED = (0, 2, 3, 1)
 
 MOST_WORKER_BYTES = 48 * 2**20
+SHORTEST_LINE = 96  # One BLAS call per line of fewer values costs more than it saves.
 _TILE_BYTES = (2**19, 2**23)
 
 

@@ -29,7 +29,9 @@ def decoding(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:120] or type(error).__name__
-        raise ConvError(f"this {what} file is damaged or cut short ({reason})", "Save or copy it again.") from None
+        raise ConvError(
+            f"this {what} file is damaged, cut short or of a rare kind ({reason})", "Save it again."
+        ) from None
 
 
 def read_npy(file: BinaryIO) -> Tensor:

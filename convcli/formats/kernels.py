@@ -42,7 +42,7 @@ def named(name: str) -> Array | None:
         if found[1] == "gaussian":
             return np.outer(_sized_bell(high), _sized_bell(wide))
         return np.ones((high, wide), int) if found[1] == "ones" else np.full((high, wide), 1 / (high * wide))
-    if found := re.fullmatch(r"gaussian\(\s*(?:sigma\s*=\s*)?(\d{0,18}\.?\d{0,18})\s*\)", name):
+    if found := re.fullmatch(r"gaussian\(\s*(?:sigma\s*=\s*)?(\d{0,18}\.?\d{0,18}(?:(?<=\d)e-?\d)?)\s*\)", name):
         if not (sigma := float(f"0{found[1]}")):
             raise ConvError("a Gaussian's sigma must be above 0")
         size = 2 * int(4 * sigma + 0.5) + 1  # as in scipy.ndimage.gaussian_filter

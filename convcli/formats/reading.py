@@ -31,6 +31,8 @@ _UNSUPPORTED = {
     rb"\x80[\x02-\x05]": ("a pickle, and loading one could run code", "Save the array with numpy.save."),
     rb"....ftyp(hei|hev|mif1)": ("a HEIC picture, which is not supported", "Export it as JPEG, PNG or AVIF."),
     rb"MATLAB \d": ("a binary MATLAB file, which is not supported", "Save the matrix with writematrix."),
+    rb"%%MatrixMarket": ("a MatrixMarket file, which is not supported", "Save the dense matrix as CSV or .npy."),
+    rb"(?i)\s*<(!doctype|html|\?xml|svg)": ("a web page or XML, not a picture or a matrix", "Did a download fail?"),
     rb"\x89HDF": ("an HDF5 file, which is not supported", "Save the weights as .npy, .npz or .safetensors."),
 }
 
@@ -59,6 +61,10 @@ def locate(argument: str, folder: Path = Path()) -> tuple[Path | None, str | Non
         if os.path.exists(path) and (end == len(argument) or os.path.isfile(path)):
             return path, argument[end + 1 :] or None
     return None, None
+
+
+def picture_format(head: bytes) -> str | None:
+    return next((name for name, signature in _PICTURES.items() if re.match(signature, head, re.DOTALL)), None)
 
 
 def looks_typed(argument: str) -> bool:
@@ -119,11 +125,10 @@ def _read_file(file: BinaryIO, path: Path | None, member: str | None, dump_type:
 
 
 def _read_picture_or_text(file: BinaryIO, head: bytes, suffix: str) -> Tensor:
-    for name, signature in _PICTURES.items():
-        if re.match(signature, head, re.DOTALL):
-            from convcli.formats.pictures.reading import read_picture
+    if name := picture_format(head):
+        from convcli.formats.pictures.reading import read_picture
 
-            return read_picture(file, name)
+        return read_picture(file, name)
     for signature, (what, remedy) in _UNSUPPORTED.items():
         if re.match(signature, head, re.DOTALL):
             raise ConvError(f"this is {what}", remedy)

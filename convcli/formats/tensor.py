@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.engine.arrays import Array
+from convcli.engine.arrays import Array, extent, type_extent
 from convcli.layers import frames
 
 
@@ -36,9 +36,18 @@ class Tensor:
     def magnitude(self) -> int:
         return frames.magnitude(self.array)
 
-    @property
+    @cached_property
     def opaque(self) -> float:
         """The alpha value that means opaque, or 0 if there is no alpha."""
         if not (self.picture and self.picture.alpha):
             return 0
-        return 1.0 if self.array.dtype.kind == "f" else np.iinfo(self.array.dtype).max
+        dtype = self.array.dtype
+        top = np.inf if dtype.kind == "f" else type_extent(dtype).high
+        if top < 2**16 and dtype.kind == "u":
+            return top
+        # Floats and wide integers have no agreed scale, and often carry the levels of the picture that they came from.
+        highest = extent(self.array[..., -1]).high
+        scales = (1, 255, 65535) if dtype.kind == "f" else (255, 65535)
+        return min(
+            top, next((scale for scale in scales if highest <= 1.5 * scale), highest if dtype.kind == "f" else top)
+        )

@@ -65,7 +65,7 @@ class Destination(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "standard output" if self.path is None else str(self.path)
+        return f"standard output, as {self.format}" if self.path is None else str(self.path)
 
     def require_room(self, shape: Shape, dtype: np.dtype) -> None:
         if self.format in TEXT_FORMATS:

@@ -63,7 +63,7 @@ class PoolStep(Step):
         return pooling.PoolJob(self.source(x), self.layer.average, self.padding_counts, bool(self.input.opaque))
 
     def path(self, x: Readable, region: Tile) -> Path:
-        return pooling.Pool(self.job(x))
+        return pooling.Pool(self.job(x), region)
 
     def _backward(self, x: Readable, dout: Readable, allocate: Allocate) -> Gradients:
         dtype = np.promote_types(precision(self.input.dtype), self.types.work if self.layer.average else np.float32)

@@ -140,6 +140,12 @@ def test_a_batch_goes_on_past_a_bad_file_and_reports_in_order(cli):
     assert np.asarray(Image.open("out/deep/8.png")).max() == 8
 
 
+def test_a_picture_under_any_name_stays_a_picture(cli):
+    Image.new("L", (4, 4)).save("download", "JPEG")
+    assert "2 of 2 files written" in cli.ok("pool download '1,2;3,4' -o out/")
+    assert names("out") == ["download.jpg", "matrix.npy"]
+
+
 def test_two_inputs_with_one_output_name_are_refused_first(cli):
     for name in ("a.png", "b.png", "b.jpg"):
         Image.new("L", (4, 4)).save(name)

@@ -61,6 +61,26 @@ def test_tiff_samples(cli, random, dtype, byteorder, planar, compression):
     assert_array_equal(cli.array("show x.tif"), x, strict=True)
 
 
+def test_tiff_depths_and_alpha_scales(cli):
+    tifffile.imwrite("twelve.tif", np.array([[0, 1365, 4095]], "u2"), bitspersample=12)
+    assert cli.array("show twelve.tif").tolist() == [[0, 21845, 65535]]
+    palette = Image.new("PA", (1, 1), (0, 77))
+    palette.putpalette([10, 20, 30])
+    palette.save("palette.tif")
+    assert cli.array("show palette.tif").tolist() == [[[10, 20, 30, 77]]]
+    for dtype, alpha in (("f4", 0.2), ("f4", 51), ("i4", 51), ("i4", 13107)):
+        tifffile.imwrite("x.tif", np.array([[[5, 6, 7, alpha]]], dtype), photometric="rgb", extrasamples=["unassalpha"])
+        cli.ok("show x.tif -o y.png")
+        assert Image.open("y.png").getpixel((0, 0))[3] == 51
+
+
+def test_an_imagej_stack_on_one_page(cli):
+    tifffile.imwrite(path := Path("x.tif"), np.ones((6, 20, 30), "u2"), imagej=True, truncate=True)
+    assert cli.array("show x.tif").shape == (6, 20, 30, 1)
+    path.write_bytes(path.read_bytes()[:5000])
+    cli.error("show x.tif")
+
+
 def test_tiff_colour_models(cli):
     tifffile.imwrite("white.tif", np.array([[0, 1000]], "u2"), photometric="miniswhite")
     tifffile.imwrite(

@@ -28,6 +28,12 @@ SPELLINGS = {
     "pandas-named.csv": ",a,b,c\nx,-1,0.5,2\ny,3,-0.25,1\n",
     "pandas-no-index.csv": "0,1,2\n-1.0,0.5,2.0\n3.0,-0.25,1.0\n",
     "pandas-printed.txt": "   0     1  2\n0 -1  0.50  2\n1  3 -0.25  1\n",
+    "pandas-filtered.txt": "    a     b  c\nid\n10 -1  0.50  2\n30  3 -0.25  1\n\n[2 rows x 3 columns]",
+    "pandas-labelled.txt": "   0     1  2\nx -1  0.50  2\ny  3 -0.25  1\n",
+    "pandas-twice.csv": ",Unnamed: 0,a,b,c\n0,0,-1,0.5,2\n1,1,3,-0.25,1\n",
+    "r.txt": '"V1" "V2" "V3"\n"1" -1 0.5 2\n"2" 3 -0.25 1\n',
+    "fortran.txt": "-1.0D+00 5.0D-01 2\n3 -0.25 1",
+    "flat.c": "float k[2][3] = {-1, 0.5, 2, 3, -0.25, 1};",
     "savetxt.txt": "# made by savetxt, 1 of 2\n-1.0e+00 5.0e-01 2.0e+00\n3.0e+00 -2.5e-01 1.0e+00 # last\n",
     "markdown.md": "| a | b | c |\n|---|---|---|\n| -1 | ½ | 2 |\n| 3 | −¼ | 1 |\n",
     "web.txt": "\u20131,\u00a01\u20442,\u00a02\n3, \u22121 / 4, 1\u200b",
@@ -72,6 +78,9 @@ def test_encodings(encoding):
         ("a,b\n0,5\n1,6", [[0, 5], [1, 6]]),
         ("1.234,5;2\n1.000;0,5", [[1234.5, 2], [1000, 0.5]]),
         ('"1,234.5",2\n"1,000",0.5', [[1234.5, 2], [1000, 0.5]]),
+        ("My data\n0 1 2\n1 2 3", [[0, 1, 2], [1, 2, 3]]),
+        ("Table 1\n1 2\n3 4", [[1, 2], [3, 4]]),
+        ("0,05\n1\n-0,5", [[0.05], [1], [-0.5]]),
         ("weight\n1\n2", [[1], [2]]),
         (",0\n0,7\n1,8", [[7], [8]]),
         ("9007199254740993,1", [[9007199254740993, 1]]),
@@ -110,6 +119,10 @@ def test_lookalikes(content, expected):
         ("0,1\n0.5,0.25", "pandas"),
         ("0,1,2\n-1.0,0.5,2\n3.0,-0.25,1\n", "pandas"),
         ("a,b,c\n1,2,\n3,4,", "line 2, value 3: the cell is empty"),
+        ("name,2020,2021\nx,1,2\ny,3,4", "line 1"),
+        ("1+2j,3+4j\n1,2", "line 1"),
+        ('1\n""\n3', "line 2, value 1: the cell is empty"),
+        ('{"kernel": [[1]], "divisor": 9}', "divisor"),
         ("1_000,2", "not a number"),
         ("1/0", "not a number"),
         ("1e999", "too large"),
@@ -122,6 +135,17 @@ def test_lookalikes(content, expected):
 def test_what_is_not_supported_names_the_line_and_the_cause(content, words):
     with pytest.raises(ConvError, match=words):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("title", "separator", "point"), [("", ",", "."), ("Weights\n\n", ";", ","), ("", " ", "."), (",a,b,c\n", ",", ".")]
+)
+def test_a_large_table_is_read_like_a_small_one(title, separator, point, random):
+    array = random.integers(-9999, 9999, (20000, 4)) / 8
+    content = title + "\n".join(separator.join(map(str, row)) for row in array.tolist()).replace(".", point)
+    assert_array_equal(text.table.parse_in_bulk(content, ".csv"), array[:, title.startswith(",") :])
+    with pytest.raises(ConvError, match=f"line {20001 + title.count(chr(10))}, value"):
+        read(content + "\n" + separator.join("12x3"))
 
 
 def test_typed_commas_are_never_decimal():

@@ -78,6 +78,8 @@ class Job(ABC):
                 workers.run(work, self._attempt, self._deliver)
         finally:
             self._bar.clear()
+        if self._named and self.options.output is not None and not (self.options.quiet or self.options.json):
+            print(f"\n{self._reported} of {len(inputs)} files written")
         return self._status
 
     def _attempt(self, item: tuple[str, Destination | None], scratch: Scratch) -> Report | ConvError:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from convcli.cli.options.files import OutputOptions
@@ -23,6 +24,8 @@ def destinations(
     """If `format_is_shared`, `--format` is there for `--dump`, and a file's own ending goes first."""
     if options.output is None:
         return [None] * len(inputs)
+    if not options.output:
+        raise ConvError("-o is empty", "Give a file, a folder/ or - for standard output.")
     if (folder := output_folder(options)) is not None:
         return [Destination.of(folder / _name_for(argument, options.format), None) for argument in inputs]
     if len(inputs) > 1:
@@ -68,4 +71,9 @@ def _name_for(argument: str, wanted: str | None) -> str:
     if wanted:
         known_format(wanted)
         return f"{stem}.{wanted.removeprefix('.')}"
-    return stem + (path.suffix if format_of(path.suffix) in (*PICTURE_FORMATS, "csv", "json") else ".npy")
+    if format_of(path.suffix) in (*PICTURE_FORMATS, "csv", "json"):
+        return stem + path.suffix
+    with suppress(OSError), open(path if path.is_file() else os.devnull, "rb") as file:
+        if picture := reading.picture_format(file.read(512)):  # under an ending that we do not write
+            return f"{stem}.{'tif' if picture == 'pnm' else picture}"
+    return f"{stem}.npy"

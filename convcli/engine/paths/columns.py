@@ -10,7 +10,7 @@ import numpy as np
 
 from convcli.engine.arrays import Array, Scratch, lines_for, lines_of, strided
 from convcli.engine.job import ConvJob
-from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, Tile, Tiling, block, tile_bytes
+from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, SHORTEST_LINE, Tile, Tiling, block, tile_bytes
 
 _LINE = 4096
 
@@ -32,7 +32,7 @@ class Columns:
         self.most = block((images, channels, rows, wide), cells, self.order, least)
         line_bytes = prod(self.most[:2]) * (wide + across.span) * self.dtype.itemsize
         self.worker_bytes = line_bytes * (self.most[2] * (across.kernel + down.stride + 1) + down.span)
-        self.pays = wide * lanes >= 96 and 2 * wide > across.span and self.worker_bytes <= MOST_WORKER_BYTES
+        self.pays = wide * lanes >= SHORTEST_LINE and 2 * wide > across.span and self.worker_bytes <= MOST_WORKER_BYTES
 
     def tiles(self, region: Tile) -> Tiling:
         return Tiling(region, self.most)

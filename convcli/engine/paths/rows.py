@@ -10,7 +10,7 @@ import numpy as np
 
 from convcli.engine.arrays import Array, Scratch, copy_into, lines_for, strided
 from convcli.engine.job import ConvJob
-from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, PLANAR, Tile, Tiling, block, tile_bytes
+from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, PLANAR, SHORTEST_LINE, Tile, Tiling, block, tile_bytes
 
 _SIDE_BY_SIDE = (1, 2, 0, 3)  # A row of every image makes one line, which is how narrow images get long lines.
 _WIDE_ENOUGH = 256
@@ -26,20 +26,18 @@ class Rows:
         self.read_order = job.line_order(self.kernels)
         is_narrow = self.read_order == PLANAR and columns < _WIDE_ENOUGH and images > 1
         self.order = _SIDE_BY_SIDE if is_narrow else self.read_order
-        longest = max(_WIDE_ENOUGH, _WINDOW_BYTES // (job.source.plan.taps * self.dtype.itemsize))
-        lanes = channels if self.order == INTERLEAVED else min(images, longest // columns) if is_narrow else 1
-        wide = min(columns, max(1, longest // lanes))
         cell_bytes = (across.kernel + across.stride) * down.stride * self.dtype.itemsize
         cells = tile_bytes(prod(region.shape) * cell_bytes) // cell_bytes
+        longest = max(_WIDE_ENOUGH, _WINDOW_BYTES // (job.source.plan.taps * self.dtype.itemsize))
+        longest = max(longest, cells // (images * channels * (rows + down.kernel)))  # A long signal has few rows.
+        lanes = channels if self.order == INTERLEAVED else min(images, longest // columns) if is_narrow else 1
+        wide = min(columns, max(1, longest // lanes))
         planes = channels if self.order == INTERLEAVED else job.least_tile[1]
         least = (lanes if is_narrow else 1, planes, 2 * down.kernel, wide)
-        self.most = block((least[0] if is_narrow else images, channels, rows, wide), cells, self.order, least)
-        self.worker_bytes = prod(self.most) // self.most[2] * (self.most[2] + down.kernel) * cell_bytes
-        self.worker_bytes += (
-            prod(self.most[:2]) * (self.most[2] * down.stride + down.kernel) * across.kernel * self.dtype.itemsize
-        )
-        # Shorter lines make BLAS calls too short to pay.
-        self.pays = wide * lanes >= 96 and self.worker_bytes <= MOST_WORKER_BYTES
+        self.most = block((lanes if is_narrow else images, channels, rows, wide), cells, self.order, least)
+        input_rows = prod(self.most[:2]) * (self.most[2] + down.kernel)
+        self.worker_bytes = input_rows * (wide + 1) * cell_bytes
+        self.pays = wide * lanes >= SHORTEST_LINE and self.worker_bytes <= MOST_WORKER_BYTES
 
     def tiles(self, region: Tile) -> Tiling:
         return Tiling(region, self.most)

@@ -46,6 +46,8 @@ def _read_with_pillow(data: bytes, name: str) -> Frames:
     from PIL import Image
 
     Image.MAX_IMAGE_PIXELS = None  # Our own limit is checked below.
+    if name == "gif" and b"\0;" not in data[-1024:]:
+        raise EOFError("it has no end mark")  # Pillow would take the frames that are there for all of them.
     plugin = import_module(f"PIL.{_PLUGINS[name]}ImagePlugin")
     image = getattr(plugin, f"{_PLUGINS[name]}ImageFile")(io.BytesIO(data))
     count = getattr(image, "n_frames", 1)  # A phone's multi-picture JPEG opens as its one photo.

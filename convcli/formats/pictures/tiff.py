@@ -28,6 +28,8 @@ def read_tiff(file: BinaryIO) -> Frames:
         height, width = first.imagelength, first.imagewidth
         require_room(sum(block.size for block in blocks) // first.size, height, width, first.nbytes // (height * width))
         parts = [_colours(_samples(block), block.keyframe) for block in blocks]
+        if sum(map(len, parts)) * first.samplesperpixel < (tiff.imagej_metadata or {}).get("images", 1):
+            raise EOFError("pages are missing")
         alpha = tuple(first.extrasamples[-1:]) in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
         profile = None if first.photometric == PHOTOMETRIC.SEPARATED else first.iccprofile
         picture = Picture(alpha, profile, _dpi(tiff, first))
@@ -69,15 +71,11 @@ def _samples(block: Any) -> Array:
 def _colours(pixels: Array, page: Any) -> Array:
     """Samples as grey or RGB levels, where 0 is black."""
     if page.photometric == PHOTOMETRIC.PALETTE:
-        palette = page.colormap.T
-        wide = palette.max() > 255 and ((palette % 257).any() and (palette % 256).any())
-        return (palette if wide else (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8))[
-            pixels[..., 0].astype(int)
-        ]
-    if isinstance(page.bitspersample, int) and page.bitspersample < 8:
+        return _from_palette(pixels, page)
+    if isinstance(page.bitspersample, int) and page.bitspersample < 16 and pixels.dtype.kind in "ub":
         pixels = full_scale(pixels, 2**page.bitspersample - 1)
     if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
-        pixels[..., 0] = 2 ** max(8, page.bitspersample) - 1 - pixels[..., 0]
+        pixels[..., 0] = ~pixels[..., 0]
     elif page.photometric == PHOTOMETRIC.SEPARATED and pixels.shape[3] >= 4 and pixels.dtype.kind == "u":
         pixels = np.concatenate([_from_cmyk(pixels[..., :4], page.iccprofile), pixels[..., 4:]], axis=3)
     elif page.photometric > PHOTOMETRIC.RGB and not (
@@ -87,6 +85,14 @@ def _colours(pixels: Array, page: Any) -> Array:
     if tuple(page.extrasamples[-1:]) == (EXTRASAMPLE.ASSOCALPHA,):
         _divide_by_alpha(pixels)
     return pixels
+
+
+def _from_palette(pixels: Array, page: Any) -> Array:
+    palette = page.colormap.T  # It has 16 bits, but most often holds 8-bit colours.
+    if palette.max() < 256 or not (palette % 257).any() or not (palette % 256).any():
+        palette = (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
+    alpha = np.rint(pixels[..., 1:] * (np.iinfo(palette.dtype).max / (2**page.bitspersample - 1)))
+    return np.concatenate([palette[pixels[..., 0].astype(np.uint16)], alpha.astype(palette.dtype)], axis=3)
 
 
 def _from_cmyk(inks: Array, profile: bytes | None) -> Array:

@@ -21,10 +21,12 @@ _PLAIN = str.maketrans(
         **dict(zip("，、；［］（）．＋⁄“”", ',,;[]().+/""', strict=True)),
     }
 )
-# A spreadsheet's #N/A or #DIV/0! is a cell, not a comment.
-_COMMENT = re.compile(
-    r"/\*[^*]*\*+(?:[^/*][^*]*\*+)*/|(?:^|(?<=\s))(?:#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|//|%|```).*", re.M
+_REMARKS = (
+    r"(?m)/\*(?s:.*?)(?:\*/|\Z)"
+    r"|(?<!\S)(?:#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|//|%|```).*"  # A spreadsheet's #N/A or #DIV/0! is a cell.
+    r"|^\[\d+ rows x \d+ columns\]$"
 )
+_BULK_FROM_CHARACTERS = 2**20
 _MAGICK = re.compile(r"^[ \t]*(\d{1,9})(?:x(\d{1,9}))?([-+@<>][-+@<>\d]*)?[ \t]*:(?=\s*(?:[-+.\d]|nan)[^:]*\Z)", re.M)
 
 
@@ -57,14 +59,16 @@ def parse(original: str, typed: bool = False, suffix: str = "") -> Tensor:
     text = re.sub(r"\r\r?\n?", "\n", original if original.isascii() else original.translate(_PLAIN))
     if re.match(r'\s*\{\s*"', text):
         text = _from_json_object(text)
-    if re.search(r"[#%`]|/[/*]", text):
-        text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
+    if any(sign in text for sign in ("#", "%", "`", "//", "/*", " rows x ")):
+        text = re.sub(_REMARKS, lambda remark: "\n" * remark[0].count("\n"), text)
     if header := _MAGICK.search(text[:4096]):
         return Tensor(_magick(text, header), "text")
     if brackets.is_bracketed(text):
         array = brackets.parse(text)
+    elif len(text) > _BULK_FROM_CHARACTERS and not typed and (bulk := table.parse_in_bulk(text, suffix)) is not None:
+        array = bulk
     else:
-        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if re.search(r'[^\s,;|"]', line)]
+        lines = table.lines_of(text)
         if not typed and (vips := _vips(lines, suffix)):
             return vips
         array = table.parse(lines, typed, suffix)
@@ -73,7 +77,10 @@ def parse(original: str, typed: bool = False, suffix: str = "") -> Tensor:
 
 def _from_json_object(text: str) -> str:
     try:
-        lists = {key: value for key, value in json.loads(text).items() if isinstance(value, list)}
+        entries = json.loads(text)
+        if ignored := {"divisor", "scale", "factor", "offset", "bias"}.intersection(entries):
+            raise ConvError(f"this JSON object's '{ignored.pop()}' would be ignored", "Work it into the numbers.")
+        lists = {key: value for key, value in entries.items() if isinstance(value, list)}
         if "output" not in lists and len(lists) != 1:
             raise ConvError(f"this JSON object holds {len(lists)} lists", 'Keep one, or name the matrix "output".')
         return json.dumps(lists.get("output", next(iter(lists.values()))))

@@ -1,5 +1,6 @@
 """Matrices in brackets, as JSON, NumPy, PyTorch, MATLAB and C write them."""
 
+import math
 import re
 from typing import Any
 
@@ -46,6 +47,8 @@ def parse(text: str) -> Array:
     rows: list[Row] = []
     shape = _shape(items[0] if len(items) == 1 else items, rows)
     array = matrix(rows).reshape(*shape, -1)
+    if array.ndim == 1 and math.prod(declared := list(map(int, re.findall(r"\[(\d+)\]", start[0])))) == array.size:
+        array = array.reshape(declared or 1)  # C's k[3][3] = {...}
     limits.enforce(array.ndim, limits.TEXT_NESTING, "levels of brackets")
     if start["factor"]:
         array = array * _factor(start["factor"])

@@ -19,6 +19,7 @@ class Row(NamedTuple):
     cells: list[str]
     part: int = 0
     """Which of its line's rows this is, where a line has several."""
+    text: str = ""
 
     @property
     def place(self) -> str:
@@ -52,7 +53,7 @@ def number(cell: str) -> int | float | None:
         if fraction := re.fullmatch(r"([-+]?)([¼-¾⅐-⅞])", word):
             return unicodedata.numeric(fraction[2]) * (-1 if fraction[1] == "-" else 1)
         above, slash, below = word.partition("/")
-        return float(above) / float(below) if slash else float(re.sub(r"(?<=[\d.])f$", "", word))
+        return float(above) / float(below) if slash else float(re.sub(r"(?<=[\d.])f$", "", word).replace("d", "e"))
     return None
 
 
@@ -65,7 +66,7 @@ def is_label(cell: str) -> bool:
 
 def matrix(rows: list[Row]) -> Array:
     """int64 if every value is whole, and else float64."""
-    if not rows:
+    if not any(row.cells for row in rows):
         raise ConvError("there are no numbers in it", "Write a matrix like '1,2;3,4'.")
     width = len(rows[0].cells)
     for row in rows:
