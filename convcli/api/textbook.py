@@ -25,6 +25,10 @@ class _Layer:
         """The input of the last forward pass: that very array, which `backward` reads again."""
         return self._call.x if self._call else None
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled or copied layer keeps its weights, but not its last input."""
+        return vars(self) | {"_call": None}
+
     def _forward(self, call: Call) -> Array:
         out = call.forward()
         self._call = call

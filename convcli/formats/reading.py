@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +17,7 @@ from convcli.formats import arrays
 from convcli.formats.tensor import Tensor
 from convcli.layers.frames import real_array
 
+_HEAD_BYTES = 512
 _PICTURES = {
     "png": rb"\x89PNG",
     "jpg": rb"\xff\xd8\xff",
@@ -63,7 +64,16 @@ def locate(argument: str, folder: Path = Path()) -> tuple[Path | None, str | Non
     return None, None
 
 
-def picture_format(head: bytes) -> str | None:
+def picture_format_at(path: str | Path) -> str | None:
+    """Only a regular file is looked into: a pipe can be read just once."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return _picture_format(file.read(_HEAD_BYTES))
+    return None
+
+
+def _picture_format(head: bytes) -> str | None:
     return next((name for name, signature in _PICTURES.items() if re.match(signature, head, re.DOTALL)), None)
 
 
@@ -103,7 +113,7 @@ def _opened(path: Path | None) -> Iterator[BinaryIO]:
 
 def _read_file(file: BinaryIO, path: Path | None, member: str | None, dump_type: np.dtype | None) -> Tensor:
     suffix = path.suffix.lower() if path else ""
-    head = file.read(512)
+    head = file.read(_HEAD_BYTES)
     file.seek(0)
     if not head:
         raise ConvError("there is nothing in it")
@@ -125,7 +135,7 @@ def _read_file(file: BinaryIO, path: Path | None, member: str | None, dump_type:
 
 
 def _read_picture_or_text(file: BinaryIO, head: bytes, suffix: str) -> Tensor:
-    if name := picture_format(head):
+    if name := _picture_format(head):
         from convcli.formats.pictures.reading import read_picture
 
         return read_picture(file, name)

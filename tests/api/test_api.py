@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import subprocess
 import sys
 import threading
@@ -37,6 +38,11 @@ def test_weights_updated_in_place_are_seen():
     w -= 0.5
     b += 1
     assert (out := layer.forward(X.astype(np.float32))).dtype == np.float64 and (out == 7).all()
+
+
+def test_a_trained_layer_can_be_pickled():
+    layer = forwarded(Convolution(np.ones((1, 3, 4, 4)), np.ones(1)))
+    assert pickle.loads(pickle.dumps(layer)).forward(X).ravel().tolist() == [49, 49]
 
 
 def test_col2im_adds_up_the_overlaps():

@@ -146,6 +146,13 @@ def test_a_picture_under_any_name_stays_a_picture(cli):
     assert names("out") == ["download.jpg", "matrix.npy"]
 
 
+def test_a_large_picture_is_read_early_with_the_same_result_or_error(cli, random):
+    Image.fromarray(pixels := random.integers(0, 256, (500, 500, 3), np.uint8)).save(path := Path("x.png"))
+    assert cli.process("conv x.png --kernel 2 -o y.npy").returncode == 0 and (np.load("y.npy") == 2.0 * pixels).all()
+    path.write_bytes(path.read_bytes()[:400_000])
+    assert "cut short" in cli.error("conv x.png --kernel 2")
+
+
 def test_two_inputs_with_one_output_name_are_refused_first(cli):
     for name in ("a.png", "b.png", "b.jpg"):
         Image.new("L", (4, 4)).save(name)

@@ -216,6 +216,12 @@ def test_any_text_gives_a_matrix_or_our_error(content, typed, suffix):
         assert array.size and 2 <= array.ndim <= 4 and array.dtype in (np.int64, np.float64)
 
 
+def test_text_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(text.limits, "TEXT_BYTES", 2**20)
+    with pytest.raises(ConvError, match="at most 1.0 MB"):
+        read("1,2\n" * 2**19)
+
+
 def test_a_vips_offset_is_the_bias(cli):
     Path("k.mat").write_text("2 1 2 128\n-2 2\n")
     assert cli.array("conv 10,30 --kernel k.mat").tolist() == [[148]]

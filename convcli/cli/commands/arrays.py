@@ -22,8 +22,11 @@ def im2col(source: Input, size: Size, window: WindowOptions, reading: InputOptio
     convcli im2col x.npy --layout nchw --size 3 --pad 1 -o col.npy
     """
     from convcli.cli.jobs.arrays import Im2colJob
+    from convcli.cli.jobs.inputs import InputFiles
 
-    return Im2colJob(notation.pair(size, "--size"), window.window(), reading, writing).run([source])
+    return Im2colJob(notation.pair(size, "--size"), window.window(), reading, writing).run(
+        InputFiles([source], writing.threads)
+    )
 
 
 def col2im(
@@ -43,9 +46,12 @@ def col2im(
     convcli col2im col.npy --shape 1,3,8,8 --size 3 --pad 1 -o x.npy
     """
     from convcli.cli.jobs.arrays import Col2imJob
+    from convcli.cli.jobs.inputs import InputFiles
 
     sizes = notation.whole_numbers(shape, "--shape", [2, 3, 4], 1, "3,3 or 1,1,3,3")
-    return Col2imJob(sizes, notation.pair(size, "--size"), window.window(), InputOptions(layout), writing).run([col])
+    return Col2imJob(sizes, notation.pair(size, "--size"), window.window(), InputOptions(layout), writing).run(
+        InputFiles([col], writing.threads)
+    )
 
 
 def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
@@ -56,8 +62,9 @@ def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
     convcli show image.png --layout nchw --scale 1/255 -o x.npy
     """
     from convcli.cli.jobs.arrays import ShowJob
+    from convcli.cli.jobs.inputs import InputFiles
 
-    return ShowJob(reading, writing).run(inputs)
+    return ShowJob(reading, writing).run(InputFiles(inputs, writing.threads))
 
 
 def kernels(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from convcli.cli.groups import option
 from convcli.cli.options.files import InputOptions, Inputs, InspectOptions, OutputOptions
-from convcli.cli.options.layers import ConvOptions, PoolOptions
+from convcli.cli.options.layers import ConvOptions, LayerOptions, PoolOptions
 from convcli.cli.options.window import LayerFile, Layers
 
 Amendments = Annotated[
@@ -24,10 +24,7 @@ def conv(
     convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1
     convcli conv x.npy --kernel w.npy --check theirs.npy
     """
-    from convcli.cli.building import Described
-    from convcli.cli.jobs.layers import LayerJob
-
-    return LayerJob([Described(layer)], reading, writing, inspect).run(inputs)
+    return _one_layer(inputs, layer, reading, writing, inspect)
 
 
 def pool(
@@ -40,10 +37,7 @@ def pool(
     convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
     convcli pool photo.jpg --mode avg --size 4 -o small.jpg
     """
-    from convcli.cli.building import Described
-    from convcli.cli.jobs.layers import LayerJob
-
-    return LayerJob([Described(layer)], reading, writing, inspect).run(inputs)
+    return _one_layer(inputs, layer, reading, writing, inspect)
 
 
 def run(
@@ -63,7 +57,21 @@ def run(
     convcli run x.npy --layer-file net.txt --dout ones --grads g.npz
     """
     from convcli.cli.building import describe_chain
+    from convcli.cli.jobs.inputs import InputFiles
     from convcli.cli.jobs.layers import LayerJob
 
+    files = InputFiles(inputs, writing.threads)
     described = describe_chain(layer_file, layer or [], amend or [])
-    return LayerJob(described, reading, writing, inspect, numbered=True, layer_file=layer_file).run(inputs)
+    return LayerJob(described, reading, writing, inspect, numbered=True, layer_file=layer_file).run(files)
+
+
+def _one_layer(
+    inputs: list[str], layer: LayerOptions, reading: InputOptions, writing: OutputOptions, inspect: InspectOptions
+) -> int:
+    from convcli.cli.jobs.inputs import InputFiles
+
+    files = InputFiles(inputs, writing.threads)  # before the other imports, which then overlap with decoding
+    from convcli.cli.building import Described
+    from convcli.cli.jobs.layers import LayerJob
+
+    return LayerJob([Described(layer)], reading, writing, inspect).run(files)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from convcli.analysis.problem import Problem
 from convcli.cli.building import Builder
 from convcli.cli.jobs import targets
+from convcli.cli.jobs.inputs import InputFiles
 from convcli.cli.options.files import InputOptions, OutputOptions
 from convcli.cli.status import Status
 from convcli.display.document import Section
@@ -61,10 +62,11 @@ class Job(ABC):
     def other_inputs(self) -> list[Path]:
         return self.builder.files
 
-    def run(self, inputs: Sequence[str]) -> int:
+    def run(self, files: InputFiles) -> int:
+        self._files, inputs = files, files.arguments
         work = list(zip(inputs, self.plan(inputs), strict=True))
-        files = [path for argument in inputs if (path := reading.locate(argument)[0])]
-        self.guard = targets.Guard([*files, *self.other_inputs()], self.options.force)
+        paths = [path for argument in inputs if (path := reading.locate(argument)[0])]
+        self.guard = targets.Guard([*paths, *self.other_inputs()], self.options.force)
         for argument, destination in work:
             self.guard.claim(destination.path if destination else None, argument)
         self._stream = sys.stderr if any(each and each.is_standard_output for _, each in work) else sys.stdout
@@ -85,7 +87,7 @@ class Job(ABC):
     def _attempt(self, item: tuple[str, Destination | None], scratch: Scratch) -> Report | ConvError:
         name, destination = item
         try:
-            tensor = reading.read(name)
+            tensor = self._files.read(name)
             with about(name * self._named):
                 report = self.process(name.strip(), tensor, destination)
             written = {"output_file": destination.name} if destination else {}

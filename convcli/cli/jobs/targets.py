@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from convcli.cli.options.files import OutputOptions
@@ -73,7 +72,5 @@ def _name_for(argument: str, wanted: str | None) -> str:
         return f"{stem}.{wanted.removeprefix('.')}"
     if format_of(path.suffix) in (*PICTURE_FORMATS, "csv", "json"):
         return stem + path.suffix
-    with suppress(OSError), open(path if path.is_file() else os.devnull, "rb") as file:
-        if picture := reading.picture_format(file.read(512)):  # under an ending that we do not write
-            return f"{stem}.{'tif' if picture == 'pnm' else picture}"
-    return f"{stem}.npy"
+    picture = reading.picture_format_at(path)  # under an ending that we do not write
+    return f"{stem}.{'tif' if picture == 'pnm' else picture or 'npy'}"

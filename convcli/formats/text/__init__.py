@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 from math import prod
 from typing import BinaryIO
 
@@ -32,7 +33,7 @@ _MAGICK = re.compile(r"^[ \t]*(\d{1,9})(?:x(\d{1,9}))?([-+@<>][-+@<>\d]*)?[ \t]*
 
 def decode(file: BinaryIO) -> str:
     """UTF-8, -16 or -32. Other encodings differ only outside ASCII, where there are no numbers."""
-    data = file.read(limits.TEXT_BYTES + 1)
+    data = b"".join(islice(iter(lambda: file.read(2**20), b""), limits.TEXT_BYTES // 2**20 + 1))
     if len(data) > limits.TEXT_BYTES:
         raise ConvError(f"a text file may hold at most {limits.in_bytes(limits.TEXT_BYTES)}", "Save it as .npy.")
     return data.decode(json.detect_encoding(data), errors="replace")
