@@ -150,12 +150,12 @@ def encoded(array):
     st.sampled_from(png._FILTERS),
     st.booleans(),
 )
-def test_libpng_reads_every_recipe(random, size, channels, dtype, kind, runs_only):
+def test_libpng_reads_every_recipe(random, size, channels, dtype, kind, repeats):
     array = random.choice(random.integers(0, 65536, 5).astype(dtype), (*size, channels))
     assert_array_equal(np.atleast_3d(imagecodecs.png_decode(encoded(array))), array)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(png, "_STRIP_BYTES", 300)
-        patch.setattr(png, "_choose_recipe", lambda frame: png._Recipe(kind, runs_only))
+        patch.setattr(png, "_choose_recipe", lambda frame: png._Recipe(kind, repeats))
         assert_array_equal(np.atleast_3d(imagecodecs.png_decode(encoded(array))), array)
 
 

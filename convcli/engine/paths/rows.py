@@ -14,7 +14,7 @@ from convcli.engine.tiles import INTERLEAVED, MOST_WORKER_BYTES, PLANAR, SHORTES
 
 _SIDE_BY_SIDE = (1, 2, 0, 3)  # A row of every image makes one line, which is how narrow images get long lines.
 _WIDE_ENOUGH = 256
-_WINDOW_BYTES = 2**17  # The lines of one output row should stay in the nearer caches.
+_WINDOW_BYTES = 2**20  # The lines of one output row should stay in the cache.
 
 
 class Rows:

@@ -5,7 +5,7 @@ side by side; a flushed deflate stream may simply be followed by the next.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -23,8 +23,8 @@ _FILTERS = _NONE, _SUB, _UP, _PAETH = 0, 1, 2, 4
 
 class _Recipe(NamedTuple):
     filter: int
-    runs_only: bool
-    """Look for runs but not for repeats: several times faster, and as good on photos."""
+    repeats: bool
+    """Look for repeats, not just for runs: several times slower, and no better on photos."""
 
 
 def write_png(file: BinaryIO, pixels: Array, picture: Picture) -> None:
@@ -63,7 +63,7 @@ def _write_frame(file: BinaryIO, frame: Array, sequence: Iterator[int] | None) -
     high = max(1, _STRIP_BYTES // frame[0].nbytes)
 
     def work(top: int, scratch: Scratch) -> tuple[Array, bytes]:
-        lines, packed = _pack(frame, top, high, recipe)
+        lines, packed = _pack(frame, top, high, recipe, scratch)
         return lines, packed if top else b"\x78\x01" + packed
 
     def collect(strip: tuple[Array, bytes]) -> None:
@@ -80,50 +80,73 @@ def _write_frame(file: BinaryIO, frame: Array, sequence: Iterator[int] | None) -
 
 def _choose_recipe(frame: Array) -> _Recipe:
     """Try recipes on a few rows. Drawings and screenshots repeat themselves, and photos do not."""
+    scratch = Scratch()
 
-    def size(recipe: _Recipe, bands: int, rows: int) -> int:
-        tops = {len(frame) * (2 * band + 1) // (2 * bands) for band in range(bands)}
-        return sum(len(_pack(frame, top, rows, recipe)[1]) for top in tops)
+    def size(recipe: _Recipe, tops: Sequence[int], rows: int) -> int:
+        return sum(len(_pack(frame, top, rows, recipe, scratch)[1]) for top in tops)
 
-    row_bytes, bands = frame[0].nbytes, min(8, 3 + len(frame) // 500)
-    rows = 1 + 4096 // row_bytes
-    quick = {_Recipe(kind, True): size(_Recipe(kind, True), bands, rows) for kind in _FILTERS}
-    best = min(quick, key=quick.__getitem__)
-    if bands * rows * row_bytes / 12 < quick[best] <= 1.08 * size(best._replace(runs_only=False), bands, rows):
-        return best
+    row_bytes, bands = frame[0].nbytes, min(8, 4 + len(frame) // 500)
+    tops, rows = [len(frame) * (2 * band + 1) // (2 * bands) for band in range(bands)], 1 + 4096 // row_bytes
+    sizes = {kind: size(_Recipe(kind, False), tops, rows) for kind in _FILTERS}
+    kind = min(sizes, key=sizes.__getitem__)
+    if bands * rows * row_bytes / 12 < sizes[kind] <= 1.08 * size(_Recipe(kind, True), tops, rows):
+        return _Recipe(kind, False)
     rows = 1 + min(_WINDOW_BYTES // row_bytes, len(frame) // bands)
-    return min((_Recipe(kind, False) for kind in _FILTERS), key=lambda recipe: size(recipe, bands, rows))
+    return min((_Recipe(kind, True) for kind in _FILTERS), key=lambda recipe: size(recipe, tops, rows))
 
 
-def _pack(frame: Array, top: int, rows: int, recipe: _Recipe) -> tuple[Array, bytes]:
+def _pack(frame: Array, top: int, rows: int, recipe: _Recipe, scratch: Scratch) -> tuple[Array, bytes]:
     """Filter and compress some rows. Repeats are also looked for in the rows before them."""
-    start = top if recipe.runs_only else max(0, top - 1 - _WINDOW_BYTES // frame[0].nbytes)
-    history, lines = np.split(_filtered(frame, start, top + rows, recipe.filter), [top - start])
-    strategy = zlib_ng.Z_RLE if recipe.runs_only else zlib_ng.Z_DEFAULT_STRATEGY
+    start = max(0, top - 1 - _WINDOW_BYTES // frame[0].nbytes) if recipe.repeats else top
+    history, lines = np.split(_filtered(frame, start, top + rows, recipe.filter, scratch), [top - start])
+    strategy = zlib_ng.Z_DEFAULT_STRATEGY if recipe.repeats else _quick_strategy(lines)
     dictionary = [history.tobytes()[-_WINDOW_BYTES:]] if history.size else []
     stream = zlib_ng.compressobj(_LEVEL, zlib_ng.DEFLATED, -15, 9, strategy, *dictionary)
     end = zlib_ng.Z_FINISH if top + rows >= len(frame) else zlib_ng.Z_SYNC_FLUSH
     return lines, stream.compress(lines.data) + stream.flush(end)
 
 
-def _filtered(frame: Array, top: int, bottom: int, kind: int) -> Array:
+def _quick_strategy(lines: Array) -> int:
+    """A noisy photo has no long runs, and not looking for any is quicker still."""
+    words = lines.ravel()[: lines.size // 8 * 8].view(np.uint64)
+    return zlib_ng.Z_HUFFMAN_ONLY if np.count_nonzero(words) > 0.99 * words.size else zlib_ng.Z_RLE
+
+
+def _filtered(frame: Array, top: int, bottom: int, kind: int, scratch: Scratch) -> Array:
     """Rows as PNG stores them: the filter's number, then each byte less a guess made from its neighbours."""
     rows, step = frame[max(0, top - 1) : bottom], frame[0, 0].nbytes
-    padded = np.zeros((len(rows) + (top == 0), step + frame[0].nbytes), np.uint8)
-    padded[-len(rows) :, step:] = (
-        np.ascontiguousarray(rows, rows.dtype.newbyteorder(">")).view(np.uint8).reshape(len(rows), -1)
-    )
+    padded = scratch.array("patch", (len(rows) + (top == 0), step + frame[0].nbytes), np.uint8)
+    padded[0] = padded[:, :step] = 0
+    stored = np.ascontiguousarray(rows, rows.dtype.newbyteorder(">"))
+    padded[-len(rows) :, step:] = stored.reshape(len(rows), -1).view(np.uint8)
     here, left, up, corner = padded[1:, step:], padded[1:, :-step], padded[:-1, step:], padded[:-1, :-step]
     lines = np.empty((len(here), 1 + here.shape[1]), np.uint8)
     lines[:, 0] = kind
-    guess = _paeth(left, up, corner) if kind == _PAETH else left if kind == _SUB else up if kind == _UP else 0
+    guess = _paeth(left, up, corner, scratch) if kind == _PAETH else left if kind == _SUB else up if kind == _UP else 0
     np.subtract(here, guess, out=lines[:, 1:])
     return lines
 
 
-def _paeth(left: Array, up: Array, corner: Array) -> Array:
-    """Whichever neighbour is nearest to left + up - corner, without branches."""
-    down, across = np.subtract(left, corner, dtype=np.int16), np.subtract(up, corner, dtype=np.int16)
-    to_left, to_up, to_corner = np.abs(across), np.abs(down), np.abs(down + across)
-    other = corner + (up - corner) * (to_up <= to_corner).view(np.uint8)
-    return other + (left - other) * (to_left <= np.minimum(to_up, to_corner)).view(np.uint8)
+def _paeth(left: Array, up: Array, corner: Array, scratch: Scratch) -> Array:
+    """Whichever neighbour is nearest to left + up - corner. Fresh arrays would cost more than the arithmetic."""
+    to_left, to_up, least, chosen, spare, guess = scratch.array("col", (6, *left.shape), np.uint8)
+
+    def distance(a: Array, b: Array, out: Array) -> None:
+        np.subtract(np.maximum(a, b, out=out), np.minimum(a, b, out=spare), out=out)
+
+    def prefer(neighbour: Array, own: Array) -> None:
+        """Take the neighbour where its distance is as small as the least so far."""
+        is_nearer = np.less_equal(own, least, out=chosen.view(bool)).view(np.uint8)
+        np.add(guess, np.multiply(np.subtract(neighbour, guess, out=spare), is_nearer, out=spare), out=guess)
+
+    distance(up, corner, to_left)
+    distance(left, corner, to_up)
+    distance(to_left, to_up, least)
+    # That is the corner's distance, unless left and up lie on the same side of it: then it is the farthest.
+    sides = np.less(left, corner, out=spare.view(bool)), np.less(up, corner, out=guess.view(bool))
+    least |= np.negative(np.equal(*sides, out=sides[0]).view(np.uint8), out=spare)
+    np.minimum(least, to_up, out=least)
+    guess[...] = corner
+    prefer(up, to_up)
+    prefer(left, to_left)
+    return guess
