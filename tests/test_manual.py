@@ -36,8 +36,8 @@ def test_console_examples(cli, samples, block):
 
 @pytest.mark.parametrize("block", blocks("python"))
 def test_python_examples(block):
-    exec(block, namespace := {})
-    assert "np" in namespace
+    assert "assert " in block, "an example should state what it gives"
+    exec(block, {})
 
 
 def test_the_command_reference_is_current():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convcli import limits
 from convcli.engine import pooling
 from convcli.engine.arrays import Allocate, Readable, memory_order, ordered
 from convcli.engine.job import Path
@@ -39,6 +40,7 @@ class PoolStep(Step):
     def __init__(self, layer: Pool, signal: Signal) -> None:
         self.layer, self.input = layer, signal
         self.plan = layer.window.bind(signal.shape[2:], layer.size)
+        limits.enforce(self.plan.taps, max(limits.KERNEL_CELLS, prod(signal.shape[2:])), "window cells")
         mode, value = layer.window.border
         valued = mode != "zeros" or value is not None
         self.padding_counts = valued if layer.count_pad is None or not layer.average else layer.count_pad

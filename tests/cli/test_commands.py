@@ -81,6 +81,7 @@ def test_kernels(cli):
         ("conv 2024.png --kernel 1", "no such file: 2024.png"),
         ("conv . --kernel 1", "folder"),
         ("pool 1,2 --size 1 --pad 1", "only padding"),
+        ("pool 1,2 --size 2000000000 --pad same", "past the limit"),
         ("col2im 1,2 --shape 3,3 --size 2", "unfold to (4, 4)"),
         ("shape -h 28", "--h"),
         ("shape --h 4 --fh 2 --stride 0", "stride"),
