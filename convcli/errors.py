@@ -33,7 +33,11 @@ def about(subject: str) -> Iterator[None]:
     except OSError as error:
         raise ConvError(f"{prefix}{error.strerror or error}") from None
     except MemoryError:
-        raise ConvError(f"{prefix}out of memory", "Large arrays stream through as .npy files.") from None
+        raise out_of_memory(prefix) from None
+
+
+def out_of_memory(prefix: str = "") -> ConvError:
+    return ConvError(f"{prefix}out of memory", "Large arrays stream through as .npy files.")
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConvError:

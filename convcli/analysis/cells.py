@@ -57,8 +57,7 @@ class Explanation(NamedTuple):
 def explain(problem: Problem, text: str) -> Explanation:
     """Work out one value of the last layer."""
     index = _index(text, problem.output_shape)
-    place = dict(zip(problem.output_frame.axes, index, strict=True))
-    image, channel, row, column = (place.get(letter, 0) for letter in "nchw")
+    image, channel, row, column = problem.output_frame.to_nchw(index, missing=0)
     step, x = problem.chain.steps[-1], problem.chain.lazily(problem.x)[-2]
     position = Tile.at(image, step.output.shape[1], row, column)
     cell = position._replace(channels=range(channel, channel + 1))

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from convcli.cli.status import Status
 from convcli.engine import blas
-from convcli.errors import ConvError
+from convcli.errors import ConvError, out_of_memory
 
 
 def main() -> NoReturn:
@@ -59,7 +59,7 @@ def _explained(error: Exception) -> ConvError:
     if isinstance(error, ConvError):
         return error
     if isinstance(error, MemoryError):
-        return ConvError("out of memory", "Large arrays stream through as .npy files.")
+        return out_of_memory()
     if isinstance(error, OSError):
         return ConvError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
     return ConvError(f"internal error: {error!r}", "This is a fault in convcli. CONVCLI_DEBUG=1 shows where.")

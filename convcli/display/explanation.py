@@ -52,7 +52,8 @@ def explanation_sections(found: Explanation) -> Iterator[Section]:
 
 def _convolution(found: Explanation, step: ConvStep) -> Iterator[Section]:
     assert found.weights is not None
-    products, sums = found.products, found.products.sum((1, 2))
+    products = found.products
+    sums = products.sum((1, 2))
     for index, channel in enumerate(found.channels[:_CHANNELS_SHOWN]):
         tables = [
             _window(found, found.window[index]),

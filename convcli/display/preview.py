@@ -5,15 +5,15 @@ import numpy as np
 from convcli import notation
 from convcli.analysis.problem import Problem
 from convcli.display.document import Preview, Section, figure
-from convcli.engine.arrays import Array, Computed, extent, memory_order, type_extent
+from convcli.engine.arrays import Array, Computed, Extent, extent, memory_order, type_extent
 from convcli.engine.tiles import Tile
 from convcli.layers.pooling import Pool
 
 _MOST_ROWS = 48
 
 
-def describe_range(values: Array) -> str:
-    low, high = extent(values)
+def describe_range(values: Array, finite_extent: Extent) -> str:
+    low, high = finite_extent
     finite = values.dtype.kind != "f" or bool(np.isfinite([values.min(), values.max()]).all())
     return f"{figure(low)} to {figure(high)}" + ("" if finite else ", and some values are NaN or infinite")
 

@@ -47,7 +47,7 @@ def layer_facts(steps: Sequence[Step], paths: Sequence[str], numbered: bool) -> 
     for index, step in enumerate(steps):
         assert isinstance(step, ConvStep | PoolStep)
         label = (f"{index + 1} " if numbered else "") + step.costs.name
-        window = describe_window(step.plan) + describe_border(step.layer.window) * any(step.plan.pad)
+        window = describe_window(step.plan) + (describe_border(step.layer.window) if any(step.plan.pad) else "")
         if isinstance(step, ConvStep):
             path = f"; path: {paths[index]}" if paths else ""
             yield label, ", ".join([_describe_weights(step), window, *_describe_extras(step)]) + path

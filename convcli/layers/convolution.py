@@ -1,5 +1,6 @@
 """Convolution: a filter for each channel on its own, or a layer."""
 
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -113,6 +114,15 @@ class ConvStep(Step):
         """(FN, C / groups, FH, FW)."""
         return np.broadcast_to(self.kernels, (self.filters, *self.kernels.shape[1:]))
 
+    @cached_property
+    def gain(self) -> float:
+        return float(self.kernels.sum(dtype=FLOAT64))
+
+    @property
+    def sums_to_one(self) -> bool:
+        """Within 1%, since typed kernels have rounded weights."""
+        return abs(self.gain - 1) <= 0.01 + 1e-9
+
     @property
     def costs(self) -> Costs:
         channels = self.kernels.shape[1] * self.groups
@@ -197,8 +207,7 @@ class ConvStep(Step):
             return "none"
         if not self.per_channel:
             return "none" if self.kernels.shape[1] * self.groups == self.input.shape[1] else "dropped"
-        self.gain = float(self.kernels.sum(dtype=FLOAT64))
-        if self.kernels.min() < 0 or not abs(self.gain - 1) <= 0.01 + 1e-9:
+        if self.kernels.min() < 0 or not self.sums_to_one:
             return "kept"
         # One weight of 1 moves whole pixels, so there is nothing to bleed and the result can stay exact.
         return "moved" if is_whole(self.kernels) else "weighted"

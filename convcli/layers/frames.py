@@ -83,6 +83,11 @@ class Frame(NamedTuple):
     def arrange(self, nchw: Shape) -> Shape:
         return notation.arrange(nchw, self.axes)
 
+    def to_nchw(self, own: Shape, missing: int = 1) -> Shape:
+        """A shape or an index in the engine's order, with `missing` for the axes that this frame lacks."""
+        along = dict(zip(self.axes, own, strict=True))
+        return tuple(along.get(letter, missing) for letter in "nchw")
+
 
 class Signal(NamedTuple):
     """All that a layer needs to know about its input before any work is done."""

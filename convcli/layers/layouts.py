@@ -19,7 +19,8 @@ def infer(shape: Shape, attempt: Callable[[str], object]) -> tuple[str, str]:
             misfits[layout] = error
         except ConvError:
             pass  # It says nothing about the layout, and will be raised again.
-    pictures = [layout for layout in _LAYOUTS if _looks_like_pictures(_sizes(shape, layout))]
+    as_nchw = {layout: Frame(layout, len(shape)).to_nchw(shape) for layout in _LAYOUTS}
+    pictures = [layout for layout in _LAYOUTS if _looks_like_pictures(as_nchw[layout])]
     if len(misfits) == 1:
         return next(layout for layout in _LAYOUTS if layout not in misfits), "the only one that fits"
     if len(pictures) == 1:
@@ -29,15 +30,11 @@ def infer(shape: Shape, attempt: Callable[[str], object]) -> tuple[str, str]:
         raise ConvError(f"shape {shape} fits in neither --layout: {reasons}", misfits["nchw"].remedy)
     if shape[-3:] == (1, 1, 1):
         return "nchw", "both are the same"
-    both = " or ".join("{} ({c} channels of {h}x{w})".format(layout, **_sizes(shape, layout)) for layout in _LAYOUTS)
+    both = " or ".join(f"{layout} ({c} channels of {h}x{w})" for layout, (_, c, h, w) in as_nchw.items())
     raise ConvError(
         f"shape {shape} can be read as {both}", "Say which with --layout nchw (PyTorch) or --layout nhwc (Keras)."
     )
 
 
-def _sizes(shape: Shape, layout: str) -> dict[str, int]:
-    return dict(zip(Frame(layout, len(shape)).axes, shape, strict=True))
-
-
-def _looks_like_pictures(sizes: dict[str, int]) -> bool:
-    return sizes["c"] in (1, 3) and min(sizes["h"], sizes["w"]) >= 4
+def _looks_like_pictures(nchw: Shape) -> bool:
+    return nchw[1] in (1, 3) and min(nchw[2:]) >= 4

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from convcli.engine.arrays import Array
+from convcli.engine.arrays import Array, type_extent
 from convcli.errors import ConvError, one_of
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -31,7 +31,8 @@ class Types(NamedTuple):
     def magnitude(self) -> int:
         if self.result.kind == "f":
             return 0
-        widest = max(-np.iinfo(self.result).min, np.iinfo(self.result).max)
+        low, high = type_extent(self.result)
+        widest = max(-low, high)
         return widest if self.bound is None else min(widest, self.bound)
 
     def checked(self, values: Array) -> Array:
@@ -42,7 +43,7 @@ class Types(NamedTuple):
             stored = values.astype(self.result)
             self._refuse(values, np.isinf(stored) & np.isfinite(values))
             return stored
-        low, high = np.iinfo(self.result).min, np.iinfo(self.result).max
+        low, high = type_extent(self.result)
         if self.bound is None and values.dtype.kind == "f":
             values = np.rint(values, out=values)
         if self.bound is None or self.bound > min(-low, high):

@@ -40,8 +40,11 @@ class Step(ABC):
     plan: Plan
     types: Types
     alpha: Alpha
-    gain: float = 1.0
-    """The sum of the weights, where alpha is weighted."""
+
+    @property
+    def gain(self) -> float:
+        """The sum of the weights; an average's is 1."""
+        return 1.0
 
     @property
     @abstractmethod

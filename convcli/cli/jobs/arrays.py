@@ -45,10 +45,12 @@ class ShowJob(_ArrayJob):
         problem, has_layout = self._pose(tensor, destination)
         facts, written = self.deliver(problem, destination)
         lines = list(summary.input_facts(name, problem, has_layout))
-        if destination is None and not self.reading.scaling:
-            lines.append(("range", describe_range(tensor.array)))
+        if destination:
+            lines += written
+        elif not self.reading.scaling:
             facts["range"] = extent(tensor.array)
-        sections = self._sections(Section(facts=lines + written * bool(destination)), problem, has_layout)
+            lines.append(("range", describe_range(tensor.array, facts["range"])))
+        sections = self._sections(Section(facts=lines), problem, has_layout)
         return Report(facts if has_layout else facts | {"layout": None}, sections)
 
     def _pose(self, tensor: Tensor, destination: Destination | None) -> tuple[Problem, bool]:
@@ -138,11 +140,10 @@ class Col2imJob(_ArrayJob):
                 "output", f"{self.shape}: each cell of col, added to the place that it came from", problem.x
             ),
         ]
-        return Report(facts | {"input_shape": col.shape}, [head, *steps * self.shows_steps])
+        return Report(facts | {"input_shape": col.shape}, [head, *steps] if self.shows_steps else [head])
 
     def _plan(self, col: Array, layout: str) -> tuple[Shape, Plan]:
-        sizes = dict(zip(Frame(layout, len(self.shape)).axes, self.shape, strict=True))
-        shape = tuple(sizes.get(letter, 1) for letter in "nchw")
+        shape = Frame(layout, len(self.shape)).to_nchw(self.shape)
         return shape, unfolding.plan_for(col, shape, self.size, self.window)
 
 

@@ -88,7 +88,7 @@ class Job(ABC):
         name, destination = item
         try:
             tensor = self._files.read(name)
-            with about(name * self._named):
+            with about(name if self._named else ""):
                 report = self.process(name.strip(), tensor, destination)
             written = {"output_file": destination.name} if destination else {}
             return report._replace(facts={"input": name.strip(), **written, **report.facts})

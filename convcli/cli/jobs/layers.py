@@ -54,7 +54,7 @@ class LayerJob(Job):
             raise ConvError("--grads and --lr need the output's gradient", "Add --dout ones, or --dout FILE.")
         if inspect.check is None and (inspect.rtol is not None or inspect.atol is not None):
             raise ConvError("--rtol and --atol belong to --check", "Add --check FILE.")
-        if len(inputs) > 1 and (inspect.grads is not None or inspect.dump is not None):
+        if len(inputs) > 1 and self.exports:
             raise ConvError("--grads and --dump take one input at a time", "Run the command once for each.")
         if inspect.dump is None:
             return super().plan(inputs)

@@ -31,7 +31,7 @@ def choose_path(job: ConvJob, region: Tile, algorithm: str = "auto") -> Path:
     if algorithm == "im2col" or not per_channel or small or skips_cells or job.source.dtype.kind != "f":
         return Im2col(job)
     if rows.dilation > 1 or columns.dilation > 1:
-        return by_columns if columns.stride == 1 and (by_columns := Columns(job, region)).pays else Im2col(job)
+        return _by_columns(job, region) or Im2col(job)
     direct = _direct_path(job, region)
     if plan.taps in _SEPARABLE_TAPS and (pair := factors(job)) and (separable := Separable(job, *pair, direct)).pays:
         return separable
@@ -43,10 +43,17 @@ def choose_path(job: ConvJob, region: Tile, algorithm: str = "auto") -> Path:
 
 def _direct_path(job: ConvJob, region: Tile) -> Path:
     """The best of the paths that touch only each window's own cells."""
-    plan = job.source.plan
-    if plan.taps >= _COLUMNS_FROM_TAPS and plan.columns.stride == 1 and (by_columns := Columns(job, region)).pays:
+    few_taps = job.source.plan.taps < _COLUMNS_FROM_TAPS
+    if not few_taps and (by_columns := _by_columns(job, region)):
         return by_columns
     by_rows = Rows(job, region)
-    if memory_order(job.source.x) == INTERLEAVED != by_rows.order and len(job.weights) >= 16 and plan.taps < 64:
+    if memory_order(job.source.x) == INTERLEAVED != by_rows.order and len(job.weights) >= 16 and few_taps:
         return Lanes(job, region)
     return by_rows if by_rows.pays else Im2col(job)
+
+
+def _by_columns(job: ConvJob, region: Tile) -> Columns | None:
+    if job.source.plan.columns.stride > 1:
+        return None
+    path = Columns(job, region)
+    return path if path.pays else None

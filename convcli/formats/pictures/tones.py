@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.engine.arrays import Array, Readable, extent
+from convcli.engine.arrays import Array, Readable, extent, type_extent
 from convcli.engine.tiles import Tile
 from convcli.layers.activations import LINEAR
 from convcli.layers.chain import Chain
@@ -29,7 +29,7 @@ class Tone(NamedTuple):
 
     def levels(self, values: Array) -> Array:
         """Clamped, with NaN as 0, but not yet rounded. It may overwrite `values`."""
-        bottom, top = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        bottom, top = type_extent(self.dtype)
         coarse = self.rule == "stretched" or self.dtype.itemsize > 2
         values = values.astype(np.float64 if coarse or values.itemsize == 8 else np.float32, copy=False)
         alpha = values[:, -1] * (top / self.opaque) if self.opaque else None
@@ -55,7 +55,7 @@ class Tone(NamedTuple):
     def __str__(self) -> str:
         if self.rule == "exact":
             return f"the exact {self.dtype} values (--range clip|abs|stretch makes pixels)"
-        levels = f"{np.iinfo(self.dtype).min}..{np.iinfo(self.dtype).max}"
+        levels = "{}..{}".format(*type_extent(self.dtype))
         source = f"{self.low:.6g}..{self.high:.6g}"
         how = {
             "clip": f"rounded and clamped to {source}",
@@ -82,7 +82,7 @@ def choose_tone(chain: Chain, stored: np.dtype, is_picture: bool, wanted: str, b
         typed = any(step.layer.dtype is not None for step in chain.steps)
         if not keeps_brightness or typed or chain.output.dtype == dtype:
             return Tone("exact", chain.output.dtype)
-        return Tone("clip", dtype, np.iinfo(dtype).min, np.iinfo(dtype).max, opaque)
+        return Tone("clip", dtype, *type_extent(dtype), opaque)
     if not (filters_pixels and ordinary):
         return Tone("stretch", pixel, opaque=opaque)
     if keeps_brightness:
@@ -92,10 +92,9 @@ def choose_tone(chain: Chain, stored: np.dtype, is_picture: bool, wanted: str, b
 
 
 def _keeps_brightness(step: ConvStep) -> bool:
-    total = step.kernels.sum(dtype=np.float64)
-    stays_inside = step.kernels.min() >= 0 and total <= 1
+    stays_inside = step.kernels.min() >= 0 and step.gain <= 1
     leaves_levels = step.layer.activation.name in (LINEAR.name, "relu")
-    return bool(leaves_levels and (abs(total - 1) <= 0.01 + 1e-9 or stays_inside or step.biased))
+    return bool(leaves_levels and (step.sums_to_one or stays_inside or step.biased))
 
 
 def _possible_range(convolutions: list[ConvStep], top: int) -> tuple[float, float]:
