@@ -25,9 +25,8 @@ def preview(problem: Problem) -> Section:
     def pixels(room: int) -> list[list[tuple[int, int, int]]]:
         shrink = max(-(-width // room), -(-height // _MOST_ROWS))
         first = Computed((1, *x.shape[1:]), x.dtype, memory_order(x), x.__getitem__)
-        small = Pool((shrink, shrink), notation.window(shrink, ceil=True), average=True).bind(
-            signal._replace(shape=first.shape)
-        )
+        block = (min(shrink, height), min(shrink, width))
+        small = Pool(block, notation.window(block, ceil=True), average=True).bind(signal._replace(shape=first.shape))
         values = np.nan_to_num(
             small.forward(first, Tile.whole(small.output.shape))[0].astype(float), posinf=0, neginf=0
         )

@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from convcli.display.numbers import number_format
 
@@ -63,6 +64,17 @@ def test_colour_follows_the_environment(cli, monkeypatch):
     assert "\x1b[38;5;166m9" in cli.ok("show 1,9")
     monkeypatch.setenv("NO_COLOR", "1")
     assert "\x1b" not in cli.ok("show 1,9")
+
+
+@pytest.mark.parametrize("turns", [0, 1])
+def test_preview_of_a_long_thin_picture(cli, monkeypatch, turns):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLORTERM", "truecolor")
+    strip = np.tile(np.repeat(np.uint8([10, 200]), 240_000), (2, 1))
+    Image.fromarray(np.rot90(strip, turns)).save("strip.png")
+    preview = cli.ok("show strip.png").partition("preview")[2]
+    assert set(re.findall(r"[34]8;2;(\d+);", preview)) == {"10", "200"}
 
 
 def test_names_stay_text(cli):
