@@ -3,13 +3,12 @@
 import gc
 import os
 import re
-import signal
 import sys
 import warnings
 from contextlib import suppress
-from types import FrameType
 from typing import NoReturn
 
+from convcli.cli.signals import until_signalled
 from convcli.cli.status import Status
 from convcli.engine import blas
 from convcli.errors import ConvError, out_of_memory
@@ -20,13 +19,10 @@ def main() -> NoReturn:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")  # Libraries remark on metadata that we do not use.
     blas.start_single_threaded()
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), _stop)
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):
             stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    status = run(sys.argv[1:])
+    status = until_signalled(lambda: run(sys.argv[1:]))
     with suppress(OSError, AttributeError):
         sys.stderr.flush()
     os._exit(status)  # Every file is closed, and tearing down numpy would take longer than a small job.
@@ -42,8 +38,6 @@ def run(words: list[str]) -> int:
         return status
     except BrokenPipeError:
         return Status.CLOSED_PIPE
-    except KeyboardInterrupt:
-        return Status.INTERRUPTED
     except SystemExit as stop:
         # typer and rich exit with 1 when the pipe closes, which here would mean a difference.
         return Status.CLOSED_PIPE if stop.code == 1 else int(stop.code or 0)
@@ -63,10 +57,6 @@ def _explained(error: Exception) -> ConvError:
     if isinstance(error, OSError):
         return ConvError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
     return ConvError(f"internal error: {error!r}", "This is a fault in convcli. CONVCLI_DEBUG=1 shows where.")
-
-
-def _stop(number: int, frame: FrameType | None) -> None:
-    raise SystemExit(128 + number)  # Unwinding removes the temporary files.
 
 
 def _not_an_option(word: str) -> str:

@@ -120,6 +120,47 @@ def test_a_signal_leaves_the_old_file(cli, stop):
     assert (names(), Path("y.csv").read_text()) == (["y.csv"], "old")
 
 
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize("moment", ["compiling", "Finalizing"])
+def test_a_signal_is_not_lost(name, moment):
+    script = f"""
+import time
+from convcli.cli import main
+
+def compiling():
+    print(flush=True)
+    for _ in range(5):
+        compile("2**63\\n" * 20_000, "module", "exec")
+
+class Finalizing:
+    def __del__(self):
+        print(flush=True)
+        for _ in range(500):
+            time.sleep(0.01)
+
+def run(words):
+    {moment}()
+    for _ in range(500):
+        time.sleep(0.01)
+    print("finished")
+    return 0
+
+main.run = run
+main.main()
+"""
+    stop = getattr(signal, name)
+    process = subprocess.Popen(
+        [sys.executable, "-u", "-c", script],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL),
+    )
+    process.stdout.readline()
+    time.sleep(0.02)
+    process.send_signal(stop)
+    assert (*process.communicate(), process.returncode) == (b"", b"", 128 + stop)
+
+
 def test_a_long_job_shows_progress_on_a_terminal(cli):
     master, process = on_a_terminal(
         *["conv", "1,2", "--kernel", "ones60x60", "--pad", "2000", "--algorithm", "im2col", "-o", "y.npy"]
