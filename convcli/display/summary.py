@@ -39,6 +39,7 @@ def input_facts(name: str, problem: Problem, has_layout: bool = True) -> Facts:
                 f": {problem.layout_reason}" if problem.layout_reason else ""
             )
     yield "input", described
+    yield from (("note", note) for note in problem.tensor.notes)
     if problem.reading.scaling:
         yield "scaled", f"to (x * scale - mean) / std, in {problem.x.dtype}"
 

@@ -2,26 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from convcli.engine.arrays import Array, extent, type_extent
+from convcli.formats.picture import Picture
 from convcli.layers import frames
-
-
-class Picture(NamedTuple):
-    """The metadata that is carried to an output. Camera data, such as the location, is not among it."""
-
-    alpha: bool = False
-    profile: bytes | None = None
-    dpi: tuple[float, float] | None = None
-    durations: tuple[float, ...] = ()
-    """Milliseconds per frame."""
-    loop: int = 0
-    """How often an animation plays; 0 is forever."""
-    png_colour: tuple[tuple[bytes, bytes], ...] = ()
-    """PNG's own ways to state a colour space, as (chunk name, contents)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +17,10 @@ class Tensor:
     picture: Picture | None = None
     bias: Array | None = None
     """What a model file or a vips matrix stores beside these weights."""
+    stated_type: str | None = None
+    """The type that the file or its argument declares for text or raw words, such as int20."""
+    notes: tuple[str, ...] = ()
+    """What the reader passed over or decided, for the summary."""
 
     @cached_property
     def magnitude(self) -> int:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageCms, ImageDraw
 
+from convcli.formats.picture import Picture
 from convcli.formats.pictures import png
-from convcli.formats.tensor import Picture
 from tests.cases import pairs, randoms
 
 BAR = np.array([[200, 200, 200, 0, 0, 0, 100, 100]], np.uint8).repeat(3, axis=0)

@@ -13,7 +13,7 @@ from zlib_ng import zlib_ng
 
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Scratch
-from convcli.formats.tensor import Picture
+from convcli.formats.picture import Picture
 
 _LEVEL = 7  # The first at which zlib-ng looks as hard for repeats as zlib does by default.
 _STRIP_BYTES = 2**19

@@ -12,8 +12,9 @@ import numpy as np
 
 from convcli.engine.arrays import Array
 from convcli.formats.arrays import decoding
+from convcli.formats.picture import Picture
 from convcli.formats.pictures.samples import Frames, cmyk_to_rgb, full_scale, require_room, upright
-from convcli.formats.tensor import Picture, Tensor
+from convcli.formats.tensor import Tensor
 
 _PLUGINS = {"png": "Png", "jpg": "Jpeg", "webp": "WebP", "gif": "Gif", "bmp": "Bmp", "avif": "Avif"}
 _ORIENTATION = 274

@@ -7,7 +7,7 @@ import numpy as np
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.formats.tensor import Picture
+from convcli.formats.picture import Picture
 
 Frames = tuple[Array, Picture]
 """(N, H, W, C) pixels, and their metadata."""

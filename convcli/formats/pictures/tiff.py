@@ -9,8 +9,8 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC
 from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
+from convcli.formats.picture import Picture
 from convcli.formats.pictures.samples import Frames, cmyk_to_rgb, full_scale, require_room, upright
-from convcli.formats.tensor import Picture
 
 _UNITS_PER_INCH = {2: 1, 3: 2.54, "mm": 25.4, "micron": 25400, "um": 25400, "\\u00B5m": 25400, "nm": 25400000}
 

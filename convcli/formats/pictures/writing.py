@@ -9,8 +9,9 @@ import numpy as np
 from convcli import limits
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
+from convcli.formats.picture import Picture
 from convcli.formats.pictures.tones import Tone, choose_tone
-from convcli.formats.tensor import Picture, Tensor
+from convcli.formats.tensor import Tensor
 from convcli.formats.writing import PictureStyle
 from convcli.layers.chain import Chain
 from convcli.layers.convolution import ConvStep
