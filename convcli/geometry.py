@@ -58,6 +58,15 @@ class Axis(NamedTuple):
         """Everything from the first cell of the first window to the last cell of the last."""
         return range(self.window(outputs[0])[0], self.window(outputs[-1])[-1] + 1)
 
+    def sources(self, outputs: range, mode: str) -> range:
+        """The stretch of the input that these outputs' windows read, also through padding that copies cells."""
+        cells = self.cells(outputs)
+        ends = [min(max(cell, 0), self.length - 1) for cell in (cells[0], cells[-1])]
+        for run in runs(cells, self.length, mode):
+            copied = range(self.length)[run.source]
+            ends += copied[0], copied[-1]
+        return range(min(ends), max(ends) + 1)
+
     def outputs_within(self, cells: range) -> range:
         """The outputs whose windows lie wholly in `cells`."""
         first = -(-(cells.start + self.before) // self.stride)

@@ -1,19 +1,20 @@
 """Holding someone else's result against ours, a tile at a time."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from math import prod
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convcli import notation
-from convcli.analysis.differences import Differences, tally
+from convcli.analysis.differences import Differences, gap, tally
 from convcli.analysis.effects.effect import Effect, Span
 from convcli.analysis.problem import Problem
-from convcli.analysis.tolerance import Expectation, Expected, Tolerance
+from convcli.analysis.reference import Reference
+from convcli.analysis.tolerance import Arithmetic, Expected, finite_size
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import INTERLEAVED, Tile
 from convcli.formats.pictures.reading import read_picture
@@ -42,12 +43,18 @@ class Setting(NamedTuple):
 class Trial:
     """One setting's result, in the form that their file has: values, or the pixels that we would write."""
 
-    def __init__(self, setting: Setting, file: Tensor) -> None:
-        problem, style, rtol, atol = setting
+    def __init__(self, setting: Setting, file: Tensor, **arithmetic: Any) -> None:
+        """The keywords are those of `Arithmetic`."""
+        problem, style, self.rtol, self.atol = self.setting = setting
         self.problem, self.shape, self.file = problem, problem.chain.output.shape, file
         self.picture = PictureFile(problem.chain, problem.tensor, file.format, style) if file.picture else None
         self.tone = self.picture.tone if self.picture and self.picture.tone.rule != "exact" else None
-        self.expectation = Expectation(problem, Tolerance(rtol, atol, _computed_in(file)))
+        self.result = problem.chain.lazily(problem.x)[-1]
+        dtype = _coarsest_type(problem, file)
+        self.epsilon = 0.0 if dtype is None else float(np.finfo(dtype).eps)
+        self.reference = None
+        if dtype is not None and self.rtol is None and self.atol is None:
+            self.reference = Reference(problem, Arithmetic(dtype, **arithmetic))
         self._probed: dict[Tile, Expected] = {}
 
     @property
@@ -77,25 +84,17 @@ class Trial:
     def could_be_stretched_to(self, theirs: Array, region: Tile) -> bool:
         """Whether their pixels lie on a straight line against our values."""
         colours = slice(self.problem.chain.output.colours)
-        ours = self.expectation.at(region).values[:, colours].ravel().astype(float)
+        ours = self.result[region.slices][:, colours].ravel().astype(float)
         pixels, line = theirs[region.slices][:, colours].ravel(), np.stack([ours, np.ones_like(ours)], axis=1)
         return bool(np.isfinite(ours).all() and np.abs(line @ np.linalg.lstsq(line, pixels)[0] - pixels).max() <= 1.5)
 
     def fit_tone(self) -> None:
         if self.tone:
-            self.tone = self.tone.fitted(self.expectation.stages[-1])
-
-    def expected(self, region: Tile) -> Expected:
-        found = self.expectation.at(region)
-        if self.tone is None:
-            return found
-        gain = np.iinfo(self.tone.dtype).max / ((self.tone.high - self.tone.low) or 1)
-        slack = np.nan_to_num(found.slack * gain) + 4e-7 * np.iinfo(self.tone.dtype).max  # for ties in rounding
-        return Expected(self.tone.levels(found.values.astype(np.float64)), slack)
+            self.tone = self.tone.fitted(self.result)
 
     def probe(self, region: Tile) -> Expected:
         if region not in self._probed:
-            self._probed[region] = self.expected(region)
+            self._probed[region] = self._expected(region)(region)
         return self._probed[region]
 
     def span(self, expected: Expected, effects: Sequence[Effect] = ()) -> Span:
@@ -105,29 +104,49 @@ class Trial:
         return span.mapped(np.rint) if self.tone else span
 
     def differences(self, theirs: Array, effects: Sequence[Effect] = ()) -> Differences:
-        def mismatches(tile: Tile) -> tuple[Array, Array]:
-            expected = self.expected(tile)
-            ours = np.rint(expected.values) if self.tone else expected.values
-            return ours, ~self.span(expected, effects).holds(theirs[tile.slices])
+        def compare(tile: Tile) -> tuple[Array, Array, Array]:
+            found = expected(tile)
+            span = self.span(found, effects)
+            if self.tone:
+                found = Expected(np.rint(found.values), span.low, span.high, slack=span.slack)
+            return found.values, found.tolerance, ~span.holds(theirs[tile.slices])
 
         self.fit_tone()
-        return tally(theirs, self._interior(), mismatches)
+        expected = self._expected(Tile.whole(self.shape))
+        return tally(theirs, self._interior(), compare)
 
     def differences_as_written(self) -> Differences | None:
         """For a lossy file or a grid: against our own picture, encoded and decoded. None if the sizes differ."""
         assert self.picture is not None
         whole, encoded = Tile.whole(self.shape), io.BytesIO()
-        out = self.expectation.stages[-1][whole.slices]
+        out = self.result[whole.slices]
         pixels = self.picture.tone.fitted(out).pixels(out.copy(), whole).astype(self.picture.tone.dtype)
         self.picture.encode(encoded, self.picture.arrange(pixels.transpose(INTERLEAVED))[0])
         encoded.seek(0)
         ours, theirs = _as_planes(read_picture(encoded, self.file.format).array), _as_planes(self.file.array)
 
-        def mismatches(tile: Tile) -> tuple[Array, Array]:
-            distance = np.abs(np.subtract(ours[tile.slices], theirs[tile.slices], dtype=np.float64))
-            return ours[tile.slices], distance > (self.expectation.tolerance.atol or 0)
+        def compare(tile: Tile) -> tuple[Array, Array, Array]:
+            allowed = np.full(tile.shape, self.atol or 0.0)
+            return ours[tile.slices], allowed, np.abs(gap(ours[tile.slices], theirs[tile.slices])) > allowed
 
-        return tally(theirs, Tile.whole(theirs.shape), mismatches) if ours.shape == theirs.shape else None
+        return tally(theirs, Tile.whole(theirs.shape), compare) if ours.shape == theirs.shape else None
+
+    def _expected(self, region: Tile) -> Callable[[Tile], Expected]:
+        as_values = self.reference.within(region) if self.reference else self._as_computed
+        return lambda tile: self._as_levels(as_values(tile))
+
+    def _as_computed(self, tile: Tile) -> Expected:
+        values = self.result[tile.slices]
+        slack = (self.atol or 0) + (self.rtol * finite_size(values) if self.rtol else 0)
+        return Expected(values, values, values, slack=slack)
+
+    def _as_levels(self, found: Expected) -> Expected:
+        if self.tone is None:
+            return found
+        ends = found.values, found.low - found.slack, found.high + found.slack
+        levels = [self.tone.levels(np.array(each, np.float64)) for each in ends]
+        ties = 4e-7 * np.iinfo(self.tone.dtype).max
+        return Expected(levels[0], np.minimum.reduce(levels) - ties, np.maximum.reduce(levels) + ties)
 
     def _read_as(self, axes: str) -> Array | None:
         """Their values as (N, C, H, W), if they hold the `axes` in that order, some of them perhaps merged."""
@@ -144,11 +163,14 @@ class Trial:
         return Tile.whole(self.shape)._replace(rows=rows, columns=columns)
 
 
-def _computed_in(file: Tensor) -> np.dtype | None:
-    """Text does not say what it was computed in, and float16 is a cause to name, not a tolerance to grant."""
-    if file.array.dtype.kind != "f":
-        return None
-    return FLOAT32 if file.format == "text" else precision(file.array.dtype)
+def _coarsest_type(problem: Problem, file: Tensor) -> np.dtype | None:
+    """The float type whose rounding is allowed for, or None if both sides work in whole numbers."""
+    types = [precision(step.output.dtype) for step in problem.chain.steps if step.output.dtype.kind == "f"]
+    types += [step.types.work for step in problem.chain.steps if not step.types.exact]
+    if file.array.dtype.kind == "f":
+        # Plain text does not say what it was computed in, and float16 is a cause to name, not a tolerance to grant.
+        types.append(FLOAT32 if file.format == "text" and not file.stated_type else precision(file.array.dtype))
+    return min(types, key=lambda dtype: dtype.itemsize, default=None)
 
 
 def _as_planes(picture: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convcli.analysis import loops
 from convcli.analysis.candidates import MOST_COST, Combination, candidates, command_words, cost_of
 from convcli.analysis.comparison import Setting, Trial
 from convcli.analysis.differences import Differences
@@ -25,6 +26,7 @@ Vary = Callable[[Combination], Setting]
 
 _MOST_LONG_RUNS = 12
 _MOST_CAUSES = 3
+_LOOP_TOOLS = "a loop in C, PyTorch's avg_pool2d"
 _AS_LIKELY = 0.15  # A cause that costs only this much more than the best is named too.
 
 
@@ -32,6 +34,7 @@ class Cause(NamedTuple):
     parts: Parts
     flags: list[str]
     """The words that make the command reproduce the file; empty if no flags can."""
+    remedy: str = ""
 
 
 class Verdict(NamedTuple):
@@ -49,21 +52,64 @@ class Verdict(NamedTuple):
 def check(file: Tensor, vary: Vary) -> Verdict:
     """`vary` gives the command's setting with the flags of some faults added."""
     trial = Trial(vary(()), file)
-    verdict = Verdict(file.array.shape, None if trial.theirs is None else trial.differences(trial.theirs), [])
-    if verdict.match:
-        return verdict
-    if trial.picture and trial.picture.alters_pixels:
-        as_written = trial.differences_as_written()
-        if as_written is not None or trial.picture.can.lossy:
-            return Verdict(file.array.shape, as_written, [], searched=False)
     with np.errstate(all="ignore"):
-        return verdict._replace(causes=_Search(trial, vary, verdict.differences).run())
+        verdict = Verdict(file.array.shape, _differences(trial), [])
+        if verdict.match:
+            return verdict
+        if trial.picture and trial.picture.alters_pixels:
+            as_written = trial.differences_as_written()
+            if as_written is not None or trial.picture.can.lossy:
+                return Verdict(file.array.shape, as_written, [], searched=False)
+        causes = _rounding_causes(trial, verdict.differences) or _Search(trial, vary, verdict.differences).run()
+    return verdict._replace(causes=causes)
+
+
+def _differences(trial: Trial) -> Differences | None:
+    if (theirs := trial.theirs) is None:
+        return None
+    found = trial.differences(theirs)
+    if found.total and _has_long_sums(trial):
+        thorough = Trial(trial.setting, trial.file, follows_partial_sums=True)
+        if _accounts_for_worst(thorough, theirs, found):
+            return thorough.differences(theirs)
+    return found
+
+
+def _rounding_causes(trial: Trial, found: Differences | None) -> list[Cause]:
+    """Correct code whose rounding strays further than any tolerance may reach."""
+    if found is None or (theirs := trial.theirs) is None or trial.reference is None:
+        return []
+    dtype = trial.reference.arithmetic.dtype
+    words = f"only rounding differs: a plain {dtype} running sum strays this far over so many terms"
+    remedy = "Sum in blocks, or in a wider type."
+    rivals = [
+        (Trial(trial.setting, trial.file, loop_order=order), Cause((Effect(words, tools=_LOOP_TOOLS),), [], remedy))
+        for order in loops.ORDERS
+        if _has_long_sums(trial)
+    ]
+    words = f"only rounding differs: it is our own {dtype} result, and these layers magnify its error"
+    rivals.append((Trial(trial.setting._replace(atol=0), trial.file), Cause((Effect(words),), ["--atol", "0"])))
+    for rival, cause in rivals:
+        if _accounts_for_worst(rival, theirs, found) and not rival.differences(theirs).total:
+            return [cause]
+    return []
+
+
+def _has_long_sums(trial: Trial) -> bool:
+    return trial.reference is not None and any(map(loops.applies, trial.problem.chain.steps))
+
+
+def _accounts_for_worst(trial: Trial, theirs: Array, found: Differences) -> bool:
+    """A few cells rule out most of what would be slow to try on the whole file."""
+    trial.fit_tone()
+    cells = (Tile.at(image, trial.shape[1], row, column) for image, _, row, column in (d.place for d in found.worst))
+    return all(trial.span(trial.probe(cell)).holds(theirs[cell.slices]).all() for cell in cells)
 
 
 class _Search:
     def __init__(self, baseline: Trial, vary: Vary, differences: Differences | None) -> None:
         self.problem, self.file, self.vary = baseline.problem, baseline.file, vary
-        self.storage = storage_effects(self.file.array, baseline.expectation.epsilon)
+        self.storage = storage_effects(self.file.array, baseline.epsilon)
         self.suspects = [differences.worst[0].place] if differences else []
         self.causes: list[Cause] = []
         self.long_runs = 0
@@ -106,7 +152,7 @@ class _Search:
             self.long_runs += theirs.size > 2**16
             trial.fit_tone()
         sample = trial.probe(probes[0]).values, theirs[probes[0].slices]
-        scalings = [(), *((effect,) for effect in scale_effects(*sample, trial.expectation.epsilon))]
+        scalings = [(), *((effect,) for effect in scale_effects(*sample, trial.epsilon))]
         if thorough and trial.problem.chain.output.dtype.kind != "f" and len(np.unique(sample[1])) >= 6:
             scalings += [(effect,) for effect in shifts()]
         for effects in sorted(((*scaling, *storage) for scaling in scalings for storage in self.storage), key=cost_of):

@@ -26,6 +26,7 @@ class Reading(NamedTuple):
 class Problem(NamedTuple):
     tensor: Tensor
     reading: Reading
+    unscaled: Readable
     x: Readable
     chain: Chain
     frame: Frame
@@ -56,7 +57,7 @@ def pose(
         frame = Frame.of(tensor.array, layout)
         stored = Frame(layout if tensor.picture is None else "nhwc", frame.rank).to_engine(tensor.array)
         colours = stored.shape[1] - bool(opaque)
-        x = pixels.reversed_colours(stored, colours) if reading.bgr else stored
+        x = unscaled = pixels.reversed_colours(stored, colours) if reading.bgr else stored
         if reading.scaling:
             x = reading.scaling.apply(x, colours, FLOAT64 if wide else None)
         clue = layout if tensor.picture is None and frame.rank > 2 else reading.layout
@@ -65,7 +66,7 @@ def pose(
             fits(x.shape)
         chain = Chain(layers, signal, numbered)
         output_frame = Frame(reading.output_layout or layout, frame.rank).holding(chain.output.shape)
-        return Problem(tensor, reading, x, chain, frame, output_frame)
+        return Problem(tensor, reading, unscaled, x, chain, frame, output_frame)
 
     if reading.layout or tensor.picture or tensor.array.ndim not in (3, 4):
         return in_layout(reading.layout or "nhwc")

@@ -65,6 +65,11 @@ class Builder:
     def files(self) -> list[Path]:
         return [path for _, argument, folder in self._read if (path := reading.locate(argument, folder)[0])]
 
+    @property
+    def notes(self) -> list[tuple[str, str]]:
+        """For the summary: what was passed over in those files."""
+        return [("note", f"{name}: {note}") for (_, name, _), tensor in self._read.items() for note in tensor.notes]
+
     def layers(self, described: Sequence[Described], numbered: bool) -> list[Conv | Pool]:
         layers: list[Conv | Pool] = []
         for index, (options, folder) in enumerate(described):

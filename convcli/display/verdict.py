@@ -17,7 +17,7 @@ from convcli.display.document import Listing, Section, counted, figure
 from convcli.formats.vectors import jsonable
 
 
-def verdict_facts(verdict: Verdict, problem: Problem) -> dict[str, Any]:
+def verdict_facts(name: str, verdict: Verdict, problem: Problem) -> dict[str, Any]:
     numbered = problem.chain.numbered
     causes = [
         {
@@ -27,14 +27,16 @@ def verdict_facts(verdict: Verdict, problem: Problem) -> dict[str, Any]:
         }
         for cause in verdict.causes
     ]
-    facts = {"match": verdict.match, "causes": causes, "shape": verdict.their_shape}
+    facts = {"match": verdict.match, "file": name, "stage": "out", "causes": causes, "shape": verdict.their_shape}
     if (found := verdict.differences) is None:
-        return facts
+        return facts | {"largest_difference": None, "tolerance": None}
+    facts |= {"largest_difference": jsonable(found.largest), "tolerance": found.tolerance}
     worst = [
         {
             "index": problem.output_frame.arrange(each.place),
             "ours": jsonable(each.ours),
             "theirs": jsonable(each.theirs),
+            "tolerance": each.tolerance,
         }
         for each in found.worst
     ]
@@ -43,8 +45,8 @@ def verdict_facts(verdict: Verdict, problem: Problem) -> dict[str, Any]:
 
 def verdict_sections(name: str, verdict: Verdict, problem: Problem) -> Iterator[Section]:
     found, total = verdict.differences, prod(verdict.their_shape)
-    if verdict.match:
-        yield Section("match", f"{name} agrees with ours in all {counted(total, 'value')}")
+    if found and verdict.match:
+        yield Section("match", f"{name} agrees with ours in all {counted(total, 'value')}", facts=_sizes(found))
         return
     if found is None:
         yield _other_shape(name, verdict, problem)
@@ -55,11 +57,13 @@ def verdict_sections(name: str, verdict: Verdict, problem: Problem) -> Iterator[
                 figure(each.ours),
                 figure(each.theirs),
                 figure(each.theirs - each.ours),
+                f"{each.tolerance:.3g}",
             ]
             for each in found.worst
         ]
         note = f"{name} differs in {found.total:,} of {counted(total, 'value')}: {_where(found)}"
-        yield Section("mismatch", note, figure=Listing(["worst at", "ours", "theirs", "difference"], rows))
+        table = Listing(["worst at", "ours", "theirs", "difference", "tolerance"], rows)
+        yield Section("mismatch", note, facts=_sizes(found), figure=table)
         if found.map.size > 1:
             picture = [" ".join("#" if share > 0.5 else "+" if share else "." for share in row) for row in found.map]
             yield Section("where", "in the output's plane: # most values differ, + some, . none", verbatim=picture)
@@ -74,6 +78,11 @@ def verdict_sections(name: str, verdict: Verdict, problem: Problem) -> Iterator[
         yield Section(
             "no cause", f"that is known reproduces the file. --explain {worst} works out one of our values by hand."
         )
+
+
+def _sizes(found: Differences) -> list[tuple[str, str]]:
+    allowed = f"up to {found.tolerance:.3g}" if found.tolerance else "0"
+    return [("largest difference", f"{found.largest:.3g}"), ("tolerance", allowed)]
 
 
 def _other_shape(name: str, verdict: Verdict, problem: Problem) -> Section:
@@ -92,6 +101,8 @@ def _cause(cause: Cause, title: str, numbered: bool) -> Section:
         facts += [("", f"as in {part.tools}")] if part.tools else []
     if cause.flags:
         return Section(facts=facts, verbatim=[f"To reproduce the file, add: {shlex.join(cause.flags)}"])
+    if cause.remedy:
+        return Section(facts=facts, lines=[cause.remedy])
     partial = command_words(tuple(part for part in cause.parts if isinstance(part, Fault)), numbered)
     return Section(
         facts=facts,

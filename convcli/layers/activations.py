@@ -22,10 +22,25 @@ class Activation(NamedTuple):
     keeps_whole: bool = False
     mixes_channels: bool = False
     name: str = "linear"
+    cancelled: Function = np.zeros_like
+    """From z to the size of what the usual formula adds and takes away again, whose rounding stays in the result."""
+    joint_reach: Callable[[Array, Array], tuple[Array, Array]] | None = None
+
+    def reach(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """The least and greatest results for inputs from `low` to `high`."""
+        if self.joint_reach:
+            return self.joint_reach(low, high)
+        ends = self.forward(low), self.forward(high)
+        return np.minimum(*ends), np.maximum(*ends)
 
 
-def _pointwise(forward: Function, slope: Function, keeps_whole: bool = False) -> Activation:
-    return Activation(forward, lambda z, dout: dout * slope(z).astype(dout.dtype, copy=False), keeps_whole)
+def _pointwise(
+    forward: Function, slope: Function, keeps_whole: bool = False, cancelled: Function = np.zeros_like
+) -> Activation:
+    def backward(z: Array, dout: Array) -> Array:
+        return dout * slope(z).astype(dout.dtype, copy=False)
+
+    return Activation(forward, backward, keeps_whole, cancelled=cancelled)
 
 
 def _gated(gate: Function, gate_slope: Function) -> Activation:
@@ -35,7 +50,7 @@ def _gated(gate: Function, gate_slope: Function) -> Activation:
         near = np.clip(z, -_FAR, _FAR)
         return gate(near) + near * gate_slope(near)
 
-    return _pointwise(lambda z: np.maximum(z, -_FAR) * gate(np.clip(z, -_FAR, _FAR)), slope)
+    return _pointwise(lambda z: np.maximum(z, -_FAR) * gate(np.clip(z, -_FAR, _FAR)), slope, cancelled=np.abs)
 
 
 def _sigmoid(z: Array) -> Array:
@@ -67,6 +82,27 @@ def _log_softmax(z: Array) -> Array:
 def _softmax(z: Array) -> Array:
     powers = np.exp(z - z.max(1, keepdims=True))
     return powers / powers.sum(1, keepdims=True)
+
+
+def _log_softmax_reach(low: Array, high: Array) -> tuple[Array, Array]:
+    """A channel's share is least where it is low and all the others are high."""
+
+    def share(own: Array, rivals: Array) -> Array:
+        others = np.full_like(rivals, -np.inf)
+        others[:, 1:] = np.logaddexp.accumulate(rivals[:, :-1], axis=1)
+        others[:, :-1] = np.logaddexp(others[:, :-1], np.logaddexp.accumulate(rivals[:, :0:-1], axis=1)[:, ::-1])
+        return -np.logaddexp(0, others - own)
+
+    return share(low, high), share(high, low)
+
+
+def _softmax_reach(low: Array, high: Array) -> tuple[Array, Array]:
+    least, greatest = _log_softmax_reach(low, high)
+    return np.exp(least), np.exp(greatest)
+
+
+def _log_softmax_backward(z: Array, dout: Array) -> Array:
+    return dout - _softmax(z) * dout.sum(1, keepdims=True)
 
 
 def _softmax_backward(z: Array, dout: Array) -> Array:
@@ -125,6 +161,7 @@ def _scaled_elu(alpha: float, scale: float) -> Activation:
     return _pointwise(
         lambda z: scale * (np.maximum(z, 0) + alpha * np.expm1(np.minimum(z, 0))),
         lambda z: scale * np.where(z > 0, 1, alpha * np.exp(np.minimum(z, 0))),
+        cancelled=lambda z: scale * alpha * (z < 0),
     )
 
 
@@ -151,17 +188,17 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
         lambda z: np.tanh(_softplus(z)), lambda z: 4 * _sigmoid_slope(2 * _softplus(z)) * _sigmoid(z)
     ),
     "sigmoid": lambda: _pointwise(_sigmoid, _sigmoid_slope),
-    "log_sigmoid": lambda: _pointwise(lambda z: -_softplus(-z), lambda z: _sigmoid(-z)),
+    "log_sigmoid": lambda: _pointwise(lambda z: -_softplus(-z), lambda z: _sigmoid(-z), cancelled=np.ones_like),
     "hard_sigmoid": lambda: _pointwise(_hard_sigmoid, _hard_sigmoid_slope),
     **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _gated(_hard_sigmoid, _hard_sigmoid_slope)),
     "tanh": lambda: _pointwise(np.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
     "hard_tanh": lambda: _pointwise(lambda z: np.clip(z, -1, 1), lambda z: np.abs(z) < 1, keeps_whole=True),
-    "softplus": lambda: _pointwise(_softplus, _sigmoid),
+    "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like),
     "softsign": lambda: _pointwise(lambda z: np.sign(z) / (1 + 1 / np.abs(z)), lambda z: (1 + np.abs(z)) ** -2),
     "exponential": lambda: _pointwise(np.exp, np.exp),
-    "softmax": lambda: Activation(_softmax, _softmax_backward, mixes_channels=True),
+    "softmax": lambda: Activation(_softmax, _softmax_backward, mixes_channels=True, joint_reach=_softmax_reach),
     "log_softmax": lambda: Activation(
-        _log_softmax, lambda z, dout: dout - _softmax(z) * dout.sum(1, keepdims=True), mixes_channels=True
+        _log_softmax, _log_softmax_backward, mixes_channels=True, cancelled=np.ones_like, joint_reach=_log_softmax_reach
     ),
 }
 LINEAR = ACTIVATIONS["linear"]()

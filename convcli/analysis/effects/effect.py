@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convcli.analysis.differences import gap
 from convcli.analysis.tolerance import Expected
 from convcli.engine.arrays import Array
 
@@ -15,33 +16,37 @@ class Span(NamedTuple):
     low: Array
     high: Array
     terms: Array | float = 0
+    slack: Array | float = 0
     modulus: int = 0
 
     @classmethod
     def of(cls, expected: Expected) -> "Span":
-        values, slack, terms = expected
-        if isinstance(slack, np.ndarray) or slack:
-            values = values.astype(np.float64)
-            return cls(values - slack, values + slack, terms)
-        return cls(values, values, terms)
+        return cls(expected.low, expected.high, expected.terms, expected.slack)
 
     def mapped(self, function: Callable[[Array], Array]) -> "Span":
         """Through a function that only rises, or only falls."""
+        if np.any(self.slack):
+            return self._replace(low=self.low - self.slack, high=self.high + self.slack, slack=0).mapped(function)
         low = function(self.low)
         high = low if self.high is self.low else function(self.high)
         return self._replace(low=np.minimum(low, high), high=np.maximum(low, high))
 
+    def rounded(self, function: Callable[[Array], Array]) -> "Span":
+        return self.mapped(function) if self.low.dtype.kind == "f" else self
+
     def widened(self, slack: Array | float) -> "Span":
-        return self._replace(low=self.low - slack, high=self.high + slack)
+        return self._replace(slack=self.slack + slack)
 
     def holds(self, theirs: Array) -> Array:
         if self.modulus:
-            low, high = (
-                (self.low, self.high) if self.low.dtype.kind != "f" else (np.ceil(self.low), np.floor(self.high))
-            )
+            low, high = self.mapped(np.asarray).rounded(np.ceil).low, self.mapped(np.asarray).rounded(np.floor).high
             return (theirs.astype(np.int64) - low.astype(np.int64)) % self.modulus <= high - low
-        inside = (self.low <= theirs) & (theirs <= self.high)
-        return inside if inside.all() else inside | (np.isnan(self.low) & np.isnan(theirs))
+        inside = (gap(self.low, theirs) <= self.slack) & (gap(theirs, self.high) <= self.slack)
+        if inside.all() or theirs.dtype.kind != "f":
+            return inside
+        top = np.finfo(theirs.dtype).max  # What is past it becomes infinite.
+        infinite = ((theirs == np.inf) & (self.high > top)) | ((theirs == -np.inf) & (self.low < -top))
+        return inside | infinite | (np.isnan(self.low) & np.isnan(theirs))
 
 
 class Effect(NamedTuple):

@@ -9,9 +9,9 @@ from convcli.analysis.effects.effect import Effect, Span
 from convcli.engine.arrays import Array, extent
 
 _ROUNDINGS = [
-    Effect("values are rounded to whole numbers", lambda span: span.mapped(np.rint), "", 0.5, "--dtype int32"),
-    Effect("values are truncated: fractions are cut off", lambda span: span.mapped(np.trunc), "a C cast, astype"),
-    Effect("values are rounded down", lambda span: span.mapped(np.floor), "a right shift, Python's //", 1.1),
+    Effect("values are rounded to whole numbers", lambda span: span.rounded(np.rint), "", 0.5, "--dtype int32"),
+    Effect("values are truncated: fractions are cut off", lambda span: span.rounded(np.trunc), "a C cast, astype"),
+    Effect("values are rounded down", lambda span: span.rounded(np.floor), "a right shift, Python's //", 1.1),
 ]
 _WRAPPING_TOOLS = "scipy.ndimage and NumPy on an integer array, a narrow accumulator in C or RTL"
 _SATURATING_TOOLS = "OpenCV's filter2D with ddepth=-1, Pillow, ImageMagick, vips, int8 inference"

@@ -40,7 +40,7 @@ class LayerJob(Job):
         super().__init__(input_options, options)
         self.described, self.inspect, self.numbered, self.layer_file = described, inspect, numbered, layer_file
         self.layers = self.builder.layers(described, numbered)
-        self.asks_question = inspect.explain is not None or inspect.check is not None
+        self.asks_question = inspect.explain is not None or bool(inspect.check)
         self.prints_values = options.json and options.output is None and not self.asks_question
         self.shows_result = self.shows_steps and not (options.steps is None and self.asks_question)
         self.shows_steps = self.shows_result and not (options.steps is None and numbered)
@@ -52,7 +52,7 @@ class LayerJob(Job):
         inspect = self.inspect
         if inspect.dout is None and (inspect.grads is not None or inspect.lr is not None):
             raise ConvError("--grads and --lr need the output's gradient", "Add --dout ones, or --dout FILE.")
-        if inspect.check is None and (inspect.rtol is not None or inspect.atol is not None):
+        if not inspect.check and (inspect.rtol is not None or inspect.atol is not None):
             raise ConvError("--rtol and --atol belong to --check", "Add --check FILE.")
         if len(inputs) > 1 and self.exports:
             raise ConvError("--grads and --dump take one input at a time", "Run the command once for each.")
@@ -62,7 +62,7 @@ class LayerJob(Job):
         return targets.destinations(inputs, self.options, format_is_shared=True)
 
     def other_inputs(self) -> list[Path]:
-        named = [reading.locate(name)[0] for name in (self.inspect.check, self.layer_file) if name]
+        named = [reading.locate(name)[0] for name in (*(self.inspect.check or []), self.layer_file) if name]
         return [*super().other_inputs(), *filter(None, named)]
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None) -> Report:
@@ -79,6 +79,7 @@ class LayerJob(Job):
         penalty = problem.chain.penalty(result.stages)
         lines = [
             *summary.input_facts(name, problem),
+            *self.builder.notes,
             *summary.layer_facts(problem.chain.steps, result.paths, self.numbered),
             *summary.output_facts(problem, destination.name if destination else ""),
             *result.notes,

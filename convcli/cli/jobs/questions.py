@@ -48,14 +48,16 @@ def answer(problem: Problem, line: CommandLine, builder: Builder) -> Report:
         found = explain(problem, line.inspect.explain)
         facts["explain"] = explanation_facts(found)
         sections += explanation_sections(found)
-    if line.inspect.check is not None:
+    for name in line.inspect.check or []:
         with about("--check"):
-            words = result_type(line.inspect.check_type or problem.chain.output.dtype)
-            theirs = reading.read(line.inspect.check, dump_type=words)
+            theirs = reading.read(name, dump_type=result_type(line.inspect.check_type or problem.chain.output.dtype))
         verdict = check(theirs, lambda faults: _setting(problem, line.with_flags_of(faults), builder))
-        facts["check"] = verdict_facts(verdict, problem)
-        sections += verdict_sections(line.inspect.check, verdict, problem)
-        status = Status.DONE if verdict.match else Status.DIFFERENT
+        if status == Status.DONE:  # The JSON tells of the first mismatch, or else of the last match.
+            facts["check"] = verdict_facts(name.strip(), verdict, problem)
+        if theirs.notes:
+            sections.append(Section(facts=[("note", f"{name}: {note}") for note in theirs.notes]))
+        sections += verdict_sections(name.strip(), verdict, problem)
+        status = status if verdict.match else Status.DIFFERENT
     return Report(facts, sections, status)
 
 

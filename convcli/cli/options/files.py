@@ -55,7 +55,8 @@ class InspectOptions:
         Text, option(_INSIDE, "--explain", "INDEX", "Work out one output value by hand, such as 0,1,2.")
     ] = None
     check: Annotated[
-        Text, option(_INSIDE, "--check", "FILE", "Compare another result with ours, and say why it differs.")
+        list[str] | None,
+        option(_INSIDE, "--check", "FILE", "Compare another result with ours, and say why it differs. Repeat it."),
     ] = None
     check_type: Annotated[
         Text, option(_INSIDE, "--check-type", "TYPE", "The words of a .bin or .hex file, if not the result's.")
