@@ -19,7 +19,10 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'convcli' has no attribute '{name}'")
     module = {"Conv2D": "keras", "Convolution": "textbook", "Pooling": "textbook"}.get(name, "functions")
-    globals()[name] = getattr(import_module(f"convcli.api.{module}"), name)
+    from convcli import forks
+
+    with forks.held_off():
+        globals()[name] = getattr(import_module(f"convcli.api.{module}"), name)
     return globals()[name]
 
 

@@ -21,7 +21,9 @@ def enforce(amount: int, limit: int, what: str, remedy: str = "") -> None:
 def memory_bytes() -> int:
     """The most memory that this process could have."""
     if sys.platform == "win32":
-        return RESULT_BYTES  # Windows commits memory when it is allocated, so it refuses at once by itself.
+        import psutil
+
+        return psutil.virtual_memory().total
     import resource
 
     caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]

@@ -80,18 +80,15 @@ def _rounding_causes(trial: Trial, found: Differences | None) -> list[Cause]:
     if found is None or (theirs := trial.theirs) is None or trial.reference is None:
         return []
     dtype = trial.reference.arithmetic.dtype
-    words = f"only rounding differs: a plain {dtype} running sum strays this far over so many terms"
-    remedy = "Sum in blocks, or in a wider type."
-    rivals = [
-        (Trial(trial.setting, trial.file, loop_order=order), Cause((Effect(words, tools=_LOOP_TOOLS),), [], remedy))
-        for order in loops.ORDERS
-        if _has_long_sums(trial)
-    ]
-    words = f"only rounding differs: it is our own {dtype} result, and these layers magnify its error"
-    rivals.append((Trial(trial.setting._replace(atol=0), trial.file), Cause((Effect(words),), ["--atol", "0"])))
-    for rival, cause in rivals:
-        if _accounts_for_worst(rival, theirs, found) and not rival.differences(theirs).total:
-            return [cause]
+    for order in loops.ORDERS if _has_long_sums(trial) else ():
+        loop = Trial(trial.setting, trial.file, loop_order=order)
+        if _accounts_for_worst(loop, theirs, found) and not loop.differences(theirs).total:
+            words = f"only rounding differs: a plain {dtype} running sum strays this far over so many terms"
+            return [Cause((Effect(words, tools=_LOOP_TOOLS),), [], "Sum in blocks, or in a wider type.")]
+    is_chain = len(trial.problem.chain.steps) > 1
+    if is_chain and not Trial(trial.setting._replace(atol=0), trial.file).differences(theirs).total:
+        words = f"only rounding differs: it is our own {dtype} result, and these layers magnify its error"
+        return [Cause((Effect(words),), ["--atol", "0"])]
     return []
 
 
@@ -110,7 +107,8 @@ class _Search:
     def __init__(self, baseline: Trial, vary: Vary, differences: Differences | None) -> None:
         self.problem, self.file, self.vary = baseline.problem, baseline.file, vary
         self.storage = storage_effects(self.file.array, baseline.epsilon)
-        self.suspects = [differences.worst[0].place] if differences else []
+        self.worst = differences.worst[0] if differences else None
+        self.suspects = [self.worst.place] if self.worst else []
         self.causes: list[Cause] = []
         self.long_runs = 0
         # Almost anything can give a constant, so it is evidence for one common fault at most.
@@ -138,6 +136,8 @@ class _Search:
         for misplaced, theirs in trial.arrangements():
             for effects in self._effects_that_fit(trial, theirs, thorough=len(combination) + len(misplaced) == 0):
                 parts: Parts = (*combination, *misplaced, *effects)
+                if not effects and self._only_widens(trial, theirs):
+                    break
                 if parts and self._is_new(parts) and self._reproduces(trial, theirs, effects):
                     self.causes.append(Cause(parts, [] if misplaced else self._flags(combination, effects)))
                     self.cost_limit = min(self.cost_limit, cost_of(parts) + _AS_LIKELY)
@@ -158,6 +158,17 @@ class _Search:
         for effects in sorted(((*scaling, *storage) for scaling in scalings for storage in self.storage), key=cost_of):
             if all(trial.span(trial.probe(probe), effects).holds(theirs[probe.slices]).all() for probe in probes):
                 yield effects
+
+    def _only_widens(self, trial: Trial, theirs: Array) -> bool:
+        """A change that accepts our value as well as theirs has explained nothing."""
+        if self.worst is None or not all(
+            place < size for place, size in zip(self.worst.place, trial.shape, strict=True)
+        ):
+            return False
+        image, channel, row, column = self.worst.place
+        cell = Tile.at(image, trial.shape[1], row, column)
+        accepts_ours = trial.span(trial.probe(cell)).holds(np.array(self.worst.ours))[0, channel].item()
+        return accepts_ours and theirs[self.worst.place].item() == self.worst.theirs
 
     def _is_new(self, parts: Parts) -> bool:
         def names(parts: Parts) -> set[object]:

@@ -2,7 +2,7 @@
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from convcli import notation
+from convcli import forks, notation
 from convcli.api.call import Call, batch
 from convcli.engine import workers
 from convcli.engine.arrays import Array
@@ -19,6 +19,7 @@ from convcli.layers.weights import KERNEL_LAYOUTS, Turn
 from convcli.notation import Sizes
 
 
+@forks.held_off()
 def conv2d(
     x: ArrayLike,
     w: ArrayLike,
@@ -61,6 +62,7 @@ def conv2d(
     return _apply(layer, x, layout, threads)
 
 
+@forks.held_off()
 def max_pool2d(
     x: ArrayLike,
     size: Sizes = 2,
@@ -80,6 +82,7 @@ def max_pool2d(
     return _apply(Pool(size, window), x, layout, threads)
 
 
+@forks.held_off()
 def avg_pool2d(
     x: ArrayLike,
     size: Sizes = 2,
@@ -98,6 +101,7 @@ def avg_pool2d(
     return _apply(Pool(size, window, average=True, count_pad=count_pad), x, layout, threads)
 
 
+@forks.held_off()
 def im2col(
     x: ArrayLike, filter_h: int, filter_w: int, stride: Sizes = 1, pad: Sizes = 0, *, dilation: Sizes = 1
 ) -> Array:
@@ -106,6 +110,7 @@ def im2col(
     return unfolding.im2col(unfolding.padded(batch(x), size, notation.window(stride, pad, dilation)))
 
 
+@forks.held_off()
 def col2im(
     col: ArrayLike,
     input_shape: Sizes,

@@ -6,7 +6,7 @@ from threading import Lock
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convcli import notation
+from convcli import forks, notation
 from convcli.api.call import Call, batch, last
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
@@ -29,6 +29,7 @@ class Conv2D:
     `seed`, every layer draws other weights.
     """
 
+    @forks.held_off()
     def __init__(
         self,
         filters: int,
@@ -79,6 +80,7 @@ class Conv2D:
         if input_shape is not None:
             self.build(input_shape)
 
+    @forks.held_off()
     def build(self, input_shape: Sequence[int | None]) -> None:
         """Make the weights, unless they exist, for inputs of this shape. The batch axis may be left out."""
         if not isinstance(input_shape, Sized) or len(input_shape) not in (3, 4):
@@ -91,6 +93,7 @@ class Conv2D:
                 self.bias = None if step.bias is None else step.bias.astype(FLOAT32)
                 self.kernel = step.given.values.astype(FLOAT32)
 
+    @forks.held_off()
     def forward(self, x: ArrayLike) -> Array:
         x = batch(x, self._layout)
         self.build(x.shape)
@@ -101,11 +104,13 @@ class Conv2D:
 
     __call__ = forward
 
+    @forks.held_off()
     def backward(self, dout: ArrayLike) -> Array:
         """Return dx, and set `dW` and `db`. The regularizers' gradients are included."""
         dx, self.dW, self.db = last(self._call).backward(dout)
         return dx
 
+    @forks.held_off()
     def step(self, lr: float) -> None:
         """Take one descent step along `dW` and `db`, in place, and apply the constraints."""
         if self.kernel is None or self.dW is None:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convcli import notation
+from convcli import forks, notation
 from convcli.api.call import Call, batch, last
 from convcli.engine import pooling
 from convcli.engine.arrays import Array, Scratch
@@ -43,6 +43,7 @@ class Convolution(_Layer):
         self.dW: Array | None = None
         self.db: Array | None = None
 
+    @forks.held_off()
     def forward(self, x: ArrayLike) -> Array:
         weights = real_array(self.W, "W")
         if weights.ndim != 4:
@@ -56,12 +57,14 @@ class Convolution(_Layer):
         )
         return self._forward(Call(layer, batch(x), "nchw"))
 
+    @forks.held_off()
     def backward(self, dout: ArrayLike) -> Array:
         """Return dx, and set `dW` and `db`."""
         dx, self.dW, self.db = last(self._call).backward(dout)
         return dx
 
     @property
+    @forks.held_off()
     def col(self) -> Array | None:
         return unfolding.im2col(self._call.step.source(self._call.nchw)) if self._call else None
 
@@ -76,14 +79,17 @@ class Pooling(_Layer):
     def __init__(self, pool_h: int, pool_w: int, stride: Sizes = 1, pad: Sizes = 0) -> None:
         self.pool_h, self.pool_w, self.stride, self.pad = pool_h, pool_w, stride, pad
 
+    @forks.held_off()
     def forward(self, x: ArrayLike) -> Array:
         layer = Pool(notation.pair((self.pool_h, self.pool_w), "pool size"), notation.window(self.stride, self.pad))
         return self._forward(Call(layer, batch(x), "nchw"))
 
+    @forks.held_off()
     def backward(self, dout: ArrayLike) -> Array:
         return last(self._call).backward(dout).dx
 
     @property
+    @forks.held_off()
     def arg_max(self) -> Array | None:
         """The winning cell of each window, in the order (N, OH, OW, C)."""
         if self._call is None or not isinstance(step := self._call.step, PoolStep):

@@ -21,6 +21,7 @@ from convcli.errors import ConvError, about, one_of
 from convcli.formats import reading
 from convcli.formats.kernels import read_kernel
 from convcli.formats.tensor import Tensor
+from convcli.formats.watch import Watch
 from convcli.geometry import Costs, Shape
 from convcli.layers import activations
 from convcli.layers.chain import Chain
@@ -60,10 +61,7 @@ class Builder:
 
     def __init__(self) -> None:
         self._read: dict[tuple[str, str, Path], Tensor] = {}
-
-    @property
-    def files(self) -> list[Path]:
-        return [path for _, argument, folder in self._read if (path := reading.locate(argument, folder)[0])]
+        self.watch = Watch()
 
     @property
     def notes(self) -> list[tuple[str, str]]:
@@ -96,6 +94,7 @@ class Builder:
 
     def _tensor(self, flag: str, argument: str, folder: Path) -> Tensor:
         if (key := (flag, argument, folder)) not in self._read:
+            self.watch.add(argument, folder)
             with about(flag):
                 self._read[key] = (read_kernel if flag == "--kernel" else reading.read)(argument, folder)
         return self._read[key]

@@ -19,11 +19,12 @@ def main() -> NoReturn:
     if not sys.warnoptions:
         warnings.simplefilter("ignore")  # Libraries remark on metadata that we do not use.
     blas.start_single_threaded()
+    _fill_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):
             stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     status = until_signalled(lambda: run(sys.argv[1:]))
-    with suppress(OSError, AttributeError):
+    with suppress(OSError):
         sys.stderr.flush()
     os._exit(status)  # Every file is closed, and tearing down numpy would take longer than a small job.
 
@@ -47,6 +48,16 @@ def run(words: list[str]) -> int:
         with suppress(OSError):
             complain(_explained(error))
         return Status.ERROR
+
+
+def _fill_closed_streams() -> None:
+    """Messages to a closed stream go nowhere. Its descriptor is opened the wrong way round, so that data cannot."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            os.open(os.devnull, os.O_WRONLY if name == "stdin" else os.O_RDONLY)
+    sys.stdin = sys.stdin or open(0, closefd=False)  # noqa: SIM115
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
 
 
 def _explained(error: Exception) -> ConvError:

@@ -1,9 +1,11 @@
 """Stopping on a signal. Each one unwinds like Ctrl-C, which removes the temporary files."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from threading import Timer
 from types import FrameType
 
@@ -32,3 +34,28 @@ def until_signalled(work: Callable[[], int]) -> int:
                 signal.signal(getattr(signal, name), stop)
         status = work()
     return 128 + received[0] if received else status
+
+
+@cache
+def end_cleanly_on_bus_error() -> object:
+    """Reading a mapped file that has been cut raises SIGBUS, from which no handler can return.
+
+    Python's own handlers run only after a return, so this one is given to the C library. The cache keeps it alive.
+    """
+    import ctypes
+
+    from convcli.display.terminal import complain
+    from convcli.formats.outbox import abandon_all
+    from convcli.formats.watch import changed_input
+
+    def stop(number: int) -> None:
+        try:
+            abandon_all()
+            complain(changed_input("an input file"))
+        finally:
+            os._exit(Status.ERROR)
+
+    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(stop)
+    if hasattr(signal, "SIGBUS"):
+        ctypes.CDLL(None).signal(signal.SIGBUS, handler)
+    return handler

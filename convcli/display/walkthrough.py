@@ -42,7 +42,8 @@ def backward_steps(problem: Problem, stages: list[Readable], backward: Backward)
 
 def gradients(problem: Problem, backward: Backward) -> Iterator[Section]:
     """Each as a tensor, and the parameters after the descent step."""
-    for name, values, axes in gradient_stages(problem, backward):
+    for stage in gradient_stages(problem, backward):
+        name, values, axes = stage.name, stage.values(), stage.axes
         letters = "w" if values.ndim == 1 else axes.replace("o", "n").replace("i", "c")
         note = f"{values.shape}: after one step of --lr {backward.rate}" if _is_parameter(name) else str(values.shape)
         yield matrices.planes(name, note, reorder(values, letters, "nchw"), first="filter" if "o" in axes else "image")

@@ -30,8 +30,7 @@ def single_threaded_blas() -> Iterator[None]:
     with _lock:
         if not _holders:
             _counts_before[:] = [library.get_num_threads() for library in _libraries()]
-            for library in _libraries():
-                library.set_num_threads(1)
+            _set_threads([1] * len(_counts_before))
         _holders += 1
     try:
         yield
@@ -39,8 +38,17 @@ def single_threaded_blas() -> Iterator[None]:
         with _lock:
             _holders -= 1
             if not _holders:
-                for library, threads in zip(_libraries(), _counts_before, strict=True):
-                    library.set_num_threads(threads)
+                _set_threads(_counts_before)
+
+
+def _set_threads(counts: list[int]) -> None:
+    """threadpoolctl obeys only the thread that asked first, and the last caller out is often another one."""
+    from threadpoolctl import OpenBLASController
+
+    OpenBLASController.clear_controlling_thread(force=True)
+    for library, threads in zip(_libraries(), counts, strict=True):
+        library.set_num_threads(threads)
+    OpenBLASController.clear_controlling_thread()
 
 
 @cache

@@ -3,7 +3,6 @@
 import os
 import shutil
 import stat
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import prod
@@ -17,14 +16,20 @@ from convcli.engine.arrays import Array
 from convcli.errors import ConvError, about
 from convcli.geometry import Shape
 
+STANDARD_OUTPUT = 1
+
+_unfinished: set["Outbox"] = set()
+
 
 class Outbox:
     """Files are written under a temporary name, and renamed when the block ends without an error."""
 
     def __init__(self) -> None:
         self._staged: list[tuple[Path, Path]] = []
+        self._new_folders: list[Path] = []
 
     def __enter__(self) -> "Outbox":
+        _unfinished.add(self)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
@@ -33,16 +38,29 @@ class Outbox:
                 with about(str(path)):
                     os.replace(temporary, path)
         finally:
-            for temporary, _path in self._staged:
-                with suppress(OSError):
-                    temporary.unlink()
+            self.clear_up()
+            _unfinished.discard(self)
+
+    def make_folder(self, folder: Path) -> None:
+        """It is taken away again if nothing is put there."""
+        self._new_folders += [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+        with about(str(folder)):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def clear_up(self) -> None:
+        for temporary, _ in self._staged:
+            with suppress(OSError):
+                temporary.unlink()
+        for folder in self._new_folders:
+            with suppress(OSError):
+                folder.rmdir()
 
     @contextmanager
     def open(self, path: Path | None) -> Iterator[BinaryIO]:
         """A file to write to. None is standard output."""
         with about("standard output" if path is None else str(path)):
             if path is None or is_stream(path):
-                with open(sys.stdout.fileno() if path is None else path, "wb", closefd=path is not None) as file:
+                with _opened_stream(path) as file:
                     yield file
                 return
             path = Path(os.path.realpath(path))  # Write through a link, not over it.
@@ -57,26 +75,34 @@ class Outbox:
                 yield file
 
 
-@contextmanager
-def folder_for_outputs(folder: Path | None) -> Iterator[None]:
-    """Make the folder, and take it away again if nothing was put there."""
-    new = [] if folder is None else [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
-    try:
-        if folder is not None:
-            with about(str(folder)):
-                folder.mkdir(parents=True, exist_ok=True)
-        yield
-    finally:
-        for each in new:
-            with suppress(OSError):
-                each.rmdir()
+def _opened_stream(path: Path | None) -> BinaryIO:
+    if path is None:
+        return open(STANDARD_OUTPUT, "wb", closefd=False)
+    # Opening /dev/stdout anew would empty a file that the shell has opened for appending.
+    number = descriptor(path)
+    return open(path, "wb") if number is None else open(number, "wb", closefd=False)
+
+
+def abandon_all() -> None:
+    """For a process that must end without unwinding."""
+    for outbox in [*_unfinished] * 2:  # One's folder may hold another's files.
+        outbox.clear_up()
+
+
+def descriptor(path: Path) -> int | None:
+    """The number of the open file that a path such as /dev/stdout or /dev/fd/3 stands for, also through links."""
+    for _ in range(40):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        if not os.path.islink(path):
+            break
+        path = path.parent / os.readlink(path)
+    return None
 
 
 def is_stream(path: Path) -> bool:
-    """A device or a pipe, which cannot be replaced."""
-    return str(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/")) or (
-        os.path.exists(path) and not path.is_file()
-    )
+    """A device, a pipe or a file that is already open, none of which can be replaced."""
+    return descriptor(path) is not None or (os.path.exists(path) and not path.is_file())
 
 
 def fits_in_memory(size: int) -> bool:

@@ -11,7 +11,16 @@ from convcli import limits
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, unknown_name
 from convcli.formats import arrays
-from convcli.formats.outbox import Outbox, anywhere, fits_in_memory, is_stream, mapped, require_disk
+from convcli.formats.outbox import (
+    STANDARD_OUTPUT,
+    Outbox,
+    anywhere,
+    descriptor,
+    fits_in_memory,
+    is_stream,
+    mapped,
+    require_disk,
+)
 from convcli.geometry import Shape
 
 TEXT_FORMATS = ("csv", "json", "hex", "mem", "h")
@@ -61,7 +70,7 @@ class Destination(NamedTuple):
 
     @property
     def is_standard_output(self) -> bool:
-        return self.path is None or str(self.path) in ("/dev/stdout", "/dev/fd/1")
+        return self.path is None or descriptor(self.path) == STANDARD_OUTPUT
 
     @property
     def name(self) -> str:

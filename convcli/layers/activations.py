@@ -24,12 +24,13 @@ class Activation(NamedTuple):
     name: str = "linear"
     cancelled: Function = np.zeros_like
     """From z to the size of what the usual formula adds and takes away again, whose rounding stays in the result."""
-    joint_reach: Callable[[Array, Array], tuple[Array, Array]] | None = None
+    own_reach: Callable[[Array, Array], tuple[Array, Array]] | None = None
+    """For one that does not simply rise or fall with its input."""
 
     def reach(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The least and greatest results for inputs from `low` to `high`."""
-        if self.joint_reach:
-            return self.joint_reach(low, high)
+        if self.own_reach:
+            return self.own_reach(low, high)
         ends = self.forward(low), self.forward(high)
         return np.minimum(*ends), np.maximum(*ends)
 
@@ -50,7 +51,19 @@ def _gated(gate: Function, gate_slope: Function) -> Activation:
         near = np.clip(z, -_FAR, _FAR)
         return gate(near) + near * gate_slope(near)
 
-    return _pointwise(lambda z: np.maximum(z, -_FAR) * gate(np.clip(z, -_FAR, _FAR)), slope, cancelled=np.abs)
+    def forward(z: Array) -> Array:
+        return np.maximum(z, -_FAR) * gate(np.clip(z, -_FAR, _FAR))
+
+    @cache
+    def dip() -> float:
+        """Where it stops falling and starts to rise."""
+        z = np.linspace(-2, 0, 20001)
+        return float(z[forward(z).argmin()])
+
+    def reach(low: Array, high: Array) -> tuple[Array, Array]:
+        return forward(np.clip(dip(), low, high)), np.maximum(forward(low), forward(high))
+
+    return _pointwise(forward, slope, cancelled=np.abs)._replace(own_reach=reach)
 
 
 def _sigmoid(z: Array) -> Array:
@@ -196,9 +209,9 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like),
     "softsign": lambda: _pointwise(lambda z: np.sign(z) / (1 + 1 / np.abs(z)), lambda z: (1 + np.abs(z)) ** -2),
     "exponential": lambda: _pointwise(np.exp, np.exp),
-    "softmax": lambda: Activation(_softmax, _softmax_backward, mixes_channels=True, joint_reach=_softmax_reach),
+    "softmax": lambda: Activation(_softmax, _softmax_backward, mixes_channels=True, own_reach=_softmax_reach),
     "log_softmax": lambda: Activation(
-        _log_softmax, _log_softmax_backward, mixes_channels=True, cancelled=np.ones_like, joint_reach=_log_softmax_reach
+        _log_softmax, _log_softmax_backward, mixes_channels=True, cancelled=np.ones_like, own_reach=_log_softmax_reach
     ),
 }
 LINEAR = ACTIVATIONS["linear"]()

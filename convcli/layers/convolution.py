@@ -10,6 +10,7 @@ from convcli import limits
 from convcli.engine import gradients
 from convcli.engine.arrays import Allocate, Array, Readable, along_channels, memory_order, ordered
 from convcli.engine.job import ConvJob, Path
+from convcli.engine.overflow import OverflowProof
 from convcli.engine.paths import choose_path
 from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
@@ -18,7 +19,7 @@ from convcli.geometry import Costs, Pair, Window, conv_costs
 from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.frames import Signal, magnitude, reorder
 from convcli.layers.initializers import ZEROS, Initializer
-from convcli.layers.numbers import FLOAT32, FLOAT64, Types, choose_types, is_whole, largest_sum
+from convcli.layers.numbers import FLOAT32, FLOAT64, Types, choose_types, fits, is_whole, largest_sum
 from convcli.layers.step import Alpha, Gradients, Step, limit_result
 from convcli.layers.training import Training
 from convcli.layers.weights import Turn, Weights, default_axes, layer_shape, read_layer, require_even_groups
@@ -107,6 +108,9 @@ class ConvStep(Step):
         self.biased = self.bias is not None and bool(self.bias.any())
         self.alpha = self._alpha_role()
         self.types = choose_types(signal.dtype, self._bound(), layer.dtype)
+        constants = (self.kernels, 0 if self.bias is None else self.bias, layer.window.border.value or 0)
+        if not self.types.exact and not all(fits(each, self.types.work) for each in constants):
+            self.types = self.types._replace(work=FLOAT64)
         self._describe_output(self.filters)
 
     @property
@@ -143,7 +147,14 @@ class ConvStep(Step):
         return ConvJob(self.source(x)._replace(dtype=types.work), weights, self.groups, types.exact, whole_channels)
 
     def path(self, x: Readable, region: Tile) -> Path:
-        return choose_path(self.job(x, self.types), region, self.layer.algorithm)
+        job = self.job(x, self.types)
+
+        def path_for(source: Source) -> Path:
+            return choose_path(job._replace(source=source), region, self.layer.algorithm)
+
+        if self.types.exact or (self.input.dtype.kind != "f" and self._largest_gain() < 2**60):
+            return path_for(job.source)
+        return OverflowProof(path_for, job.source, self._largest_gain)
 
     def activate(self, sums: Array, tile: Tile) -> Array:
         if self.output.opaque and (self.biased or self.layer.activation is not LINEAR):
@@ -183,7 +194,7 @@ class ConvStep(Step):
 
     def _gradient_types(self, dout: Readable) -> Types:
         if not self.types.exact:
-            return Types(self.types.work, self.types.work)
+            return Types(self.types.work, choose_types(self.input.dtype, None, self.layer.dtype).work)
         if dout.dtype.kind != "f" and not self.layer.training.regularized:
             # Each output adds to a gradient at most once per weight that it reads, or once per input cell.
             largest = max(self._input_bound(), largest_sum(self.kernels.reshape(len(self.kernels), -1)))
@@ -211,6 +222,9 @@ class ConvStep(Step):
             return "kept"
         # One weight of 1 moves whole pixels, so there is nothing to bleed and the result can stay exact.
         return "moved" if is_whole(self.kernels) else "weighted"
+
+    def _largest_gain(self) -> float:
+        return float(np.abs(self.kernels, dtype=FLOAT64).sum((1, 2, 3)).max())
 
     def _input_bound(self) -> int:
         return max(self.input.magnitude, abs(int(self.layer.window.border.value or 0)), 1)

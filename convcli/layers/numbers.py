@@ -81,6 +81,15 @@ def choose_types(dtype: np.dtype, bound: int | None, wanted: np.dtype | None = N
     return Types(work, work if wanted is None else wanted)
 
 
+def fits(values: Array | float, dtype: np.dtype) -> bool:
+    """Whether a float type holds these numbers to its full precision, with none lost to zero or infinity."""
+    array = np.asarray(values)
+    if array.dtype.kind != "f" or array.itemsize <= dtype.itemsize:
+        return True
+    sizes, limits = np.abs(array), np.finfo(dtype)
+    return not (((sizes > limits.max) & (sizes < np.inf)) | ((sizes < limits.smallest_normal) & (sizes > 0))).any()
+
+
 def is_whole(values: Array | float) -> bool:
     array = np.asarray(values)
     return array.dtype.kind != "f" or bool(np.isfinite(array).all() and (array == np.rint(array)).all())

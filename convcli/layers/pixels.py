@@ -9,7 +9,7 @@ from convcli.engine.source import Source
 from convcli.engine.tiles import Index, Tile
 from convcli.errors import ConvError, MisfitError
 from convcli.geometry import Axis, Plan
-from convcli.layers.numbers import precision
+from convcli.layers.numbers import FLOAT64, fits, precision
 
 
 class Scaling(NamedTuple):
@@ -23,7 +23,8 @@ class Scaling(NamedTuple):
         dtype = precision(x.dtype) if dtype is None else dtype
         if not self.std.all():
             raise ConvError("--std cannot be 0")
-        scale, mean, std = (np.full(x.shape[1], neutral, dtype) for neutral in (1, 0, 1))
+        work = dtype if all(fits(given, dtype) for given in self) else FLOAT64
+        scale, mean, std = (np.full(x.shape[1], neutral, work) for neutral in (1, 0, 1))
         for flag, given, vector in zip(self._fields, self, (scale, mean, std), strict=True):
             if given.size not in (1, colours):
                 message = f"--{flag} has {given.size} values and the input {colours} channels"
@@ -31,10 +32,10 @@ class Scaling(NamedTuple):
             vector[:colours] = given.ravel()
 
         def read(index: Index) -> Array:
-            values = x[index].astype(dtype)
+            values = x[index].astype(work)
             for operation, vector in ((np.multiply, scale), (np.subtract, mean), (np.divide, std)):
                 operation(values, along_channels(vector[index[1]], values), out=values)
-            return values
+            return values.astype(dtype, copy=False)
 
         return Computed(x.shape, dtype, memory_order(x), read)
 

@@ -9,12 +9,13 @@ from convcli import limits
 from convcli.engine import pooling
 from convcli.engine.arrays import Allocate, Readable, memory_order, ordered
 from convcli.engine.job import Path
+from convcli.engine.overflow import OverflowProof
 from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.geometry import Costs, Pair, Window
 from convcli.layers.frames import Signal, magnitude
-from convcli.layers.numbers import FLOAT64, Types, choose_types, is_whole, precision
+from convcli.layers.numbers import FLOAT64, Types, choose_types, fits, is_whole, precision
 from convcli.layers.step import Gradients, Step
 
 _FLOAT32_TERMS = 256  # Longer sums are done in float64, which keeps them as accurate as the result's type.
@@ -65,7 +66,14 @@ class PoolStep(Step):
         return pooling.PoolJob(self.source(x), self.layer.average, self.padding_counts, bool(self.input.opaque))
 
     def path(self, x: Readable, region: Tile) -> Path:
-        return pooling.Pool(self.job(x), region)
+        job = self.job(x)
+
+        def path_for(source: Source) -> Path:
+            return pooling.Pool(job._replace(source=source), region)
+
+        if self.layer.average and self.input.dtype.kind == "f":
+            return OverflowProof(path_for, job.source, lambda: self.plan.taps)
+        return path_for(job.source)
 
     def _backward(self, x: Readable, dout: Readable, allocate: Allocate) -> Gradients:
         dtype = np.promote_types(precision(self.input.dtype), self.types.work if self.layer.average else np.float32)
@@ -77,7 +85,8 @@ class PoolStep(Step):
 
     def _average_types(self) -> Types:
         types = choose_types(self.input.dtype, None, self.layer.dtype)
-        return types._replace(work=FLOAT64) if self.plan.taps > _FLOAT32_TERMS else types
+        needs_float64 = self.plan.taps > _FLOAT32_TERMS or not fits(self.layer.window.border.value or 0, types.work)
+        return types._replace(work=FLOAT64) if needs_float64 else types
 
     def _maximum_types(self) -> Types:
         dtype, value = self.input.dtype, self.layer.window.border.value

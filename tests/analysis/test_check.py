@@ -157,10 +157,9 @@ def test_it_says_where(cli, theirs, where, count):
     np.save("theirs.npy", theirs())
     found = check(cli, CONV)
     assert (found["where"], found["differing"]) == (where, count)
-    assert (
-        found["worst"][0]["index"] == list(np.unravel_index(np.abs(theirs() - conv()).argmax(), (1, 4, 7, 6)))
-        or count == 168
-    )
+    sizes = np.abs(theirs() - conv())
+    assert sizes[tuple(found["worst"][0]["index"])] == pytest.approx(sizes.max())
+    assert found["largest_difference"] == pytest.approx(sizes.max())
 
 
 @pytest.mark.parametrize("values", [lambda shape: RANDOM.normal(size=shape), lambda shape: np.full(shape, 0.1)])

@@ -217,12 +217,13 @@ def test_a_file_larger_than_memory_streams(cli):
 
 def test_it_starts_without_the_calls_that_windows_lacks(cli, samples):
     program = """
-import os, signal, sys
+import os, signal, sys, types
 import numpy, PIL.Image, typer
 for name in ("sched_getaffinity", "sysconf", "posix_fallocate", "fork"):
     os.__dict__.pop(name, None)
 del signal.SIGHUP, signal.SIGPIPE
 sys.modules["resource"] = None
+sys.modules["psutil"] = types.SimpleNamespace(virtual_memory=lambda: types.SimpleNamespace(total=2**33))
 from convcli import limits
 from convcli.cli.main import main
 limits.sys = type("sys", (), {"platform": "win32"})

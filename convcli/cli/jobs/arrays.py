@@ -27,13 +27,12 @@ _PREVIEW_FROM_SIDE = 12
 
 class _ArrayJob(Job):
     def deliver(
-        self, problem: Problem, destination: Destination | None
+        self, problem: Problem, destination: Destination | None, outbox: Outbox
     ) -> tuple[dict[str, Any], list[tuple[str, str]]]:
         """Write a problem without layers, or put it in the JSON. Returns the facts and the summary's last lines."""
         facts, notes = shape_facts(problem), []
         if destination:
-            with Outbox() as outbox:
-                notes = results.produce(problem, outbox, destination, self.style, keep=False).notes
+            notes = results.produce(problem, outbox, destination, self.style, keep=False).notes
         elif self.options.json:
             results.require_printable(problem.output_shape)
             facts["output"] = results.as_json(problem, problem.x)
@@ -41,9 +40,9 @@ class _ArrayJob(Job):
 
 
 class ShowJob(_ArrayJob):
-    def process(self, name: str, tensor: Tensor, destination: Destination | None) -> Report:
+    def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         problem, has_layout = self._pose(tensor, destination)
-        facts, written = self.deliver(problem, destination)
+        facts, written = self.deliver(problem, destination, outbox)
         lines = list(summary.input_facts(name, problem, has_layout))
         if destination:
             lines += written
@@ -83,7 +82,7 @@ class Im2colJob(_ArrayJob):
         super().__init__(input_options, options)
         self.size, self.window = size, window
 
-    def process(self, name: str, tensor: Tensor, destination: Destination | None) -> Report:
+    def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         problem = pose(tensor, self.reading, fits=lambda shape: self.window.bind(shape[2:], self.size))
         source = unfolding.padded(problem.x, self.size, self.window)
         shape = source.plan.col_shape(*problem.x.shape[:2])
@@ -92,7 +91,9 @@ class Im2colJob(_ArrayJob):
         if destination or self.options.json:
             if destination is None:
                 results.require_printable(shape)
-            facts, lines = self.deliver(pose(Tensor(unfolding.im2col(source, anywhere), "npy"), Reading()), destination)
+            facts, lines = self.deliver(
+                pose(Tensor(unfolding.im2col(source, anywhere), "npy"), Reading()), destination, outbox
+            )
         head = Section(facts=[*summary.input_facts(name, problem), *_window_facts(source.plan, self.window), *lines])
         facts |= {"input_shape": problem.input_shape, "layout": problem.frame.layout}
         return Report(facts, self._sections(head, problem, source))
@@ -111,14 +112,14 @@ class Col2imJob(_ArrayJob):
         super().__init__(input_options, options)
         self.shape, self.size, self.window = shape, size, window
 
-    def process(self, name: str, tensor: Tensor, destination: Destination | None) -> Report:
+    def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         col, layout, reason = tensor.array, self.reading.layout, ""
         if layout is None and len(self.shape) > 2:
             layout, reason = layouts.infer(self.shape, lambda layout: self._plan(col, layout))
         frame, (shape, plan) = Frame(layout or "nhwc", len(self.shape)), self._plan(col, layout or "nhwc")
         x = frame.from_engine(unfolding.col2im(col, shape, plan, self.window.border.mode, frame.order, anywhere))
         problem = pose(Tensor(x, "npy"), self.reading._replace(layout=frame.layout))
-        facts, lines = self.deliver(problem, destination)
+        facts, lines = self.deliver(problem, destination, outbox)
         layout_line = [("layout", f"{frame.layout}: {reason}" if reason else frame.layout)] if frame.rank > 2 else []
         head = Section(
             facts=[

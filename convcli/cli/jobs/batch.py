@@ -11,6 +11,7 @@ from convcli.cli.building import Builder
 from convcli.cli.jobs import targets
 from convcli.cli.jobs.inputs import InputFiles
 from convcli.cli.options.files import InputOptions, OutputOptions
+from convcli.cli.signals import end_cleanly_on_bus_error
 from convcli.cli.status import Status
 from convcli.display.document import Section
 from convcli.display.progress import ProgressBar
@@ -18,9 +19,9 @@ from convcli.display.terminal import complain, show, show_json
 from convcli.engine import workers
 from convcli.engine.arrays import Scratch
 from convcli.errors import ConvError, about, one_of
-from convcli.formats import reading
-from convcli.formats.outbox import folder_for_outputs
+from convcli.formats.outbox import Outbox
 from convcli.formats.tensor import Tensor
+from convcli.formats.watch import file_of
 from convcli.formats.writing import RANGES, Destination, PictureStyle
 
 
@@ -46,37 +47,40 @@ def shape_facts(problem: Problem) -> dict[str, Any]:
 
 class Job(ABC):
     def __init__(self, input_options: InputOptions, options: OutputOptions) -> None:
+        end_cleanly_on_bus_error()
         self.input_options, self.options, self.builder = input_options, options, Builder()
         self.reading = self.builder.reading(input_options, options.output_layout)
         self.style = picture_style(options)
         self.shows_steps = options.output is None if options.steps is None else options.steps
 
     @abstractmethod
-    def process(self, name: str, tensor: Tensor, destination: Destination | None) -> Report: ...
+    def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report: ...
 
     def plan(self, inputs: Sequence[str]) -> list[Destination | None]:
         if self.options.format and self.options.output is None:
             raise ConvError("--format has nothing to write", "Add -o FILE, or -o - for standard output.")
         return targets.destinations(inputs, self.options)
 
-    def other_inputs(self) -> list[Path]:
-        return self.builder.files
+    def other_inputs(self) -> list[Path | int]:
+        return self.builder.watch.files
+
+    def writes_to_standard_output(self, destinations: Iterable[Destination | None]) -> bool:
+        return any(each and each.is_standard_output for each in destinations)
 
     def run(self, files: InputFiles) -> int:
         self._files, inputs = files, files.arguments
         work = list(zip(inputs, self.plan(inputs), strict=True))
-        paths = [path for argument in inputs if (path := reading.locate(argument)[0])]
+        paths = [file for file in map(file_of, inputs) if file is not None]
         self.guard = targets.Guard([*paths, *self.other_inputs()], self.options.force)
         for argument, destination in work:
             self.guard.claim(destination.path if destination else None, argument)
-        self._stream = sys.stderr if any(each and each.is_standard_output for _, each in work) else sys.stdout
+        self._stream = sys.stderr if self.writes_to_standard_output(each for _, each in work) else sys.stdout
         self._bar = ProgressBar(f"{len(inputs)} files" if len(inputs) > 1 else "working", not self.options.quiet)
         self._status, self._named, self._reported = Status.DONE, len(inputs) > 1, 0
         try:
-            with (
-                folder_for_outputs(targets.output_folder(self.options)),
-                workers.using(self.options.threads, self._bar.update),
-            ):
+            with Outbox() as outbox, workers.using(self.options.threads, self._bar.update):
+                if (folder := targets.output_folder(self.options)) is not None:
+                    outbox.make_folder(folder)
                 workers.run(work, self._attempt, self._deliver)
         finally:
             self._bar.clear()
@@ -87,9 +91,11 @@ class Job(ABC):
     def _attempt(self, item: tuple[str, Destination | None], scratch: Scratch) -> Report | ConvError:
         name, destination = item
         try:
-            tensor = self._files.read(name)
-            with about(name if self._named else ""):
-                report = self.process(name.strip(), tensor, destination)
+            tensor, watch = self._files.read(name)
+            with about(name if self._named else ""), Outbox() as outbox:
+                report = self.process(name.strip(), tensor, destination, outbox)
+                watch.require_unchanged()
+                self.builder.watch.require_unchanged()
             written = {"output_file": destination.name} if destination else {}
             return report._replace(facts={"input": name.strip(), **written, **report.facts})
         except ConvError as error:

@@ -1,29 +1,58 @@
-"""Writing `--grads` and `--dump`. Each returns its line of the summary."""
+"""`--grads` and `--dump`: planned before any work, and written after it. Writing returns a line of the summary."""
 
-from itertools import chain
+import io
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from convcli.analysis.problem import Problem
-from convcli.analysis.stages import forward_stages, gradient_stages, tensor_stage
+from convcli.analysis.stages import Stage, forward_stages, gradient_stages, tensor_stage
 from convcli.cli.jobs.targets import Guard
-from convcli.engine.arrays import Readable
-from convcli.errors import ConvError
-from convcli.formats.outbox import Outbox, is_stream
+from convcli.engine.arrays import Array, Readable
+from convcli.errors import ConvError, about
+from convcli.formats import reading
+from convcli.formats.outbox import Outbox, is_stream, require_disk
 from convcli.formats.vectors import describe
-from convcli.formats.writing import Destination, TensorFile
+from convcli.formats.writing import TENSOR_FORMATS, Destination, TensorFile
 from convcli.layers.chain import Backward
 
+_STAGE_FILE = rf"(\d+\.)?(x|out|W|b|col|col_W|dout|dx|dW|db)\.({'|'.join(TENSOR_FORMATS)})"
 
-def store_gradients(problem: Problem, backward: Backward, path: Path, outbox: Outbox, guard: Guard) -> tuple[str, str]:
+
+def plan_gradients(path: Path, guard: Guard) -> None:
     if path.suffix.lower() != ".npz" and not is_stream(path):
         raise ConvError(f"--grads holds several arrays, so {path} must end in .npz", "--dump DIR writes other formats.")
     guard.claim(path, "--grads")
-    arrays = {stage.name: stage.values for stage in gradient_stages(problem, backward)}
+
+
+def store_gradients(problem: Problem, backward: Backward, path: Path, outbox: Outbox) -> tuple[str, str]:
+    arrays = {stage.name: stage.values() for stage in gradient_stages(problem, backward)}
     with outbox.open(path) as file:
-        np.savez(file, **arrays)  # type: ignore[arg-type]
+        archive = io.BytesIO() if is_stream(path) else file  # A zip is written by going back, which `>>` forbids.
+        np.savez(archive, **arrays)  # type: ignore[arg-type]
+        if isinstance(archive, io.BytesIO):
+            file.write(archive.getbuffer())
     return "grads", f"{', '.join(arrays)} -> {path}"
+
+
+def plan_dump(problem: Problem, dout: Readable | None, folder: Destination, outbox: Outbox, guard: Guard) -> None:
+    assert folder.path is not None
+    outbox.make_folder(folder.path)
+    backward = None if dout is None else Backward(dout, [], None)
+    stages = list(_stages(problem, problem.chain.lazily(problem.x), backward))
+    for stage in stages:
+        path = folder.path / f"{stage.name}.{folder.format}"
+        guard.claim(path, "--dump")
+        with about(str(path)):
+            folder._replace(path=path).require_room((stage.size,), np.dtype(np.uint8))
+    require_disk(folder.path, sum(stage.size for stage in stages))
+    if folder.format == "bin":
+        guard.claim(folder.path / "shapes.txt", "--dump")
+    names = {stage.name for stage in stages}
+    _refuse_leftovers([path for path in _earlier_files(folder, guard) if path.stem not in names])
 
 
 def dump(
@@ -35,18 +64,44 @@ def dump(
     guard: Guard,
 ) -> tuple[str, str]:
     assert folder.path is not None
-    stages = forward_stages(problem, tensors)
-    if backward:
-        dout = tensor_stage("dout", backward.dout, problem.output_frame)
-        stages = chain(stages, [dout], gradient_stages(problem, backward._replace(rate=None)))
-    described = {}
-    for name, values, axes in stages:
-        path = folder.path / f"{name}.{folder.format}"
-        guard.claim(path, "--dump")
-        TensorFile(outbox, folder._replace(path=path)).save(values, axes)
-        described[name] = f"{path.name}: {describe(values, axes)}\n"
+    described, in_other_formats = {}, _earlier_files(folder, guard)
+    for stage in _stages(problem, tensors, backward):
+        path, values = folder.path / f"{stage.name}.{folder.format}", stage.values()
+        _refuse_leftovers([each for each in in_other_formats if each.stem == stage.name and not _holds(each, values)])
+        TensorFile(outbox, folder._replace(path=path)).save(values, stage.axes)
+        described[stage.name] = f"{path.name}: {describe(values, stage.axes)}\n"
     if folder.format == "bin":  # Raw files have no room for a comment.
-        guard.claim(folder.path / "shapes.txt", "--dump")
         with outbox.open(folder.path / "shapes.txt") as file:
             file.write("".join(["All files are little-endian.\n", *described.values()]).encode())
     return "dump", f"{', '.join(described)} -> {folder.path} as {folder.format}"
+
+
+def _stages(problem: Problem, tensors: list[Readable], backward: Backward | None) -> Iterator[Stage]:
+    yield from forward_stages(problem, tensors)
+    if backward:
+        yield tensor_stage("dout", backward.dout, problem.output_frame)
+        yield from gradient_stages(problem, backward._replace(rate=None))
+
+
+def _earlier_files(folder: Destination, guard: Guard) -> list[Path]:
+    """What an earlier dump left there and this one does not replace. Every dump has a `col`, and users' files none."""
+    assert folder.path is not None
+    named = sorted(path for path in folder.path.iterdir() if re.fullmatch(_STAGE_FILE, path.name))
+    dumped = {path.suffix for path in named if path.stem.endswith("col")}
+    return [path for path in named if path.suffix in dumped and not (guard.is_input(path) or guard.is_output(path))]
+
+
+def _holds(path: Path, values: Array) -> bool:
+    with suppress(ConvError):
+        found = reading.read(str(path), dump_type=values.dtype).array
+        return np.array_equal(found.ravel(), values.ravel(), equal_nan=True)
+    return False
+
+
+def _refuse_leftovers(paths: list[Path]) -> None:
+    if paths:
+        names = ", ".join(path.name for path in paths[:6]) + (", ..." if len(paths) > 6 else "")
+        raise ConvError(
+            f"{paths[0].parent} holds files of another dump, which would be mixed with this one's: {names}",
+            "Remove that dump first, or choose another folder.",
+        )

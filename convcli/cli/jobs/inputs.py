@@ -1,6 +1,8 @@
 """A command's inputs. A lone large picture is decoded on another core while the rest of the program loads."""
 
+import glob
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -9,27 +11,42 @@ from threading import Thread
 from convcli.errors import ConvError
 from convcli.formats import reading
 from convcli.formats.tensor import Tensor
+from convcli.formats.watch import Watch
 
 _LARGE_BYTES = 2**18
 
 
 class InputFiles:
     def __init__(self, arguments: Sequence[str], threads: int | None) -> None:
+        if sys.platform == "win32":  # Its shells leave wildcards to the program.
+            arguments = [name for argument in arguments for name in _matches(argument)]
         self.arguments = arguments
-        self._early: list[Tensor] = []
+        self._early: list[tuple[Tensor, Watch]] = []
         self._reader = Thread(target=self._read_early, daemon=True)
         if len(arguments) == 1 and threads != 1 and _is_large_picture(arguments[0]):
             import_module("PIL.Image")  # Loaded here, it does not hold the decoder up by competing with our imports.
             self._reader.start()
 
-    def read(self, argument: str) -> Tensor:
+    def read(self, argument: str) -> tuple[Tensor, Watch]:
         if self._reader.ident:
             self._reader.join()
-        return self._early.pop() if self._early else reading.read(argument)
+        return self._early.pop() if self._early else _watched(argument)
 
     def _read_early(self) -> None:
         with suppress(ConvError):  # `read` meets it again, in its turn.
-            self._early.append(reading.read(self.arguments[0]))
+            self._early.append(_watched(self.arguments[0]))
+
+
+def _watched(argument: str) -> tuple[Tensor, Watch]:
+    watch = Watch()
+    watch.add(argument)
+    return reading.read(argument), watch
+
+
+def _matches(pattern: str) -> list[str]:
+    """Only * and ? are wild: brackets are for typed matrices."""
+    is_wild = "*" in pattern or "?" in pattern
+    return (sorted(glob.glob(pattern.replace("[", "[[]"))) if is_wild else []) or [pattern]
 
 
 def _is_large_picture(argument: str) -> bool:

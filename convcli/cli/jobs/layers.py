@@ -1,6 +1,6 @@
 """The job of conv, pool and run, which differ only in how their layers are described."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from convcli.display import shapes, summary
 from convcli.display.document import Section, figure
 from convcli.engine.arrays import Readable
 from convcli.errors import ConvError, one_of
-from convcli.formats import reading
-from convcli.formats.outbox import Outbox, anywhere, folder_for_outputs
+from convcli.formats.outbox import Outbox, anywhere
 from convcli.formats.tensor import Tensor
+from convcli.formats.watch import file_of
 from convcli.formats.writing import TENSOR_FORMATS, Destination
 from convcli.layers.chain import Backward, upstream
 from convcli.layers.convolution import Conv
@@ -61,21 +61,25 @@ class LayerJob(Job):
         one_of("format for --dump", self.options.format or "npy", TENSOR_FORMATS)
         return targets.destinations(inputs, self.options, format_is_shared=True)
 
-    def other_inputs(self) -> list[Path]:
-        named = [reading.locate(name)[0] for name in (*(self.inspect.check or []), self.layer_file) if name]
-        return [*super().other_inputs(), *filter(None, named)]
+    def other_inputs(self) -> list[Path | int]:
+        named = [file_of(name) for name in (*(self.inspect.check or []), self.layer_file) if name]
+        return [*super().other_inputs(), *(file for file in named if file is not None)]
 
-    def process(self, name: str, tensor: Tensor, destination: Destination | None) -> Report:
+    def writes_to_standard_output(self, destinations: Iterable[Destination | None]) -> bool:
+        grads = None if self.inspect.grads is None else Destination(Path(self.inspect.grads), "npz")
+        return super().writes_to_standard_output([*destinations, grads])
+
+    def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         problem, inspect = pose(tensor, self.reading, self.layers, self.numbered), self.inspect
         dout, backward = self._upstream(problem), None
         if self.prints_values:
             results.require_printable(problem.output_shape)
+        self._plan_exports(problem, dout, outbox)
         answers = self._answer(problem)
-        with folder_for_outputs(None if inspect.dump is None else Path(inspect.dump)), Outbox() as outbox:
-            result = self._forward(problem, outbox, destination)
-            if dout is not None:
-                backward = Backward(dout, problem.chain.backward(result.stages, dout, anywhere), inspect.lr)
-            stored = self._store(problem, outbox, result.stages, backward)
+        result = self._forward(problem, outbox, destination)
+        if dout is not None:
+            backward = Backward(dout, problem.chain.backward(result.stages, dout, anywhere), inspect.lr)
+        stored = self._store(problem, outbox, result.stages, backward)
         penalty = problem.chain.penalty(result.stages)
         lines = [
             *summary.input_facts(name, problem),
@@ -114,6 +118,21 @@ class LayerJob(Job):
             problem, CommandLine(self.described, self.input_options, self.options, self.inspect), self.builder
         )
 
+    @property
+    def _dump_folder(self) -> Destination | None:
+        folder = self.inspect.dump
+        return None if folder is None else Destination(Path(folder), (self.options.format or "npy").lower())
+
+    def _plan_exports(self, problem: Problem, dout: Readable | None, outbox: Outbox) -> None:
+        if not self.exports:
+            return
+        from convcli.cli.jobs import exports
+
+        if self.inspect.grads is not None:
+            exports.plan_gradients(Path(self.inspect.grads), self.guard)
+        if self._dump_folder:
+            exports.plan_dump(problem, dout, self._dump_folder, outbox, self.guard)
+
     def _store(
         self, problem: Problem, outbox: Outbox, stages: list[Readable], backward: Backward | None
     ) -> list[tuple[str, str]]:
@@ -123,10 +142,9 @@ class LayerJob(Job):
 
         lines = []
         if backward and self.inspect.grads is not None:
-            lines.append(exports.store_gradients(problem, backward, Path(self.inspect.grads), outbox, self.guard))
-        if self.inspect.dump is not None:
-            folder = Destination(Path(self.inspect.dump), (self.options.format or "npy").lower())
-            lines.append(exports.dump(problem, stages, backward, folder, outbox, self.guard))
+            lines.append(exports.store_gradients(problem, backward, Path(self.inspect.grads), outbox))
+        if self._dump_folder:
+            lines.append(exports.dump(problem, stages, backward, self._dump_folder, outbox, self.guard))
         return lines
 
     def _json_facts(
@@ -141,7 +159,7 @@ class LayerJob(Job):
             facts["output"] = results.as_json(problem, result.stages[-1])
         if backward and not self.exports:
             results.require_printable(problem.input_shape)
-            facts["gradients"] = {stage.name: jsonable(stage.values) for stage in gradient_stages(problem, backward)}
+            facts["gradients"] = {stage.name: jsonable(stage.values()) for stage in gradient_stages(problem, backward)}
         return facts
 
     def _tables(self, problem: Problem, stages: list[Readable], backward: Backward | None) -> Iterator[Section]:

@@ -19,6 +19,7 @@ from convcli.display.explanation import explanation_facts, explanation_sections
 from convcli.display.verdict import verdict_facts, verdict_sections
 from convcli.errors import about
 from convcli.formats import reading
+from convcli.formats.watch import Watch
 from convcli.layers.numbers import result_type
 
 
@@ -49,9 +50,12 @@ def answer(problem: Problem, line: CommandLine, builder: Builder) -> Report:
         facts["explain"] = explanation_facts(found)
         sections += explanation_sections(found)
     for name in line.inspect.check or []:
+        watch = Watch()
+        watch.add(name)
         with about("--check"):
             theirs = reading.read(name, dump_type=result_type(line.inspect.check_type or problem.chain.output.dtype))
         verdict = check(theirs, lambda faults: _setting(problem, line.with_flags_of(faults), builder))
+        watch.require_unchanged()
         if status == Status.DONE:  # The JSON tells of the first mismatch, or else of the last match.
             facts["check"] = verdict_facts(name.strip(), verdict, problem)
         if theirs.notes:

@@ -39,26 +39,37 @@ def destinations(
 class Guard:
     """Keeps outputs off each other, and off the inputs unless that is forced."""
 
-    def __init__(self, inputs: Iterable[Path], force: bool) -> None:
-        self._inputs = {} if force else {_identity(path): path for path in inputs if path.is_file()}
+    def __init__(self, inputs: Iterable[Path | int], force: bool) -> None:
+        self._inputs = {_identity(file) for file in inputs if os.path.exists(file)}
+        self._force = force
         self._claimed: dict[str, str] = {}
 
     def claim(self, path: Path | None, owner: str) -> None:
         if path is None or is_stream(path):
             return
-        name = os.path.realpath(path)
-        name = name.casefold() if sys.platform in ("darwin", "win32") else name
+        name = _real_name(path)
         if name in self._claimed:
             raise ConvError(
                 f"{self._claimed[name]} and {owner} would both be written to {path}", "Give them other names."
             )
         self._claimed[name] = owner
-        if os.path.exists(path) and _identity(path) in self._inputs:
+        if self.is_input(path) and not self._force:
             raise ConvError(f"{path} is an input, and would be overwritten", "Choose another name, or add --force.")
 
+    def is_input(self, path: Path) -> bool:
+        return os.path.exists(path) and _identity(path) in self._inputs
 
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
+    def is_output(self, path: Path) -> bool:
+        return _real_name(path) in self._claimed
+
+
+def _real_name(path: Path) -> str:
+    name = os.path.realpath(path)
+    return name.casefold() if sys.platform in ("darwin", "win32") else name
+
+
+def _identity(file: Path | int) -> tuple[int, int]:
+    status = os.stat(file)
     return status.st_dev, status.st_ino
 
 
