@@ -60,5 +60,5 @@ def _explained(error: Exception) -> ConvError:
 
 
 def _not_an_option(word: str) -> str:
-    """A leading space keeps a matrix such as -1,0,1 from being read as an option."""
-    return f" {word}" if re.fullmatch(r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*", word) else word
+    """A leading space keeps a matrix such as -1,0,1, or -:raw, from being read as an option."""
+    return f" {word}" if re.fullmatch(r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*|-:.*", word) else word

@@ -1,5 +1,6 @@
-"""NumPy's and safetensors' files. Pickles are never loaded."""
+"""Binary arrays: NumPy's and safetensors' files, and raw words. Pickles are never loaded."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -13,11 +14,21 @@ from numpy.lib import format as npy
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError, unknown_name
+from convcli.errors import ConvError
+from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
+from convcli.formats.word_type import WordType
 from convcli.geometry import Shape
+from convcli.layers.frames import real_array
 
 _MAPPED_FROM_BYTES = 2**25
+_FLOAT8_TYPES = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 @contextmanager
@@ -40,13 +51,24 @@ def read_npy(file: BinaryIO) -> Tensor:
         start, size = file.tell(), prod(shape) * dtype.itemsize
         if (stored := file.seek(0, os.SEEK_END) - start) < size:
             raise EOFError(f"shape {shape} needs {size:,} bytes, and it has {stored:,}")
-        if size >= _MAPPED_FROM_BYTES:
-            return Tensor(np.asarray(np.memmap(file, dtype, "r", start, shape, "F" if fortran else "C")), "npy")
-        file.seek(0)
-        return Tensor(npy.read_array(file, allow_pickle=False), "npy")
+        array = _stored(file, start, size).view(dtype).reshape(shape, order="F" if fortran else "C")
+        return Tensor(real_array(array), "npy")
 
 
-def read_npz(file: BinaryIO, member: str | None) -> Tensor:
+def read_raw(file: BinaryIO, declared: Declaration, dump_type: WordType | None) -> Tensor:
+    declared.allow("raw bytes", "raw", "big_endian")
+    if (word := declared.type or dump_type) is None:
+        raise ConvError("raw bytes state no type or shape", "Add them after the name, like :int8:28x28.")
+    if (size := file.seek(0, os.SEEK_END)) % word.bytes:
+        remedy = "Add their type after the name, like :int16."
+        raise ConvError(f"{size} bytes are not a whole number of {word} words, of {word.bytes} bytes each", remedy)
+    data, order = _stored(file, 0, size), ">" if declared.big_endian else "<"
+    if word.kind == "bfloat":
+        return Tensor(word.from_bits(data.view(f"{order}u2")), "bin")
+    return Tensor(data.view(f"{order}{word.dtype.char}"), "bin")
+
+
+def read_npz(file: BinaryIO, words: list[str]) -> Tensor:
     from zipfile import ZipFile
 
     with decoding(".npz"), ZipFile(file) as archive:
@@ -68,11 +90,11 @@ def read_npz(file: BinaryIO, member: str | None) -> Tensor:
                 stream.seek(0)
                 return npy.read_array(stream, allow_pickle=False)
 
-        return _pick({name: header[0] for name, header in headers.items()}, member, load)
+        return _pick({name: header[0] for name, header in headers.items()}, words, load)
 
 
-def read_safetensors(file: BinaryIO, path: Path | None, member: str | None) -> Tensor:
-    import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
+def read_safetensors(file: BinaryIO, path: Path | None, words: list[str]) -> Tensor:
+    import ml_dtypes  # Importing it also teaches NumPy bfloat16.
     from safetensors import safe_open
 
     if path is None or not path.is_file():
@@ -80,11 +102,15 @@ def read_safetensors(file: BinaryIO, path: Path | None, member: str | None) -> T
     with decoding(".safetensors"), safe_open(path, "numpy") as model:
 
         def load(name: str) -> Array:
-            array = model.get_tensor(name)
+            stored = model.get_slice(name)
+            if float8 := _FLOAT8_TYPES.get(stored.get_dtype()):  # safetensors gives these to PyTorch only.
+                array = _tensor_bytes(file, name).view(getattr(ml_dtypes, float8)).reshape(stored.get_shape())
+            else:
+                array = model.get_tensor(name)
             return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
 
         names = model.keys()
-        return _pick({name: tuple(model.get_slice(name).get_shape()) for name in names}, member, load)
+        return _pick({name: tuple(model.get_slice(name).get_shape()) for name in names}, words, load)
 
 
 def write_npy_header(file: BinaryIO, shape: Shape, dtype: np.dtype) -> None:
@@ -97,6 +123,21 @@ def write_npy(file: BinaryIO, array: Array) -> None:
     file.write(np.ascontiguousarray(array).data)
 
 
+def _stored(file: BinaryIO, start: int, size: int) -> Array:
+    """Some of a file's bytes."""
+    if size >= _MAPPED_FROM_BYTES:
+        return np.asarray(np.memmap(file, np.uint8, "r", start, size))
+    file.seek(start)
+    data = np.empty(size, np.uint8)
+    return data[: file.readinto(data)]  # type: ignore[attr-defined]
+
+
+def _tensor_bytes(file: BinaryIO, name: str) -> Array:
+    file.seek(0)
+    start, stop = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]["data_offsets"]
+    return _stored(file, file.tell() + start, stop - start)
+
+
 def _header(stream: IO[bytes], refuse_objects: bool = True) -> tuple[Shape, bool, np.dtype]:
     first_version = npy.read_magic(stream) == (1, 0)
     shape, fortran, dtype = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(stream)
@@ -105,14 +146,11 @@ def _header(stream: IO[bytes], refuse_objects: bool = True) -> tuple[Shape, bool
     return shape, fortran, dtype
 
 
-def _pick(shapes: Mapping[str, Shape], member: str | None, load: Callable[[str], Array]) -> Tensor:
-    if member is None and len(shapes) != 1:
-        names = sorted(shapes, key=lambda name: len(shapes[name]) != 4)
-        listing = ", ".join(f"{name} {shapes[name]}" for name in names[:200]) + (", ..." if len(names) > 200 else "")
-        raise ConvError(f"it holds {len(names)} arrays; pick one with FILE:NAME", listing)
-    name = next(iter(shapes)) if member is None else member
-    if name not in shapes:
-        raise unknown_name("array", name, list(shapes))
+def _pick(shapes: Mapping[str, Shape], words: list[str], load: Callable[[str], Array]) -> Tensor:
+    declared = Declaration.of(words, shapes)
+    declared.allow("an archive of arrays", "name")
+    weights_first = sorted(shapes, key=lambda name: len(shapes[name]) != 4)
+    name = declared.chosen({name: str(shapes[name]) for name in weights_first})
     siblings = (re.sub(r"(weight|kernel)$", "bias", name), re.sub(r"\bW(?=\d*$)", "b", name))
     bias = next((load(other) for other in siblings if other != name and len(shapes.get(other, ())) == 1), None)
-    return Tensor(load(name), "npy", bias=bias)
+    return declared.applied_to(Tensor(real_array(load(name)), "npy", bias=bias))

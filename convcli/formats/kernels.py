@@ -62,7 +62,7 @@ def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
         )
     tensor = reading.read(argument, folder)
     if tensor.format == "text" and np.isnan(tensor.array).any():
-        row = np.argwhere(np.isnan(tensor.array))[0][-2] + 1
+        row = np.argwhere(np.isnan(np.atleast_2d(tensor.array)))[0][-2] + 1
         raise ConvError(f"row {row} has a masked cell (nan)", "Write 0 for a cell that should not count.")
     return tensor
 

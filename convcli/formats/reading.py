@@ -1,4 +1,4 @@
-"""From an argument to a tensor. A file's contents decide how it is read, not its name."""
+"""From an argument to a tensor. The words after a file's name, its contents and its ending decide how it is read."""
 
 import os
 import re
@@ -14,10 +14,16 @@ import numpy as np
 
 from convcli.errors import ConvError, about
 from convcli.formats import arrays
+from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
+from convcli.formats.word_type import WordType
 from convcli.layers.frames import real_array
 
 _HEAD_BYTES = 512
+_MOST_WORDS = 64
+_C_ENDINGS = (".h", ".c", ".hpp", ".cc", ".cpp", ".inc", ".ino")
+_NEVER_RAW = (*_C_ENDINGS, ".csv", ".tsv", ".json", ".coe", ".mif", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
+_NUMBERS = r"-?[\d.]*\d([,;/]-?[\d.]*\d)*"
 _PICTURES = {
     "png": rb"\x89PNG",
     "jpg": rb"\xff\xd8\xff",
@@ -39,29 +45,46 @@ _UNSUPPORTED = {
 
 
 def read(argument: str, folder: Path = Path(), dump_type: np.dtype | None = None) -> Tensor:
-    """A file, `file:name`, `-` or a typed matrix. `dump_type` is the type of a dump that does not state its own."""
-    path, member = locate(argument, folder)
-    if path is None and argument != "-":
+    """A file or `-` with any words after it, or a typed matrix. `dump_type` is for a dump that is given no type."""
+    path, words = _split(argument, folder)
+    if path is None and not is_standard_input(argument):
         if not looks_typed(argument):
             raise missing(argument, folder)
         from convcli.formats import text
 
         return text.parse(argument, typed=True)
     with about("standard input" if path is None else argument), _opened(path) as file:
-        tensor = _read_file(file, path, member, dump_type)
+        tensor = _read_file(file, path, words, None if dump_type is None else WordType.named(dump_type.name))
         return replace(tensor, array=real_array(tensor.array))
 
 
 def locate(argument: str, folder: Path = Path()) -> tuple[Path | None, str | None]:
     """The file that an argument names, if any, and the array's name within it."""
-    if argument in ("-", ""):
+    path, words = _split(argument, folder)
+    if path is None:
         return None, None
-    ends = [len(argument), *(found.start() for found in re.finditer(":", argument[:4096]) if found.start())]
-    for end in ends:
-        path = folder / os.path.expanduser(argument[:end])
-        if os.path.exists(path) and (end == len(argument) or os.path.isfile(path)):
-            return path, argument[end + 1 :] or None
-    return None, None
+    # The file is not opened here, so a lone word after an archive is taken for a name, whatever it looks like.
+    names = words if len(words) == 1 and path.suffix.lower() in (".npz", ".safetensors") else []
+    with suppress(ConvError):  # `read` reports it.
+        return path, Declaration.of(words, names).name
+    return path, None
+
+
+def is_standard_input(argument: str) -> bool:
+    return argument.partition(":")[0].strip() == "-"
+
+
+def _split(argument: str, folder: Path) -> tuple[Path | None, list[str]]:
+    """The longest start of the argument that is a file, and the words after it."""
+    parts = argument.split(":", _MOST_WORDS)
+    for count in range(len(parts), 0, -1):
+        name, words = ":".join(parts[:count]), parts[count:]
+        if not name or (count == 1 and is_standard_input(name)):
+            return None, words
+        path = folder / os.path.expanduser(name)
+        if os.path.exists(path) and not (os.path.isdir(path) and (words or re.fullmatch(_NUMBERS, name))):
+            return path, words
+    return None, []
 
 
 def picture_format_at(path: str | Path) -> str | None:
@@ -78,7 +101,7 @@ def _picture_format(head: bytes) -> str | None:
 
 
 def looks_typed(argument: str) -> bool:
-    if re.search(r"\.[A-Za-z]\w\w+(:[^:]*)?$|\.h$", argument) and not re.search(r"\d\.[eE]\d+$", argument):
+    if re.search(r"\.([A-Za-z]\w\w+|[hc])(:[^:]*)*$", argument) and not re.search(r"\d\.[eE]\d+$", argument):
         return False
     return bool(re.search(r"[,;\n]|^\W*(nan|inf)$|^[^A-Za-z]*\d([^A-Za-z]|[eE]|x\d)*$|^\s*[\[({]|array\(", argument))
 
@@ -86,6 +109,7 @@ def looks_typed(argument: str) -> bool:
 def missing(argument: str, folder: Path) -> ConvError:
     from difflib import get_close_matches
 
+    argument = re.sub(r"(\.\w+):[^/\\]*$", r"\1", argument)  # without the words
     path = folder / argument
     names = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
     nearest = get_close_matches(path.name, names[:2000], n=1, cutoff=0.75)
@@ -111,37 +135,58 @@ def _opened(path: Path | None) -> Iterator[BinaryIO]:
             yield copy  # type: ignore[misc]
 
 
-def _read_file(file: BinaryIO, path: Path | None, member: str | None, dump_type: np.dtype | None) -> Tensor:
+def _read_file(file: BinaryIO, path: Path | None, words: list[str], dump_type: WordType | None) -> Tensor:
     suffix = path.suffix.lower() if path else ""
     head = file.read(_HEAD_BYTES)
     file.seek(0)
     if not head:
         raise ConvError("there is nothing in it")
-    if suffix in (".hex", ".mem") or (suffix == ".bin" and dump_type is not None):
-        from convcli.formats import vectors
-
-        return vectors.read_raw(file, dump_type) if suffix == ".bin" else vectors.read_hex(file, dump_type)
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return arrays.read_npz(file, member)
-    if head[4:9] == b"\0\0\0\0{":
-        return arrays.read_safetensors(file, path, member)
-    if suffix == ".bin" and b"\0" in head and not head.startswith((b"\x93NUMPY", b"\x80")):
-        raise ConvError("a raw file states no shape or type, so only --check reads it", "Save it as .npy or text.")
-    if member is not None:
-        raise ConvError(f"only .npz and .safetensors files hold named arrays, so there is no '{member}'")
+        return arrays.read_npz(file, words)
+    if head[4:10] == b'\0\0\0\0{"' or (head[4:9] == b"\0\0\0\0{" and suffix == ".safetensors"):
+        return arrays.read_safetensors(file, path, words)
+    declared = Declaration.of(words, _c_names(file) if words and suffix in _C_ENDINGS else ())
     if head.startswith(b"\x93NUMPY"):
-        return arrays.read_npy(file)
-    return _read_picture_or_text(file, head, suffix)
+        declared.allow("a .npy file")
+        return declared.applied_to(arrays.read_npy(file))
+    if _is_raw(head, suffix, declared, dump_type):
+        return declared.applied_to(arrays.read_raw(file, declared, dump_type))
+    return declared.applied_to(_read_picture_or_text(file, head, suffix, declared, dump_type))
 
 
-def _read_picture_or_text(file: BinaryIO, head: bytes, suffix: str) -> Tensor:
+def _c_names(file: BinaryIO) -> list[str]:
+    from convcli.formats import text
+
+    names = text.array_names(file)
+    file.seek(0)
+    return names
+
+
+def _is_raw(head: bytes, suffix: str, declared: Declaration, dump_type: WordType | None) -> bool:
+    if declared.raw:
+        if suffix in _NEVER_RAW:
+            raise ConvError(f"':raw' does not apply to a {suffix} file", "Leave it out.")
+        return True
+    if suffix != ".bin" or declared.radix:
+        return False
+    if not (declared.type or dump_type):
+        return not re.fullmatch(rb"[ -~\s]+", head)
+    if re.fullmatch(rb"([01]{4,}\r?\n){2,}[01]*\r?", head):
+        raise ConvError("this .bin file looks like binary digits written as text", "Add :binary, or :raw for bytes.")
+    return True
+
+
+def _read_picture_or_text(
+    file: BinaryIO, head: bytes, suffix: str, declared: Declaration, dump_type: WordType | None
+) -> Tensor:
     if name := _picture_format(head):
         from convcli.formats.pictures.reading import read_picture
 
+        declared.allow("a picture")
         return read_picture(file, name)
     for signature, (what, remedy) in _UNSUPPORTED.items():
         if re.match(signature, head, re.DOTALL):
             raise ConvError(f"this is {what}", remedy)
     from convcli.formats import text
 
-    return text.read(file, suffix)
+    return text.read(file, suffix, declared, dump_type)

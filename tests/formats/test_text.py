@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from convcli import ConvError
+from convcli import ConvError, limits
 from convcli.formats import text
 from tests.cases import randoms
 
@@ -78,7 +78,12 @@ def test_encodings(encoding):
         ("a,b\n0,5\n1,6", [[0, 5], [1, 6]]),
         ("1.234,5;2\n1.000;0,5", [[1234.5, 2], [1000, 0.5]]),
         ('"1,234.5",2\n"1,000",0.5', [[1234.5, 2], [1000, 0.5]]),
-        ("My data\n0 1 2\n1 2 3", [[0, 1, 2], [1, 2, 3]]),
+        ("a,b,c\n0,1,2\n1,2,3", [[0, 1, 2], [1, 2, 3]]),
+        ("0,1\n5,6", [[0, 1], [5, 6]]),
+        ("007,-05\n010,020", [[7, -5], [10, 20]]),
+        ("9007199254740993,0.0", [[9007199254740993, 0]]),
+        ("9007199254740993\n1e3", [[9007199254740993], [1000]]),
+        ("18446744073709551615,1", [[18446744073709551615, 1]]),
         ("Table 1\n1 2\n3 4", [[1, 2], [3, 4]]),
         ("0,05\n1\n-0,5", [[0.05], [1], [-0.5]]),
         ("weight\n1\n2", [[1], [2]]),
@@ -113,7 +118,18 @@ def test_lookalikes(content, expected):
         (str(np.zeros((99, 99))), "left out"),
         ("[[1,2],[3,4]", "brackets"),
         ("[[1,2],[3,4]].T", "outside"),
-        ("[[[[[1]]]]]", "levels of brackets"),
+        ("[[[[[[1]]]]]]", "levels of brackets"),
+        ("07 0f 2f", "'0f' is not a number\n.*:hex"),
+        ("07\n10\n21", "line 1: '07' has a leading zero.*\n.*:hex"),
+        ("0101 1110", ":binary"),
+        ("1e 2d 3f", ":hex"),
+        ("0d0 1d2", ":hex"),
+        ("0e1 123", ":hex"),
+        ("ff\n12\n34", "line 1 may be a header or hex words"),
+        ("0,1,2\n5,6,7\n8,1,3", "line 1 may be pandas.*\n.*:header.*:no-header"),
+        ("My data\n0 1 2\n1 2 3", "line 2 may be pandas"),
+        ("9007199254740993,0.5", "no type holds"),
+        ("18446744073709551615,-1", "no type holds"),
         ("[" * 10**5, "brackets|not a number"),
         ('"1,234","2,500"\n3,4', "may be 1234 or 1.234"),
         ("0,1\n0.5,0.25", "pandas"),
@@ -121,7 +137,7 @@ def test_lookalikes(content, expected):
         ("a,b,c\n1,2,\n3,4,", "line 2, value 3: the cell is empty"),
         ("name,2020,2021\nx,1,2\ny,3,4", "line 1"),
         ("1+2j,3+4j\n1,2", "line 1"),
-        ('1\n""\n3', "line 2, value 1: the cell is empty"),
+        ('1\n""\n3', "line 2: the cell is empty"),
         ('{"kernel": [[1]], "divisor": 9}', "divisor"),
         ("1_000,2", "not a number"),
         ("1/0", "not a number"),
@@ -138,20 +154,25 @@ def test_what_is_not_supported_names_the_line_and_the_cause(content, words):
 
 
 @pytest.mark.parametrize(
-    ("title", "separator", "point"), [("", ",", "."), ("Weights\n\n", ";", ","), ("", " ", "."), (",a,b,c\n", ",", ".")]
+    ("content", "notes"),
+    [
+        ("1,2\n3,4", []),
+        ("Edge kernel\n\n1,2,3\n3,4,5", ["line 1 was skipped as a title: Edge kernel"]),
+        ("Edge kernel\n[[1,2],[3,4]]", ["line 1 was skipped as a title: Edge kernel"]),
+        ("Edge kernel\n2x1: 1,2", ["line 1 was skipped as a title: Edge kernel"]),
+        ("word " * 30 + "\n1,2", ["line 1 was skipped as a title: " + "word " * 7 + "wo..."]),
+        (",a,b\n0,1,2", ["line 1 was skipped as a header: ,a,b", "the first column was skipped as row labels"]),
+        ("0,1\n2.0,3.0", ["line 1 was skipped as a header: 0,1"]),
+    ],
 )
-def test_a_large_table_is_read_like_a_small_one(title, separator, point, random):
-    array = random.integers(-9999, 9999, (20000, 4)) / 8
-    content = title + "\n".join(separator.join(map(str, row)) for row in array.tolist()).replace(".", point)
-    assert_array_equal(text.table.parse_in_bulk(content, ".csv"), array[:, title.startswith(",") :])
-    with pytest.raises(ConvError, match=f"line {20001 + title.count(chr(10))}, value"):
-        read(content + "\n" + separator.join("12x3"))
+def test_whatever_is_skipped_is_noted(content, notes):
+    assert list(text.parse(content).notes) == notes
 
 
 def test_typed_commas_are_never_decimal():
     assert text.parse("1,5;2,5", typed=True).array.tolist() == [[1, 5], [2, 5]]
     assert read("1,5;2,5;3", "row.csv").tolist() == [[1.5, 2.5, 3]]
-    with pytest.raises(ConvError, match="decimal commas"):
+    with pytest.raises(ConvError, match=":decimal-comma"):
         read("1,5;2,5", "row.csv")
 
 
@@ -213,11 +234,11 @@ def test_any_text_gives_a_matrix_or_our_error(content, typed, suffix):
     except ConvError as error:
         assert error.message
     else:
-        assert array.size and 2 <= array.ndim <= 4 and array.dtype in (np.int64, np.float64)
+        assert array.size and 2 <= array.ndim <= 5 and array.dtype in (np.int64, np.uint64, np.float64)
 
 
 def test_text_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(text.limits, "TEXT_BYTES", 2**20)
+    monkeypatch.setattr(limits, "TEXT_BYTES", 2**20)
     with pytest.raises(ConvError, match="at most 1.0 MB"):
         read("1,2\n" * 2**19)
 

@@ -11,7 +11,7 @@ from convcli.cli.jobs.targets import Guard
 from convcli.engine.arrays import Readable
 from convcli.errors import ConvError
 from convcli.formats.outbox import Outbox, is_stream
-from convcli.formats.vectors import describe
+from convcli.formats.shape_line import describe
 from convcli.formats.writing import Destination, TensorFile
 from convcli.layers.chain import Backward
 

@@ -65,7 +65,8 @@ def _identity(path: Path) -> tuple[int, int]:
 def _name_for(argument: str, wanted: str | None) -> str:
     path, member = reading.locate(argument)
     if path is None:
-        path = Path("stdin" if argument == "-" else "matrix" if reading.looks_typed(argument) else argument)
+        is_piped = reading.is_standard_input(argument)
+        path = Path("stdin" if is_piped else "matrix" if reading.looks_typed(argument) else argument)
     stem = path.stem + (f".{member}".replace("/", "_").replace("\\", "_") if member else "")
     if wanted:
         known_format(wanted)

@@ -1,13 +1,13 @@
-"""Matrices in brackets, as JSON, NumPy, PyTorch, MATLAB and C write them."""
+"""Matrices in brackets, as JSON, NumPy, PyTorch, MATLAB and others write them."""
 
-import math
 import re
 from typing import Any
 
 from convcli import limits
-from convcli.engine.arrays import Array
 from convcli.errors import ConvError
+from convcli.formats.tensor import Tensor
 from convcli.formats.text.cells import Row, is_label, matrix, number, rows_of, tidy
+from convcli.formats.text.labels import skipped
 
 _FACTOR = r"\(?(?P<{}>[-+]?[\d.]{{1,30}}(?: ?/ ?[\d.]{{1,30}})?)\)?"
 _CALL = r"(?:\w{1,12}\.){0,2}(?:(?:as)?array|[Tt]ensor|matrix|constant|u?int\d\d?|float\d\d)\("
@@ -15,7 +15,7 @@ _CALL = r"(?:\w{1,12}\.){0,2}(?:(?:as)?array|[Tt]ensor|matrix|constant|u?int\d\d
 _START = (
     rf"(?m)^[ \t]{{0,80}}(?:[^=\n]{{1,200}}=\s{{0,80}})?(?:{_FACTOR.format('factor')} ?[*×·]? ?)?"
     rf"(?=(?:{_CALL}|[\[({{])[\s\[({{]{{0,999}}"
-    rf"(?:{_CALL}|[-+.\"]{{0,3}}(?:\d|(?i:nan|inf|true|false|null|int64_min))|[-\])}}\[]))"
+    rf"(?:{_CALL}|[-+.\"]{{0,3}}(?:\d|(?i:nan|inf|true|false|null))|[-\])}}\[]))"
 )
 _END = rf"(?<=[\])}}])(?: ?(?P<operator>[*/]) ?{_FACTOR.format('by')})?[\s;]*\Z"
 _KEYWORD = r",\s{0,80}\w{1,20}=(?:\([^()]*\)|[^,()]*)"
@@ -33,10 +33,11 @@ def is_bracketed(text: str) -> bool:
     return ends_so and bool(re.search(_START, text))
 
 
-def parse(text: str) -> Array:
+def parse(text: str) -> Tensor:
     start = re.search(_START, text)
     assert start
-    for row in rows_of(text[: start.start()], 1):
+    titles = rows_of(text[: start.start()], 1)
+    for row in titles:
         if not any(map(is_label, row.cells)) and any(number(cell) is not None for cell in row.cells):
             raise ConvError(f"{row.place} has numbers outside the brackets")
     end = re.compile(_END).search(text, max(start.end(), len(text.rstrip("; \t\n")) - 80))
@@ -47,14 +48,12 @@ def parse(text: str) -> Array:
     rows: list[Row] = []
     shape = _shape(items[0] if len(items) == 1 else items, rows)
     array = matrix(rows).reshape(*shape, -1)
-    if array.ndim == 1 and math.prod(declared := list(map(int, re.findall(r"\[(\d+)\]", start[0])))) == array.size:
-        array = array.reshape(declared or 1)  # C's k[3][3] = {...}
     limits.enforce(array.ndim, limits.TEXT_NESTING, "levels of brackets")
     if start["factor"]:
         array = array * _factor(start["factor"])
     if end and end["by"]:
         array = array * _factor(end["by"]) if end["operator"] == "*" else array / _factor(end["by"])
-    return tidy(array)
+    return Tensor(tidy(array), "text", notes=skipped(titles, "a title"))
 
 
 def _factor(text: str) -> float:

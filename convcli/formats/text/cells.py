@@ -10,7 +10,9 @@ import numpy as np
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 
-_WORDS = {"true": 1, "false": 0, "int64_min": -(2**63)}
+EXACT_FLOATS = 2**53
+DIGITS_REMEDY = "For hex or binary digits, add :hex or :binary and a type after the name, like :hex:int8."
+_WORDS = {"true": 1, "false": 0}
 _MASKED = {"-", "--", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "masked"}
 
 
@@ -20,6 +22,16 @@ class Row(NamedTuple):
     part: int = 0
     """Which of its line's rows this is, where a line has several."""
     text: str = ""
+    column: int = 0
+    """How many of its line's cells come before these."""
+
+    @property
+    def filled(self) -> int:
+        """Its length without empty cells at its end."""
+        return next((index for index in range(len(self.cells), 0, -1) if self.cells[index - 1]), 0)
+
+    def without_first(self, count: int = 1) -> "Row":
+        return self._replace(cells=self.cells[count:], column=self.column + count)
 
     @property
     def place(self) -> str:
@@ -53,8 +65,15 @@ def number(cell: str) -> int | float | None:
         if fraction := re.fullmatch(r"([-+]?)([¼-¾⅐-⅞])", word):
             return unicodedata.numeric(fraction[2]) * (-1 if fraction[1] == "-" else 1)
         above, slash, below = word.partition("/")
-        return float(above) / float(below) if slash else float(re.sub(r"(?<=[\d.])f$", "", word).replace("d", "e"))
+        return _real(above) / _real(below) if slash else _real(word)
     return None
+
+
+def _real(word: str) -> float:
+    """C's 1.5f and Fortran's 1.5d0 count only with a point or a signed exponent: 2f and 1d0 are hex."""
+    if re.search(r"\.|\d[de][-+]", word):
+        word = word.removesuffix("f").replace("d", "e")
+    return float(word)
 
 
 def is_label(cell: str) -> bool:
@@ -65,7 +84,7 @@ def is_label(cell: str) -> bool:
 
 
 def matrix(rows: list[Row]) -> Array:
-    """int64 if every value is whole, and else float64."""
+    """Integers if every value is whole, and else float64."""
     if not any(row.cells for row in rows):
         raise ConvError("there are no numbers in it", "Write a matrix like '1,2;3,4'.")
     width = len(rows[0].cells)
@@ -73,16 +92,64 @@ def matrix(rows: list[Row]) -> Array:
         if len(row.cells) != width:
             for suspect in (rows[0], row):
                 _values(suspect)  # A bad cell is the better explanation.
-            message = f"{row.place} has {len(row.cells)} values, but {rows[0].place} has {width}"
-            raise ConvError(message, "Every row needs the same number of values.")
+            raise ragged(row.place, len(row.cells), rows[0].place, width)
     array = _quickly([row.cells for row in rows])
-    return tidy(np.array([_values(row) for row in rows]) if array is None else array)
+    if array is None:
+        array = _exactly([value for row in rows for value in _values(row)]).reshape(-1, width)
+    return tidy(array)
+
+
+def ragged(place: str, count: int, first_place: str, width: int) -> ConvError:
+    return ConvError(
+        f"{place} has {count} values, but {first_place} has {width}", "Every row needs the same number of values."
+    )
 
 
 def tidy(array: Array) -> Array:
-    if array.dtype.kind == "f" and (np.abs(array) <= 2**53).all() and (array == np.rint(array)).all():
-        return array.astype(np.int64)
-    return array
+    """Whole floats as integers, unless that would lose the sign of a zero or claim digits that were rounded off."""
+    if array.dtype.kind != "f" or not -EXACT_FLOATS < array.min() <= array.max() < EXACT_FLOATS:
+        return array
+    whole = array.astype(np.int64)
+    return whole if (whole == array).all() and not np.signbit(array[whole == 0]).any() else array
+
+
+def joined(parts: list[Array]) -> Array:
+    """Flat arrays end to end, in a type that changes none of their values."""
+    if len({part.dtype for part in parts}) > 1:
+        parts = [tidy(part) for part in parts]
+        integers = [part for part in parts if part.dtype.kind != "f"]
+        ends = [end.item() for part in parts for end in (part.min(), part.max())]
+        dtype = _type_for(ends) if len(integers) == len(parts) else np.float64
+        for part in integers if dtype is np.float64 else ():
+            _require_exact_floats(part[(part > EXACT_FLOATS) | (part < -EXACT_FLOATS)].tolist())
+        return np.concatenate(parts, dtype=dtype, casting="unsafe")
+    return np.concatenate(parts)
+
+
+def _exactly(values: list[int | float]) -> Array:
+    dtype = _type_for(values)
+    if dtype is np.float64:
+        _require_exact_floats(values)
+    return np.array(values, dtype)
+
+
+def _type_for(values: list[int | float]) -> type[np.generic]:
+    """Only integers too large for a float decide that floats beside them are integers; `tidy` does the rest."""
+    floats = [value for value in values if type(value) is float]
+    if floats and (max(map(abs, values)) < EXACT_FLOATS or not all(map(_is_small_whole, floats))):
+        return np.float64
+    return np.int64 if max(values) < 2**63 else np.uint64 if min(values) >= 0 else np.float64
+
+
+def _is_small_whole(value: float) -> bool:
+    return value.is_integer() and abs(value) < EXACT_FLOATS
+
+
+def _require_exact_floats(values: list[int | float]) -> None:
+    for value in values:
+        if type(value) is int and float(value) != value:
+            remedy = f"Write it as {value}.0 to accept rounding."
+            raise ConvError(f"no type holds both {value} and the values beside it exactly", remedy)
 
 
 def _quickly(cells: list[list[str]]) -> Array | None:
@@ -94,19 +161,21 @@ def _quickly(cells: list[list[str]]) -> Array | None:
             return np.array(cells, np.int64)
         except ValueError:
             array = np.array(cells, np.float64)
-            return array if (np.abs(array) <= 2**53).all() else None
+            return array if (np.abs(array) < EXACT_FLOATS).all() else None
     return None
 
 
 def _values(row: Row) -> list[int | float]:
     values = []
-    for column, cell in enumerate(row.cells, 1):
+    for column, cell in enumerate(row.cells, row.column + 1):
         value = number(cell)
         if value is None:
-            raise _bad_cell(f"{row.place}, value {column}", cell.strip("\"' "))
+            raise _bad_cell(
+                f"{row.place}, value {column}" if row.column or row.cells[1:] else row.place, cell.strip("\"' ")
+            )
         overflowed = abs(value) == np.inf and "inf" not in cell.lower()
-        if overflowed or (type(value) is int and not -(2**63) <= value < 2**63):
-            kind = "a float64" if overflowed else "an int64"
+        if overflowed or (type(value) is int and not -(2**63) <= value < 2**64):
+            kind = "a float64" if overflowed else "64 bits"
             raise ConvError(f"{row.place}, value {column}: {cell[:40]} is too large for {kind}")
         values.append(value)
     return values
@@ -119,4 +188,6 @@ def _bad_cell(place: str, cell: str) -> ConvError:
         return ConvError(f"{place}: '...' stands for values that the printout left out", "Save it with numpy.save.")
     if cell.lower() in _MASKED:
         return ConvError(f"{place}: '{cell}' is a masked cell", "Write 0 for a cell that should not count.")
-    return ConvError(f"{place}: '{cell[:40]}' is not a number", "Write numbers like 3, -0.25, 1e-3 or 1/9.")
+    is_hex = re.fullmatch(r"(?i)@?[\da-f]+", cell)
+    remedy = DIGITS_REMEDY if is_hex else "Write numbers like 3, -0.25, 1e-3 or 1/9."
+    return ConvError(f"{place}: '{cell[:40]}' is not a number", remedy)

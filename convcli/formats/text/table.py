@@ -1,19 +1,23 @@
 """Matrices as lines of separated values, with whatever a spreadsheet or pandas puts around them."""
 
 import csv
-import io
 import re
-
-import numpy as np
+from itertools import islice
 
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.formats.text.cells import Row, is_label, matrix, number, rows_of, tidy
-from convcli.formats.text.labels import numbers_only
+from convcli.formats.declaration import Declaration
+from convcli.formats.shape_line import starts_like_a_header
+from convcli.formats.tensor import Tensor
+from convcli.formats.text import bulk
+from convcli.formats.text.cells import DIGITS_REMEDY, Row, is_label, matrix, number, rows_of
+from convcli.formats.text.labels import Body, doubtful_header, numbers_only
 
 Lines = list[tuple[int, str]]
 
-_HEAD_CHARACTERS = 2**18
+_SAMPLE_LINES = 500
+_SAMPLE_CHARACTERS = 1000
+_MARKS = r"[, '’]"
 _NOTHING = re.compile(r'[\s,;|"]*|[|:+ ]*[-=]{3}[-=|:+ ]*')
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:[{}]\d{{3}})+"
 _ONE_GROUP = r"[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}"
@@ -25,44 +29,82 @@ def lines_of(text: str) -> Lines:
     return [(index, line.rstrip(" ")) for index, line in numbered if not re.fullmatch(_NOTHING, line) or line == '""']
 
 
-def parse(lines: Lines, typed: bool, suffix: str) -> Array:
-    if typed or not lines:
-        return matrix([row for index, line in lines for row in rows_of(line, index)])
-    separator = _separator(lines, suffix)
-    if separator is None:
-        rows = [row for index, line in lines for row in rows_of(line, index)]
-    else:
-        rows = [Row(index, _split(line, separator, index), text=line) for index, line in lines]
-    return matrix(_with_plain_numbers(numbers_only(rows, separator), separator))
+def parse(text: str, suffix: str, declared: Declaration) -> Tensor:
+    found = _parse_large(text, suffix, declared) if len(text) > bulk.FROM_CHARACTERS else None
+    array, body = found or _parse_small(lines_of(text), suffix, declared)
+    is_unsaid = declared.header is None and not body.has_header
+    if is_unsaid and body.rows[0].cells[:3] == ["0", "1", "2"] and starts_like_a_header(array):
+        raise doubtful_header(body.rows[0].line)
+    return Tensor(array, "text", notes=body.notes)
 
 
-def parse_in_bulk(text: str, suffix: str) -> Array | None:
-    """A large table whose first lines show a plain form, read by NumPy. None if anything about it is in doubt."""
-    head = lines_of(text[: text.find("\n", _HEAD_CHARACTERS)])
-    try:
-        start, separator = parse(head, False, suffix), _separator(head, suffix)
-        body = text.split("\n", head[-len(start)][0] - 1)[-1]
-        if separator == ";" and "." not in body:
-            body = body.replace(",", ".")
-        whole = np.loadtxt(
-            io.BytesIO(body.encode()), delimiter=None if separator == " " else separator, comments=None, ndmin=2
-        )
-    except ValueError:
+def _parse_small(lines: Lines, suffix: str, declared: Declaration) -> tuple[Array, Body]:
+    if not lines:
+        raise ConvError("there are no numbers in it", "Write a matrix like '1,2;3,4'.")
+    separator = _separator(lines, suffix, declared)
+    body = numbers_only(_rows(lines, separator), separator, declared.header)
+    array = matrix(_with_plain_numbers(body.rows, separator, bool(declared.decimal_comma)))
+    _refuse_padded(body.rows, declared)
+    return array, body
+
+
+def _parse_large(text: str, suffix: str, declared: Declaration) -> tuple[Array, Body] | None:
+    """The top left corner shows the form, and NumPy reads the rest. None if the form is not a plain one."""
+    starts = [0, *(found.end() for found in islice(re.finditer("\n", text), _SAMPLE_LINES))]
+    tops = [text[start : start + _SAMPLE_CHARACTERS].partition("\n")[0] for start in starts]
+    corner = lines_of("\n".join(tops))
+    if not corner or (separator := _separator(corner, suffix, declared)) is None:
         return None
-    whole = whole[:, -start.shape[1] :]
-    agrees = len(start) > 2 and np.array_equal(whole[: len(start)], start, equal_nan=True)
-    return tidy(whole) if agrees and not (np.abs(whole) >= 2**53).any() else None
+    rows = _rows(corner, separator)
+    if clipped := [len(row.cells) - 1 for row in rows if len(tops[row.line - 1]) == _SAMPLE_CHARACTERS]:
+        rows = [row._replace(cells=row.cells[: max(8, min(clipped))]) for row in rows]
+    body = numbers_only(rows, separator, declared.header)
+    if not body.rows or not rows[-1].cells[0] or (clipped and separator == " " and body.has_header):
+        return None  # A margin, or a printed header that is one cell short, shows only in the whole table.
+    first, cells = body.rows[0], [cell for row in body.rows for cell in row.cells]
+    start = starts[first.line - 1]
+    commas = separator != "," and text.find(",", start) >= 0
+    is_decimal = declared.decimal_comma or separator == ";" or any(re.search(r",(\d\d?|\d{4,})$", c) for c in cells)
+    if commas and (not is_decimal or text.find(".", start) >= 0):
+        return None
+    if re.search(r"[ '’]" if commas else _MARKS, "".join(cells)):
+        return None
+    _refuse_padded(body.rows, declared)
+
+    def rows_in(piece: str, line: int) -> list[Row]:
+        return _rows([(line + index - 1, each) for index, each in lines_of(piece)], separator)
+
+    return bulk.table(text, start, first, separator, commas, rows_in), body
 
 
-def _separator(lines: Lines, suffix: str) -> str | None:
+def _rows(lines: Lines, separator: str | None) -> list[Row]:
+    if separator is None:
+        return [row for index, line in lines for row in rows_of(line, index)]
+    return [Row(index, _split(line, separator, index), text=line) for index, line in lines]
+
+
+def _refuse_padded(rows: list[Row], declared: Declaration) -> None:
+    """Hex and binary words have leading zeros. A sign, a point or a declared type shows that these are decimal."""
+    cells = " ".join(cell for row in rows for cell in row.cells)
+    padded = re.search(r"(?<!\S)0(\d+|\d*[eE]\d+)(?!\S)", cells)
+    if padded and not re.search(r"[-.,/]", cells) and not (declared.type and re.search(r"[2-9]", cells)):
+        row = next(row for row in rows if padded[0] in row.cells)
+        message = f"{row.place}: '{padded[0][:40]}' has a leading zero, so it may not be decimal"
+        raise ConvError(message, f"{DIGITS_REMEDY} For decimal, add only the type, or :decimal-comma.")
+
+
+def _separator(lines: Lines, suffix: str, declared: Declaration) -> str | None:
     """What parts the cells, judged at the end, where there are no titles. None is commas or spaces, as when typed."""
     tail = [re.sub(r'"[^"]*"', '""', line) for _, line in lines[-50:]]
     numeric = [line for line in tail if not any(map(is_label, re.split(r"[\s,;|]+", line[:200])[1:-1] or [line[:200]]))]
     sample = "\n".join(numeric or tail[-1:])
+    if declared.decimal_comma:
+        return next((mark for mark in ";|\t" if mark in sample), "," if re.search('",|,"', sample) else " ")
     if re.search(r"; *[^\s;]", sample):
         several = sum(bool(re.search(r";.*\S", line)) for line in tail) > 1
         return ";" if several or _is_spreadsheet_row(lines[-1], suffix) else None
-    if re.search(r"(?m)^-0,\d+$|^-?\d+,0\d+$", sample) and re.fullmatch(r"(-?\d+(,\d+)?\n)+", f"{sample}\n"):
+    is_one_column = re.fullmatch(r"(-?(0|[1-9]\d*)(,\d+)?\n)+", f"{sample}\n")
+    if is_one_column and re.search(r"(?m)^-0,|,0\d", sample):
         return ";"  # No whole number is written -0 or 05, so this is one column with decimal commas.
     if "|" in sample:
         return "|"
@@ -78,7 +120,7 @@ def _is_spreadsheet_row(line: tuple[int, str], suffix: str) -> bool:
         return False
     if {len(row.cells) for row in rows_of(line[1], 0)} == {2}:
         message = f"line {line[0]} may be one row with decimal commas, or rows that end at ';'"
-        raise ConvError(message, "Write decimal points, or put each row on its own line.")
+        raise ConvError(message, "Add :decimal-comma after the file's name, or put each row on its own line.")
     return True
 
 
@@ -93,25 +135,25 @@ def _split(line: str, separator: str, index: int) -> list[str]:
         raise ConvError(f"line {index}: {error}") from None
 
 
-def _with_plain_numbers(rows: list[Row], separator: str | None) -> list[Row]:
+def _with_plain_numbers(rows: list[Row], separator: str | None, decimal_comma: bool) -> list[Row]:
     """With decimal points, and without marks between groups of digits."""
     marked = [
         (row, cell)
         for row in rows
-        if re.search(r"[, '’]", "".join(row.cells))
+        if re.search(_MARKS, "".join(row.cells))
         for cell in row.cells
-        if re.search(r"[, '’]", cell)
+        if re.search(_MARKS, cell)
     ]
-    if not marked:
+    if not marked and not decimal_comma:
         return rows
     commas = [(row, cell) for row, cell in marked if "," in cell]
     grouping = [cell for _, cell in commas if re.fullmatch(_GROUPED.format(",") + r"(\.\d*)?", cell)]
     unclear = [cell for cell in grouping if re.fullmatch(_ONE_GROUP.format(","), cell)]
-    if commas and len(unclear) == len(commas) and separator != ";":
+    if commas and len(unclear) == len(commas) and separator != ";" and not decimal_comma:
         row, cell = commas[0]
         message = f"{row.place}: '{cell}' may be {cell.replace(',', '')} or {cell.replace(',', '.')}"
-        raise ConvError(message, "Save it with decimal points and without thousands separators.")
-    decimal = bool(commas) and (len(grouping) < len(commas) or len(unclear) == len(commas))
+        raise ConvError(message, "Add :decimal-comma after the file's name, or save it without thousands separators.")
+    decimal = decimal_comma or (bool(commas) and (len(grouping) < len(commas) or len(unclear) == len(commas)))
     marks = " '’" + ("." if decimal else ",")
     grouped = re.compile(_GROUPED.format(marks) + (r"(,\d*)?" if decimal else r"(\.\d*)?"))
 

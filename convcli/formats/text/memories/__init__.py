@@ -1,0 +1,25 @@
+"""Memory contents for FPGAs and simulators: `$readmemh` and `$readmemb` files, `.coe` and `.mif`."""
+
+import re
+
+from convcli.errors import ConvError
+from convcli.formats.declaration import Declaration
+from convcli.formats.shape_line import ShapeLine
+from convcli.formats.tensor import Tensor
+from convcli.formats.text.characters import without_comments
+from convcli.formats.text.memories import coe, mif, readmem
+from convcli.formats.word_type import WordType
+
+
+def parse(
+    text: str, suffix: str, declared: Declaration, stated: ShapeLine | None, dump_type: WordType | None
+) -> Tensor:
+    declared.allow("a file of hex, binary or memory words", "radix")
+    if "=" in text:
+        if vector := re.search(coe.VECTOR, text):
+            return coe.parse(text, vector, declared, dump_type)
+        if re.search(r"(?i)\bcontent\s+begin\b", text) or suffix == ".mif":
+            return mif.parse(without_comments(text, r"--.*|%[^%]*%|//.*", "--", "%", "//"), declared)
+    if suffix == ".coe":
+        raise ConvError("this .coe file has no memory_initialization_vector or coefdata")
+    return readmem.parse(without_comments(text, r"(?://|#).*", "//", "#"), suffix, declared, stated, dump_type)
