@@ -8,6 +8,9 @@ import numpy as np
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 
+EXACT_FLOATS = 2**53
+"""Below this, a float64 holds every whole number."""
+
 
 class WordType(NamedTuple):
     kind: str
@@ -54,6 +57,8 @@ class WordType(NamedTuple):
             if self.is_integer:
                 low = -(2 ** (self.bits - 1)) if self.kind == "int" else 0
                 misfits = (held != values) | (values < low) | (values >= low + 2**self.bits)
+                if values.dtype.kind == "f" and not exactly:  # Reading it as a float may have changed its digits.
+                    misfits |= np.abs(values) >= EXACT_FLOATS
             elif exactly:
                 misfits = (held.astype(values.dtype) != values) & ~np.isnan(values)
             else:

@@ -71,7 +71,7 @@ def test_a_file_is_read_as_declared(cli, content, argument, expected, dtype):
         ("1,8", "t.csv:int4", "value 2 is 8, which does not fit int4"),
         ("1,-1", "t.csv:uint64", "does not fit"),
         ("9223372036854775808", "t.csv:int64", "does not fit"),
-        ("9007199254740993.0", "t.csv:int64", "does not fit|rounded"),
+        ("9007199254740993.0", "t.csv:int64", "does not fit"),
         ("1.5", "t.csv:int8", "does not fit"),
         ("nan", "t.csv:int8", "does not fit"),
         ("70000", "t.csv:float16", "does not fit"),

@@ -20,7 +20,7 @@ __all__ = ["array_names", "decode", "parse", "read"]
 
 _NOTHING_SAID = Declaration()
 _MEMORY_ENDINGS = (".hex", ".mem", ".coe", ".mif")
-_MEMORY_KEYWORDS = r"(memory_initialization_vector|coefdata)\s*=|content\s+begin"
+_MEMORY_KEYWORDS = r"(memory_initialization_vector|coefdata|data_radix)\s*=|content\s+begin"
 _REMARKS = (
     r"(?<!\S)(?:\"?#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|//|%|```).*"  # A spreadsheet's #N/A or #DIV/0! is a cell.
     r"|(?m:^\[\d+ rows x \d+ columns\]$)"

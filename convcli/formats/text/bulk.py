@@ -9,7 +9,8 @@ import numpy as np
 from convcli import limits
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.formats.text.cells import EXACT_FLOATS, Row, joined, matrix, ragged, tidy
+from convcli.formats.text.cells import Row, joined, matrix, ragged, tidy
+from convcli.formats.word_type import EXACT_FLOATS
 from convcli.geometry import Shape
 
 FROM_CHARACTERS = 2**18

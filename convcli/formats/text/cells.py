@@ -9,8 +9,8 @@ import numpy as np
 
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
+from convcli.formats.word_type import EXACT_FLOATS
 
-EXACT_FLOATS = 2**53
 DIGITS_REMEDY = "For hex or binary digits, add :hex or :binary and a type after the name, like :hex:int8."
 _WORDS = {"true": 1, "false": 0}
 _MASKED = {"-", "--", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "masked"}

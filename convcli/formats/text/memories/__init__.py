@@ -18,7 +18,7 @@ def parse(
     if "=" in text:
         if vector := re.search(coe.VECTOR, text):
             return coe.parse(text, vector, declared, dump_type)
-        if re.search(r"(?i)\bcontent\s+begin\b", text) or suffix == ".mif":
+        if suffix == ".mif" or re.search(r"(?i)data_radix\s*=|content\s+begin", text[:8192]):
             return mif.parse(without_comments(text, r"--.*|%[^%]*%|//.*", "--", "%", "//"), declared)
     if suffix == ".coe":
         raise ConvError("this .coe file has no memory_initialization_vector or coefdata")
