@@ -64,7 +64,7 @@ def table(
             count, column = column - first.column, 0
             if count != (width := width or count):
                 raise ragged(f"line {line}", count, first.place, width)
-    return tidy(joined(parts)).reshape(-1, width)
+    return tidy(joined(parts)).reshape(-1, width) if parts else matrix([])
 
 
 def listed(text: str, first_line: int, rewritten: Callable[[str, int], str] | None = None) -> Array:

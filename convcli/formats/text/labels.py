@@ -34,17 +34,18 @@ def numbers_only(rows: list[Row], separator: str | None, has_header: bool | None
         return Body([above[-1], *body])
     names = above[-1].cells[start:] if named else []
     # A column that has a name is no margin, even if it is empty.
-    stop = start + len(names) if names and all(names) else max(row.filled for row in body)
+    stop = max(start + len(names) if all(names) else 0, *(row.filled for row in body))
     body = [row._replace(cells=row.cells[start:stop], column=start) for row in body]
     headers = [above.pop()] if named else []
-    if (has_header and not named) or (has_header is None and _starts_with_numbered_header(body, named)):
+    if (has_header and not named) or (has_header is None and _starts_with_numbered_header(body)):
         names = body[0].cells
         headers.append(body.pop(0))
     indices = 0
     while body and len(names) > 1 and (names[0].lower() in _INDEX_NAMES or all(map(is_label, _first_cells(body)))):
         names, body, indices = names[1:], [row.without_first() for row in body], indices + 1
     notes = (*skipped(above, "a title"), *skipped(headers, "a header"), *([_index_note(indices)] if indices else []))
-    return Body(body, bool(headers), notes)
+    # Between spaces, a title can have as many words as the table has columns.
+    return Body(body, len(headers) > (named and separator == " "), notes)
 
 
 def skipped(rows: list[Row], what: str) -> tuple[str, ...]:
@@ -105,14 +106,14 @@ def _under_printed_header(above: list[Row], body: list[Row]) -> list[Row]:
     return []
 
 
-def _starts_with_numbered_header(body: list[Row], is_under_names: bool) -> bool:
+def _starts_with_numbered_header(body: list[Row]) -> bool:
     """pandas names columns 0, 1, 2, ... by default."""
     top, rest = body[0].cells, body[1:]
     if len(top) < 2 or not rest:
         return False
     if not top[0]:
         return _counts(top[1:]) or _counts(_first_cells(rest)) or all(map(is_label, _first_cells(rest)))
-    if is_under_names or not _counts(top):
+    if not _counts(top):
         return False
     cells = [cell for row in rest for cell in row.cells]
     all_floats = all(re.search(r"[.,eE]", cell) for cell in cells)

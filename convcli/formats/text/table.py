@@ -15,8 +15,9 @@ from convcli.formats.text.labels import Body, doubtful_header, numbers_only
 
 Lines = list[tuple[int, str]]
 
-_SAMPLE_LINES = 500
-_SAMPLE_CHARACTERS = 1000
+_CORNER_LINES = 500
+_CORNER_CHARACTERS = 1000
+_CORNER_CELLS = 8
 _MARKS = r"[, '’]"
 _NOTHING = re.compile(r'[\s,;|"]*|[|:+ ]*[-=]{3}[-=|:+ ]*')
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:[{}]\d{{3}})+"
@@ -49,32 +50,31 @@ def _parse_small(lines: Lines, suffix: str, declared: Declaration) -> tuple[Arra
 
 
 def _parse_large(text: str, suffix: str, declared: Declaration) -> tuple[Array, Body] | None:
-    """The top left corner shows the form, and NumPy reads the rest. None if the form is not a plain one."""
-    starts = [0, *(found.end() for found in islice(re.finditer("\n", text), _SAMPLE_LINES))]
-    tops = [text[start : start + _SAMPLE_CHARACTERS].partition("\n")[0] for start in starts]
-    corner = lines_of("\n".join(tops))
-    if not corner or (separator := _separator(corner, suffix, declared)) is None:
+    """The top left corner shows the form, and NumPy reads the rest. None if only the whole table can show it."""
+    starts = [0, *(found.end() for found in islice(re.finditer("\n", text), _CORNER_LINES))]
+    tops = [text[start : start + _CORNER_CHARACTERS].partition("\n")[0] for start in starts]
+    lines = lines_of("\n".join(tops))
+    if not lines or (separator := _separator(lines, suffix, declared)) is None:
         return None
-    rows = _rows(corner, separator)
-    if clipped := [len(row.cells) - 1 for row in rows if len(tops[row.line - 1]) == _SAMPLE_CHARACTERS]:
-        rows = [row._replace(cells=row.cells[: max(8, min(clipped))]) for row in rows]
+    rows = _rows(lines, separator)
+    if whole_cells := [len(row.cells) - 1 for row in rows if len(tops[row.line - 1]) == _CORNER_CHARACTERS]:
+        rows = [row._replace(cells=row.cells[: max(_CORNER_CELLS, min(whole_cells))]) for row in rows]
     body = numbers_only(rows, separator, declared.header)
-    if not body.rows or not rows[-1].cells[0] or (clipped and separator == " " and body.has_header):
-        return None  # A margin, or a printed header that is one cell short, shows only in the whole table.
-    first, cells = body.rows[0], [cell for row in body.rows for cell in row.cells]
-    start = starts[first.line - 1]
+    may_be_printed_frame = whole_cells and separator == " " and body.notes
+    has_margin = not rows[-1].cells[0]
+    if not body.rows or not any(body.rows[0].cells) or has_margin or may_be_printed_frame:
+        return None
+    start, cells = starts[body.rows[0].line - 1], "|".join(cell for row in body.rows for cell in row.cells)
     commas = separator != "," and text.find(",", start) >= 0
-    is_decimal = declared.decimal_comma or separator == ";" or any(re.search(r",(\d\d?|\d{4,})$", c) for c in cells)
-    if commas and (not is_decimal or text.find(".", start) >= 0):
-        return None
-    if re.search(r"[ '’]" if commas else _MARKS, "".join(cells)):
-        return None
+    are_decimal = declared.decimal_comma or separator == ";" or re.search(r",(?!\d{3}\b)", cells)
+    if re.search(r"[ '’]" if commas else _MARKS, cells) or (commas and (not are_decimal or text.find(".", start) >= 0)):
+        return None  # Digits may be grouped.
     _refuse_padded(body.rows, declared)
 
-    def rows_in(piece: str, line: int) -> list[Row]:
-        return _rows([(line + index - 1, each) for index, each in lines_of(piece)], separator)
+    def rows_in(piece: str, first_line: int) -> list[Row]:
+        return _rows([(first_line + index - 1, line) for index, line in lines_of(piece)], separator)
 
-    return bulk.table(text, start, first, separator, commas, rows_in), body
+    return bulk.table(text, start, body.rows[0], separator, commas, rows_in), body
 
 
 def _rows(lines: Lines, separator: str | None) -> list[Row]:
