@@ -88,7 +88,7 @@ class Declaration(NamedTuple):
 def shaped(array: Array, shape: Shape, source: str) -> Array:
     limits.enforce(len(shape), limits.TEXT_NESTING, "axes")
     if prod(shape) != array.size:
-        remedy = "Was the file cut short?" if array.size < prod(shape) else ""
+        remedy = "Is the shape wrong, or the file cut short?" if array.size < prod(shape) else ""
         raise ConvError(f"{source} {shape} needs {prod(shape):,} values, and there are {array.size:,}", remedy)
     return array.reshape(shape)
 

@@ -129,6 +129,7 @@ def test_a_declared_type_goes_before_the_results(cli):
     "source",
     [
         "int16_t k[2][2][3] = {{{1}, {2, 3}}, {4, 5, 6, 7}};",
+        "short unsigned int k[] = {0xFFFF, 1};",
         "int16_t k[3][2] = {1, 2, {3}, {}};",
         "#define N 0x3u\nint8_t k[2 * N - 1] = {(int8_t)0xFE, -0x10, 017, /* , */ 0b101, (-3)};",
         "unsigned long long k[] = {0xFFFFFFFFFFFFFFFFull, 18446744073709551614U, 0};",
