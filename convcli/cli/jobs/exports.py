@@ -15,7 +15,7 @@ from convcli.engine.arrays import Array, Readable
 from convcli.errors import ConvError, about
 from convcli.formats import reading
 from convcli.formats.outbox import Outbox, is_stream, require_disk
-from convcli.formats.vectors import describe
+from convcli.formats.shape_line import describe
 from convcli.formats.writing import TENSOR_FORMATS, Destination, TensorFile
 from convcli.layers.chain import Backward
 
