@@ -6,6 +6,7 @@ import sys
 from convcli.errors import ConvError
 
 PICTURE_PIXELS = 2**32
+PICTURE_PARTS = 100_000  # the frames of an animation, or the tiles of a grid, that are written
 TEXT_BYTES = 2**28
 TEXT_NESTING = 4
 TEXT_RESULT_VALUES = 2**26

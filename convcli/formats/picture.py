@@ -1,11 +1,58 @@
 """What a picture file says about its pixels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+class ExifField(NamedTuple):
+    """A value as it is stored, so that its type and its text's encoding survive."""
+
+    type: int
+    data: bytes
+    offset: int = 0
+    """Where it lay. A maker's note works only there."""
+
+
+class Exif(NamedTuple):
+    directories: dict[str, dict[int, ExifField]]
+    """`main`, `photo`, `gps` and `interop`, each by tag."""
+    byte_order: str = "<"
+
+
+class Metadata(NamedTuple):
+    """What `--metadata` chooses from."""
+
+    exif: Exif | None = None
+    xmp: bytes = b""
+    iptc: bytes = b""
+    texts: tuple[tuple[str, bytes], ...] = ()
+    """PNG's keywords with their UTF-8 text. Another format's comment has the keyword `Comment`."""
+    others: tuple[str, ...] = ()
+    """The names of what else the file holds, which no output gets."""
+
+
+class Stack(NamedTuple):
+    """How a microscope's planes are arranged."""
+
+    kind: str
+    """`OME` or `ImageJ`."""
+    axes: str
+    """T, Z and C, slowest first."""
+    sizes: tuple[int, ...]
+    spacing: tuple[tuple[float, str], ...]
+    """A pixel's width and height, each with its unit, if they are known."""
+    facts: dict[str, Any]
+    """The steps in Z and T, and the channels' names and colours, under the names that this kind has for them."""
+
+
+class Cicp(NamedTuple):
+    """A colour space, by the code points of ITU-T H.273."""
+
+    primaries: int
+    transfer: int
+    full_range: bool = True
 
 
 class Picture(NamedTuple):
-    """The metadata that is carried to an output. Camera data, such as the location, is not among it."""
-
     alpha: bool = False
     profile: bytes | None = None
     dpi: tuple[float, float] | None = None
@@ -15,3 +62,11 @@ class Picture(NamedTuple):
     """How often an animation plays; 0 is forever."""
     png_colour: tuple[tuple[bytes, bytes], ...] = ()
     """PNG's own ways to state a colour space, as (chunk name, contents)."""
+    cicp: Cicp | None = None
+    stacks: tuple[Stack, ...] = ()
+    """One after another, they cover all pages."""
+    metadata: Metadata = Metadata()
+    notes: tuple[str, ...] = ()
+    """What the decoder passed over or decided."""
+    source: str | int | None = None
+    """The file that it was read from: a path, or 0 for standard input."""

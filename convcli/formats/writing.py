@@ -18,6 +18,7 @@ TEXT_FORMATS = ("csv", "json", "hex", "mem", "h")
 TENSOR_FORMATS = ("npy", "bin", *TEXT_FORMATS)
 PICTURE_FORMATS = ("png", "jpg", "tif", "webp", "avif", "gif", "bmp", "pnm", "ppm", "pgm")
 RANGES = ("auto", "clip", "abs", "stretch")
+METADATA_LEVELS = ("none", "basic", "all")
 _ALIASES = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif", "apng": "png"}
 
 
@@ -37,6 +38,8 @@ class PictureStyle(NamedTuple):
     range: str
     grid: bool
     quality: int
+    metadata: str | None = None
+    """One of `METADATA_LEVELS`, if it was asked for."""
 
 
 class Destination(NamedTuple):

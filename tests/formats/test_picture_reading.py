@@ -1,5 +1,4 @@
 import struct
-import zlib
 from pathlib import Path
 
 import imagecodecs
@@ -9,13 +8,7 @@ import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 
-
-def png(width, height, depth, colour_type, rows, *extra):
-    chunks = [(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)), *extra]
-    chunks += [(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows))), (b"IEND", b"")]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data)) for name, data in chunks
-    )
+from tests.formats.picture_files import png
 
 
 @pytest.mark.parametrize(

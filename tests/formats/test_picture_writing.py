@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageCms, ImageDraw
 
 from convcli.formats.picture import Picture
-from convcli.formats.pictures import png
+from convcli.formats.pictures.codecs import png_writing as png
 from tests.cases import pairs, randoms
 
 BAR = np.array([[200, 200, 200, 0, 0, 0, 100, 100]], np.uint8).repeat(3, axis=0)
@@ -137,7 +137,7 @@ def test_jpeg_quality_is_pillows(cli, samples):
 
 
 def encoded(array):
-    png.write_png(file := io.BytesIO(), np.atleast_3d(array)[None], Picture())
+    png.write(file := io.BytesIO(), np.atleast_3d(array)[None], Picture(), 100)
     return file.getvalue()
 
 

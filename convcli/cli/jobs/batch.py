@@ -21,7 +21,7 @@ from convcli.errors import ConvError, about, one_of
 from convcli.formats import reading
 from convcli.formats.outbox import folder_for_outputs
 from convcli.formats.tensor import Tensor
-from convcli.formats.writing import RANGES, Destination, PictureStyle
+from convcli.formats.writing import METADATA_LEVELS, RANGES, Destination, PictureStyle
 
 
 class Report(NamedTuple):
@@ -32,7 +32,8 @@ class Report(NamedTuple):
 
 
 def picture_style(options: OutputOptions) -> PictureStyle:
-    return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality)
+    metadata = None if options.metadata is None else one_of("--metadata", options.metadata, METADATA_LEVELS)
+    return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality, metadata)
 
 
 def shape_facts(problem: Problem) -> dict[str, Any]:

@@ -61,8 +61,10 @@ def _compute(problem: Problem, allocate: Allocate, keep: bool) -> Pass:
 def _write_picture(
     problem: Problem, outbox: Outbox, destination: Destination, style: PictureStyle, keep: bool
 ) -> Result:
+    from convcli.formats.pictures.metadata.choosing import default_level
     from convcli.formats.pictures.writing import PictureFile
 
+    style = style._replace(metadata=style.metadata or default_level(problem.tensor.picture, destination.path))
     picture = PictureFile(problem.chain, problem.tensor, destination.format, style)
     tone, shape = picture.tone, problem.chain.output.shape
     pixels = ordered(shape, tone.dtype, INTERLEAVED, anywhere)
@@ -75,4 +77,7 @@ def _write_picture(
     arranged, notes = picture.arrange(pixels.transpose(INTERLEAVED))
     with outbox.open(destination.path) as file:
         picture.encode(file, arranged)
-    return Result(*done, [("pixels", str(tone)), *(("format", note) for note in notes)])
+    lines = [("pixels", str(tone)), *(("format", note) for note in notes)]
+    if picture.dropped:
+        lines.append(("dropped", f"{', '.join(picture.dropped)} (--metadata {style.metadata})"))
+    return Result(*done, lines)

@@ -42,6 +42,9 @@ class OutputOptions:
     ] = "auto"
     grid: Annotated[bool, switch(_OUTPUT, "grid", "Write the channels as a grid of tiles.")] = False
     quality: Annotated[int, option(_OUTPUT, "--quality", "Q", "For JPEG, WebP and AVIF.", min=1, max=100)] = 92
+    metadata: Annotated[
+        Text, option(_OUTPUT, "--metadata", "LEVEL", "A photo's data to keep: none, basic or all (with the location).")
+    ] = None
     force: Annotated[bool, switch(_OUTPUT, "force", "Allow writing over an input.")] = False
     json: Json = False
     steps: Annotated[bool | None, switch(_OUTPUT, "steps", "Print the matrices. On by default without -o.")] = None

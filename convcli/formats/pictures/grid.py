@@ -18,13 +18,19 @@ def as_grid(pixels: Array) -> Array:
     ]
     columns = math.ceil(math.sqrt(len(labels)))
     wide, high = max(width, _LETTER_WIDTH * len(labels[-1])) + _GAP, height + _LABEL_HEIGHT + _GAP
-    sheet = Image.new("L", (columns * wide + _GAP, math.ceil(len(labels) / columns) * high), 255)
-    corners = [(index % columns * wide + _GAP, index // columns * high) for index in range(len(labels))]
-    pen = ImageDraw.Draw(sheet)
-    for corner, label in zip(corners, labels, strict=True):
-        pen.text(corner, label, fill=0)
-    grid = np.asarray(sheet) * pixels.dtype.type(np.iinfo(pixels.dtype).max // 255)
-    for index, (left, above) in enumerate(corners):
-        image, channel = divmod(index, channels)
-        grid[above + _LABEL_HEIGHT :, left:][:height, :width] = pixels[image, :, :, channel]
+    rows, white = math.ceil(len(labels) / columns), np.iinfo(pixels.dtype).max
+    grid = np.full((rows * high, columns * wide + _GAP), white, pixels.dtype)
+    letters = {letter: _drawn(letter).astype(pixels.dtype) * (white // 255) for letter in "nc 0123456789"}
+    for index, label in enumerate(labels):
+        (row, column), (image, channel) = divmod(index, columns), divmod(index, channels)
+        tile = grid[row * high :, column * wide + _GAP :]
+        tile[:_LABEL_HEIGHT, : _LETTER_WIDTH * len(label)] = np.concatenate([letters[each] for each in label], axis=1)
+        tile[_LABEL_HEIGHT : _LABEL_HEIGHT + height, :width] = pixels[image, :, :, channel]
     return grid[None, :, :, None]
+
+
+def _drawn(letter: str) -> Array:
+    """Drawing each label whole would take far longer than copying its letters."""
+    image = Image.new("L", (_LETTER_WIDTH, _LABEL_HEIGHT), 255)
+    ImageDraw.Draw(image).text((0, 0), letter, fill=0)
+    return np.asarray(image)

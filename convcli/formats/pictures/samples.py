@@ -1,7 +1,4 @@
-"""What every decoder's samples need: room, the right way up, and levels in grey or RGB."""
-
-import io
-from typing import Any
+"""What every decoder's samples need: room, the right way up, and the full range of levels."""
 
 import numpy as np
 
@@ -18,10 +15,11 @@ def require_room(frames: int, height: int, width: int, pixel_bytes: int) -> None
     limits.require_memory(frames * height * width * pixel_bytes, f"a picture of {width}x{height}")
 
 
-def upright(pixels: Array, picture: Picture, orientation: Any) -> Frames:
+def upright(pixels: Array, picture: Picture, orientation: int | None) -> Frames:
     """Apply an EXIF orientation."""
     if orientation in (5, 6, 7, 8):
-        pixels, picture = pixels.swapaxes(1, 2), picture._replace(dpi=picture.dpi and picture.dpi[::-1])
+        stacks = tuple(stack._replace(spacing=stack.spacing[::-1]) for stack in picture.stacks)
+        pixels, picture = pixels.swapaxes(1, 2), picture._replace(dpi=picture.dpi and picture.dpi[::-1], stacks=stacks)
     pixels = pixels[:, :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
     if pixels.flags.c_contiguous or pixels.strides[3] != pixels.itemsize:
         return pixels, picture
@@ -38,14 +36,3 @@ def full_scale(pixels: Array, top: int) -> Array:
     if top == full:
         return pixels.astype(dtype, copy=False)
     return np.rint(np.arange(top + 1) * (full / top)).astype(dtype)[pixels.astype(dtype, copy=False)]
-
-
-def cmyk_to_rgb(image: Any, profile: bytes | None) -> Array:
-    if not profile:
-        return np.asarray(image.convert("RGB"))
-    from PIL import ImageCms
-
-    srgb = ImageCms.createProfile("sRGB")
-    return np.asarray(
-        ImageCms.profileToProfile(image, ImageCms.ImageCmsProfile(io.BytesIO(profile)), srgb, outputMode="RGB")
-    )

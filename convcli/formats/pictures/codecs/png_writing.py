@@ -14,10 +14,13 @@ from zlib_ng import zlib_ng
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Scratch
 from convcli.formats.picture import Picture
+from convcli.formats.pictures.codecs.png_chunks import SIGNATURE, XMP_KEYWORD, chunk
+from convcli.formats.pictures.metadata.exif import as_block
 
 _LEVEL = 7  # The first at which zlib-ng looks as hard for repeats as zlib does by default.
 _STRIP_BYTES = 2**19
 _WINDOW_BYTES = 2**15
+_SMALL_FRAME_BYTES = 2**14
 _FILTERS = _NONE, _SUB, _UP, _PAETH = 0, 1, 2, 4
 
 
@@ -27,9 +30,9 @@ class _Recipe(NamedTuple):
     """Look for repeats, not just for runs: several times slower, and no better on photos."""
 
 
-def write_png(file: BinaryIO, pixels: Array, picture: Picture) -> None:
+def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
     frames, height, width, channels = pixels.shape
-    file.write(b"\x89PNG\r\n\x1a\n")
+    file.write(SIGNATURE)
     colour_type = (0, 4, 2, 6)[channels - 1]
     _chunk(file, b"IHDR", struct.pack(">IIBBBBB", width, height, 8 * pixels.itemsize, colour_type, 0, 0, 0))
     for name, contents in _metadata(picture):
@@ -37,25 +40,58 @@ def write_png(file: BinaryIO, pixels: Array, picture: Picture) -> None:
     if frames > 1:
         _chunk(file, b"acTL", struct.pack(">II", frames, picture.loop))
     sequence = iter(range(2**31))
+    write_frame = _write_small_frame if frames > 1 and pixels[0].nbytes <= _SMALL_FRAME_BYTES else _write_frame
     for index, frame in enumerate(pixels):
         if frames > 1:
-            delay = min(65535, round(picture.durations[index])) if picture.durations else 100
-            _chunk(file, b"fcTL", struct.pack(">IIIIIHHBB", next(sequence), width, height, 0, 0, delay, 1000, 0, 0))
-        _write_frame(file, frame, sequence if index else None)
+            delay = _as_fraction(picture.durations[index] if picture.durations else 100)
+            _chunk(file, b"fcTL", struct.pack(">IIIIIHHBB", next(sequence), width, height, 0, 0, *delay, 0, 0))
+        write_frame(file, frame, sequence if index else None)
     _chunk(file, b"IEND", b"")
+
+
+def _as_fraction(milliseconds: float) -> tuple[int, int]:
+    """Seconds, in two 16-bit numbers."""
+    per_second = 1000 if milliseconds <= 65535 else 1
+    return min(65535, round(milliseconds * per_second / 1000)), per_second
 
 
 def _metadata(picture: Picture) -> Iterator[tuple[bytes, bytes]]:
     yield from picture.png_colour
+    if picture.cicp:
+        yield b"cICP", bytes([picture.cicp.primaries, picture.cicp.transfer, 0, picture.cicp.full_range])
     if picture.profile:
         yield b"iCCP", b"ICC profile\0\0" + zlib_ng.compress(picture.profile)
-    if picture.dpi:
-        yield b"pHYs", struct.pack(">IIB", *(min(2**31 - 1, round(dots / 0.0254)) for dots in picture.dpi), 1)
+    per_metre = [round(dots / 0.0254) for dots in picture.dpi or ()]
+    if per_metre and all(0 < dots < 2**31 for dots in per_metre):
+        yield b"pHYs", struct.pack(">IIB", *per_metre, 1)
+    if picture.metadata.exif:
+        yield b"eXIf", as_block(picture.metadata.exif)
+    xmp = [(XMP_KEYWORD, picture.metadata.xmp)] if picture.metadata.xmp else []
+    for keyword, text in (*xmp, *picture.metadata.texts):
+        if text.isascii() and keyword != XMP_KEYWORD:
+            yield b"tEXt", keyword.encode("latin-1") + b"\0" + text
+        else:
+            yield b"iTXt", keyword.encode("latin-1") + bytes(5) + text
 
 
 def _chunk(file: BinaryIO, name: bytes, contents: bytes) -> None:
-    checksum = zlib_ng.crc32(contents, zlib_ng.crc32(name))
-    file.writelines([struct.pack(">I", len(contents)), name, contents, struct.pack(">I", checksum)])
+    file.writelines(chunk(name, contents))
+
+
+def _write_rows(file: BinaryIO, compressed: bytes, sequence: Iterator[int] | None) -> None:
+    if sequence is None:
+        _chunk(file, b"IDAT", compressed)
+    else:
+        _chunk(file, b"fdAT", struct.pack(">I", next(sequence)) + compressed)
+
+
+def _write_small_frame(file: BinaryIO, frame: Array, sequence: Iterator[int] | None) -> None:
+    """Trying recipes would take a hundred times as long as this."""
+    stored = np.ascontiguousarray(frame, frame.dtype.newbyteorder(">")).reshape(len(frame), -1).view(np.uint8)
+    lines = np.empty((len(stored), 1 + stored.shape[1]), np.uint8)
+    lines[:, 0], lines[:, 1:] = _UP, stored
+    lines[1:, 1:] -= stored[:-1]
+    _write_rows(file, zlib_ng.compress(lines.data), sequence)
 
 
 def _write_frame(file: BinaryIO, frame: Array, sequence: Iterator[int] | None) -> None:
@@ -69,11 +105,7 @@ def _write_frame(file: BinaryIO, frame: Array, sequence: Iterator[int] | None) -
     def collect(strip: tuple[Array, bytes]) -> None:
         nonlocal checksum, rows_left
         checksum, rows_left = zlib_ng.adler32(strip[0].data, checksum), rows_left - len(strip[0])
-        contents = strip[1] if rows_left else strip[1] + struct.pack(">I", checksum)
-        if sequence is None:
-            _chunk(file, b"IDAT", contents)
-        else:
-            _chunk(file, b"fdAT", struct.pack(">I", next(sequence)) + contents)
+        _write_rows(file, strip[1] if rows_left else strip[1] + struct.pack(">I", checksum), sequence)
 
     workers.run(range(0, len(frame), high), work, collect, worker_bytes=16 * _STRIP_BYTES)
 

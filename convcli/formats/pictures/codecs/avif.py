@@ -1,0 +1,95 @@
+"""AVIF. Pillow knows neither depths above 8 bits nor colour spaces, so those are looked up in the header's boxes."""
+
+import io
+import re
+import struct
+from typing import BinaryIO
+
+from PIL.AvifImagePlugin import AvifImageFile
+
+from convcli.engine.arrays import Array
+from convcli.errors import ConvError
+from convcli.formats.picture import Cicp, Metadata, Picture
+from convcli.formats.pictures.codecs import pillow
+from convcli.formats.pictures.colour import SRGB, UNSPECIFIED
+from convcli.formats.pictures.metadata.exif import ORIENTATION, with_exif
+from convcli.formats.pictures.samples import Frames, full_scale, require_room
+
+_CODEC_FLAGS = re.compile(rb"av1C\x81.(.)", re.DOTALL)
+_COLOUR_SPACE = re.compile(rb"(?<=colrnclx)....", re.DOTALL)
+_DEEP, _TWELVE_BITS = 0x40, 0x20
+
+
+def read(data: bytes) -> Frames:
+    others: tuple[str, ...] = ()
+    try:
+        image = AvifImageFile(io.BytesIO(data))
+    except Exception:  # Damaged EXIF stops both libavif and Pillow. An item of an unknown type does not.
+        data, others = data.replace(b"\0\0Exif", b"\0\0skip", 1), ("damaged EXIF",)
+        image = AvifImageFile(io.BytesIO(data))
+    tops = {4095 if flags[0] & _TWELVE_BITS else 1023 for flags in _found(_CODEC_FLAGS, data) if flags[0] & _DEEP}
+    pixels, picture = _read_deep(data, image, tops) if tops else pillow.frames_of(image)
+    metadata = _with_stored_exif(picture.metadata, image)
+    picture = picture._replace(metadata=metadata._replace(others=(*metadata.others, *others)))
+    return pixels, picture if picture.profile else picture._replace(cicp=_colour_space(data))
+
+
+def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+    data = bytearray(pillow.encoded(pixels, "AVIF", picture, quality=quality))
+    if picture.cicp and not picture.profile:  # Pillow always says sRGB.
+        for match in _matches(_COLOUR_SPACE, bytes(data)):
+            struct.pack_into(">HH", data, match.start(), picture.cicp.primaries, picture.cicp.transfer)
+    file.write(data)
+
+
+def _with_stored_exif(metadata: Metadata, image: AvifImageFile) -> Metadata:
+    """To put AVIF's own rotation into it, Pillow writes the EXIF anew, which spoils its text. Only that is taken."""
+    *_, block, _orientation, _xmp = image._decoder.get_info()
+    stored = with_exif(metadata, block).exif if block else None
+    if not (stored and metadata.exif):
+        return metadata
+    if ORIENTATION in (rewritten := metadata.exif.directories["main"]):
+        stored.directories["main"][ORIENTATION] = rewritten[ORIENTATION]
+    return metadata._replace(exif=stored)
+
+
+def _read_deep(data: bytes, image: AvifImageFile, tops: set[int]) -> Frames:
+    import imagecodecs
+
+    if len(tops) > 1:
+        raise ConvError("this AVIF mixes pictures of 10 and 12 bits", "Save it again, or as PNG.")
+    require_room(image.n_frames, image.height, image.width, 2 * len(image.mode))
+    picture = pillow.frames_of(image)[1] if image.n_frames > 1 else pillow.describe(image)
+    pixels = imagecodecs.avif_decode(data).reshape(image.n_frames, image.height, image.width, -1)
+    if pixels.itemsize > 1:  # Otherwise only a gain map or a thumbnail was deep.
+        pixels = full_scale(pixels, tops.pop())
+    return pixels, picture._replace(alpha=pixels.shape[3] in (2, 4))
+
+
+def _colour_space(data: bytes) -> Cicp | None:
+    for found in _found(_COLOUR_SPACE, data)[:1]:
+        primaries, transfer = struct.unpack(">HH", found)
+        cicp = Cicp(
+            SRGB.primaries if primaries == UNSPECIFIED.primaries else primaries,
+            SRGB.transfer if transfer == UNSPECIFIED.transfer else transfer,
+        )
+        if cicp != SRGB and max(cicp) < 256:
+            return cicp
+    return None
+
+
+def _found(pattern: re.Pattern[bytes], data: bytes) -> list[bytes]:
+    return [match[match.lastindex or 0] for match in _matches(pattern, data)]
+
+
+def _matches(pattern: re.Pattern[bytes], data: bytes) -> list[re.Match[bytes]]:
+    """Only in the boxes that describe pictures: the compressed pixels could hold any bytes."""
+    matches: list[re.Match[bytes]] = []
+    position = 0
+    while position + 16 <= len(data):
+        size, name, long_size = struct.unpack_from(">I4sQ", data, position)
+        end = min(len(data), position + ((long_size if size == 1 else size) or len(data)))
+        if name in (b"meta", b"moov"):
+            matches.extend(pattern.finditer(data, position, end))
+        position = end
+    return matches

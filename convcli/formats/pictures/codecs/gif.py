@@ -1,0 +1,152 @@
+"""GIF. Pillow compresses and expands the frames, but would lose transparency and colours if it arranged them too."""
+
+import io
+import struct
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import GifImagePlugin, Image
+
+from convcli.engine.arrays import Array
+from convcli.formats.picture import Metadata, Picture
+from convcli.formats.pictures.animation import Patch, compose
+from convcli.formats.pictures.samples import Frames, require_room
+
+_CONTROL, _COMMENT, _APPLICATION = b"\xf9", b"\xfe", b"\xff"
+_GREYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
+_CLEAR = 2
+
+
+class _Frame(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+    interlaced: bool
+    palette: bytes
+    code_bits: int
+    codes: bytes
+    transparent: int | None
+    disposal: int
+    duration: int
+
+
+def read(data: bytes) -> Frames:
+    file = io.BytesIO(data)
+    width, height, flags = struct.unpack("<6xHHB2x", file.read(13))
+    frames, picture = _parse(file, _read_palette(file, flags) or _GREYS)
+    width = max(width, *(frame.left + frame.width for frame in frames))
+    height = max(height, *(frame.top + frame.height for frame in frames))
+    require_room(len(frames), height, width, 4)
+    patches = (_patch(frame, index > 0) for index, frame in enumerate(frames))
+    pixels = compose(patches, (len(frames), height, width, 4), np.dtype(np.uint8))
+    alpha = frames[0].transparent is not None or bool(pixels[..., 3].min() == 0)
+    is_grey = len(frames) == 1 and _GREYS.startswith(frames[0].palette)
+    pixels = pixels.take(([0] if is_grey else [0, 1, 2]) + ([3] if alpha else []), axis=3)
+    return pixels, picture._replace(alpha=alpha, durations=tuple(frame.duration for frame in frames))
+
+
+def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+    is_see_through = picture.alpha and bool(pixels[..., -1].min() < 128)
+    if picture.alpha and not is_see_through:
+        pixels = pixels[..., :-1]
+    frames = [_with_palette(frame, is_see_through) for frame in pixels]
+    durations = [min(655350, round(each, -1)) for each in picture.durations or [100] * len(frames)]
+    is_animated = len(frames) > 1
+    # A GIF counts repeats, and says nothing if there are none.
+    repeats = {"loop": min(65535, max(0, picture.loop - 1))} if is_animated and picture.loop != 1 else {}
+    if not is_see_through:
+        timing = {"duration": durations} if is_animated else {}
+        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], optimize=is_animated, **timing, **repeats)
+        return
+    # Whole frames: Pillow's own cropping takes black for transparent.
+    frames[0].info["version"] = b"89a"
+    file.writelines(GifImagePlugin.getheader(frames[0].copy(), info=repeats)[0])
+    for frame, duration in zip(frames, durations, strict=True):
+        options: dict[str, Any] = {"duration": duration * is_animated, "transparency": frame.info.get("transparency")}
+        file.writelines(GifImagePlugin.getdata(frame, disposal=_CLEAR, include_color_table=True, **options))
+    file.write(b";")
+
+
+def _with_palette(frame: Array, has_alpha: bool) -> Image.Image:
+    """The frame's own colours, if they fit beside the transparent one."""
+    if frame.shape[2] == 1:
+        return Image.fromarray(frame[..., 0])
+    visible = frame[..., -1] >= 128 if has_alpha else np.ones(frame.shape[:2], bool)
+    colours = np.broadcast_to(frame[..., :-1] if has_alpha else frame, (*visible.shape, 3))[visible]
+    room = 256 if visible.all() else 255
+    row = Image.fromarray(colours[None] if len(colours) else np.zeros((1, 1, 3), np.uint8))
+    if counted := row.getcolors(room):
+        palette = np.array(sorted(colour for _, colour in counted), np.uint8)
+        places = np.array([2**16, 2**8, 1], np.uint32)
+        chosen = np.searchsorted(palette @ places, colours @ places)
+    else:
+        reduced = row.quantize(room)
+        palette, chosen = np.array(reduced.getpalette(), np.uint8).reshape(-1, 3)[:room], np.asarray(reduced)[0]
+    indices = np.full(visible.shape, len(palette) % 256, np.uint8)
+    indices[visible] = chosen
+    image = Image.fromarray(indices)
+    has_spare = has_alpha and len(palette) < 256
+    image.putpalette(palette.tobytes() + bytes(3 * has_spare))
+    if has_spare:
+        image.info["transparency"] = len(palette)
+    return image
+
+
+def _parse(file: BinaryIO, shared_palette: bytes) -> tuple[list[_Frame], Picture]:
+    frames: list[_Frame] = []
+    control, plays, comments = b"", 1, []
+    while (introducer := file.read(1)) not in (b";", b""):
+        if introducer == b",":
+            frames.append(_read_frame(file, shared_palette, control))
+            control = b""
+        elif introducer == b"!":
+            label, blocks = file.read(1), _read_blocks(file)
+            if label == _CONTROL:
+                control = b"".join(blocks)
+            elif label == _COMMENT:
+                comments.append(("Comment", b"".join(block[1:] for block in blocks)))
+            elif label == _APPLICATION and (found := b"".join(blocks)).startswith(b"\x0bNETSCAPE2.0\3\1"):
+                repeats = int.from_bytes(found[14:16], "little")
+                plays = repeats + 1 if repeats else 0
+    if not frames or (control and not introducer):
+        raise EOFError("a frame is missing")
+    notes = () if introducer else ("the GIF has no end mark, but its frames are whole",)
+    return frames, Picture(loop=plays, metadata=Metadata(texts=tuple(comments)), notes=notes)
+
+
+def _read_frame(file: BinaryIO, shared_palette: bytes, control: bytes) -> _Frame:
+    left, top, width, height, flags = struct.unpack("<4HB", file.read(9))
+    palette = _read_palette(file, flags) or shared_palette
+    code_bits, codes = file.read(1)[0], b"".join(_read_blocks(file))
+    options, hundredths, index = struct.unpack_from("<xBHB", control.ljust(5, b"\0"))
+    transparent, disposal = index if options & 1 else None, options >> 2 & 7
+    interlaced = bool(flags & 64)
+    return _Frame(
+        left, top, width, height, interlaced, palette, code_bits, codes, transparent, disposal, 10 * hundredths
+    )
+
+
+def _read_palette(file: BinaryIO, flags: int) -> bytes:
+    return file.read(6 << (flags & 7)) if flags & 128 else b""
+
+
+def _read_blocks(file: BinaryIO) -> list[bytes]:
+    """Each begins with its length."""
+    blocks = []
+    while (length := file.read(1)) != b"\0":
+        if not length:
+            raise EOFError("it ends inside a frame")
+        blocks.append(length + file.read(length[0]))
+    return blocks
+
+
+def _patch(frame: _Frame, blends: bool) -> Patch:
+    size = frame.width, frame.height
+    indices = Image.frombytes("L", size, frame.codes + b"\0", "gif", frame.code_bits, frame.interlaced, -1)
+    colours = np.full((256, 4), 255, np.uint8)
+    colours[:, :3] = np.frombuffer(frame.palette.ljust(768, b"\0"), np.uint8).reshape(256, 3)
+    if frame.transparent is not None:
+        colours[frame.transparent, 3] = 0
+    afterwards = {_CLEAR: "clear", 3: "restore"}.get(frame.disposal, "keep")
+    return Patch(colours.take(np.asarray(indices), axis=0), frame.top, frame.left, blends, afterwards)

@@ -1,0 +1,131 @@
+"""JPEG. The libraries that are twice as fast as Pillow know no metadata, so the segments are handled here."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from convcli.engine.arrays import Array
+from convcli.formats.picture import Metadata, Picture
+from convcli.formats.pictures.colour import cmyk_to_rgb
+from convcli.formats.pictures.metadata import exif
+from convcli.formats.pictures.samples import Frames, full_scale, require_room
+
+_FRAME_HEADERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_SCAN, _ADOBE = 0xDA, 0xEE
+_MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])")
+_SEGMENT_BYTES = 65533
+
+# A kind of segment is a marker and the start of its contents.
+_JFIF, _EXIF, _PROFILE, _COMMENT = (0xE0, b"JFIF\0"), (0xE1, b"Exif\0\0"), (0xE2, b"ICC_PROFILE\0"), (0xFE, b"")
+_XMP, _PHOTOSHOP = (0xE1, b"http://ns.adobe.com/xap/1.0/\0"), (0xED, b"Photoshop 3.0\0")
+_OTHERS = {
+    "extended XMP": (0xE1, b"http://ns.adobe.com/xmp/extension/\0"),
+    "the extra pictures": (0xE2, b"MPF\0"),
+    "content credentials": (0xEB, b"JP"),
+}
+_IPTC_RESOURCE = b"8BIM\4\4\0\0"
+
+
+def read(data: bytes) -> Frames:
+    segments, scans = _split(data)
+    frame_header = next(contents for marker, contents in segments if marker in _FRAME_HEADERS)
+    bits, height, width, channels = struct.unpack_from(">BHHB", frame_header)
+    require_room(1, height, width, channels * (2 if bits > 8 else 1))
+    pixels = full_scale(_decode(_for_libjpeg(segments, scans), channels), 2**bits - 1).reshape(
+        1, height, width, channels
+    )
+    picture = _describe(segments)
+    if channels == 4:  # Inks are stored as Adobe's programs store them: inverted.
+        return cmyk_to_rgb(~pixels, picture.profile), picture._replace(profile=None)
+    return pixels, picture
+
+
+def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+    import imagecodecs
+
+    subsampling = None if pixels.shape[3] == 1 else "444" if quality >= 95 else "420"
+    packed = pixels.ravel().reshape(pixels.shape[1:])  # It checks strides, even those of an axis of size 1.
+    data = imagecodecs.jpeg8_encode(packed, quality, subsampling=subsampling)
+    header = bytearray(data[:20])  # the start marker and the JFIF segment
+    if picture.dpi and all(1 <= round(dots) <= 65535 for dots in picture.dpi):
+        header[13:18] = struct.pack(">BHH", 1, *map(round, picture.dpi))
+    for (marker, start), contents in _as_segments(picture):
+        header += _packed(marker, start + contents)
+    file.writelines([header, memoryview(data)[20:]])
+
+
+def _decode(data: bytes, channels: int) -> Array:
+    """libjpeg fills whatever is missing with grey, and only simplejpeg passes its warning on."""
+    import simplejpeg
+
+    try:
+        return simplejpeg.decode_jpeg(data, {1: "GRAY", 3: "RGB", 4: "CMYK"}[channels], strict=True)
+    except ValueError as complaint:
+        if re.search("premature end|bad .* code|instead of RST", str(complaint), re.IGNORECASE):
+            raise
+    import imagecodecs  # It also takes 12 bits, rare subsampling and stray bytes after the pixels.
+
+    return imagecodecs.jpeg8_decode(data, outcolorspace="CMYK" if channels == 4 else None)
+
+
+def _split(data: bytes) -> tuple[list[tuple[int, bytes]], memoryview]:
+    """The markers and contents that come before the pixels, and the rest."""
+    segments, position = [], 2
+    while (found := _MARKER.search(data, position)) and found[1][0] != _SCAN:
+        position = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
+        segments.append((found[1][0], data[found.end() + 2 : position]))
+    if not found or data.rfind(_END, found.end()) < 0:
+        raise EOFError("it has no end mark")
+    return segments, memoryview(data)[found.start() :]
+
+
+def _for_libjpeg(segments: list[tuple[int, bytes]], scans: memoryview) -> bytes:
+    """Without metadata and stray bytes: a warning about those would hide one about the pixels."""
+    needed = [_packed(marker, contents) for marker, contents in segments if marker <= _JFIF[0] or marker == _ADOBE]
+    return b"".join([_START, *needed, scans])
+
+
+def _packed(marker: int, contents: bytes) -> bytes:
+    return struct.pack(">BBH", 0xFF, marker, 2 + len(contents)) + contents
+
+
+def _describe(segments: list[tuple[int, bytes]]) -> Picture:
+    def all_of(kind: tuple[int, bytes]) -> list[bytes]:
+        marker, start = kind
+        return [contents[len(start) :] for each, contents in segments if each == marker and contents.startswith(start)]
+
+    resources = b"".join(all_of(_PHOTOSHOP)).partition(_IPTC_RESOURCE)[2]
+    metadata = Metadata(
+        xmp=next(iter(all_of(_XMP)), b""),
+        iptc=resources[4 : 4 + int.from_bytes(resources[:4])],
+        texts=tuple(("Comment", comment.rstrip(b"\0")) for comment in all_of(_COMMENT)),
+        others=tuple(name for name, kind in _OTHERS.items() if all_of(kind)),
+    )
+    if blocks := all_of(_EXIF):
+        metadata = exif.with_exif(metadata, b"".join(blocks))
+    profile = b"".join(piece[2:] for piece in sorted(all_of(_PROFILE)))
+    unit, across, down = struct.unpack_from(">2xBHH", b"".join(all_of(_JFIF)).ljust(7, b"\0"))
+    units_per_inch = {1: 1, 2: 2.54}.get(unit)
+    dpi = (across * units_per_inch, down * units_per_inch) if units_per_inch else exif.dpi(metadata.exif)
+    return Picture(profile=profile or None, dpi=dpi, metadata=metadata)
+
+
+def _as_segments(picture: Picture) -> Iterator[tuple[tuple[int, bytes], bytes]]:
+    metadata = picture.metadata
+    if metadata.exif:
+        yield _EXIF, exif.as_block(metadata.exif)
+    if metadata.xmp:
+        yield _XMP, metadata.xmp
+    pieces = _in_pieces(picture.profile or b"", _SEGMENT_BYTES - len(_PROFILE[1]) - 2)
+    for index, piece in enumerate(pieces if len(pieces) < 256 else (), 1):
+        yield _PROFILE, bytes([index, len(pieces)]) + piece
+    if size := len(metadata.iptc):
+        yield _PHOTOSHOP, _IPTC_RESOURCE + struct.pack(">I", size) + metadata.iptc + bytes(size % 2)
+    for _, text in metadata.texts:
+        yield from ((_COMMENT, piece) for piece in _in_pieces(text, _SEGMENT_BYTES))
+
+
+def _in_pieces(data: bytes, size: int) -> list[bytes]:
+    return [data[start : start + size] for start in range(0, len(data), size)]

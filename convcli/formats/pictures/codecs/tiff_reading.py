@@ -1,0 +1,158 @@
+"""Reading a TIFF, through tifffile: Pillow silently misreads several of its sample types and byte orders."""
+
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import numpy as np
+import tifffile
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
+
+from convcli.engine import workers
+from convcli.engine.arrays import Array
+from convcli.errors import ConvError
+from convcli.formats.picture import Metadata, Picture
+from convcli.formats.pictures.codecs.tiff_stacks import dpi_of, read_stacks
+from convcli.formats.pictures.colour import cmyk_to_rgb
+from convcli.formats.pictures.metadata import exif
+from convcli.formats.pictures.metadata.choosing import MAP_POSITION
+from convcli.formats.pictures.samples import Frames, full_scale, require_room
+
+_JPEG = (6, 7)
+_JPEG_2000_OF_SLIDES = (33003, 33004)  # These may hold YCbCr while the page says RGB.
+_ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
+_XMP, _IPTC = 700, 33723
+_OTHERS = {34735: MAP_POSITION, 33922: MAP_POSITION, 34264: MAP_POSITION, 37724: "Photoshop's layers"}
+
+
+def read(file: BinaryIO) -> Frames:
+    # For ScanImage, tifffile would work out where the pages ought to be, and miss the last.
+    with tifffile.TiffFile(file, name="picture.tif", is_scanimage=False) as tiff:
+        _require_whole(tiff)
+        blocks = _blocks(tiff)
+        first = blocks[0].keyframe
+        height, width = first.imagelength, first.imagewidth
+        require_room(sum(block.size for block in blocks) // first.size, height, width, first.nbytes // (height * width))
+        parts = [_colours(_samples(block), block.keyframe) for block in blocks]
+        pixels = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(pixels) * first.samplesperpixel < (tiff.imagej_metadata or {}).get("images", 1):
+            raise EOFError("pages are missing")
+        return pixels, _describe(file, tiff, first, len(pixels))
+
+
+def _require_whole(tiff: Any) -> None:
+    """tifffile only logs that the chain of pages breaks off, and reads on without the rest."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    if tiff.filehandle.read(tiff.tiff.offsetsize).strip(b"\0"):
+        raise EOFError("pages are missing")
+
+
+def _blocks(tiff: Any) -> list[Any]:
+    """The pages that hold the picture, or one series that stands for them all."""
+    first = tiff.pages.first
+    # A very large ImageJ stack describes all of its planes on one page, and a million pages take minutes to look at.
+    if (tiff.is_imagej or tiff.is_stk or tiff.is_shaped) and not tiff.is_ome and not first.is_reduced:
+        with suppress(ValueError):  # Its description may be damaged or out of date.
+            series = tiff.series[0]
+            if series.kind != "generic" and series.dataoffset and series.size >= len(tiff.pages) * first.size:
+                return [series]
+    tiff.pages.useframes = False
+    pages = _full_sized(tiff.pages) or _full_sized(first.pages or ()) or [first]
+    if len({(page.keyframe.shaped[2:4], page.keyframe.samplesperpixel, page.dtype) for page in pages}) > 1:
+        sizes = ", ".join(dict.fromkeys(f"{page.shape} {page.dtype}" for page in pages[:99]))
+        raise ConvError(f"its pages differ in size or type: {sizes}", "Split it into one file per page.")
+    for page in pages:  # libjpeg would fill in what is missing.
+        ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
+        if page.keyframe.compression > 1 and max(ends) > tiff.filehandle.size:
+            raise EOFError("it ends inside a page")
+    return pages
+
+
+def _full_sized(pages: Any) -> list[Any]:
+    return [page for page in pages if not (page.keyframe.is_reduced or page.keyframe.is_mask)]
+
+
+def _samples(block: Any) -> Array:
+    planes, depth, height, width, interleaved = block.keyframe.shaped
+    stacked = block.asarray(maxworkers=workers.available_threads()).reshape(
+        -1, planes, depth, height, width, interleaved
+    )
+    return np.moveaxis(stacked, 1, 4).reshape(-1, height, width, planes * interleaved)
+
+
+def _colours(pixels: Array, page: Any) -> Array:
+    """Samples as grey or RGB levels, where 0 is black, with any alpha last."""
+    _require_known_colours(page)
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        return _from_palette(pixels, page)
+    if isinstance(page.bitspersample, int) and page.bitspersample < 16 and pixels.dtype.kind in "ub":
+        pixels = full_scale(pixels, 2**page.bitspersample - 1)
+    if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
+        pixels[..., 0] = ~pixels[..., 0]
+    if (extra := _alpha_among_extras(page)) is not None:
+        colours = pixels.shape[3] - len(page.extrasamples)
+        if page.extrasamples[extra] == EXTRASAMPLE.ASSOCALPHA:
+            _divide_by_alpha(pixels, colours, colours + extra)
+        if extra < len(page.extrasamples) - 1:
+            pixels[..., colours + extra :] = np.roll(pixels[..., colours + extra :], -1, axis=3)
+    if page.photometric == PHOTOMETRIC.SEPARATED:
+        return np.concatenate([cmyk_to_rgb(pixels[..., :4], page.iccprofile), pixels[..., 4:]], axis=3)
+    return pixels
+
+
+def _require_known_colours(page: Any) -> None:
+    if page.compression in _JPEG_2000_OF_SLIDES and page.samplesperpixel > 1:
+        raise ConvError("its JPEG 2000 tiles do not say whether they are RGB or YCbCr", "Save it with LZW or JPEG.")
+    is_known = {
+        PHOTOMETRIC.SEPARATED: page.samplesperpixel >= 4 and page.dtype in (np.uint8, np.uint16),
+        PHOTOMETRIC.YCBCR: page.compression in _JPEG and page.planarconfig == PLANARCONFIG.CONTIG,
+    }.get(page.photometric, page.photometric <= PHOTOMETRIC.PALETTE)
+    if not is_known:
+        raise ConvError(f"its colours are stored as {PHOTOMETRIC(page.photometric).name}", "Save it as RGB or grey.")
+
+
+def _alpha_among_extras(page: Any) -> int | None:
+    return next((index for index, kind in enumerate(page.extrasamples) if kind in _ALPHAS), None)
+
+
+def _from_palette(pixels: Array, page: Any) -> Array:
+    palette = page.colormap.T  # It has 16 bits, but most often holds 8-bit colours.
+    if palette.max() < 256 or not (palette % 257).any() or not (palette % 256).any():
+        palette = (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
+    alpha = np.rint(pixels[..., 1:] * (np.iinfo(palette.dtype).max / (2**page.bitspersample - 1)))
+    return np.concatenate([palette[pixels[..., 0].astype(np.uint16)], alpha.astype(palette.dtype)], axis=3)
+
+
+def _divide_by_alpha(pixels: Array, colours: int, channel: int) -> None:
+    top = None if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+    for rows in pixels.reshape(-1, *pixels.shape[2:]) if pixels.flags.c_contiguous else pixels:
+        alpha = rows[..., channel, None]
+        colour = rows[..., :colours] / np.where(alpha > 0, alpha, np.inf)
+        rows[..., :colours] = colour if top is None else np.rint(np.minimum(colour, 1) * top)
+
+
+def _describe(file: BinaryIO, tiff: Any, page: Any, planes: int) -> Picture:
+    stacks, others = read_stacks(tiff, planes)
+    tags, extra = tiff.pages.first.tags, _alpha_among_extras(page)
+    others += tuple({name: None for tag, name in _OTHERS.items() if tag in tags})
+    metadata = exif.with_exif(Metadata(None, _stored(file, tags, _XMP), _stored(file, tags, _IPTC), (), others), file)
+    if metadata.exif and (tiff.is_ome or tiff.is_imagej or tiff.is_shaped):  # That description is of the old pages.
+        metadata.exif.directories["main"].pop(exif.DESCRIPTION, None)
+    if metadata.exif and str(tags.valueof("Software")).startswith("tifffile"):  # Nobody would miss it.
+        metadata.exif.directories["main"].pop(tags["Software"].code, None)
+    is_moved = extra is not None and extra < len(page.extrasamples) - 1
+    return Picture(
+        alpha=extra is not None,
+        profile=page.iccprofile,
+        dpi=(dpi_of(stacks[0]) if stacks else None) or exif.dpi(metadata.exif),
+        stacks=stacks,
+        metadata=metadata,
+        notes=("alpha was moved behind the other extra channels",) if is_moved else (),
+    )
+
+
+def _stored(file: BinaryIO, tags: Any, code: int) -> bytes:
+    """A tag's bytes, whatever type it claims to have."""
+    if code not in tags:
+        return b""
+    file.seek(tags[code].valueoffset)
+    return file.read(tags[code].valuebytecount)

@@ -1,0 +1,65 @@
+"""WebP."""
+
+import io
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from PIL.WebPImagePlugin import WebPImageFile
+
+from convcli.engine.arrays import Array
+from convcli.formats.picture import Picture
+from convcli.formats.pictures.codecs import pillow
+from convcli.formats.pictures.metadata.exif import as_block
+from convcli.formats.pictures.samples import Frames, require_room
+
+_FLAGS = {b"ICCP": 0x20, b"EXIF": 0x08, b"XMP ": 0x04}
+_ANIMATED_WITH_ALPHA, _NO_BLENDING = 0x12, b"\2"
+
+
+def read(data: bytes) -> Frames:
+    if data[12:16] == b"VP8X":  # Opening it already makes the canvas.
+        require_room(1, 1 + int.from_bytes(data[27:30], "little"), 1 + int.from_bytes(data[24:27], "little"), 4)
+    return pillow.frames_of(WebPImageFile(io.BytesIO(data)))
+
+
+def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+    def encoded(frames: Array, facts: Picture) -> bytes:
+        return pillow.encoded(frames, "WEBP", facts, quality=quality, lossless=quality == 100, exact=True)
+
+    # libwebp's animations wipe the colours under transparent pixels, and its single pictures do not.
+    if len(pixels) > 1 and picture.alpha and (pixels[..., -1] == 0).any():
+        file.write(_animation([encoded(frame[None], Picture()) for frame in pixels], pixels, picture))
+    else:
+        file.write(encoded(pixels, picture))
+
+
+def _animation(stills: list[bytes], pixels: Array, picture: Picture) -> bytes:
+    size = _three_bytes(pixels.shape[2] - 1) + _three_bytes(pixels.shape[1] - 1)
+    frames = [
+        _chunk(b"ANMF", bytes(6) + size + _three_bytes(duration) + _NO_BLENDING + b"".join(_pixel_chunks(still)))
+        for still, duration in zip(stills, pillow.durations_of(pixels, picture), strict=True)
+    ]
+    exif = as_block(picture.metadata.exif) if picture.metadata.exif else b""
+    facts = {b"ICCP": picture.profile, b"EXIF": exif, b"XMP ": picture.metadata.xmp}
+    extras = {name: _chunk(name, contents) for name, contents in facts.items() if contents}
+    header = _chunk(b"VP8X", struct.pack("<I", _ANIMATED_WITH_ALPHA + sum(_FLAGS[name] for name in extras)) + size)
+    profile, timing = extras.pop(b"ICCP", b""), _chunk(b"ANIM", struct.pack("<IH", 0, min(65535, picture.loop)))
+    return _chunk(b"RIFF", b"".join([b"WEBP", header, profile, timing, *frames, *extras.values()]))
+
+
+def _pixel_chunks(still: bytes) -> Iterator[bytes]:
+    position = 12
+    while position < len(still):
+        name, size = struct.unpack_from("<4sI", still, position)
+        if name != b"VP8X":
+            yield _chunk(name, still[position + 8 : position + 8 + size])
+        position += 8 + size + size % 2
+
+
+def _chunk(name: bytes, contents: bytes) -> bytes:
+    return name + struct.pack("<I", len(contents)) + contents + bytes(len(contents) % 2)
+
+
+def _three_bytes(number: int) -> bytes:
+    return min(number, 2**24 - 1).to_bytes(3, "little")

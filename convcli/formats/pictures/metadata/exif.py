@@ -1,0 +1,130 @@
+"""EXIF's directories, field by field.
+
+Pillow's writer turns every letter outside ASCII into a question mark, guesses types anew and moves the maker's note,
+which breaks it.
+"""
+
+import io
+import struct
+from collections.abc import Collection
+from contextlib import suppress
+from typing import BinaryIO
+
+from convcli.formats.picture import Exif, ExifField, Metadata
+
+ASCII, _LONG = 2, 4
+DESCRIPTION, MAKER_NOTE, ORIENTATION = 270, 37500, 274
+POINTERS = {"interop": ("photo", 40965), "photo": ("main", 34665), "gps": ("main", 34853)}
+"""For each inner directory, the directory and the tag that lead to it. The innermost comes first."""
+TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8, 18: 8, 129: 1}
+DESCRIPTIVE = {11, 269, 270, 271, 272, 285, 305, 306, 315, 316, 18246, 18249, 33432, *range(40091, 40096), 50341}
+"""The tags of the main directory that are about the photo. The others say how the old pixels were stored."""
+
+_WANTED_IN_MAIN = DESCRIPTIVE | {ORIENTATION, 282, 283, 296, 34665, 34853}
+_MOST_BYTES = 2**24
+
+
+def with_exif(metadata: Metadata, source: bytes | BinaryIO) -> Metadata:
+    """Add an EXIF block, or a TIFF file's own tags. What is damaged is passed over."""
+    file = io.BytesIO(source.removeprefix(b"Exif\0\0")) if isinstance(source, bytes) else source
+    try:
+        return metadata._replace(exif=_read(file))
+    except (struct.error, KeyError, OverflowError):
+        return metadata._replace(others=(*metadata.others, "damaged EXIF"))
+
+
+def orientation(exif: Exif | None) -> int | None:
+    field = exif.directories["main"].get(ORIENTATION) if exif else None
+    return _whole_number(field, exif.byte_order) if exif and field else None
+
+
+def dpi(exif: Exif | None) -> tuple[float, float] | None:
+    with suppress(KeyError, struct.error, ZeroDivisionError):
+        if exif:
+            main, order = exif.directories["main"], exif.byte_order
+            units_per_inch = {2: 1, 3: 2.54}[_whole_number(main[296], order) if 296 in main else 2]
+            across, per_across, down, per_down = struct.unpack(f"{order}4I", main[282].data + main[283].data)
+            return units_per_inch * across / per_across, units_per_inch * down / per_down
+    return None
+
+
+def as_block(exif: Exif) -> bytes:
+    """The form in which JPEG, PNG, WebP and AVIF hold it."""
+    note = exif.directories["photo"].get(MAKER_NOTE)
+    front = (bytes(note.offset) + note.data)[8:] if note else b""
+    front += bytes(len(front) % 2)
+    directories, offsets = pack(exif, 8 + len(front), (*POINTERS, "main"))
+    signature = b"II*\0" if exif.byte_order == "<" else b"MM\0*"
+    return signature + struct.pack(f"{exif.byte_order}I", offsets["main"]) + front + directories
+
+
+def pack(exif: Exif, start: int, names: Collection[str]) -> tuple[bytes, dict[str, int]]:
+    """Those of the named directories that are not empty, to be stored at `start`, and where each then begins."""
+    packed, order = b"", exif.byte_order
+    offsets: dict[str, int] = {}
+    for name in names:
+        fields = dict(exif.directories[name])
+        for inner, (outer, tag) in POINTERS.items():
+            if outer == name and inner in offsets:
+                fields[tag] = ExifField(_LONG, struct.pack(f"{order}I", offsets[inner]))
+        if fields:
+            offsets[name] = start + len(packed)
+            packed += _pack_directory(fields, offsets[name], order)
+    return packed, offsets
+
+
+def _pack_directory(fields: dict[int, ExifField], start: int, order: str) -> bytes:
+    table, values = struct.pack(f"{order}H", len(fields)), b""
+    values_start = start + 2 + 12 * len(fields) + 4
+    for tag, field in sorted(fields.items()):
+        table += struct.pack(f"{order}HHI", tag, field.type, len(field.data) // TYPE_BYTES[field.type])
+        if len(field.data) <= 4:
+            table += field.data.ljust(4, b"\0")
+        elif tag == MAKER_NOTE:
+            table += struct.pack(f"{order}I", field.offset)
+        else:
+            table += struct.pack(f"{order}I", values_start + len(values))
+            values += field.data + bytes(len(field.data) % 2)
+    return table + bytes(4) + values
+
+
+def _read(file: BinaryIO) -> Exif:
+    file.seek(0)
+    header = file.read(16)
+    order, is_big = {b"II": "<", b"MM": ">"}[header[:2]], b"+" in header[2:4]
+    (start,) = struct.unpack_from(f"{order}8xQ" if is_big else f"{order}4xI", header)
+    directories = {"main": _read_directory(file, start, order, is_big, _WANTED_IN_MAIN)}
+    for name, (outer, tag) in reversed(POINTERS.items()):
+        directories[name] = {}
+        if pointer := directories[outer].pop(tag, None):
+            with suppress(struct.error, OverflowError):
+                start = _whole_number(pointer, order)
+                directories[name] = _read_directory(file, start, order, is_big, range(2**16)) if start else {}
+    return Exif(directories, order)
+
+
+def _read_directory(
+    file: BinaryIO, start: int, order: str, is_big: bool, wanted: Collection[int]
+) -> dict[int, ExifField]:
+    counter, entry = map(struct.Struct, (f"{order}Q", f"{order}HHQ8s") if is_big else (f"{order}H", f"{order}HHI4s"))
+    file.seek(start)
+    (count,) = counter.unpack(file.read(counter.size))
+    table = file.read(min(count, 2**16) * entry.size)
+    fields, room = {}, _MOST_BYTES
+    for tag, kind, length, inline in entry.iter_unpack(table[: len(table) - len(table) % entry.size]):
+        size = length * TYPE_BYTES.get(kind, 0)
+        if tag not in wanted or not 0 < size <= room:
+            continue
+        field = ExifField(kind, inline[:size])
+        if size > len(inline):
+            offset = _whole_number(ExifField(kind, inline), order)
+            file.seek(offset)
+            field = ExifField(kind, file.read(size), offset)
+        room -= len(field.data)
+        if len(field.data) == size:
+            fields[tag] = field
+    return fields
+
+
+def _whole_number(field: ExifField, order: str) -> int:
+    return int.from_bytes(field.data, "little" if order == "<" else "big")
