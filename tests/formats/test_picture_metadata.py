@@ -74,13 +74,15 @@ def test_the_three_levels(cli, source, target, order):
     assert "dropped the location, EXIF, XMP (--metadata none)" in summary(cli, line)
     assert not any(word in out.read_bytes() for word in (b"Model", b"2020", b"Author", COPYRIGHT))
 
-    assert "dropped the location, the rest of EXIF, the rest of XMP" in summary(cli, f"{line} --metadata basic")
+    assert "dropped the location, the rest of EXIF, the preview, the rest of XMP" in summary(
+        cli, f"{line} --metadata basic"
+    )
     main, details, gps, packet = read(out)
     assert (main[272], main[33432].encode("latin-1"), gps) == ("Model 1", COPYRIGHT, {})
     assert details == {36867: "2020:01:02 03:04:05", 33437: pytest.approx(2.8)}
     assert b"An Author" in packet and not any(word in out.read_bytes() for word in (b"GPS", b"Rating", b"Editor"))
 
-    assert "dropped" not in summary(cli, f"{line} --metadata all")
+    assert "dropped the preview (--metadata all)" in summary(cli, f"{line} --metadata all")
     main, details, gps, packet = read(out)
     assert (main[305], details[42033], gps) == ("Editor", "serial", {1: "N", 2: (1, 2, 3)})
     assert b"1,2N" in packet and b'Rating="5"' in packet
@@ -93,7 +95,7 @@ def test_previews_are_never_carried(cli):
     thumbnail = struct.pack("<HHHIIHHIII", 2, 513, 4, 1, 56, 514, 4, 1, len(PREVIEW), 0)
     Image.new("RGB", (9, 9)).save("a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + main + thumbnail + PREVIEW)
     photo("b.jpg", note=b"Maker\0" + PREVIEW)
-    cli.ok("show a.jpg --metadata all -o y.png")
+    assert "dropped the preview" in summary(cli, "show a.jpg --metadata all -o y.png")
     assert read("y.png")[0] == {272: "Cam"} and b"JFIF" not in Path("y.png").read_bytes()
     assert "maker's note" in summary(cli, "show b.jpg --metadata all -o y.png")
     assert b"JFIF" not in Path("y.png").read_bytes()

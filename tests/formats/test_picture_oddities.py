@@ -32,6 +32,7 @@ def refusal(cli, content):
     return cli.error("show picture")
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("name", ["JPEG", "PNG", "WEBP", "AVIF"])
 @pytest.mark.parametrize("damage", [bytes(8), b"MM\0*\xff\xff\xff\xff", b"MM\0*\0\0\0\x08\xff\xff"])
 def test_damaged_exif_does_not_block_the_pixels(cli, name, damage):

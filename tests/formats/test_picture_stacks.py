@@ -53,6 +53,13 @@ def test_an_imagej_stack_keeps_its_facts(cli, random, kernel):
         assert_array_equal(tiff.asarray(), int(kernel) * x[..., ::2, ::2].astype(int))
 
 
+def test_an_imagej_stack_in_colour(cli):
+    tifffile.imwrite("x.tif", np.ones((2, 8, 8, 3), "u1"), imagej=True, metadata={"axes": "TYXS"})
+    cli.ok("show x.tif -o y.tif")
+    with tifffile.TiffFile("x.tif") as before, tifffile.TiffFile("y.tif") as after:
+        assert (after.series[0].axes, after.imagej_metadata) == ("TYXS", before.imagej_metadata)
+
+
 def test_feature_maps_do_not_get_the_channels_names(cli):
     tifffile.imwrite("x.ome.tif", np.ones((5, 2, 8, 8), "u2"), metadata={"axes": "ZCYX", "Channel": {"Name": NAMES}})
     cli.ok("conv x.ome.tif -k box3 --filters 1 -o one.tif")

@@ -19,7 +19,8 @@ class InputFiles:
         self._early: list[Tensor] = []
         self._reader = Thread(target=self._read_early, daemon=True)
         if len(arguments) == 1 and threads != 1 and _is_large_picture(arguments[0]):
-            import_module("PIL.Image")  # Loaded here, it does not hold the decoder up by competing with our imports.
+            # Loaded here, it does not hold the decoder up by competing with our imports.
+            import_module("convcli.formats.pictures.reading")
             self._reader.start()
 
     def read(self, argument: str) -> Tensor:

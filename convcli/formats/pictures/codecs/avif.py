@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+import warnings
 from typing import BinaryIO
 
 from PIL.AvifImagePlugin import AvifImageFile
@@ -18,6 +19,8 @@ from convcli.formats.pictures.samples import Frames, full_scale, require_room
 _CODEC_FLAGS = re.compile(rb"av1C\x81.(.)", re.DOTALL)
 _COLOUR_SPACE = re.compile(rb"(?<=colrnclx)....", re.DOTALL)
 _DEEP, _TWELVE_BITS = 0x40, 0x20
+
+warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # It remarks on damaged EXIF.
 
 
 def read(data: bytes) -> Frames:

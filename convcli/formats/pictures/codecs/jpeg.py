@@ -36,7 +36,7 @@ def read(data: bytes) -> Frames:
     pixels = full_scale(_decode(_for_libjpeg(segments, scans), channels), 2**bits - 1).reshape(
         1, height, width, channels
     )
-    picture = _describe(segments)
+    picture = _describe(segments, has_trailer=_END not in data[-64:])
     if channels == 4:  # Inks are stored as Adobe's programs store them: inverted.
         return cmyk_to_rgb(~pixels, picture.profile), picture._replace(profile=None)
     return pixels, picture
@@ -91,17 +91,18 @@ def _packed(marker: int, contents: bytes) -> bytes:
     return struct.pack(">BBH", 0xFF, marker, 2 + len(contents)) + contents
 
 
-def _describe(segments: list[tuple[int, bytes]]) -> Picture:
+def _describe(segments: list[tuple[int, bytes]], has_trailer: bool) -> Picture:
     def all_of(kind: tuple[int, bytes]) -> list[bytes]:
         marker, start = kind
         return [contents[len(start) :] for each, contents in segments if each == marker and contents.startswith(start)]
 
     resources = b"".join(all_of(_PHOTOSHOP)).partition(_IPTC_RESOURCE)[2]
+    others = [name for name, kind in _OTHERS.items() if all_of(kind)]
     metadata = Metadata(
         xmp=next(iter(all_of(_XMP)), b""),
         iptc=resources[4 : 4 + int.from_bytes(resources[:4])],
         texts=tuple(("Comment", comment.rstrip(b"\0")) for comment in all_of(_COMMENT)),
-        others=tuple(name for name, kind in _OTHERS.items() if all_of(kind)),
+        others=(*others, "what follows the picture") if has_trailer else tuple(others),
     )
     if blocks := all_of(_EXIF):
         metadata = exif.with_exif(metadata, b"".join(blocks))

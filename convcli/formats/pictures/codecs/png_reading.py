@@ -1,4 +1,4 @@
-"""Reading a PNG. libpng gets only the chunks that make pixels, one frame at a time."""
+"""Reading a PNG, through libpng. It gets each frame of an animation as a picture of its own."""
 
 import struct
 from collections.abc import Iterator
@@ -37,8 +37,10 @@ def read(data: bytes) -> Frames:
         first = next(patches)
         pixels = compose(chain([first], patches), (count, height, width, first.pixels.shape[2]), first.pixels.dtype)
         picture = picture._replace(durations=tuple(_duration(control) for control, _ in frames), loop=plays)
+    elif max(width, height) > _LIBPNG_LONGEST_SIDE:
+        pixels = _decode_long(header, tables, b"".join(each.contents for each in chunks if each.name == b"IDAT"))[None]
     else:
-        pixels = _decode(header, tables, [each.whole for each in chunks if each.name == b"IDAT"])[None]
+        pixels = imagecodecs.png_decode(data).reshape(1, height, width, -1)
     return pixels, picture._replace(alpha=pixels.shape[3] in (2, 4))
 
 
@@ -61,7 +63,7 @@ def _patches(header: bytes, tables: bytes, frames: list[tuple[memoryview, list[m
         width, height, left, top, disposal, blends = struct.unpack(">4xIIII4xBB", control)
         if left + width > whole_width or top + height > whole_height:
             raise ValueError("a frame lies outside the picture")
-        pixels = _decode(bytes(control[4:12]) + header[8:], tables, [b"".join(chunk(b"IDAT", b"".join(rows)))])
+        pixels = _decode_frame(bytes(control[4:12]) + header[8:], tables, b"".join(rows))
         yield Patch(pixels, top, left, bool(blends and index), ("keep", "clear", "restore")[disposal])
 
 
@@ -70,11 +72,11 @@ def _duration(control: memoryview) -> float:
     return 1000 * numerator / (denominator or 100)
 
 
-def _decode(header: bytes, tables: bytes, row_chunks: list[memoryview] | list[bytes]) -> Array:
+def _decode_frame(header: bytes, tables: bytes, compressed: bytes) -> Array:
     width, height = struct.unpack_from(">II", header)
     if max(width, height) > _LIBPNG_LONGEST_SIDE:
-        return _decode_long(header, tables, b"".join(each[8:-4] for each in row_chunks))
-    plain = b"".join([SIGNATURE, *chunk(b"IHDR", header), tables, *row_chunks, _END])
+        return _decode_long(header, tables, compressed)
+    plain = b"".join([SIGNATURE, *chunk(b"IHDR", header), tables, *chunk(b"IDAT", compressed), _END])
     return imagecodecs.png_decode(plain).reshape(height, width, -1)
 
 

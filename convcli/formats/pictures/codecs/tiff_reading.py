@@ -53,18 +53,23 @@ def _blocks(tiff: Any) -> list[Any]:
     if (tiff.is_imagej or tiff.is_stk or tiff.is_shaped) and not tiff.is_ome and not first.is_reduced:
         with suppress(ValueError):  # Its description may be damaged or out of date.
             series = tiff.series[0]
-            if series.kind != "generic" and series.dataoffset and series.size >= len(tiff.pages) * first.size:
+            is_one_piece = len(tiff.pages) == 1 or series.dataoffset
+            if is_one_piece and series.size >= len(tiff.pages) * first.size and not _is_cut(first, tiff):
                 return [series]
     tiff.pages.useframes = False
     pages = _full_sized(tiff.pages) or _full_sized(first.pages or ()) or [first]
     if len({(page.keyframe.shaped[2:4], page.keyframe.samplesperpixel, page.dtype) for page in pages}) > 1:
         sizes = ", ".join(dict.fromkeys(f"{page.shape} {page.dtype}" for page in pages[:99]))
         raise ConvError(f"its pages differ in size or type: {sizes}", "Split it into one file per page.")
-    for page in pages:  # libjpeg would fill in what is missing.
-        ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
-        if page.keyframe.compression > 1 and max(ends) > tiff.filehandle.size:
-            raise EOFError("it ends inside a page")
+    if any(_is_cut(page, tiff) for page in pages):
+        raise EOFError("it ends inside a page")
     return pages
+
+
+def _is_cut(page: Any, tiff: Any) -> bool:
+    """libjpeg would fill in what is missing."""
+    ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
+    return page.keyframe.compression > 1 and max(ends) > tiff.filehandle.size
 
 
 def _full_sized(pages: Any) -> list[Any]:

@@ -44,7 +44,7 @@ def ome_options(stack: Stack, samples: int) -> dict[str, Any]:
     return {"metadata": facts}
 
 
-def imagej_options(stack: Stack, byte_order: str) -> dict[str, Any]:
+def imagej_options(stack: Stack, samples: int, byte_order: str) -> dict[str, Any]:
     """For `TiffWriter.write`. Its own ImageJ mode refuses the 32-bit sums that ImageJ opens."""
     facts, options = dict(stack.facts), {}
     listed = {name: facts.pop(name) for name in ("Labels", "LUTs") if name in facts}
@@ -52,7 +52,8 @@ def imagej_options(stack: Stack, byte_order: str) -> dict[str, Any]:
         (width, unit), (height, other_unit) = stack.spacing
         facts |= {"unit": unit} if unit == other_unit else {"unit": unit, "yunit": other_unit}
         options = {"resolution": (1 / width, 1 / height), "resolutionunit": "none"}
-    description = tifffile.imagej_description((*stack.sizes, 1, 1), axes=f"{stack.axes}YX", **facts).encode()
+    shape = (*stack.sizes, 1, 1, samples if samples in (3, 4) else 1)
+    description = tifffile.imagej_description(shape, axes=f"{stack.axes}YXS", **facts).encode()
     tags = list(tifffile.imagej_metadata_tag(listed, byte_order))
     return options | {"description": description, "extratags": tags, "metadata": None}
 

@@ -37,7 +37,7 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
             states_shape = len(pages) > 1 and pixels.shape[2] > 1 and "description" not in options
             writer.write(pages, metadata={} if states_shape else None, **options)
         for stack in picture.stacks:
-            own = ome_options(stack, pixels.shape[3]) if is_ome else imagej_options(stack, order)
+            own = ome_options(stack, pixels.shape[3]) if is_ome else imagej_options(stack, pixels.shape[3], order)
             own["extratags"] = options["extratags"] + own.get("extratags", [])
             planes, pages = pages[: prod(stack.sizes)], pages[prod(stack.sizes) :]
             writer.write(planes.reshape(*stack.sizes, *planes.shape[1:]), **options | own)

@@ -7,7 +7,15 @@ from pathlib import Path
 
 from convcli.errors import ConvError
 from convcli.formats.picture import Exif, ExifField, Metadata, Picture
-from convcli.formats.pictures.metadata.exif import ASCII, DESCRIPTIVE, MAKER_NOTE, POINTERS, as_block
+from convcli.formats.pictures.metadata.exif import (
+    ASCII,
+    DESCRIPTIVE,
+    JPEG_START,
+    MAKER_NOTE,
+    POINTERS,
+    PREVIEW,
+    as_block,
+)
 
 MAP_POSITION = "the GeoTIFF map position"
 
@@ -23,11 +31,10 @@ _BASIC_KEYWORDS = {*_TAGS_OF_KEYWORDS, "Title", "Creation Time", "Source"}
 
 _GPS_PLACES = {2, 4, 20, 22, 28}  # Without a fix, many cameras still write a GPS version.
 _XMP_PLACE = (
-    rb"(?i)[<\s][\w-]+:((GPS)?(Dest)?(Latitude|Longitude)|GPSCoordinates|City|State|Country|(Sub)?Location\w*)"
+    rb"(?i)[<\s]([\w-]+:)?((GPS)?(Dest)?(Latitude|Longitude)|GPSCoordinates|City|State|Country|(Sub)?Location\w*)"
     rb"""(\s*=\s*["'][^"']|>\s*[^<\s]|>\s*<[^/]|\s+[\w-]+:)"""
 )
 _IPTC_PLACE, _IPTC_PREVIEW = rb"\x1c\x02[\x1b\x5a\x5c\x5f\x65]\0[^\0]", b"\x1c\x02\xca"
-_JPEG_START = b"\xff\xd8\xff"
 _JPEG_SEGMENT_BYTES = 65500
 
 
@@ -65,7 +72,7 @@ def choose(found: Metadata, level: str, name: str) -> tuple[Metadata, list[str]]
     iptc = found.iptc if level == "all" and holds_iptc and _IPTC_PREVIEW not in found.iptc else b""
     if iptc != found.iptc:
         dropped.append("IPTC")
-    return Metadata(exif, xmp, iptc, tuple(texts)), [*dropped, *found.others]
+    return Metadata(exif, xmp, iptc, tuple(texts)), list(dict.fromkeys([*dropped, *found.others]))
 
 
 def _is_same_file(source: str | int | None, destination: Path | None) -> bool:
@@ -119,7 +126,7 @@ def _choose_exif(exif: Exif, level: str, name: str, dropped: list[str]) -> Exif 
     if ("photo", MAKER_NOTE) in tags:
         note = exif.directories["photo"][MAKER_NOTE]
         can_stay_in_place = name != "tif" and (8 <= note.offset < 2**20 or len(note.data) <= 4)
-        if _JPEG_START in note.data or not can_stay_in_place or not fits(tags):
+        if JPEG_START in note.data or not can_stay_in_place or not fits(tags):
             tags.remove(("photo", MAKER_NOTE))
             dropped.append("the maker's note")
     while not fits(tags):
@@ -135,6 +142,8 @@ def _choose_xmp(packet: bytes, level: str, name: str, dropped: list[str]) -> byt
     if (whole := filtered(packet, only_basic=False)) is None:
         dropped.append("damaged XMP")
         return b""
+    if re.search(rb":Thumbnails|GImage:|GDepth:", packet):
+        dropped.append(PREVIEW)
     kept = whole
     if level == "basic" or (name == "jpg" and len(whole) > _JPEG_SEGMENT_BYTES):
         kept = filtered(packet, only_basic=True) or b""

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from convcli.formats.picture import Exif, ExifField, Metadata
 
+PREVIEW, JPEG_START = "the preview", b"\xff\xd8\xff"
 ASCII, _LONG = 2, 4
 DESCRIPTION, MAKER_NOTE, ORIENTATION = 270, 37500, 274
 POINTERS = {"interop": ("photo", 40965), "photo": ("main", 34665), "gps": ("main", 34853)}
@@ -22,14 +23,16 @@ DESCRIPTIVE = {11, 269, 270, 271, 272, 285, 305, 306, 315, 316, 18246, 18249, 33
 
 _WANTED_IN_MAIN = DESCRIPTIVE | {ORIENTATION, 282, 283, 296, 34665, 34853}
 _MOST_BYTES = 2**24
+_DAMAGE = (struct.error, KeyError, OverflowError, ValueError, OSError)
 
 
 def with_exif(metadata: Metadata, source: bytes | BinaryIO) -> Metadata:
     """Add an EXIF block, or a TIFF file's own tags. What is damaged is passed over."""
     file = io.BytesIO(source.removeprefix(b"Exif\0\0")) if isinstance(source, bytes) else source
+    previews = (PREVIEW,) if isinstance(source, bytes) and JPEG_START in source else ()
     try:
-        return metadata._replace(exif=_read(file))
-    except (struct.error, KeyError, OverflowError):
+        return metadata._replace(exif=_read(file), others=(*metadata.others, *previews))
+    except _DAMAGE:
         return metadata._replace(others=(*metadata.others, "damaged EXIF"))
 
 
@@ -97,7 +100,7 @@ def _read(file: BinaryIO) -> Exif:
     for name, (outer, tag) in reversed(POINTERS.items()):
         directories[name] = {}
         if pointer := directories[outer].pop(tag, None):
-            with suppress(struct.error, OverflowError):
+            with suppress(*_DAMAGE):
                 start = _whole_number(pointer, order)
                 directories[name] = _read_directory(file, start, order, is_big, range(2**16)) if start else {}
     return Exif(directories, order)
