@@ -22,7 +22,7 @@ from convcli.errors import ConvError, about, one_of
 from convcli.formats.outbox import Outbox
 from convcli.formats.tensor import Tensor
 from convcli.formats.watch import file_of
-from convcli.formats.writing import RANGES, Destination, PictureStyle
+from convcli.formats.writing import METADATA_LEVELS, RANGES, Destination, PictureStyle
 
 
 class Report(NamedTuple):
@@ -33,7 +33,8 @@ class Report(NamedTuple):
 
 
 def picture_style(options: OutputOptions) -> PictureStyle:
-    return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality)
+    metadata = None if options.metadata is None else one_of("--metadata", options.metadata, METADATA_LEVELS)
+    return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality, metadata)
 
 
 def shape_facts(problem: Problem) -> dict[str, Any]:
