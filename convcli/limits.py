@@ -6,7 +6,7 @@ import sys
 from convcli.errors import ConvError
 
 PICTURE_PIXELS = 2**32
-PICTURE_PARTS = 100_000  # the frames of an animation, or the tiles of a grid, that are written
+PICTURE_PARTS = 2**20  # the frames of an animation, or the tiles of a grid, that are written
 TEXT_BYTES = 2**28
 TEXT_NESTING = 5
 TEXT_RESULT_VALUES = 2**26

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from convcli.analysis.problem import Problem
 from convcli.display.document import counted
 from convcli.display.shapes import describe_window, unread_note
+from convcli.formats.reading import is_standard_input
 from convcli.geometry import Window
 from convcli.layers.activations import LINEAR
 from convcli.layers.convolution import ConvStep
@@ -28,7 +29,7 @@ def axes_of(frame: Frame) -> str:
 
 
 def input_facts(name: str, problem: Problem, has_layout: bool = True) -> Facts:
-    name = "standard input" if name == "-" else name if len(name) < 200 else f"{name[:60]}..."
+    name = "standard input" if is_standard_input(name) else name if len(name) < 200 else f"{name[:60]}..."
     described = f"{name}: {problem.input_shape} {problem.tensor.array.dtype.name}" + (
         " with alpha" if problem.chain.input.opaque else ""
     )

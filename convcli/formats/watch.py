@@ -13,8 +13,7 @@ STANDARD_INPUT = 0
 
 def file_of(argument: str, folder: Path = Path()) -> Path | int | None:
     """The path or the descriptor that an argument reads, if any."""
-    is_standard_input = argument.partition(":")[0] == "-"
-    return reading.locate(argument, folder)[0] or (STANDARD_INPUT if is_standard_input else None)
+    return reading.locate(argument, folder)[0] or (STANDARD_INPUT if reading.is_standard_input(argument) else None)
 
 
 class Watch:

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,3 +134,10 @@ def test_version_and_completion(cli):
 def test_quick_commands_load_no_numpy(cli, line):
     done = cli.process(line, before="PYTHONPROFILEIMPORTTIME=1")
     assert done.returncode == 0 and b"typer" in done.stderr and b"numpy" not in done.stderr
+
+
+def test_a_skipped_line_is_named_whichever_file_had_it(cli):
+    for name in ("x", "k", "y"):
+        Path(f"{name}.csv").write_text(f"Title of {name}\n1\n")
+    out = cli.ok("conv x.csv -k k.csv --check y.csv")
+    assert all(f"Title of {name}" in out for name in "xky")

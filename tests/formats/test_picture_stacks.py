@@ -89,5 +89,11 @@ def test_small_frames(cli, random, shape, dtype):
 
 @pytest.mark.parametrize("flags", ["-o y.png", "-o y.gif", "--grid -o y.tif"])
 def test_too_many_frames_or_tiles_are_refused_before_any_work(cli, flags):
-    np.save("x.npy", np.ones((100_001, 3, 3, 1), "u1"))
-    assert "100,000" in cli.error(f"show x.npy --layout nhwc {flags}")
+    np.save("x.npy", np.ones((2**20 + 1, 3, 3, 1), "u1"))
+    assert "1,048,576" in cli.error(f"show x.npy --layout nhwc {flags}")
+
+
+def test_a_stacks_annotations_are_not_lost_in_place_unasked(cli):
+    tifffile.imwrite("x.tif", np.ones((2, 4, 4), "u2"), imagej=True, metadata={"axes": "ZYX", "Info": "dish 7"})
+    assert "ImageJ's other notes" in cli.error("conv x.tif -k 1 -o x.tif --force")
+    cli.ok("conv x.tif -k 1 -o x.tif --force --metadata all")

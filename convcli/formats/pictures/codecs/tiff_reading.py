@@ -14,14 +14,14 @@ from convcli.formats.picture import Metadata, Picture
 from convcli.formats.pictures.codecs.tiff_stacks import dpi_of, read_stacks
 from convcli.formats.pictures.colour import cmyk_to_rgb
 from convcli.formats.pictures.metadata import exif
-from convcli.formats.pictures.metadata.choosing import MAP_POSITION
+from convcli.formats.pictures.metadata.choosing import LAYERS, MAP_POSITION
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _JPEG = (6, 7)
 _JPEG_2000_OF_SLIDES = (33003, 33004)  # These may hold YCbCr while the page says RGB.
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _XMP, _IPTC = 700, 33723
-_OTHERS = {34735: MAP_POSITION, 33922: MAP_POSITION, 34264: MAP_POSITION, 37724: "Photoshop's layers"}
+_OTHERS = {34735: MAP_POSITION, 33922: MAP_POSITION, 34264: MAP_POSITION, 37724: LAYERS}
 
 
 def read(file: BinaryIO) -> Frames:

@@ -9,6 +9,7 @@ import numpy as np
 import tifffile
 
 from convcli.formats.picture import Stack
+from convcli.formats.pictures.metadata.choosing import IMAGEJ_NOTES, OME_NOTES
 
 _PER_INCH = {"inch": 1, "in": 1, "m": 0.0254, "cm": 2.54, "mm": 25.4, "nm": 25.4e6}
 _PER_INCH |= dict.fromkeys(("micron", "microns", "um", "µm", "μm", "\\u00B5m"), 25400)
@@ -69,7 +70,7 @@ def _from_imagej(tiff: Any, planes: int) -> tuple[tuple[Stack, ...], tuple[str, 
         spacing = (1 / across, str(found["unit"])), (1 / down, str(found.get("yunit", found["unit"])))
     facts = {name: found[name] for name in _IMAGEJ_FACTS if name in found}
     has_more = found.keys() & {"Info", "ROI", "Overlays", "Properties", "cf"}
-    return (Stack("ImageJ", "TZC", tuple(sizes), spacing, facts),), ("ImageJ's other notes",) if has_more else ()
+    return (Stack("ImageJ", "TZC", tuple(sizes), spacing, facts),), (IMAGEJ_NOTES,) if has_more else ()
 
 
 def _from_ome(tiff: Any) -> tuple[tuple[Stack, ...], tuple[str, ...]]:
@@ -92,7 +93,7 @@ def _from_ome(tiff: Any) -> tuple[tuple[Stack, ...], tuple[str, ...]]:
     for stack, image in zip(stacks, root.iterfind("{*}Image"), strict=True):
         stack.facts.update(_only(image.attrib, ("Name",)))
     has_more = any(element.tag.partition("}")[2] in _OME_NOT_KEPT for element in root.iter())
-    return tuple(stacks), ("OME's other notes",) if has_more else ()
+    return tuple(stacks), (OME_NOTES,) if has_more else ()
 
 
 def _require_in_order(pixels: ElementTree.Element, axes: str, sizes: tuple[int, ...], first_page: int) -> None:

@@ -17,7 +17,9 @@ from convcli.formats.pictures.metadata.exif import (
     as_block,
 )
 
-MAP_POSITION = "the GeoTIFF map position"
+MAP_POSITION, LAYERS = "the GeoTIFF map position", "Photoshop's layers"
+OME_NOTES, IMAGEJ_NOTES = "OME's other notes", "ImageJ's other notes"
+IRREPLACEABLE = (MAP_POSITION, LAYERS, OME_NOTES, IMAGEJ_NOTES)
 
 _DATE = {306, 36867, 36868, 36880, 36881, 36882, 37520, 37521, 37522}
 _CAMERA = {271, 272, 36864, 42034, 42035, 42036}
@@ -42,9 +44,9 @@ def default_level(picture: Picture | None, destination: Path | None, usual: str 
     """The level when `--metadata` is not given. A file that replaces its own input is the only copy."""
     if picture is None or not _is_same_file(picture.source, destination):
         return usual
-    if MAP_POSITION in picture.metadata.others:
+    if lost := [name for name in picture.metadata.others if name in IRREPLACEABLE]:
         raise ConvError(
-            f"{destination} would lose {MAP_POSITION}", "Write another file, or add --metadata all to keep the rest."
+            f"{destination} would lose {lost[0]}", "Write another file, or add --metadata all to keep the rest."
         )
     if _has_location(picture.metadata):
         raise ConvError(
