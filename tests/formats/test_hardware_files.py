@@ -15,6 +15,8 @@ from convcli.formats.declaration import Declaration
 
 COE = "; made by hand, radix=2\nMEMORY_INITIALIZATION_RADIX = {};\nmemory_initialization_vector =\n{}\n"
 MIF = "-- a table\nWIDTH = 8; % bits %\nDEPTH=4;\nADDRESS_RADIX=UNS;\nDATA_RADIX={};\nCONTENT\nBEGIN\n{}\nEND;\n"
+TWO_TYPES = "#ifdef SMALL\ntypedef int8_t T;\n#else\ntypedef int16_t T;\n#endif\nT k[] = {0xFF};"
+TWO_SIZES = "#ifdef SMALL\n#define N 2\n#else\n#define N 3\n#endif\nint k[N][N] = {{1, 2}, {3, 4}};"
 XXD = "unsigned char w_bin[] = {\n  0x01, 0xff,\n  0x80\n};\nunsigned int w_bin_len = 3;\n"
 
 
@@ -56,6 +58,20 @@ def read(content, argument, **keywords):
         (COE.format(10, "1 -2,\n30\n4;\n; end"), "t.coe", [1, -2, 30, 4], "int64"),
         ("radix=10; coefdata=0.5,-1;", "t.txt", [0.5, -1], "float64"),
         ("Radix = 16;\nCoefficient_Width = 12;\nCoefData = fff,\n001;", "t.coe", [-1, 1], "int16"),
+        ("radix=16;\ncoefficient_width=12;\ndata_width=16;\ncoefdata=fff,001;", "t.coe", [-1, 1], "int16"),
+        ("radix=16;\nInput_Width=16;\ncoefdata=fff,001; 2 taps", "t.coe:int12", [-1, 1], "int16"),
+        (COE.format("16; hex (use radix = 10 for decimal)", "10;"), "t.coe:int8", [16], "int8"),
+        ("radix=16; radix = 10 is decimal\ncoefdata=10;", "t.coe:int8", [16], "int8"),
+        (TWO_TYPES, "t.h:int8", [-1], "int8"),
+        (TWO_TYPES, "t.h:int16", [255], "int16"),
+        (TWO_SIZES, "t.h:2x2", [[1, 2], [3, 4]], "int32"),
+        ("#define T base_t\ntypedef int8_t base_t;\nT k[] = {0xFF};", "t.h", [-1], "int8"),
+        ("data_t k[] = {(data_t)0.5, (data_t)-1};", "t.h", [0.5, -1], "float64"),
+        ("a,b\n01,ff\n03,04", "t.csv:hex:int8:header", [[1, -1], [3, 4]], "int8"),
+        ("a,b\n01,ff\n03,04", "t.csv:hex:int8:no-header", [[10, 11], [1, -1], [3, 4]], "int8"),
+        ("tap\n01\n11", "t.txt:binary:int2:header", [1, -1], "int8"),
+        ("1,2\n1f,ff", "t.csv:hex:int8", [[1, 2], [31, -1]], "int8"),
+        ("a\n01\nff\n", "t.hex:int8", [10, 1, -1], "int8"),
         (MIF.format("HEX", "[0..3] : 0;\n1 : FF 7f; -- two"), "t.mif:int8", [0, -1, 127, 0], "int8"),
         (MIF.format("DEC", "[0..3] : -1 2;"), "t.mif", [-1, 2, -1, 2], "int8"),
         (MIF.format("UNS", "3:255; 2:2; 1:1; 0:0;"), "t.mif", [0, 1, 2, 255], "uint8"),
@@ -98,6 +114,23 @@ def test_values_shape_and_type(cli, content, argument, expected, dtype):
         (COE.format(16, "01;"), "t.coe:binary:int8", "hex, not binary"),
         (COE.format(10, "1,2,"), "t.coe", "cut short"),
         (COE.format(10, "1;\n2;"), "t.coe", "line 5 has values after"),
+        ("radix=10;\ncoefdata=1,2,1; 2,4,2; 1,2,1;", "t.coe", "line 2 has values after"),
+        ("radix=16;\ncoefdata=01; ff;", "t.coe:int8", "line 2 has values after"),
+        ("radix=10;\ncoefdata=1;\ncoefdata=2;", "t.coe", "line 3 has values after"),
+        ("radix=10;\nradix=16;\ncoefdata=1;", "t.coe", "both 10 and 16"),
+        (COE.format(10, "1;"), "t.coe:header", "does not apply"),
+        (TWO_TYPES, "t.h", "T is defined as int16 and int8"),
+        (TWO_TYPES, "t.h:int32", "T is defined as int16 and int8"),
+        ("#if A\n#define T float\n#else\n#define T fixed\n#endif\nT k[] = {1};", "t.h", "T is defined as"),
+        (TWO_SIZES, "t.h", "N is defined as both 2 and 3"),
+        ("int k[] = {1,\n(char)200};", "t.h", r"line 2: the cast \(char\)"),
+        ("float k[] = {(int)(1.0/9)};", "t.h", "the cast"),
+        ("int k[] = {(int8_t)300.5};", "t.h", "the cast"),
+        ("float k[] = {(float)(1/9)};", "t.h", "C rounds 1/9"),
+        ("float k[] = {(0x10)/(3)};", "t.h", "C rounds 16/3"),
+        ("a,b\n01,ff\n03,04", "t.csv:hex:int8", "line 1 may be a header.*\n.*:no-header"),
+        ("0,1\n1f,ff", "t.csv:hex:int8", "may be a header"),
+        (",a,b\n0,01,ff", "t.csv:hex:int8:header", "row labels"),
         (MIF.format("HEX", "[0..3] : FF;"), "t.mif", ":int8 or :uint8"),
         (MIF.format("HEX", "[0..3] : FF;"), "t.mif:int16", "8 bits"),
         (MIF.format("HEX", "[0..2] : 1;"), "t.mif", "values for 3 addresses"),
@@ -129,6 +162,9 @@ def test_a_declared_type_goes_before_the_results(cli):
     "source",
     [
         "int16_t k[2][2][3] = {{{1}, {2, 3}}, {4, 5, 6, 7}};",
+        "int16_t k[] = {(int8_t)0xF0, (signed char)200, 1, (uint8_t)-1, (int8_t)(0x80), (uint8_t)(int8_t)0377};",
+        "float k[] = {(int)1.5, (int)-2.9f, (float)1/9, 1/(float)9, (float)(1.0/3), (double)010, 1e-3/2};",
+        "typedef unsigned char u;\ndouble k[] = {(float)0.1, (u)257, (float)16777217};",
         "short unsigned int k[] = {0xFFFF, 1};",
         "int16_t k[3][2] = {1, 2, {3}, {}};",
         "#define N 0x3u\nint8_t k[2 * N - 1] = {(int8_t)0xFE, -0x10, 017, /* , */ 0b101, (-3)};",

@@ -13,6 +13,8 @@ from convcli.formats.declaration import Declaration, shaped
 from convcli.formats.shape_line import ShapeLine
 from convcli.formats.tensor import Tensor
 from convcli.formats.text import brackets, bulk, c_terms
+from convcli.formats.text.c_casts import Casts
+from convcli.formats.text.c_types import CTypes
 from convcli.formats.text.cells import tidy
 from convcli.formats.text.characters import line_at, without_comments
 from convcli.formats.word_type import WordType
@@ -34,6 +36,7 @@ class CSource:
     def __init__(self, text: str) -> None:
         self.commented = text
         self.text = without_comments(text, "//.*", "//").replace("\\\n", " \n")
+        self.types = CTypes(self.text)
         self.arrays = [
             CArray(found[1], "", [""], found.end())
             for found in re.finditer(r"#\s*define\s+(\w+)\s+(?=\{\s*[-+.\d{])", self.text)
@@ -52,7 +55,7 @@ class CSource:
         if others:
             lines = " and ".join(str(line_at(self.text, each.start)) for each in (array, others[0]))
             raise ConvError(f"lines {lines} both define {name}", "Keep the one that is meant.")
-        own_type, stated = c_terms.word_type(array.specifiers, self.text), self._shape_line_of(array)
+        own_type, stated = self.types.of(array.specifiers, declared.type), self._shape_line_of(array)
         values = self._values(array, own_type or declared.type, declared.shape)
         if (own_type, declared.type) == (_BYTE, _SIGNED_BYTE) and not stated:  # xxd's, whatever they mean
             notes = ("the unsigned bytes were taken as two's complement",)
@@ -71,11 +74,16 @@ class CSource:
     def _values(self, array: CArray, word: WordType | None, declared_shape: Shape | None) -> Array:
         line = line_at(self.text, array.start)
         parts = self._braces_and_between(array)
-        first, *inner = (c_terms.size(size, self.text) for size in array.sizes)
+        first, *inner = (c_terms.size(size, self.text, declared_shape is not None) for size in array.sizes)
+        casts = Casts(self.types, array.specifiers, word)
+
+        def plain(piece: str, first_line: int) -> str:
+            return c_terms.plain_literals(casts.applied(piece, first_line), first_line, word)
+
         is_nested = parts.count("{") > 1
         if None in inner or (is_nested and not array.specifiers and not inner):  # The sizes are in another file.
             if is_nested:
-                first, *inner = brackets.parse(c_terms.plain_literals("".join(parts), line, word)).array.shape
+                first, *inner = brackets.parse(plain("".join(parts), line)).array.shape
             elif declared_shape:
                 first, inner = None, []
             else:
@@ -84,7 +92,7 @@ class CSource:
         item_shape = tuple(size or 0 for size in inner)
         listing, runs, count = _laid_out(parts, item_shape, line)
         del parts
-        values = bulk.listed(listing, line, lambda piece, at: c_terms.plain_literals(piece, at, word))
+        values = bulk.listed(listing, line, plain)
         if values.size != count:
             limits.require_memory(8 * count, array.name)
             filled, taken = np.zeros(count, values.dtype), 0

@@ -1,4 +1,4 @@
-"""What C's type names, array sizes and literals mean."""
+"""What C's array sizes and literals mean."""
 
 import ast
 import operator
@@ -10,26 +10,6 @@ from functools import cache
 from convcli.errors import ConvError
 from convcli.formats.word_type import WordType
 
-# Plain `char` and `long` are missing, because their sign or width depends on the compiler.
-_TYPES = {
-    r"(u?int\d+)_t": r"\1",
-    r"(b?float\d+)_t": r"\1",
-    r"(?:ap|sc|ac)_(u?int) ?< ?(\d+) ?>": r"\1\2",
-    r"u(8|16|32|64)": r"uint\1",
-    r"[si](8|16|32|64)": r"int\1",
-    "q7_t|signed char": "int8",
-    "unsigned char|char unsigned|byte": "uint8",
-    "unsigned short|short unsigned": "uint16",
-    "q15_t|short": "int16",
-    "unsigned long long|long long unsigned": "uint64",
-    "q63_t|long long": "int64",
-    "double": "float64",
-    "char|long": "",
-    "unsigned": "uint32",
-    "q31_t|int|signed": "int32",
-    "float": "float32",
-    "half|_Float16|__fp16": "float16",
-}
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -40,26 +20,16 @@ _MOST_DEFINITIONS = 8
 _OTHER_RADIX = r"(?<![\w.])(?<![eE][-+])(-?) *(0[xX][\da-fA-F]+|0[bB][01]+|0[0-7]+)[uUlL]*(?![\w.])"
 
 
-def word_type(specifiers: str, source: str) -> WordType | None:
-    """None if the file does not say."""
-    for alias in re.findall(r"\w+", specifiers):
-        if "typedef" in source and (found := re.search(rf"typedef\s([^;{{}}]{{1,80}})\s{alias}\s*;", source)):
-            specifiers = found[1]
-    specifiers = " ".join(re.sub(r"\([^()]*\)", " ", specifiers).split())
-    for pattern, name in _TYPES.items():
-        if found := re.search(rf"\b(?:{pattern})(?!\w)", specifiers):
-            return WordType.named(found.expand(name))
-    return None
-
-
-def size(expression: str, source: str) -> int | None:
+def size(expression: str, source: str, has_shape: bool) -> int | None:
     """None if it is left open, or needs more than this file's own constants and plain arithmetic."""
 
     def defined(name: re.Match[str]) -> str:
-        found = re.findall(rf"#\s*define\s+{name[0]}[ \t]+(.+)", source) or re.findall(
-            rf"{name[0]}(?<!\w{name[0]})\s*=\s*([^;,}}]+)", source
-        )
-        return found[0].strip() if len(set(found)) == 1 else "?"
+        macros = {each.strip() for each in re.findall(rf"#\s*define\s+{name[0]}[ \t]+(.+)", source)}
+        if len(macros) > 1 and not has_shape:
+            message = f"{name[0]} is defined as both {min(macros)[:40]} and {max(macros)[:40]}"
+            raise ConvError(message, "Add the shape that is meant after the file's name, like :3x3.")
+        found = macros or set(re.findall(rf"{name[0]}(?<!\w{name[0]})\s*=\s*([^;,}}]+)", source))
+        return found.pop().strip() if len(found) == 1 else "?"
 
     for _ in range(_MOST_DEFINITIONS):
         expression = re.sub(r"\b[A-Za-z_]\w*", defined, expression[:1000])
@@ -78,7 +48,7 @@ def _evaluated(node: ast.expr) -> int:
 
 
 def plain_literals(text: str, line: int, word: WordType | None) -> str:
-    """With decimal numbers only, and without casts and suffixes."""
+    """With decimal numbers only, and without parentheses and suffixes."""
 
     @cache
     def decimal(sign: str, digits: str) -> str:
@@ -89,13 +59,12 @@ def plain_literals(text: str, line: int, word: WordType | None) -> str:
         is_negative = word and word.kind == "int" and not sign and value >> (word.bits - 1) == 1
         return f"{sign}{value - 2**word.bits if word and is_negative else value}"
 
-    if "/" in text and (found := re.search(r"(?<![\w.])\d+ */ *\d+(?![\w.])", text)):
+    text = text.replace("(", "").replace(")", "")
+    if "x" in text or re.search(r"0(?<![\w.]0)(?<![eE][-+]0)[\dXbB]", text):
+        text = re.sub(_OTHER_RADIX, lambda found: decimal(*found.groups()), text)
+    if "/" in text and (found := re.search(r"(?<![\w.])(?<![eE][-+])\d+ */ *[-+]?\d+(?![\w.])", text)):
         line += text.count("\n", 0, found.start())
         raise ConvError(
             f"line {line}: C rounds {found[0][:40]} to a whole number", "Write it with a point, like 1.0/9."
         )
-    if "(" in text:
-        text = re.sub(r"\([A-Za-z_][\w ]*\) *(?=[-+.\d(])", "", text).replace("(", "").replace(")", "")
-    if "x" in text or re.search(r"0(?<![\w.]0)(?<![eE][-+]0)[\dXbB]", text):
-        text = re.sub(_OTHER_RADIX, lambda found: decimal(*found.groups()), text)
     return text.replace("INT64_MIN", str(-(2**63))).replace("f,", ",")

@@ -40,6 +40,8 @@ def numbers_only(rows: list[Row], separator: str | None, has_header: bool | None
     if (has_header and not named) or (has_header is None and _starts_with_numbered_header(body)):
         names = body[0].cells
         headers.append(body.pop(0))
+    elif has_header is None and not named and _counts(body[0].cells) and _has_float_column(body[1:]):
+        raise doubtful_header(body[0].line)
     indices = 0
     while body and len(names) > 1 and (names[0].lower() in _INDEX_NAMES or all(map(is_label, _first_cells(body)))):
         names, body, indices = names[1:], [row.without_first() for row in body], indices + 1
@@ -121,3 +123,9 @@ def _starts_with_numbered_header(body: list[Row]) -> bool:
     if all_floats != by_program:
         raise doubtful_header(body[0].line)
     return all_floats
+
+
+def _has_float_column(rows: list[Row]) -> bool:
+    """pandas writes every value in a column of floats as one, so a whole number on top may be the column's name."""
+    columns = zip(*(row.cells for row in rows), strict=False)
+    return any(all(re.search(r"\d[.,]\d|\de[-+]|inf", cell) for cell in column) for column in columns)

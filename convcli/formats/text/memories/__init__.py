@@ -14,11 +14,13 @@ from convcli.formats.word_type import WordType
 def parse(
     text: str, suffix: str, declared: Declaration, stated: ShapeLine | None, dump_type: WordType | None
 ) -> Tensor:
-    declared.allow("a file of hex, binary or memory words", "radix")
+    declared.allow("a file of hex, binary or memory words", "radix", "header")
     if "=" in text:
         if vector := re.search(coe.VECTOR, text):
+            declared.allow("a .coe file", "radix")
             return coe.parse(text, vector, declared, dump_type)
         if suffix == ".mif" or re.search(r"(?i)data_radix\s*=|content\s+begin", text[:8192]):
+            declared.allow("a .mif file", "radix")
             return mif.parse(without_comments(text, r"--.*|%[^%]*%|//.*", "--", "%", "//"), declared)
     if suffix == ".coe":
         raise ConvError("this .coe file has no memory_initialization_vector or coefdata")

@@ -9,7 +9,7 @@ from convcli.errors import ConvError
 from convcli.formats.declaration import Declaration
 from convcli.formats.shape_line import ShapeLine
 from convcli.formats.tensor import Tensor
-from convcli.formats.text.memories import words
+from convcli.formats.text.memories import header, words
 from convcli.formats.word_type import WordType
 
 
@@ -23,14 +23,20 @@ def parse(
     if stated and stated.is_ours:
         words.require_radix(16 if stated.marker == "//" else 10, declared)
     radix = declared.radix or (2 if suffix == ".mif" else 16)  # Xilinx's .mif is bare binary words.
+    may_be_table = suffix not in (".hex", ".mem", ".mif") and not stated and "@" not in text
+    if may_be_table and declared.header is None:
+        header.refuse_if_likely(text)
+    text, notes = header.without(text) if declared.header else (text, ())
     sample = [each for each in re.findall(r"([^\s,]+)[\s,]", text[:4096].replace("_", "")) if each[0] != "@"]
     if radix != 2 and not declared.radix and sample and all(re.fullmatch(f"[01]{{{word.bits}}}", w) for w in sample):
         raise ConvError(f"its words have {word.bits} digits, all 0 or 1", "Add :binary or :hex after the file's name.")
     _require_whole_last_word(text, sample, bool(stated and stated.is_ours))
     bits, first = _in_address_order(*words.in_text(text, radix, word))
-    if suffix not in (".hex", ".mem", ".mif") and not (dump_type or stated or declared.shape or "@" in text):
+    if may_be_table and not (dump_type or declared.shape):
         bits = _as_table(bits, text)
-    return Tensor(word.from_bits(bits), "hex", notes=(f"the first word is at address @{first:x}",) if first else ())
+    if first:
+        notes += (f"the first word is at address @{first:x}",)
+    return Tensor(word.from_bits(bits), "hex", notes=notes)
 
 
 def _require_whole_last_word(text: str, sample: list[str], is_ours: bool) -> None:
