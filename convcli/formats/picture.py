@@ -28,15 +28,17 @@ class Metadata(NamedTuple):
     """PNG's keywords with their UTF-8 text. Another format's comment has the keyword `Comment`."""
     others: tuple[str, ...] = ()
     """The names of what else the file holds, which no output gets."""
+    png_time: bytes = b""
+    """PNG's time of the last change, as it is stored."""
 
 
 class Stack(NamedTuple):
     """How a microscope's planes are arranged."""
 
     kind: str
-    """`OME` or `ImageJ`."""
+    """`OME`, `ImageJ` or `tifffile`."""
     axes: str
-    """T, Z and C, slowest first."""
+    """Such as T, Z and C, slowest first."""
     sizes: tuple[int, ...]
     spacing: tuple[tuple[float, str], ...]
     """A pixel's width and height, each with its unit, if they are known."""

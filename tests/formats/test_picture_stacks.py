@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 from numpy.testing import assert_array_equal
-from PIL import Image
+from PIL import Image, ImageSequence
 
 NAMES = ["DAPI <α> & co", "488"]
 
@@ -97,3 +97,35 @@ def test_a_stacks_annotations_are_not_lost_in_place_unasked(cli):
     tifffile.imwrite("x.tif", np.ones((2, 4, 4), "u2"), imagej=True, metadata={"axes": "ZYX", "Info": "dish 7"})
     assert "ImageJ's other notes" in cli.error("conv x.tif -k 1 -o x.tif --force")
     cli.ok("conv x.tif -k 1 -o x.tif --force --metadata all")
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 2, 16, 16), (2, 3, 4, 4, 3)])
+@pytest.mark.parametrize("stride", [1, 16])
+def test_a_tifffile_stack_keeps_its_axes(cli, random, shape, stride):
+    x, axes = random.integers(0, 255, shape, "u1"), "TZYXS" if shape[-1] == 3 else "TCZYX"
+    tifffile.imwrite("x.tif", x, photometric="rgb" if "S" in axes else "minisblack", metadata={"axes": axes})
+    cli.ok(f"conv x.tif -k 1 --stride 1,{stride} -o x.tif --force")
+    expected = x[..., ::stride, :] if "S" in axes else x[..., ::stride]
+    with tifffile.TiffFile("x.tif") as tiff:
+        assert tiff.shaped_metadata[0]["axes"] == axes
+        assert_array_equal(tiff.asarray(), expected)
+    assert_array_equal(cli.array("show x.tif").ravel(), expected.ravel())
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_long_gif_is_written_frame_by_frame(cli, random, channels):
+    np.save("x.npy", x := random.integers(0, 256, (10_001, 3, 3, channels), "u1"))
+    cli.ok("show x.npy --layout nhwc -o y.gif")
+    with Image.open("y.gif") as image:
+        frames = [np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(image)]
+    assert_array_equal(frames, np.broadcast_to(x, (*x.shape[:3], 3)))
+
+
+def test_a_webp_has_a_limit_on_frames(cli):
+    np.save("x.npy", np.ones((20_001, 3, 3, 1), "u1"))
+    assert "limit of 20,000" in cli.error("show x.npy --layout nhwc -o y.webp")
+    Image.new("RGB", (3, 3)).save("x.webp", save_all=True, append_images=[Image.new("RGB", (3, 3), "red")])
+    data = Path("x.webp").read_bytes()
+    body = data[8:] + data[data.rindex(b"ANMF") :] * 19_999
+    Path("x.webp").write_bytes(b"RIFF" + len(body).to_bytes(4, "little") + body)
+    assert "20,001 frames" in cli.error("show x.webp")

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -12,9 +13,14 @@ from convcli.formats.picture import Metadata, Picture
 from convcli.formats.pictures.animation import Patch, compose
 from convcli.formats.pictures.samples import Frames, require_room
 
-_CONTROL, _COMMENT, _APPLICATION = b"\xf9", b"\xfe", b"\xff"
+_CONTROL, _COMMENT = b"\xf9", b"\xfe"
 _GREYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
-_CLEAR = 2
+_KEEP, _CLEAR = 1, 2
+_MOST_HELD_FRAMES = 10_000
+
+# An application's extension begins with its name.
+_REPEATS, _XMP = (b"\x0bNETSCAPE2.0\3\1", b"\x0bANIMEXTS1.0\3\1"), b"\x0bXMP DataXMP"
+_XMP_TRAILER, _GAMMA = b"\1\xff\xfe", b"\x0bImageMagick"
 
 
 class _Frame(NamedTuple):
@@ -50,21 +56,23 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
     is_see_through = picture.alpha and bool(pixels[..., -1].min() < 128)
     if picture.alpha and not is_see_through:
         pixels = pixels[..., :-1]
-    frames = [_with_palette(frame, is_see_through) for frame in pixels]
-    durations = [min(655350, round(each, -1)) for each in picture.durations or [100] * len(frames)]
-    is_animated = len(frames) > 1
+    frames = (_with_palette(frame, is_see_through) for frame in pixels)
+    durations = [min(655350, round(each, -1)) for each in picture.durations or [100] * len(pixels)]
+    is_animated = len(pixels) > 1
     # A GIF counts repeats, and says nothing if there are none.
     repeats = {"loop": min(65535, max(0, picture.loop - 1))} if is_animated and picture.loop != 1 else {}
-    if not is_see_through:
+    first = next(frames)
+    if not is_see_through and len(pixels) <= _MOST_HELD_FRAMES:
         timing = {"duration": durations} if is_animated else {}
-        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], optimize=is_animated, **timing, **repeats)
+        first.save(file, "GIF", save_all=True, append_images=list(frames), optimize=is_animated, **timing, **repeats)
         return
-    # Whole frames: Pillow's own cropping takes black for transparent.
-    frames[0].info["version"] = b"89a"
-    file.writelines(GifImagePlugin.getheader(frames[0].copy(), info=repeats)[0])
-    for frame, duration in zip(frames, durations, strict=True):
+    # Whole frames, one at a time: Pillow's own cropping takes black for transparent, and holds every frame.
+    first.info["version"] = b"89a"
+    file.writelines(GifImagePlugin.getheader(first.copy(), info=repeats)[0])
+    layout: dict[str, Any] = {"disposal": _CLEAR if is_see_through else _KEEP, "include_color_table": first.mode == "P"}
+    for frame, duration in zip(chain([first], frames), durations, strict=True):
         options: dict[str, Any] = {"duration": duration * is_animated, "transparency": frame.info.get("transparency")}
-        file.writelines(GifImagePlugin.getdata(frame, disposal=_CLEAR, include_color_table=True, **options))
+        file.writelines(GifImagePlugin.getdata(frame, **options | layout))
     file.write(b";")
 
 
@@ -96,6 +104,7 @@ def _with_palette(frame: Array, has_alpha: bool) -> Image.Image:
 def _parse(file: BinaryIO, shared_palette: bytes) -> tuple[list[_Frame], Picture]:
     frames: list[_Frame] = []
     control, plays, comments = b"", 1, []
+    metadata = Metadata()
     while (introducer := file.read(1)) not in (b";", b""):
         if introducer == b",":
             frames.append(_read_frame(file, shared_palette, control))
@@ -106,13 +115,17 @@ def _parse(file: BinaryIO, shared_palette: bytes) -> tuple[list[_Frame], Picture
                 control = b"".join(blocks)
             elif label == _COMMENT:
                 comments.append(("Comment", b"".join(block[1:] for block in blocks)))
-            elif label == _APPLICATION and (found := b"".join(blocks)).startswith(b"\x0bNETSCAPE2.0\3\1"):
+            elif (found := b"".join(blocks)).startswith(_REPEATS):
                 repeats = int.from_bytes(found[14:16], "little")
                 plays = repeats + 1 if repeats else 0
+            elif found.startswith(_XMP):  # It is not cut into blocks: its own bytes pass for their lengths.
+                metadata = metadata._replace(xmp=found.removeprefix(_XMP).partition(_XMP_TRAILER)[0])
+            elif not found.startswith(_GAMMA):
+                metadata = metadata._replace(others=("another program's extension",))
     if not frames or (control and not introducer):
         raise EOFError("a frame is missing")
     notes = () if introducer else ("the GIF has no end mark, but its frames are whole",)
-    return frames, Picture(loop=plays, metadata=Metadata(texts=tuple(comments)), notes=notes)
+    return frames, Picture(loop=plays, metadata=metadata._replace(texts=tuple(comments)), notes=notes)
 
 
 def _read_frame(file: BinaryIO, shared_palette: bytes, control: bytes) -> _Frame:

@@ -8,7 +8,8 @@ from typing import BinaryIO
 from convcli.engine.arrays import Array
 from convcli.formats.picture import Metadata, Picture
 from convcli.formats.pictures.colour import cmyk_to_rgb
-from convcli.formats.pictures.metadata import exif
+from convcli.formats.pictures.metadata import exif, photoshop
+from convcli.formats.pictures.metadata.choosing import EXTRA_PICTURES
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _FRAME_HEADERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -22,10 +23,11 @@ _JFIF, _EXIF, _PROFILE, _COMMENT = (0xE0, b"JFIF\0"), (0xE1, b"Exif\0\0"), (0xE2
 _XMP, _PHOTOSHOP = (0xE1, b"http://ns.adobe.com/xap/1.0/\0"), (0xED, b"Photoshop 3.0\0")
 _OTHERS = {
     "extended XMP": (0xE1, b"http://ns.adobe.com/xmp/extension/\0"),
-    "the extra pictures": (0xE2, b"MPF\0"),
+    EXTRA_PICTURES: (0xE2, b"MPF\0"),
     "content credentials": (0xEB, b"JP"),
 }
-_IPTC_RESOURCE = b"8BIM\4\4\0\0"
+_OF_THE_OLD_PIXELS = (0xE0, b"JFXX"), (0xE2, b"urn:iso:std:iso:ts:21496"), (0xEA, b"AROT"), (_ADOBE, b"Adobe")
+_KNOWN = (_JFIF, _EXIF, _PROFILE, _XMP, _PHOTOSHOP, *_OTHERS.values(), *_OF_THE_OLD_PIXELS)
 
 
 def read(data: bytes) -> Frames:
@@ -96,14 +98,18 @@ def _describe(segments: list[tuple[int, bytes]], has_trailer: bool) -> Picture:
         marker, start = kind
         return [contents[len(start) :] for each, contents in segments if each == marker and contents.startswith(start)]
 
-    resources = b"".join(all_of(_PHOTOSHOP)).partition(_IPTC_RESOURCE)[2]
     others = [name for name, kind in _OTHERS.items() if all_of(kind)]
+    others += {
+        f"an APP{marker - 0xE0} segment": None
+        for marker, contents in segments
+        if marker >> 4 == 0xE and not any(marker == known and contents.startswith(start) for known, start in _KNOWN)
+    }
     metadata = Metadata(
         xmp=next(iter(all_of(_XMP)), b""),
-        iptc=resources[4 : 4 + int.from_bytes(resources[:4])],
         texts=tuple(("Comment", comment.rstrip(b"\0")) for comment in all_of(_COMMENT)),
         others=(*others, "what follows the picture") if has_trailer else tuple(others),
     )
+    metadata = photoshop.with_resources(metadata, b"".join(all_of(_PHOTOSHOP)))
     if blocks := all_of(_EXIF):
         metadata = exif.with_exif(metadata, b"".join(blocks))
     profile = b"".join(piece[2:] for piece in sorted(all_of(_PROFILE)))
@@ -122,8 +128,8 @@ def _as_segments(picture: Picture) -> Iterator[tuple[tuple[int, bytes], bytes]]:
     pieces = _in_pieces(picture.profile or b"", _SEGMENT_BYTES - len(_PROFILE[1]) - 2)
     for index, piece in enumerate(pieces if len(pieces) < 256 else (), 1):
         yield _PROFILE, bytes([index, len(pieces)]) + piece
-    if size := len(metadata.iptc):
-        yield _PHOTOSHOP, _IPTC_RESOURCE + struct.pack(">I", size) + metadata.iptc + bytes(size % 2)
+    if metadata.iptc:
+        yield _PHOTOSHOP, photoshop.as_resource(metadata.iptc)
     for _, text in metadata.texts:
         yield from ((_COMMENT, piece) for piece in _in_pieces(text, _SEGMENT_BYTES))
 

@@ -1,5 +1,6 @@
 """The chunks that a PNG consists of, and what they say besides the pixels."""
 
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -9,12 +10,18 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from convcli.formats.picture import Cicp, Metadata, Picture
+from convcli.formats.pictures.metadata.choosing import COPIES
 from convcli.formats.pictures.metadata.exif import with_exif
+from convcli.formats.pictures.metadata.photoshop import with_resources
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 XMP_KEYWORD = "XML:com.adobe.xmp"
 
 _COLOUR = (b"gAMA", b"cHRM", b"sRGB")
+_FACTS = (*_COLOUR, b"cICP", b"iCCP", b"pHYs", b"eXIf", b"tIME")
+_TEXTS = (b"tEXt", b"zTXt", b"iTXt")
+_OF_THE_PIXELS = b"IHDR PLTE IDAT IEND tRNS acTL fcTL fdAT bKGD sBIT hIST sPLT mDCV cLLI iDOT caNv vpAg orNT"
+_KNOWN = {*_FACTS, *_TEXTS, *_OF_THE_PIXELS.split()}
 _RAW_PROFILE = "Raw profile type "  # ImageMagick's way to store other formats' metadata
 _MOST_TEXT_BYTES = 2**25
 
@@ -47,8 +54,7 @@ def chunks_of(data: bytes) -> Iterator[Chunk]:
 
 def describe(chunks: list[Chunk]) -> Picture:
     """A damaged chunk is passed over."""
-    wanted = (*_COLOUR, b"cICP", b"iCCP", b"pHYs", b"eXIf")
-    found = {each.name: bytes(each.contents) for each in chunks if each.name in wanted and each.is_intact}
+    found = {each.name: bytes(each.contents) for each in chunks if each.name in _FACTS and each.is_intact}
     picture = Picture(png_colour=tuple((name, found[name]) for name in _COLOUR if name in found))
     with suppress(KeyError, ValueError):
         primaries, transfer, _, full_range = found[b"cICP"]
@@ -58,14 +64,21 @@ def describe(chunks: list[Chunk]) -> Picture:
     with suppress(KeyError, struct.error):
         across, down, in_metres = struct.unpack(">IIB", found[b"pHYs"])
         picture = picture._replace(dpi=(across * 0.0254, down * 0.0254) if in_metres else None)
-    metadata = _from_texts(chunks)
-    return picture._replace(metadata=with_exif(metadata, found[b"eXIf"]) if b"eXIf" in found else metadata)
+    unknown = {f"the chunk {each.name.decode()}": None for each in chunks if _is_unknown(each.name)}
+    metadata = Metadata(others=tuple(unknown), png_time=found.get(b"tIME", b""))
+    if b"eXIf" in found:
+        metadata = with_exif(metadata, found[b"eXIf"])
+    return picture._replace(metadata=_with_texts(metadata, chunks))
 
 
-def _from_texts(chunks: list[Chunk]) -> Metadata:
-    metadata, texts, others, room = Metadata(), [], [], _MOST_TEXT_BYTES
+def _is_unknown(name: bytes) -> bool:
+    return name not in _KNOWN and name.isalpha()
+
+
+def _with_texts(metadata: Metadata, chunks: list[Chunk]) -> Metadata:
+    texts, others, exif_keywords, room = [], [], [], _MOST_TEXT_BYTES
     for each in chunks:
-        if each.name not in (b"tEXt", b"zTXt", b"iTXt"):
+        if each.name not in _TEXTS:
             continue
         try:
             keyword, text = _text(each, room)
@@ -76,15 +89,36 @@ def _from_texts(chunks: list[Chunk]) -> Metadata:
             others.append("damaged or oversized text")
             room //= 2  # Many such chunks must not each be inflated as far as the first.
             continue
-        if keyword in (XMP_KEYWORD, _RAW_PROFILE + "xmp"):
-            metadata = metadata._replace(xmp=text)
-        elif keyword in (_RAW_PROFILE + "exif", _RAW_PROFILE + "APP1"):
-            metadata = with_exif(metadata, text)
-        elif keyword.startswith((_RAW_PROFILE, "exif:")):  # These may hide previews, places and old sizes.
-            others.append("ImageMagick's copies of metadata")
+        if keyword == XMP_KEYWORD or keyword.startswith(_RAW_PROFILE):
+            metadata = _with_profile(metadata, "xmp" if keyword == XMP_KEYWORD else keyword.split(" ")[-1], text)
+        elif keyword.startswith("exif:"):  # These may hide previews, places and old sizes.
+            exif_keywords.append(keyword)
         else:
             texts.append((keyword, text))
-    return metadata._replace(texts=tuple(texts), others=(*metadata.others, *dict.fromkeys(others)))
+    others += [_name_of_exif_text(keyword, metadata) for keyword in exif_keywords]
+    return metadata._replace(texts=tuple(texts), others=tuple(dict.fromkeys([*metadata.others, *others])))
+
+
+def _with_profile(metadata: Metadata, kind: str, contents: bytes) -> Metadata:
+    if kind == "xmp" and metadata.xmp in (b"", contents):
+        return metadata._replace(xmp=contents)
+    if kind in ("exif", "APP1"):
+        read = with_exif(metadata, contents)
+        if metadata.exif in (None, read.exif):
+            return read
+    if kind == "iptc" and contents.startswith(b"\x1c"):
+        return metadata._replace(iptc=contents)
+    if kind in ("iptc", "8bim"):
+        return with_resources(metadata, contents)
+    return metadata._replace(others=(*metadata.others, f"a text chunk's {kind} profile"))
+
+
+def _name_of_exif_text(keyword: str, metadata: Metadata) -> str:
+    """ImageMagick repeats EXIF as text, which may outlive the block that it came from."""
+    directories = metadata.exif.directories if metadata.exif else {}
+    if re.match("exif:GPS(Dest)?L", keyword) and not directories.get("gps"):
+        return "the location in ImageMagick's text"
+    return COPIES if directories else "the EXIF in ImageMagick's text"
 
 
 def _text(chunk: Chunk, room: int) -> tuple[str, bytes]:

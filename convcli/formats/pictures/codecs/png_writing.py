@@ -66,6 +66,8 @@ def _metadata(picture: Picture) -> Iterator[tuple[bytes, bytes]]:
         yield b"pHYs", struct.pack(">IIB", *per_metre, 1)
     if picture.metadata.exif:
         yield b"eXIf", as_block(picture.metadata.exif)
+    if picture.metadata.png_time:
+        yield b"tIME", picture.metadata.png_time
     xmp = [(XMP_KEYWORD, picture.metadata.xmp)] if picture.metadata.xmp else []
     for keyword, text in (*xmp, *picture.metadata.texts):
         if text.isascii() and keyword != XMP_KEYWORD:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.formats.picture import Picture
+from convcli.formats.picture import Metadata, Picture
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _COMMENT = rb"#[^\r\n]*+"
@@ -24,6 +24,7 @@ _NEXT_PICTURE = re.compile(rb"\s*(?=P[1-7Ff]\s)")
 
 def read(data: bytes) -> Frames:
     frames, alpha, position = [], False, 0
+    comments: list[tuple[str, bytes]] = []
     while found := _NEXT_PICTURE.match(data, position):
         if header := _PAM_HEADER.match(data, found.end()):
             fields = dict(re.findall(rb"(?m)^\s*([A-Z]+)[ \t]+(\S+)", header[1]))
@@ -35,7 +36,8 @@ def read(data: bytes) -> Frames:
         else:
             raise ValueError("its header is incomplete")
         frames.append(pixels)
-    return np.stack(frames), Picture(alpha)
+        comments += [("Comment", each[1:].strip()) for each in re.findall(_COMMENT, header[0])]
+    return np.stack(frames), Picture(alpha, metadata=Metadata(texts=tuple(comments)))
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:

@@ -1,5 +1,6 @@
 """Reading a TIFF, through tifffile: Pillow silently misreads several of its sample types and byte orders."""
 
+import re
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -10,18 +11,18 @@ from tifffile import EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.formats.picture import Metadata, Picture
-from convcli.formats.pictures.codecs.tiff_stacks import dpi_of, read_stacks
+from convcli.formats.picture import ExifField, Metadata, Picture
+from convcli.formats.pictures.codecs.tiff_stacks import dpi_of, read_stacks, says_only_a_shape
 from convcli.formats.pictures.colour import cmyk_to_rgb
 from convcli.formats.pictures.metadata import exif
-from convcli.formats.pictures.metadata.choosing import LAYERS, MAP_POSITION
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _JPEG = (6, 7)
 _JPEG_2000_OF_SLIDES = (33003, 33004)  # These may hold YCbCr while the page says RGB.
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _XMP, _IPTC = 700, 33723
-_OTHERS = {34735: MAP_POSITION, 33922: MAP_POSITION, 34264: MAP_POSITION, 37724: LAYERS}
+_ARRANGEMENT = rb'(?s)^(ImageJ=|SCIFIO=|shape=|\{.*"shape":)|OME>[\s\0]*$'
+_ABOUT_A_PAGE = {*exif.DESCRIPTIVE, _XMP, _IPTC, exif.POINTERS["photo"][1], exif.POINTERS["gps"][1]}
 
 
 def read(file: BinaryIO) -> Frames:
@@ -36,7 +37,7 @@ def read(file: BinaryIO) -> Frames:
         pixels = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if len(pixels) * first.samplesperpixel < (tiff.imagej_metadata or {}).get("images", 1):
             raise EOFError("pages are missing")
-        return pixels, _describe(file, tiff, first, len(pixels))
+        return pixels, _describe(file, tiff, blocks, len(pixels))
 
 
 def _require_whole(tiff: Any) -> None:
@@ -135,13 +136,20 @@ def _divide_by_alpha(pixels: Array, colours: int, channel: int) -> None:
         rows[..., :colours] = colour if top is None else np.rint(np.minimum(colour, 1) * top)
 
 
-def _describe(file: BinaryIO, tiff: Any, page: Any, planes: int) -> Picture:
+def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Picture:
+    page = blocks[0].keyframe
     stacks, others = read_stacks(tiff, planes)
     tags, extra = tiff.pages.first.tags, _alpha_among_extras(page)
-    others += tuple({name: None for tag, name in _OTHERS.items() if tag in tags})
+    if any(_says_more(file, block.keyframe, tags) for block in blocks[1:]):
+        others += ("the later pages' own descriptions and tags",)
+    descriptions = _own_descriptions(file, tiff)
+    if descriptions[1:] or (descriptions and (tiff.is_ome or tiff.is_imagej)):
+        others += ("a second description",)
     metadata = exif.with_exif(Metadata(None, _stored(file, tags, _XMP), _stored(file, tags, _IPTC), (), others), file)
-    if metadata.exif and (tiff.is_ome or tiff.is_imagej or tiff.is_shaped):  # That description is of the old pages.
+    if metadata.exif:
         metadata.exif.directories["main"].pop(exif.DESCRIPTION, None)
+        if descriptions and not (tiff.is_ome or tiff.is_imagej):
+            metadata.exif.directories["main"][exif.DESCRIPTION] = ExifField(exif.ASCII, descriptions[0])
     if metadata.exif and str(tags.valueof("Software")).startswith("tifffile"):  # Nobody would miss it.
         metadata.exif.directories["main"].pop(tags["Software"].code, None)
     is_moved = extra is not None and extra < len(page.extrasamples) - 1
@@ -155,9 +163,29 @@ def _describe(file: BinaryIO, tiff: Any, page: Any, planes: int) -> Picture:
     )
 
 
+def _own_descriptions(file: BinaryIO, tiff: Any) -> list[bytes]:
+    """The first page's, without the one that arranges the old pages."""
+    found = [_bytes_of(file, tag) for tag in tiff.pages.first.tags.getall(exif.DESCRIPTION, ())]
+    is_arranged = tiff.is_ome or tiff.is_imagej or tiff.is_shaped
+    return [each for each in found if each.strip(b"\0 ") and not (is_arranged and re.search(_ARRANGEMENT, each))]
+
+
+def _says_more(file: BinaryIO, page: Any, first_tags: Any) -> bool:
+    """Only the first page's tags are carried."""
+    return any(
+        (tag.code in _ABOUT_A_PAGE or exif.not_carried([tag.code]))
+        and (own := _bytes_of(file, tag).strip(b"\0 "))
+        and own != _stored(file, first_tags, tag.code).strip(b"\0 ")
+        and not (own.startswith(b"tifffile") or says_only_a_shape(own.decode("latin-1")))
+        for tag in page.tags
+    )
+
+
 def _stored(file: BinaryIO, tags: Any, code: int) -> bytes:
-    """A tag's bytes, whatever type it claims to have."""
-    if code not in tags:
-        return b""
-    file.seek(tags[code].valueoffset)
-    return file.read(tags[code].valuebytecount)
+    return _bytes_of(file, tags[code]) if code in tags else b""
+
+
+def _bytes_of(file: BinaryIO, tag: Any) -> bytes:
+    """Whatever type it claims to have."""
+    file.seek(tag.valueoffset)
+    return file.read(tag.valuebytecount)

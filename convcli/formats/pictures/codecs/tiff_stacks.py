@@ -1,5 +1,7 @@
-"""What OME and ImageJ say about a TIFF's pages: their axes, their spacing and their channels' names."""
+"""What OME, ImageJ and tifffile say about a TIFF's pages: their axes, their spacing and their channels' names."""
 
+import json
+import re
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -9,7 +11,6 @@ import numpy as np
 import tifffile
 
 from convcli.formats.picture import Stack
-from convcli.formats.pictures.metadata.choosing import IMAGEJ_NOTES, OME_NOTES
 
 _PER_INCH = {"inch": 1, "in": 1, "m": 0.0254, "cm": 2.54, "mm": 25.4, "nm": 25.4e6}
 _PER_INCH |= dict.fromkeys(("micron", "microns", "um", "µm", "μm", "\\u00B5m"), 25400)
@@ -23,9 +24,11 @@ _OME_NOT_KEPT |= {"AcquisitionDate", "Description"}
 
 def read_stacks(tiff: Any, planes: int) -> tuple[tuple[Stack, ...], tuple[str, ...]]:
     """The stacks, if they account for the file's planes, and the names of what else is said about them."""
-    if not (tiff.is_ome or tiff.is_imagej):
+    if not (tiff.is_ome or tiff.is_imagej or tiff.is_shaped):
         return (), ()
     with suppress(ElementTree.ParseError, LookupError, ValueError, TypeError, ArithmeticError):
+        if not (tiff.is_ome or tiff.is_imagej):
+            return _from_shaped(tiff.pages.first, planes)
         stacks, others = _from_ome(tiff) if tiff.is_ome else _from_imagej(tiff, planes)
         if sum(prod(stack.sizes) for stack in stacks) == planes:
             return stacks, others
@@ -59,6 +62,29 @@ def imagej_options(stack: Stack, samples: int, byte_order: str) -> dict[str, Any
     return options | {"description": description, "extratags": tags, "metadata": None}
 
 
+def shaped_options(stack: Stack, samples: int) -> dict[str, Any]:
+    """For `TiffWriter.write`."""
+    return {"metadata": {"axes": stack.axes + ("YXS" if samples > 1 else "YX")} if stack.axes else {}}
+
+
+def says_only_a_shape(description: str) -> bool:
+    """tifffile puts this on the first page of every array that it writes."""
+    return bool(re.fullmatch(r'\{"shape": \[[\d, ]*\]\}|shape=\([\d, ]*\)', description))
+
+
+def _from_shaped(page: Any, planes: int) -> tuple[tuple[Stack, ...], tuple[str, ...]]:
+    notes = json.loads(page.shaped_description) if page.shaped_description.startswith("{") else {}
+    shape, axes = tuple(notes.pop("shape", page.shape)), notes.pop("axes", "").upper()
+    notes.pop("truncated", None)
+    sizes = shape[: -len(page.shape)]
+    is_stacked = shape == (*sizes, *page.shape) and prod(sizes) == planes
+    has_axes = len(sizes) > 1 or bool(axes and sizes)
+    stacks = (Stack("tifffile", axes[: len(sizes)], sizes, (), {}),) if has_axes and is_stacked else ()
+    page_axes = axes[len(sizes) :].replace("C", "S")
+    loses_axes = (has_axes and not is_stacked) or page_axes not in ("", page.axes)
+    return stacks, ("the stack's other notes",) if notes or loses_axes else ()
+
+
 def _from_imagej(tiff: Any, planes: int) -> tuple[tuple[Stack, ...], tuple[str, ...]]:
     found, page = tiff.imagej_metadata, tiff.pages.first
     sizes = [int(found.get(name, 1)) for name in ("frames", "slices", "channels")]
@@ -70,7 +96,7 @@ def _from_imagej(tiff: Any, planes: int) -> tuple[tuple[Stack, ...], tuple[str, 
         spacing = (1 / across, str(found["unit"])), (1 / down, str(found.get("yunit", found["unit"])))
     facts = {name: found[name] for name in _IMAGEJ_FACTS if name in found}
     has_more = found.keys() & {"Info", "ROI", "Overlays", "Properties", "cf"}
-    return (Stack("ImageJ", "TZC", tuple(sizes), spacing, facts),), (IMAGEJ_NOTES,) if has_more else ()
+    return (Stack("ImageJ", "TZC", tuple(sizes), spacing, facts),), ("ImageJ's other notes",) if has_more else ()
 
 
 def _from_ome(tiff: Any) -> tuple[tuple[Stack, ...], tuple[str, ...]]:
@@ -93,7 +119,7 @@ def _from_ome(tiff: Any) -> tuple[tuple[Stack, ...], tuple[str, ...]]:
     for stack, image in zip(stacks, root.iterfind("{*}Image"), strict=True):
         stack.facts.update(_only(image.attrib, ("Name",)))
     has_more = any(element.tag.partition("}")[2] in _OME_NOT_KEPT for element in root.iter())
-    return tuple(stacks), (OME_NOTES,) if has_more else ()
+    return tuple(stacks), ("OME's other notes",) if has_more else ()
 
 
 def _require_in_order(pixels: ElementTree.Element, axes: str, sizes: tuple[int, ...], first_page: int) -> None:

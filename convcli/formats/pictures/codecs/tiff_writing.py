@@ -9,8 +9,8 @@ import tifffile
 
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.formats.picture import Exif, Metadata, Picture
-from convcli.formats.pictures.codecs.tiff_stacks import imagej_options, ome_options
+from convcli.formats.picture import Exif, Metadata, Picture, Stack
+from convcli.formats.pictures.codecs.tiff_stacks import imagej_options, ome_options, shaped_options
 from convcli.formats.pictures.metadata import exif
 
 _XMP, _IPTC, _SOFTWARE = 700, 33723, 305
@@ -37,12 +37,18 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
             states_shape = len(pages) > 1 and pixels.shape[2] > 1 and "description" not in options
             writer.write(pages, metadata={} if states_shape else None, **options)
         for stack in picture.stacks:
-            own = ome_options(stack, pixels.shape[3]) if is_ome else imagej_options(stack, pixels.shape[3], order)
+            own = _stack_options(stack, pixels.shape[3], order)
             own["extratags"] = options["extratags"] + own.get("extratags", [])
             planes, pages = pages[: prod(stack.sizes)], pages[prod(stack.sizes) :]
             writer.write(planes.reshape(*stack.sizes, *planes.shape[1:]), **options | own)
     if found and inner:
         _append_directories(file, found, inner)
+
+
+def _stack_options(stack: Stack, samples: int, byte_order: str) -> dict[str, Any]:
+    if stack.kind == "ImageJ":
+        return imagej_options(stack, samples, byte_order)
+    return ome_options(stack, samples) if stack.kind == "OME" else shaped_options(stack, samples)
 
 
 def _pixel_options(pixels: Array, picture: Picture) -> dict[str, Any]:

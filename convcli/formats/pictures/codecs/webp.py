@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from PIL.WebPImagePlugin import WebPImageFile
 
+from convcli import limits
 from convcli.engine.arrays import Array
 from convcli.formats.picture import Picture
 from convcli.formats.pictures.codecs import pillow
@@ -15,15 +16,23 @@ from convcli.formats.pictures.samples import Frames, require_room
 
 _FLAGS = {b"ICCP": 0x20, b"EXIF": 0x08, b"XMP ": 0x04}
 _ANIMATED_WITH_ALPHA, _NO_BLENDING = 0x12, b"\2"
+_KNOWN_CHUNKS = {*_FLAGS, b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ANIM", b"ANMF"}
+_MOST_FRAMES = 20_000  # For each frame, libwebp walks past all those before it.
 
 
 def read(data: bytes) -> Frames:
     if data[12:16] == b"VP8X":  # Opening it already makes the canvas.
         require_room(1, 1 + int.from_bytes(data[27:30], "little"), 1 + int.from_bytes(data[24:27], "little"), 4)
-    return pillow.frames_of(WebPImageFile(io.BytesIO(data)))
+    image = WebPImageFile(io.BytesIO(data))
+    limits.enforce(image.n_frames, _MOST_FRAMES, "frames in a WebP", "Split it, or save it as TIFF.")
+    pixels, picture = pillow.frames_of(image)
+    unknown = {f"the chunk {name.decode()}": None for name, _ in _chunks_of(data) if _is_unknown(name)}
+    return pixels, picture._replace(metadata=picture.metadata._replace(others=(*picture.metadata.others, *unknown)))
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+    limits.enforce(len(pixels), _MOST_FRAMES, "frames in a WebP", "Write .tif or .png.")
+
     def encoded(frames: Array, facts: Picture) -> bytes:
         return pillow.encoded(frames, "WEBP", facts, quality=quality, lossless=quality == 100, exact=True)
 
@@ -49,11 +58,18 @@ def _animation(stills: list[bytes], pixels: Array, picture: Picture) -> bytes:
 
 
 def _pixel_chunks(still: bytes) -> Iterator[bytes]:
+    return (_chunk(name, bytes(contents)) for name, contents in _chunks_of(still) if name != b"VP8X")
+
+
+def _is_unknown(name: bytes) -> bool:
+    return name not in _KNOWN_CHUNKS and name.strip().isalnum()
+
+
+def _chunks_of(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
     position = 12
-    while position < len(still):
-        name, size = struct.unpack_from("<4sI", still, position)
-        if name != b"VP8X":
-            yield _chunk(name, still[position + 8 : position + 8 + size])
+    while position + 8 <= len(data):
+        name, size = struct.unpack_from("<4sI", data, position)
+        yield name, memoryview(data)[position + 8 : position + 8 + size]
         position += 8 + size + size % 2
 
 

@@ -16,10 +16,10 @@ from convcli.formats.pictures.metadata.exif import (
     PREVIEW,
     as_block,
 )
+from convcli.formats.writing import format_of
 
-MAP_POSITION, LAYERS = "the GeoTIFF map position", "Photoshop's layers"
-OME_NOTES, IMAGEJ_NOTES = "OME's other notes", "ImageJ's other notes"
-IRREPLACEABLE = (MAP_POSITION, LAYERS, OME_NOTES, IMAGEJ_NOTES)
+EXTRA_PICTURES, COPIES = "the extra pictures", "ImageMagick's copies of metadata"
+_NO_LOSS = (PREVIEW, EXTRA_PICTURES, COPIES)
 
 _DATE = {306, 36867, 36868, 36880, 36881, 36882, 37520, 37521, 37522}
 _CAMERA = {271, 272, 36864, 42034, 42035, 42036}
@@ -38,15 +38,18 @@ _XMP_PLACE = (
 )
 _IPTC_PLACE, _IPTC_PREVIEW = rb"\x1c\x02[\x1b\x5a\x5c\x5f\x65]\0[^\0]", b"\x1c\x02\xca"
 _JPEG_SEGMENT_BYTES = 65500
+_PNG_TIME = "the time of the last change"
 
 
 def default_level(picture: Picture | None, destination: Path | None, usual: str = "none") -> str:
     """The level when `--metadata` is not given. A file that replaces its own input is the only copy."""
-    if picture is None or not _is_same_file(picture.source, destination):
+    if picture is None or destination is None or not _is_same_file(picture.source, destination):
         return usual
-    if lost := [name for name in picture.metadata.others if name in IRREPLACEABLE]:
+    _, dropped = choose(picture.metadata, "all", format_of(destination.suffix) or "")
+    if lost := [name for name in dropped if name not in _NO_LOSS]:
         raise ConvError(
-            f"{destination} would lose {lost[0]}", "Write another file, or add --metadata all to keep the rest."
+            f"{destination} would lose {', '.join(lost[:3])}",
+            "Write another file, or add --metadata all to keep the rest.",
         )
     if _has_location(picture.metadata):
         raise ConvError(
@@ -60,6 +63,7 @@ def choose(found: Metadata, level: str, name: str) -> tuple[Metadata, list[str]]
     """What a file of the format `name` gets at this level, and the names of what is dropped."""
     if level == "none" or name not in ("jpg", "png", "tif", "webp", "avif"):
         held = {"EXIF": _tags(found.exif), "XMP": found.xmp, "IPTC": found.iptc, "comments and text": found.texts}
+        held[_PNG_TIME] = found.png_time
         location = ["the location"] if _has_location(found) else []
         return Metadata(), [*location, *(what for what, value in held.items() if value), *found.others]
     dropped = ["the location"] if level == "basic" and _has_location(found) else []
@@ -74,12 +78,15 @@ def choose(found: Metadata, level: str, name: str) -> tuple[Metadata, list[str]]
     iptc = found.iptc if level == "all" and holds_iptc and _IPTC_PREVIEW not in found.iptc else b""
     if iptc != found.iptc:
         dropped.append("IPTC")
-    return Metadata(exif, xmp, iptc, tuple(texts)), list(dict.fromkeys([*dropped, *found.others]))
+    if found.png_time and name != "png":
+        dropped.append(_PNG_TIME)
+    kept = Metadata(exif, xmp, iptc, tuple(texts), png_time=found.png_time if name == "png" else b"")
+    return kept, list(dict.fromkeys([*dropped, *found.others]))
 
 
-def _is_same_file(source: str | int | None, destination: Path | None) -> bool:
+def _is_same_file(source: str | int | None, destination: Path) -> bool:
     with suppress(OSError):
-        if source is not None and destination is not None:
+        if source is not None:
             return os.path.samestat(os.stat(source), os.stat(destination))
     return False
 

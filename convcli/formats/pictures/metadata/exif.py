@@ -13,6 +13,7 @@ from typing import BinaryIO
 from convcli.formats.picture import Exif, ExifField, Metadata
 
 PREVIEW, JPEG_START = "the preview", b"\xff\xd8\xff"
+PHOTOSHOP_DATA = "Photoshop's paths and settings"
 ASCII, _LONG = 2, 4
 DESCRIPTION, MAKER_NOTE, ORIENTATION = 270, 37500, 274
 POINTERS = {"interop": ("photo", 40965), "photo": ("main", 34665), "gps": ("main", 34853)}
@@ -22,6 +23,11 @@ DESCRIPTIVE = {11, 269, 270, 271, 272, 285, 305, 306, 315, 316, 18246, 18249, 33
 """The tags of the main directory that are about the photo. The others say how the old pixels were stored."""
 
 _WANTED_IN_MAIN = DESCRIPTIVE | {ORIENTATION, 282, 283, 296, 34665, 34853}
+_FIRST_PRIVATE_TAG = 2**15
+_UNDERSTOOD = _WANTED_IN_MAIN | {*range(32995, 32999), 33723, 34675, 50838, 50839, 59932}
+"""Also SGI's sample layout, IPTC, the colour profile, ImageJ's lists and Windows's padding."""
+_NAMES_OF_TAGS = dict.fromkeys((33550, 33922, 34264, 34735, 34736, 34737), "the GeoTIFF map position")
+_NAMES_OF_TAGS |= {37724: "Photoshop's layers", 34377: PHOTOSHOP_DATA}
 _MOST_BYTES = 2**24
 _DAMAGE = (struct.error, KeyError, OverflowError, ValueError, OSError)
 
@@ -31,9 +37,16 @@ def with_exif(metadata: Metadata, source: bytes | BinaryIO) -> Metadata:
     file = io.BytesIO(source.removeprefix(b"Exif\0\0")) if isinstance(source, bytes) else source
     previews = (PREVIEW,) if isinstance(source, bytes) and JPEG_START in source else ()
     try:
-        return metadata._replace(exif=_read(file), others=(*metadata.others, *previews))
+        exif = _read(file)
     except _DAMAGE:
         return metadata._replace(others=(*metadata.others, "damaged EXIF"))
+    return metadata._replace(exif=exif, others=(*metadata.others, *previews, *not_carried(exif.directories["main"])))
+
+
+def not_carried(tags: Collection[int]) -> list[str]:
+    """The names of what programs have put among a main directory's tags."""
+    private = (tag for tag in tags if tag >= _FIRST_PRIVATE_TAG and tag not in _UNDERSTOOD)
+    return list(dict.fromkeys(_NAMES_OF_TAGS.get(tag, "private tags") for tag in private))
 
 
 def orientation(exif: Exif | None) -> int | None:
@@ -116,6 +129,8 @@ def _read_directory(
     fields, room = {}, _MOST_BYTES
     for tag, kind, length, inline in entry.iter_unpack(table[: len(table) - len(table) % entry.size]):
         size = length * TYPE_BYTES.get(kind, 0)
+        if tag not in wanted:
+            fields[tag] = ExifField(kind, b"")  # Only that it is there matters.
         if tag not in wanted or not 0 < size <= room:
             continue
         field = ExifField(kind, inline[:size])
