@@ -25,7 +25,7 @@ def with_chunks(*chunks):
 
 
 def raw_profile(kind, contents):
-    return b"tEXt", f"Raw profile type {kind}\0\n{kind}\n{len(contents):8}\n{contents.hex()}\n".encode()
+    return b"tEXt", f"Raw profile type {kind}\0\ngeneric profile\n{len(contents):8}\n{contents.hex()}\n".encode()
 
 
 def resource(kind, contents):

@@ -84,7 +84,8 @@ def _with_texts(metadata: Metadata, chunks: list[Chunk]) -> Metadata:
             keyword, text = _text(each, room)
             room -= len(text)
             if keyword.startswith(_RAW_PROFILE):
-                text = bytes.fromhex(text.split(maxsplit=2)[2].decode())
+                _title, _length, digits = text.strip().split(b"\n", 2)
+                text = bytes.fromhex(digits.decode())
         except (ValueError, IndexError, zlib.error):
             others.append("damaged or oversized text")
             room //= 2  # Many such chunks must not each be inflated as far as the first.
