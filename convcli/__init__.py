@@ -6,12 +6,36 @@ from typing import TYPE_CHECKING, Any
 from convcli.errors import ConvError
 
 if TYPE_CHECKING:
-    from convcli.api.functions import avg_pool2d, col2im, conv2d, im2col, max_pool2d
+    from convcli.api.functions import (
+        avg_pool,
+        avg_pool2d,
+        col2im,
+        conv,
+        conv2d,
+        conv_transpose,
+        im2col,
+        max_pool,
+        max_pool2d,
+    )
     from convcli.api.keras import Conv2D
     from convcli.api.textbook import Convolution, Pooling
 
 __version__ = "0.1.0"
-__all__ = ["Conv2D", "ConvError", "Convolution", "Pooling", "avg_pool2d", "col2im", "conv2d", "im2col", "max_pool2d"]
+__all__ = [
+    "Conv2D",
+    "ConvError",
+    "Convolution",
+    "Pooling",
+    "avg_pool",
+    "avg_pool2d",
+    "col2im",
+    "conv",
+    "conv2d",
+    "conv_transpose",
+    "im2col",
+    "max_pool",
+    "max_pool2d",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,10 @@
 """The errors that users see: what went wrong, and what to do about it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+Spelling = Callable[[str, object], str]
 
 
 class ConvError(ValueError):
@@ -18,6 +21,27 @@ class ConvError(ValueError):
 
 class MisfitError(ConvError):
     """A window or weights do not fit the input's shape, so another reading of that shape may be the right one."""
+
+
+def _as_keyword(name: str, value: object) -> str:
+    return name if value is None else f"{name}={value!r}"
+
+
+_spelling: ContextVar[Spelling] = ContextVar("spelling", default=_as_keyword)
+
+
+def setting(name: str, value: object = None) -> str:
+    """A setting as the caller would write it: a keyword in Python, and a flag on the command line."""
+    return _spelling.get()(name, value)
+
+
+@contextmanager
+def spelling(spell: Spelling) -> Iterator[None]:
+    token = _spelling.set(spell)
+    try:
+        yield
+    finally:
+        _spelling.reset(token)
 
 
 @contextmanager

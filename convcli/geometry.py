@@ -1,33 +1,18 @@
-"""All size and padding arithmetic, one axis at a time and without numpy."""
+"""All size and padding arithmetic, for any number of axes and without numpy."""
 
-from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
-from convcli.errors import MisfitError
+from convcli.errors import ConvError, MisfitError, setting
 
-Pair = tuple[int, int]
 Shape = tuple[int, ...]
-Padding = str | tuple[Pair, Pair]
+Run = tuple[slice, slice]
+"""Consecutive cells of a patch, and the input cells that they show."""
 
-NAMED_PADDINGS = ("valid", "same", "same-lower", "full")
+NAMED_PADDINGS = ("valid", "same", "same-lower", "full", "causal")
 PAD_MODES = ("zeros", "edge", "reflect", "symmetric", "wrap")
-
-
-class Piece(NamedTuple):
-    """Input cells to read for some of a window's taps; `stride` and `dilation` count within those cells."""
-
-    taps: slice
-    cells: range
-    stride: int
-    dilation: int
-
-
-class Run(NamedTuple):
-    """Consecutive requested cells (`target`) and the input cells that they show (`source`)."""
-
-    target: slice
-    source: slice
+_EXTENTS = ("deep", "high", "wide")
 
 
 class Axis(NamedTuple):
@@ -54,6 +39,10 @@ class Axis(NamedTuple):
         start = output * self.stride - self.before
         return range(start, start + self.span, self.dilation)
 
+    def tap(self, tap: int, outputs: range) -> range:
+        """The cell that one tap of the kernel reads for each output."""
+        return range(self.window(outputs[0])[tap], self.window(outputs[-1])[tap] + 1, self.stride)
+
     def cells(self, outputs: range) -> range:
         """Everything from the first cell of the first window to the last cell of the last."""
         return range(self.window(outputs[0])[0], self.window(outputs[-1])[-1] + 1)
@@ -62,8 +51,8 @@ class Axis(NamedTuple):
         """The stretch of the input that these outputs' windows read, also through padding that copies cells."""
         cells = self.cells(outputs)
         ends = [min(max(cell, 0), self.length - 1) for cell in (cells[0], cells[-1])]
-        for run in runs(cells, self.length, mode):
-            copied = range(self.length)[run.source]
+        for _, source in runs((cells,), self.length, mode):
+            copied = range(self.length)[source]
             ends += copied[0], copied[-1]
         return range(min(ends), max(ends) + 1)
 
@@ -72,70 +61,86 @@ class Axis(NamedTuple):
         first = -(-(cells.start + self.before) // self.stride)
         return range(first, (cells.stop + self.before - self.span) // self.stride + 1)
 
-    def tap(self, tap: int, outputs: range) -> range:
-        """The cell that one tap of the kernel reads for each output."""
-        return range(self.window(outputs[0])[tap], self.window(outputs[-1])[tap] + 1, self.stride)
+    def outputs_touching(self, cells: range) -> range:
+        """The outputs whose windows reach into `cells`."""
+        outputs = self.outputs_within(range(cells.start - self.span + 1, cells.stop + self.span - 1))
+        return range(max(0, outputs.start), min(self.outputs, outputs.stop))
+
+    def cropped(self, cells: range) -> "Axis":
+        """The same windows, with all but `cells` counted as padding."""
+        return self._replace(length=len(cells), before=self.before + cells.start)
+
+    def with_taps(self, taps: range) -> "Axis":
+        """The same windows, cut down to some of their taps."""
+        return self._replace(kernel=len(taps), before=self.before - taps.start * self.dilation)
 
     @lru_cache(256)  # noqa: B019 - an axis is a few numbers
-    def pieces(self, outputs: range, most_taps: int | None = None) -> list[Piece]:
-        """How to read these outputs' windows without reading much that a large stride or dilation skips."""
-        sparse = len(self.cells(outputs)) > 2 * self.kernel * len(outputs)
-        if sparse or self.kernel == 1:
-            return [Piece(slice(tap, tap + 1), self.tap(tap, outputs), 1, 1) for tap in range(self.kernel)]
-        first, last, size = self.window(outputs[0]), self.window(outputs[-1]), most_taps or self.kernel
-        chunks = [slice(tap, min(tap + size, self.kernel)) for tap in range(0, self.kernel, size)]
-        return [Piece(taps, range(first[taps][0], last[taps][-1] + 1), self.stride, self.dilation) for taps in chunks]
+    def packed(self, outputs: range) -> tuple[tuple[range, ...], "Axis"]:
+        """The cells to read for these outputs, and how the windows lie once those cells are put end to end.
+
+        What a large stride or dilation skips is left out, by reading each tap's cells in turn.
+        """
+        cells, count = self.cells(outputs), len(outputs)
+        if count == 1:
+            return (self.window(outputs[0]),), Axis(self.kernel, self.kernel, 1, 1, 0, 0, 1)
+        if self.kernel == 1 or len(cells) > 2 * self.kernel * count:
+            by_tap = tuple(self.tap(tap, outputs) for tap in range(self.kernel))
+            return by_tap, Axis(self.kernel * count, self.kernel, 1, count, 0, 0, count)
+        return (cells,), Axis(len(cells), self.kernel, self.stride, self.dilation, 0, 0, count)
 
 
-class Plan(NamedTuple):
-    """A window bound to an input's height and width."""
-
-    rows: Axis
-    columns: Axis
+class Plan(tuple[Axis, ...]):
+    """A window bound to an input: an `Axis` for each of the input's axes after images and channels."""
 
     @property
-    def size(self) -> Pair:
-        return self.rows.kernel, self.columns.kernel
+    def size(self) -> Shape:
+        return tuple(axis.kernel for axis in self)
 
     @property
     def taps(self) -> int:
-        return self.rows.kernel * self.columns.kernel
+        return prod(self.size)
 
     @property
-    def outputs(self) -> Pair:
-        return self.rows.outputs, self.columns.outputs
+    def lengths(self) -> Shape:
+        return tuple(axis.length for axis in self)
 
     @property
-    def pad(self) -> tuple[int, int, int, int]:
-        return self.rows.before, self.rows.after, self.columns.before, self.columns.after
+    def outputs(self) -> Shape:
+        return tuple(axis.outputs for axis in self)
 
-    def col_shape(self, images: int, channels: int) -> Pair:
-        return images * self.rows.outputs * self.columns.outputs, channels * self.taps
+    @property
+    def pad(self) -> Shape:
+        """Before and after, for each axis in turn."""
+        return tuple(side for axis in self for side in (axis.before, axis.after))
 
+    def col_shape(self, images: int, channels: int) -> tuple[int, int]:
+        return images * prod(self.outputs), channels * self.taps
 
-class Border(NamedTuple):
-    """What the padding holds. Mode `zeros` is a constant: `value`, or the layer's own if that is None."""
-
-    mode: str = "zeros"
-    value: float | None = None
+    def with_taps(self, taps: tuple[range, ...]) -> "Plan":
+        return Plan(axis.with_taps(own) for axis, own in zip(self, taps, strict=True))
 
 
 class Window(NamedTuple):
-    """How a window slides, whatever its size and the input's."""
+    """How a window slides, whatever its size and the input's. Each shape has a number for every axis."""
 
-    stride: Pair = (1, 1)
-    dilation: Pair = (1, 1)
-    pad: Padding = "valid"
-    border: Border = Border()
+    stride: Shape
+    dilation: Shape
+    pad: str | Shape
+    """A name, or before and after for each axis in turn."""
+    output_padding: Shape
     ceil: bool = False
 
     def bind(self, lengths: Shape, size: Shape) -> Plan:
-        return Plan(*(self._axis(index, lengths[index], size[index]) for index in range(len(lengths))))
+        return Plan(self._axis(index, lengths[index], size[index]) for index in range(-len(lengths), 0))
+
+    def bind_transposed(self, lengths: Shape, size: Shape) -> Plan:
+        """The plan of the convolution whose outputs have these `lengths`. Its input is the transposed one's output."""
+        return Plan(self._transposed_axis(index, lengths[index], size[index]) for index in range(-len(lengths), 0))
 
     def _axis(self, index: int, length: int, kernel: int) -> Axis:
         stride, dilation = self.stride[index], self.dilation[index]
         span = _span(kernel, dilation)
-        before, after = _named_pad(self.pad, length, span, stride) if isinstance(self.pad, str) else self.pad[index]
+        before, after = self._sides(index, length, span)
         room = length + before + after - span
         outputs = (-(-room // stride) if self.ceil else room // stride) + 1
         if self.ceil and (outputs - 1) * stride >= length + before:
@@ -143,52 +148,62 @@ class Window(NamedTuple):
         if outputs < 1:
             dilated = f" ({kernel} cells at dilation {dilation})" if span != kernel else ""
             padded = f" ({length} + {before + after} of padding)" if before + after else ""
+            enough = setting("pad", (span - length + 1) // 2)
             raise MisfitError(
-                f"the window does not fit: it is {span} {('high', 'wide')[index]}{dilated} "
+                f"the window does not fit: it is {span} {_EXTENTS[index]}{dilated} "
                 f"and the input only {length + before + after}{padded}",
-                f"Use a smaller window, or pad the input: --pad same, or --pad {(span - length + 1) // 2}.",
+                f"Use a smaller window, or pad the input: {setting('pad', 'same')}, or {enough}.",
             )
         return Axis(length, kernel, stride, dilation, before, after, outputs)
 
+    def _transposed_axis(self, index: int, outputs: int, kernel: int) -> Axis:
+        stride, dilation, extra = self.stride[index], self.dilation[index], self.output_padding[index]
+        if extra >= max(stride, dilation):
+            raise ConvError(
+                f"the output padding {extra} is not below the stride {stride} or the dilation {dilation}",
+                f"It can be at most {max(stride, dilation) - 1}.",
+            )
+        span = _span(kernel, dilation)
+        before, after = self._sides(index, outputs * stride, span)
+        length = (outputs - 1) * stride + span - before - after + extra
+        if self.pad in ("same", "same-lower"):
+            if extra:
+                message = f"{self.pad} padding makes the output {outputs * stride} {_EXTENTS[index]}"
+                raise ConvError(f"{message}, so it has no use for an output padding of {extra}", "Leave one out.")
+            length = outputs * stride
+        if length < 1:
+            raise MisfitError(
+                f"the padding leaves no output: it crops {before + after} from {length + before + after}",
+                "A transposed layer's padding is taken off its output. Use less.",
+            )
+        return Axis(length, kernel, stride, dilation, before, after, outputs)
 
-class Costs(NamedTuple):
-    """What one layer makes and what it takes."""
-
-    name: str
-    plan: Plan
-    output: Shape
-    col_shape: Pair
-    parameters: int = 0
-    macs: int = 0
-
-
-def conv_costs(plan: Plan, images: int, channels: int, filters: int, groups: int = 1, bias: bool = True) -> Costs:
-    col_shape = plan.col_shape(images, channels)
-    weights = filters * col_shape[1] // groups
-    output = (images, filters, *plan.outputs)
-    return Costs("conv", plan, output, col_shape, weights + filters * bias, weights * col_shape[0])
-
-
-def receptive_fields(plans: Iterable[Plan]) -> Iterator[Pair]:
-    """The input cells (height, width) that one output can see, after each layer of a chain."""
-    fields, jumps = [1, 1], [1, 1]
-    for plan in plans:
-        for index, axis in enumerate(plan):
-            fields[index] += (axis.span - 1) * jumps[index]
-            jumps[index] *= axis.stride
-        yield fields[0], fields[1]
+    def _sides(self, index: int, length: int, span: int) -> tuple[int, int]:
+        if not isinstance(self.pad, str):
+            return self.pad[2 * index], self.pad[2 * index + 1]
+        stride = self.stride[index]
+        total = max(0, (-(-length // stride) - 1) * stride + span - length)
+        less, more = total // 2, total - total // 2
+        sides = {
+            "same": (less, more),
+            "same-lower": (more, less),
+            "full": (span - 1, span - 1),
+            "causal": (span - 1, 0),
+        }
+        return sides.get(self.pad, (0, 0))
 
 
 @lru_cache(256)
-def runs(cells: range, length: int, mode: str) -> list[Run]:
+def runs(cells: tuple[range, ...], length: int, mode: str) -> list[Run]:
     """Where each of `cells` comes from, as slices, longest first. Cells of constant padding are in no run."""
     found, done = [], 0
-    while done < len(cells):
-        count, source = _next_run(cells[done:], length, mode)
-        if source is not None:
-            found.append(Run(slice(done, done + count), source))
-        done += count
-    return sorted(found, key=lambda run: run.target.start - run.target.stop)
+    for rest in cells:
+        while rest:
+            count, source = _next_run(rest, length, mode)
+            if source is not None:
+                found.append((slice(done, done + count), source))
+            done, rest = done + count, rest[count:]
+    return sorted(found, key=lambda run: run[0].start - run[0].stop)
 
 
 def _next_run(cells: range, length: int, mode: str) -> tuple[int, slice | None]:
@@ -215,13 +230,3 @@ def as_slice(cells: range) -> slice:
 
 def _span(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
-
-
-def _named_pad(name: str, length: int, span: int, stride: int) -> Pair:
-    if name == "valid":
-        return 0, 0
-    if name == "full":
-        return span - 1, span - 1
-    total = max(0, (-(-length // stride) - 1) * stride + span - length)
-    less, more = total // 2, total - total // 2
-    return (less, more) if name == "same" else (more, less)

@@ -12,33 +12,45 @@ from rich.ansi import AnsiDecoder
 from rich.console import Console
 
 from convcli.cli.app import COMMANDS, build
-from convcli.cli.help import Text, meaning, options_of, spelling
+from convcli.cli.groups import parser
+from convcli.cli.help import (
+    RULES,
+    meaning,
+    options_of,
+    options_on,
+    purpose_and_examples,
+    spelling,
+)
+from convcli.cli.options.layers import LAYER_OPTIONS
+from convcli.cli.topics import TOPICS
 
 DOCS = Path(__file__).parent
-INTRODUCTION = """# Commands
+INTRODUCTION = f"""# Commands
 
-Made from `--help` by `python docs/generate.py`. Where a flag is given twice the last one wins, but `--layer` and
-`--amend` add up. Every switch has a `--no-` form. `convcli --install-completion` sets up shell completion.
+Made from the help by `python docs/generate.py`. Where a flag is given twice the last one wins, but `--layer`, 
+`--amend`, `--with` and `--check` add up. {RULES}
+`convcli --install-completion` sets up shell completion.
 """
 
 
-def option_row(option):
-    cells = [f"`{spelling(option)}`", meaning(option)]
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+def option_table(options):
+    rows = [[f"`{spelling(option)}`", meaning(option)] for option in options]
+    rows = ["| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |" for cells in rows]
+    return ["| option | meaning |\n| --- | --- |", *rows, ""] if rows else []
 
 
 def reference():
-    """An option is described under the first command that has it."""
-    described, lines = set(), [INTRODUCTION]
-    for name, command in build(list(COMMANDS)).commands.items():
-        purpose, examples = Text.of(command)
+    """A command lists the options that are in no topic, and names the others."""
+    lines, commands = [INTRODUCTION], build(list(COMMANDS)).commands
+    for name, command in commands.items():
+        purpose, examples = purpose_and_examples(command)
         lines += [f"## {name}\n", f"{purpose}\n", "```text", *examples, "```\n"]
-        options = {option_row(option): option for option in options_of(command)}
-        if own := [row for row in options if row not in described]:
-            lines += ["| option | meaning |\n| --- | --- |", *own, ""]
-        if shared := [f"`{option.opts[0]}`" for row, option in options.items() if row in described]:
-            lines += [f"As above: {', '.join(shared)}.\n"]
-        described.update(options)
+        lines += option_table([option for option in options_of(command) if option.rich_help_panel not in TOPICS])
+        if shared := [f"`{option.opts[0]}`" for option in options_of(command) if option.rich_help_panel in TOPICS]:
+            lines += [f"From the topics below: {', '.join(shared)}.\n"]
+    for topic, words in TOPICS.items():
+        lines += [f"## Topic: {topic}\n", f"{words}\n"]
+        lines += option_table(options_on(topic, [*commands.values(), *map(parser, LAYER_OPTIONS.values())]))
     return "\n".join(lines)
 
 

@@ -6,50 +6,79 @@ from unittest import mock
 import numpy as np
 from hypothesis import strategies as st
 
-from convcli import notation
+from convcli.api.running import gradients, one_layer
+from convcli.layers.activations import ACTIVATIONS
 
+ACTIVATION_NAMES = [name.replace("threshold", "threshold(0.3, -2)") for name in ACTIVATIONS]
 MODES = ["zeros", "edge", "reflect", "symmetric", "wrap"]
 TILE_SIZES = {
     "convcli.engine.tiles._TILE_BYTES": (300, 300),
-    "convcli.engine.paths.separable._TILE_BYTES": 20000,
-    "convcli.engine.paths.spectral._LENGTH": 96,
-    "convcli.engine.paths.spectral._MOST_TAPS": 20,
-    "convcli.engine.unfold._TILE_CELLS": 30,
+    "convcli.engine.convolution._TRANSPOSED_TILE_BYTES": 100,
+    "convcli.engine.fast.separable._TILE_BYTES": 20000,
+    "convcli.engine.fast.fft._LENGTH": 96,
+    "convcli.engine.fast.fft._MOST_TAPS": 20,
+    "convcli.engine.unfolding._TILE_CELLS": 30,
     "convcli.engine.pooling._PATCH_BYTES": 100,
-    "convcli.engine.pooling._MOST_TAPS": 2,
+    "convcli.engine.pooling._BACKWARD_CELLS": 100,
+    "convcli.engine.pooling._MOST_TAPS": 4,
+    "convcli.layers.layer._HELD_GRADIENT_BYTES": 0,
 }
 
 randoms = st.integers(0, 2**32).map(np.random.default_rng)
-layouts = st.sampled_from(["nchw", "nhwc"])
+layouts = st.sampled_from(["channels_first", "channels_last"])
 
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
+def each(rank, low, high):
+    return st.tuples(*[st.integers(low, high)] * rank)
+
+
 @st.composite
 def windows(draw, most_pad=5):
-    """An input's (H, W), a window's size that fits it, and the window's arguments for the reference."""
-    size, dilation = draw(pairs(1, 3)), draw(st.just((1, 1)) | pairs(1, 5))
-    pad = draw(st.just(((0, 0), (0, 0))) | st.tuples(pairs(0, most_pad), pairs(0, most_pad)))
-    least = [max(1, (size[a] - 1) * dilation[a] + 1 - sum(pad[a])) for a in (0, 1)]
-    lengths = tuple(low + draw(st.integers(0, 6)) for low in least)
-    stride = draw(st.just((1, 1)) | pairs(1, 3) | pairs(1, 7))
+    """An input's sides, a window's size that fits them, and the window's arguments for the reference."""
+    rank = draw(st.sampled_from([1, 2, 2, 3]))
+    most_pad, most_dilation, room = (most_pad, 5, 6) if rank < 3 else (2, 2, 2)
+    size, dilation = draw(each(rank, 1, 3)), draw(each(rank, 1, 1) | each(rank, 1, most_dilation))
+    pad = draw(st.just(((0, 0),) * rank) | st.tuples(*[pairs(0, most_pad)] * rank))
+    least = [max(1, (size[a] - 1) * dilation[a] + 1 - sum(pad[a])) for a in range(rank)]
+    lengths = tuple(low + draw(st.integers(0, room)) for low in least)
+    stride = draw(each(rank, 1, 1) | each(rank, 1, 3) | each(rank, 1, 7))
     return lengths, size, {"stride": stride, "dilation": dilation, "pad": pad, "mode": draw(st.sampled_from(MODES))}
 
 
-def our_window(window, value=None):
-    return notation.window(
-        window["stride"], window["pad"], window["dilation"], window["mode"], value, window.get("ceil")
-    )
+def our_settings(window, value=None):
+    """The reference's arguments as our keywords."""
+    return {"pad_mode" if name == "mode" else name: each for name, each in window.items()} | {"pad_value": value}
+
+
+def torch_order(rank, letters="oi"):
+    return letters + "dhw"[3 - rank :]
 
 
 def to_layout(x, layout):
-    return x if layout == "nchw" else np.ascontiguousarray(x.transpose(0, 2, 3, 1))
+    return x if layout == "channels_first" else np.ascontiguousarray(np.moveaxis(x, 1, -1))
 
 
 def from_layout(x, layout):
-    return x if layout == "nchw" else x.transpose(0, 3, 1, 2)
+    return x if layout == "channels_first" else np.moveaxis(x, -1, 1)
+
+
+def network_of(kind, x, layout="channels_first", **settings):
+    return one_layer(kind, to_layout(x, layout), None, layout=layout, **settings)
+
+
+def forward(network):
+    """As (N, C, ...)."""
+    return network.output_layout.to_engine(network.result())
+
+
+def backward(network, dout):
+    """dx, dW and db. `dout` and dx are (N, C, ...)."""
+    dx, found = gradients(network, network.output_layout.from_engine(dout))
+    return network.layout.to_engine(dx), found.dW, found.db
 
 
 @contextmanager

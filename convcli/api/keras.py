@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence, Sized
 from threading import Lock
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convcli import forks, notation
-from convcli.api.call import Call, batch, last
+from convcli import notation
+from convcli.api.running import batch, gradients, one_layer, working
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.layers import activations
-from convcli.layers.convolution import Conv
-from convcli.layers.frames import Signal, real_array
-from convcli.layers.initializers import initializer
-from convcli.layers.numbers import FLOAT32
+from convcli.layers.description import Description
+from convcli.layers.numbers import FLOAT32, real_array
 from convcli.layers.training import Training
-from convcli.layers.weights import Weights, require_even_groups
+from convcli.layers.weight_orders import require_groups
+from convcli.layers.weights import Weights
+from convcli.layout import is_channels_last, layout_name
+from convcli.network import Network
 from convcli.notation import Sizes
 
 _building = Lock()  # Shared by all layers, so that a layer can be copied.
@@ -29,7 +30,7 @@ class Conv2D:
     `seed`, every layer draws other weights.
     """
 
-    @forks.held_off()
+    @working()
     def __init__(
         self,
         filters: int,
@@ -53,34 +54,40 @@ class Conv2D:
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
-        self.name, self._layout = name, notation.layout(data_format or "channels_last")
-        self._layer = Conv(
-            window=notation.window(strides, padding, dilation_rate),
-            filters=notation.count(filters, "filters"),
-            kernel_size=notation.pair(kernel_size, "kernel_size"),
-            groups=notation.count(groups, "groups"),
-            kernel_layout="hwio",
-            use_bias=use_bias,
-            activation=activations.activation(activation),
-            kernel_initializer=initializer(kernel_initializer),
-            bias_initializer=initializer(bias_initializer),
-            seed=None if seed is None else notation.count(seed, "seed", least=0),
-            training=Training.named(
-                [kernel_regularizer, bias_regularizer, activity_regularizer], [kernel_constraint, bias_constraint]
-            ),
-        )
-        require_even_groups(filters, groups)
+        self.name = name
+        self._layout = "nhwc" if is_channels_last(layout_name(data_format or "channels_last"), 2) else "nchw"
+        self._settings: dict[str, Any] = {
+            "filters": notation.count(filters, "filters"),
+            "size": notation.per_axis(kernel_size, "kernel_size", 2),
+            "stride": strides,
+            "pad": padding,
+            "dilation": dilation_rate,
+            "groups": notation.count(groups, "groups"),
+            "kernel_layout": "hwio",
+            "use_bias": use_bias,
+            "activation": activation,
+            "kernel_initializer": kernel_initializer,
+            "bias_initializer": bias_initializer,
+            "seed": seed,
+            "kernel_regularizer": kernel_regularizer,
+            "bias_regularizer": bias_regularizer,
+            "activity_regularizer": activity_regularizer,
+            "kernel_constraint": kernel_constraint,
+            "bias_constraint": bias_constraint,
+        }
+        Description("conv", **self._settings).check()
+        require_groups(groups, filters, f"the {filters} filters")
         self.kernel: Array | None = None
         self.bias: Array | None = None
         self.dW: Array | None = None
         self.db: Array | None = None
         self.penalty = 0.0
         """The regularizers' sum in the last forward pass."""
-        self._call: Call | None = None
+        self._network: Network | None = None
         if input_shape is not None:
             self.build(input_shape)
 
-    @forks.held_off()
+    @working()
     def build(self, input_shape: Sequence[int | None]) -> None:
         """Make the weights, unless they exist, for inputs of this shape. The batch axis may be left out."""
         if not isinstance(input_shape, Sized) or len(input_shape) not in (3, 4):
@@ -88,36 +95,38 @@ class Conv2D:
         channels = notation.count(input_shape[self._layout.index("c") - 4] or 0, "the number of channels")
         with _building:
             if self.kernel is None:
-                any_size = self._layer._replace(window=notation.window(pad="same"))
-                step = any_size.bind(Signal((1, channels, 1, 1), FLOAT32))
-                self.bias = None if step.bias is None else step.bias.astype(FLOAT32)
-                self.kernel = step.given.values.astype(FLOAT32)
+                pixel = np.zeros((1, channels, 1, 1), FLOAT32)
+                (layer,) = one_layer("conv", pixel, 2, **(self._settings | {"pad": "same"})).layers
+                assert layer.weights is not None
+                self.bias = None if layer.bias is None else layer.bias.astype(FLOAT32)
+                self.kernel = layer.weights.values.astype(FLOAT32)
 
-    @forks.held_off()
+    @working()
     def forward(self, x: ArrayLike) -> Array:
         x = batch(x, self._layout)
         self.build(x.shape)
-        call = Call(self._layer._replace(kernel=self.kernel, bias=self.bias), x, self._layout)
-        out = call.forward()
-        self._call, self.penalty = call, call.step.penalty(out) or 0.0
+        network = one_layer("conv", x, 2, layout=self._layout, kernel=self.kernel, bias=self.bias, **self._settings)
+        out = network.result()
+        self._network, self.penalty = network, network.layers[0].penalty(out) or 0.0
         return out
 
     __call__ = forward
 
-    @forks.held_off()
+    @working()
     def backward(self, dout: ArrayLike) -> Array:
         """Return dx, and set `dW` and `db`. The regularizers' gradients are included."""
-        dx, self.dW, self.db = last(self._call).backward(dout)
+        dx, (_, self.dW, self.db) = gradients(self._network, dout)
         return dx
 
-    @forks.held_off()
+    @working()
     def step(self, lr: float) -> None:
         """Take one descent step along `dW` and `db`, in place, and apply the constraints."""
         if self.kernel is None or self.dW is None:
             raise ConvError("step needs gradients first", "Call forward(x) and backward(dout), then step(lr).")
-        self.kernel[...] = self._layer.training.descend_kernel(Weights(self.kernel, "hwio"), self.dW, lr)
+        training = Training.of(Description("conv", **self._settings))
+        self.kernel[...] = training.descend_kernel(Weights(self.kernel, "hwio", 2), self.dW, lr)
         if self.bias is not None and self.db is not None:
-            self.bias[...] = self._layer.training.descend_bias(self.bias, self.db, lr)
+            self.bias[...] = training.descend_bias(self.bias, self.db, lr)
 
     def get_weights(self) -> list[Array]:
         return [weights.copy() for weights in (self.kernel, self.bias) if weights is not None]
@@ -125,13 +134,13 @@ class Conv2D:
     def set_weights(self, weights: Sequence[ArrayLike]) -> None:
         """Copy in `[kernel, bias]`, or `[kernel]` without a bias."""
         arrays = [real_array(each, "weights") for each in weights]
-        layer, known = self._layer, arrays[0] if self.kernel is None and arrays else self.kernel
+        settings, known = self._settings, arrays[0] if self.kernel is None and arrays else self.kernel
         channels = known.shape[2] if known is not None and known.ndim == 4 else "C"
         expected = [
-            (*(layer.kernel_size or ()), channels, layer.filters),
-            *([(layer.filters,)] if layer.use_bias else []),
+            (*settings["size"], channels, settings["filters"]),
+            *([(settings["filters"],)] if settings["use_bias"] else []),
         ]
         if (shapes := [array.shape for array in arrays]) != expected:
             raise ConvError(f"the weights have shapes {shapes}, but the layer needs {expected}")
         copies = [array.astype(np.promote_types(array.dtype, FLOAT32)) for array in arrays]
-        self.kernel, self.bias = copies[0], copies[1] if layer.use_bias else None
+        self.kernel, self.bias = copies[0], copies[1] if settings["use_bias"] else None

@@ -1,98 +1,129 @@
-"""Drop-in replacements for the layers of Saito's *Deep Learning from Scratch*. Arrays are (N, C, H, W)."""
+"""Drop-in replacements for the layers of Saito's *Deep Learning from Scratch*, which take `conv`'s keywords too."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convcli import forks, notation
-from convcli.api.call import Call, batch, last
+from convcli.api.running import batch, gradients, one_layer, working
 from convcli.engine import pooling
 from convcli.engine.arrays import Array, Scratch
-from convcli.engine.tiles import PLANAR, Tile
+from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.layers import unfolding
-from convcli.layers.convolution import Conv
-from convcli.layers.frames import real_array
-from convcli.layers.numbers import FLOAT64
-from convcli.layers.pooling import Pool, PoolStep
+from convcli.layers.conv import Conv
+from convcli.layers.numbers import real_array
+from convcli.layers.pool import Pool
+from convcli.network import Network
 from convcli.notation import Sizes
 
 
 class _Layer:
-    _call: Call | None = None
+    _network: Network | None = None
+    settings: dict[str, Any] = {}
+    threads: int | None = None
 
     @property
     def x(self) -> Array | None:
         """The input of the last forward pass: that very array, which `backward` reads again."""
-        return self._call.x if self._call else None
+        return self._network.input.array if self._network else None
 
     def __getstate__(self) -> dict[str, object]:
         """A pickled or copied layer keeps its weights, but not its last input."""
-        return vars(self) | {"_call": None}
+        return vars(self) | {"_network": None}
 
-    def _forward(self, call: Call) -> Array:
-        out = call.forward()
-        self._call = call
+    def _forward(self, kind: str, x: ArrayLike, rank: int | None, **own: Any) -> Array:
+        with working(self.threads):
+            network = one_layer(kind, x, rank, **(own | self.settings))
+            out = network.result()
+        self._network = network
         return out
 
 
 class Convolution(_Layer):
-    """A convolution layer that keeps `W` (FN, C, FH, FW) and `b` (FN,) themselves, so updates in place are seen."""
+    """A convolution layer that keeps `W` (FN, C, ...) and `b` (FN,) themselves, so updates in place are seen."""
 
-    def __init__(self, W: Array, b: Array | None, stride: Sizes = 1, pad: Sizes = 0) -> None:
-        self.W, self.b, self.stride, self.pad = W, b, stride, pad
+    def __init__(
+        self,
+        W: Array,
+        b: Array | None,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        *,
+        threads: int | None = None,
+        **settings: Any,
+    ) -> None:
+        self.W, self.b, self.stride, self.pad, self.threads, self.settings = W, b, stride, pad, threads, settings
         self.dW: Array | None = None
         self.db: Array | None = None
 
-    @forks.held_off()
     def forward(self, x: ArrayLike) -> Array:
-        weights = real_array(self.W, "W")
-        if weights.ndim != 4:
-            raise ConvError(f"W must have the four axes (FN, C, FH, FW), but its shape is {weights.shape}")
-        layer = Conv(
-            weights,
-            None if self.b is None else real_array(self.b, "b"),
-            notation.window(self.stride, self.pad),
-            kernel_layout="oihw",
-            dtype=FLOAT64 if weights.dtype == np.float64 else None,  # as NumPy would promote it in the book's code
+        weights, array = self.W if isinstance(self.W, str) else real_array(self.W, "W"), real_array(x, "x")
+        if "layout" not in self.settings and not isinstance(weights, str) and not 3 <= weights.ndim == array.ndim <= 5:
+            message = (
+                f"x must be (N, C, ...) and W (FN, C, ...), and their shapes are {array.shape} and {weights.shape}"
+            )
+            raise ConvError(message, "Give both four axes, or three or five; or name another layout.")
+        # Float64 weights give a float64 result, as NumPy would promote it in the book's code.
+        dtype = "float64" if getattr(weights, "dtype", None) == np.float64 else None
+        return self._forward(
+            "conv", array, None, kernel=weights, bias=self.b, stride=self.stride, pad=self.pad, dtype=dtype
         )
-        return self._forward(Call(layer, batch(x), "nchw"))
 
-    @forks.held_off()
     def backward(self, dout: ArrayLike) -> Array:
         """Return dx, and set `dW` and `db`."""
-        dx, self.dW, self.db = last(self._call).backward(dout)
+        with working(self.threads):
+            dx, (_, self.dW, self.db) = gradients(self._network, dout)
         return dx
 
     @property
-    @forks.held_off()
     def col(self) -> Array | None:
-        return unfolding.im2col(self._call.step.source(self._call.nchw)) if self._call else None
+        if (
+            self._network is None
+            or not isinstance(layer := self._network.layers[0], Conv)
+            or layer.description.transposed
+        ):
+            return None
+        with working(self.threads):
+            return unfolding.im2col(layer.source(self._network.x))
 
     @property
     def col_W(self) -> Array:
+        if self._network is not None and self.settings and isinstance(layer := self._network.layers[0], Conv):
+            return layer.kernels.reshape(len(layer.kernels), -1).T
         return np.reshape(self.W, (len(self.W), -1)).T
 
 
 class Pooling(_Layer):
     """A max pooling layer. Unlike the book's, padding counts in the output's size and never wins."""
 
-    def __init__(self, pool_h: int, pool_w: int, stride: Sizes = 1, pad: Sizes = 0) -> None:
+    def __init__(
+        self,
+        pool_h: int,
+        pool_w: int,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        *,
+        threads: int | None = None,
+        **settings: Any,
+    ) -> None:
         self.pool_h, self.pool_w, self.stride, self.pad = pool_h, pool_w, stride, pad
+        self.threads, self.settings = threads, settings
 
-    @forks.held_off()
     def forward(self, x: ArrayLike) -> Array:
-        layer = Pool(notation.pair((self.pool_h, self.pool_w), "pool size"), notation.window(self.stride, self.pad))
-        return self._forward(Call(layer, batch(x), "nchw"))
+        window = {"size": (self.pool_h, self.pool_w), "stride": self.stride, "pad": self.pad}
+        x = x if "layout" in self.settings else batch(x)
+        return self._forward("pool", x, 2, **({} if self.settings.get("global_") else window))
 
-    @forks.held_off()
     def backward(self, dout: ArrayLike) -> Array:
-        return last(self._call).backward(dout).dx
+        with working(self.threads):
+            return gradients(self._network, dout)[0]
 
     @property
-    @forks.held_off()
     def arg_max(self) -> Array | None:
         """The winning cell of each window, in the order (N, OH, OW, C)."""
-        if self._call is None or not isinstance(step := self._call.step, PoolStep):
+        if self._network is None or not isinstance(layer := self._network.layers[0], Pool) or layer.average:
             return None
-        won = pooling.winners(step.job(self._call.nchw), Tile.whole(step.output.shape), Scratch(), PLANAR)
+        with working(self.threads):
+            won = pooling.winners(layer.pooled(self._network.x), Tile.whole(layer.output.shape), Scratch())
         return won.transpose(0, 2, 3, 1).astype(np.intp).ravel()

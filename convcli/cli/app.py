@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from convcli import __version__
-from convcli.cli.groups import flattened, usage_errors
+from convcli.cli.groups import flattened, usage_errors, with_hyphens
 from convcli.cli.help import Command, Group
 from convcli.errors import ConvError, unknown_name
 
@@ -15,12 +15,13 @@ from convcli.errors import ConvError, unknown_name
 COMMANDS = {
     "conv": ("layers", "Apply a kernel or a convolution layer."),
     "pool": ("layers", "Take the maximum or the average of each window."),
-    "run": ("layers", "Apply a chain of conv and pool layers."),
+    "run": ("layers", "Apply a network of layers."),
     "shape": ("shape", "Work out output sizes and costs from numbers alone."),
     "im2col": ("arrays", "Unfold an input into a matrix with one window per row."),
     "col2im": ("arrays", "Fold such a matrix back, adding up the overlaps."),
     "show": ("arrays", "Look at a file, or convert it."),
     "kernels": ("arrays", "List the named kernels, or print one."),
+    "help": ("help", "Print the flags on a topic, such as training or checking."),
 }
 
 
@@ -48,7 +49,7 @@ def build(names: list[str]) -> Any:
         name="convcli",
         cls=Group,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["--help", "-h"]},
+        context_settings={"help_option_names": ["--help", "-h"], "token_normalize_func": with_hyphens},
     )
     app.callback()(_overview)
     for name in names:
@@ -66,7 +67,7 @@ def parse(words: list[str]) -> Callable[[], int | None]:
     if first == "shape" and any(word[:2] == "-h" for word in words):
         raise ConvError("shape has no option -h", "The input's height is --h, and the help is --help.")
     # Building a command takes time, so only the one that is asked for is built.
-    command = build([first] if first in COMMANDS else list(COMMANDS))
-    with usage_errors(f"convcli {first}" if first in COMMANDS else "convcli"):
+    command = build([first] if first in COMMANDS and first != "help" else list(COMMANDS))
+    with usage_errors(f"convcli {first} --help" if first in COMMANDS else "convcli --help"):
         found = command.main(words or [first], "convcli", standalone_mode=False)
     return found if callable(found) else lambda: found

@@ -14,12 +14,12 @@ from convcli.errors import ConvError
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
-def option(panel: str, flags: str, metavar: str | None, words: str, **settings: Any) -> Any:
-    return typer.Option(*flags.split(), metavar=metavar, help=words, rich_help_panel=panel, **settings)
+def option(topic: str, flags: str, metavar: str | None, words: str, **settings: Any) -> Any:
+    return typer.Option(*flags.split(), metavar=metavar, help=words, rich_help_panel=topic, **settings)
 
 
-def switch(panel: str, name: str, words: str, short: str = "") -> Any:
-    return option(panel, f"--{name}/--no-{name} {short}", None, words, show_default=False)
+def switch(topic: str, name: str, words: str, short: str = "") -> Any:
+    return option(topic, f"--{name}/--no-{name} {short}", None, words, show_default=False)
 
 
 def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,10 +41,10 @@ def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def given(groups: tuple[type, ...], words: tuple[str, ...], command: str) -> dict[str, Any]:
+def given(groups: tuple[type, ...], words: tuple[str, ...], help_command: str) -> dict[str, Any]:
     """The fields of these groups that `words` set."""
-    with usage_errors(f"convcli {command}"):
-        context = _parser(groups).make_context(command, list(words))
+    with usage_errors(f"convcli {help_command}"):
+        context = parser(groups).make_context("layer", list(words), token_normalize_func=with_hyphens)
     return {
         name: value
         for name, value in context.params.items()
@@ -52,18 +52,22 @@ def given(groups: tuple[type, ...], words: tuple[str, ...], command: str) -> dic
     }
 
 
+def with_hyphens(flag: str) -> str:
+    return flag.replace("_", "-")
+
+
 @contextmanager
-def usage_errors(command: str) -> Iterator[None]:
+def usage_errors(help_command: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if not hasattr(error, "format_message"):  # typer keeps the class of these errors private.
             raise
-        raise ConvError(error.format_message(), f"See {command} --help.") from None
+        raise ConvError(error.format_message(), f"See {help_command}.") from None
 
 
 @cache
-def _parser(groups: tuple[type, ...]) -> Any:
+def parser(groups: tuple[type, ...]) -> Any:
     app = typer.Typer(add_completion=False)
     parameters = [parameter for group in groups for parameter in _parameters(group)]
     app.command(add_help_option=False)(_with_signature(lambda **values: None, parameters, None))

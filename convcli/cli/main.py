@@ -8,10 +8,11 @@ import warnings
 from contextlib import suppress
 from typing import NoReturn
 
+from convcli.cli.flags import as_flag
 from convcli.cli.signals import until_signalled
 from convcli.cli.status import Status
 from convcli.engine import blas
-from convcli.errors import ConvError, out_of_memory
+from convcli.errors import ConvError, out_of_memory, spelling
 
 
 def main() -> NoReturn:
@@ -34,7 +35,8 @@ def run(words: list[str]) -> int:
     from convcli.display.terminal import complain
 
     try:
-        status = parse([_not_an_option(word) for word in words])() or Status.DONE
+        with spelling(as_flag):
+            status = parse([_not_an_option(word) for word in words])() or Status.DONE
         sys.stdout.flush()
         return status
     except BrokenPipeError:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from threading import Timer
+from threading import Lock, Timer
 from types import FrameType
 
 from convcli.cli.status import Status
@@ -48,7 +48,10 @@ def end_cleanly_on_bus_error() -> object:
     from convcli.formats.outbox import abandon_all
     from convcli.formats.watch import changed_input
 
+    first = Lock()
+
     def stop(number: int) -> None:
+        first.acquire()  # Other threads may fault too. They wait here for the end.
         try:
             abandon_all()
             complain(changed_input("an input file"))

@@ -2,19 +2,17 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from convcli.geometry import Pair
-
-Mark = Literal["", "padding", "winner"]
-Cell = tuple[float, Mark]
+if TYPE_CHECKING:
+    from convcli.trace.matrices import Cell
 
 
 class Matrix(NamedTuple):
     """Read cell by cell, so that only what is shown is ever computed."""
 
-    shape: Pair
-    cell: Callable[[int, int], Cell]
+    shape: tuple[int, int]
+    cell: Callable[[int, int], "Cell"]
     title: str = ""
     corner: str = ""
     row_label: Callable[[int], str] = str
@@ -30,12 +28,6 @@ class Listing(NamedTuple):
     left_aligned: int = 1
 
 
-class Preview(NamedTuple):
-    """A picture. `pixels` gives rows of (red, green, blue) for a width in cells."""
-
-    pixels: Callable[[int], list[list[tuple[int, int, int]]]]
-
-
 class Section(NamedTuple):
     title: str = ""
     note: str = ""
@@ -45,14 +37,12 @@ class Section(NamedTuple):
     matrices: Sequence[Matrix] = ()
     alike: bool = True
     """The matrices hold like values, so they share one number format and one heat scale."""
-    figure: Listing | Preview | None = None
+    listing: Listing | None = None
+    picture: Callable[[int], Any] | None = None
+    """From a width in cells to rows of (red, green, blue)."""
     lines: Sequence[str] = ()
     verbatim: Sequence[str] = ()
     """Lines that are never wrapped."""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def figure(value: float) -> str:

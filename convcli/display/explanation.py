@@ -3,115 +3,130 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from convcli.analysis.cells import Explanation
-from convcli.display import matrices
-from convcli.display.document import Mark, Matrix, Section, figure
+from convcli.display.document import Matrix, Section, figure
 from convcli.engine.arrays import Array
 from convcli.formats.vectors import jsonable
 from convcli.layers.activations import LINEAR
-from convcli.layers.convolution import ConvStep
-from convcli.layers.pooling import PoolStep
+from convcli.notation import commas
+from convcli.pictures import alpha
+from convcli.trace.explanation import Explanation
+from convcli.trace.matrices import Cell, is_padding, place_of
 
 _CHANNELS_SHOWN = 4
 _TERMS_SHOWN = 9
+_NOUNS = ((), ("cells",), ("rows", "columns"), ("slices", "rows", "columns"))
 
 
 def explanation_facts(found: Explanation) -> dict[str, Any]:
+    terms = found.terms
     facts = {
         "index": found.place,
         "value": jsonable(found.value),
-        "col_row": found.col_row,
-        "window": jsonable(found.window),
+        "col_row": terms.col_row,
+        "window": jsonable(terms.values),
     }
-    if found.weights is None:
-        return facts | {"winner": found.winner}
-    return facts | {"weights": jsonable(found.weights), "channel_sums": jsonable(found.products.sum((1, 2)))}
+    if terms.weights is None:
+        return facts | {"winner": terms.winner}
+    return facts | {"weights": jsonable(terms.weights), "channel_sums": jsonable(found.sums)}
 
 
 def explanation_sections(found: Explanation) -> Iterator[Section]:
-    step, name = found.step, f"output[{', '.join(map(str, found.place))}]"
-    rows, columns = _cells(found)
-    where = f"input rows {rows[0]} to {rows[-1]}, columns {columns[0]} to {columns[-1]}"
-    yield Section(name, f"comes from {where}: row {found.col_row} of col")
-    if step.alpha == "kept" and found.cell.channels[0] == step.output.colours:
+    layer, name = found.layer, f"output[{', '.join(map(str, found.place))}]"
+    yield Section(name, f"comes from {_origin(found)}")
+    if alpha.is_copied(layer, found.channel):
         yield Section(facts=[("alpha", "is copied from the window's centre"), ("value", figure(found.value))])
         return
-    with np.errstate(all="ignore"):
-        sections = list(_convolution(found, step) if isinstance(step, ConvStep) else _pooling(found))
-    *tables, last = sections
-    weighted = (
-        [("alpha", "colours above are times alpha, and their result is divided by the window's alpha")]
-        if step.alpha == "weighted"
-        else []
-    )
-    yield from tables
-    yield last._replace(facts=[*weighted, *last.facts, ("value", f"{name} = {figure(found.value)}")])
+    yield from _tables(found)
+    weighted = "colours above are times alpha, and their result is divided by the window's alpha"
+    facts = [("alpha", weighted)] if alpha.is_weighted(layer) else []
+    yield Section(facts=[*facts, *_working(found), ("value", f"{name} = {figure(found.value)}")])
 
 
-def _convolution(found: Explanation, step: ConvStep) -> Iterator[Section]:
-    assert found.weights is not None
-    products = found.products
-    sums = products.sum((1, 2))
-    for index, channel in enumerate(found.channels[:_CHANNELS_SHOWN]):
-        tables = [
-            _window(found, found.window[index]),
-            matrices.of_array(found.weights[index], "× weights"),
-            matrices.of_array(products[index], "= products"),
-        ]
-        yield Section(
-            f"channel {channel}", matrices=tables, alike=False, lines=[f"sum: {_sum(products[index].ravel().tolist())}"]
+def _origin(found: Explanation) -> str:
+    cells, row = found.terms.cells, found.terms.col_row
+    if not cells:
+        return f"the {found.layer.description.kind} layer"
+    if not all(cells):
+        return "no input cell: the stamps leave a gap here"
+    spans = ", ".join(f"{noun} {side[0]} to {side[-1]}" for noun, side in zip(_NOUNS[len(cells)], cells, strict=True))
+    return f"input {spans}" + (", whose stamps cover it" if row is None else f": row {row} of col")
+
+
+def _tables(found: Explanation) -> Iterator[Section]:
+    terms = found.terms
+    if not all(terms.cells):
+        return
+    if not terms.cells and len(terms.values) <= _CHANNELS_SHOWN:
+        weights = (
+            [""] * len(terms.values)
+            if terms.weights is None
+            else [f" × {figure(each)}" for each in terms.weights.tolist()]
         )
-    total, facts = sums.sum().item(), []
-    if len(sums) > 1:
-        hidden = f" ({len(sums) - _CHANNELS_SHOWN} not shown above)" if len(sums) > _CHANNELS_SHOWN else ""
-        facts.append(("channels", _sum(sums.tolist()) + hidden))
-    if step.bias is not None and step.biased and found.cell.channels[0] < len(step.bias):
-        bias = step.bias[found.cell.channels[0]].astype(sums.dtype).item()
-        facts.append(("bias", _sum([total, bias])))
-        total += bias
-    if (activation := step.layer.activation) is not LINEAR:
+        lines = zip(terms.sources, terms.values.tolist(), weights, strict=True)
+        yield Section(facts=[(source, figure(value) + weight) for source, value, weight in lines])
+    elif not terms.cells and terms.weights is not None:
+        rows = {"input": terms.values, "× weights": terms.weights, "= products": found.products}
+        yield Section(matrices=[_table(values, title) for title, values in rows.items()], alike=False)
+    for index, source in enumerate(terms.sources[:_CHANNELS_SHOWN] if terms.cells else ()):
+        tables, lines_below = [_window(found, terms.values[index])], []
+        if terms.weights is not None:
+            tables += [_table(terms.weights[index], "× weights"), _table(found.products[index], "= products")]
+            lines_below = [f"sum: {_sum(found.products[index].flat[: _TERMS_SHOWN + 1].tolist(), found.sums[index])}"]
+        yield Section(source, matrices=tables, alike=False, lines=lines_below)
+
+
+def _working(found: Explanation) -> Iterator[tuple[str, str]]:
+    terms, activation = found.terms, found.layer.activation
+    if terms.winner is not None:
+        cell = commas(place_of(terms.winner, terms.values.shape[1:])[1:])
+        yield "maximum", f"the first of the largest, at cell {cell} of the window"
+    elif terms.divisor is not None:
+        yield "sum", _sum(terms.values[0][terms.takes_part][: _TERMS_SHOWN + 1].tolist(), found.total)
+        yield "average", f"{figure(found.total)} / {terms.divisor} cells that count"
+    elif len(found.sums) > 1:
+        hidden = len(found.sums) - _CHANNELS_SHOWN if terms.cells else 0
+        yield (
+            "channels" if terms.cells else "sum",
+            _sum(found.sums, found.total) + f" ({hidden} not shown above)" * (hidden > 0),
+        )
+    if found.bias is not None:
+        yield "bias", _sum([found.total, found.bias], found.activated)
+    if activation.name != LINEAR.name:
         among = ", among this position's channels," if activation.mixes_channels else ""
-        facts.append(("activation", f"{activation.name} of {figure(total)}{among} is {figure(found.value)}"))
-    yield Section(facts=facts)
+        yield "activation", f"{activation.name} of {figure(found.activated)}{among} is {figure(found.value)}"
 
 
-def _pooling(found: Explanation) -> Iterator[Section]:
-    step, takes_part = found.step, found.takes_part
-    assert isinstance(step, PoolStep) and takes_part is not None
-    values = found.window[0]
-    table = _window(found, values if takes_part.all() else np.where(takes_part, values, -np.inf))
-    yield Section(f"channel {found.channels[0]}", matrices=[table])
-    terms = values[takes_part].tolist()
-    if step.layer.average:
-        yield Section(
-            facts=[("sum", _sum(terms)), ("average", f"{figure(sum(terms))} / {len(terms)} cells that count")]
-        )
-    else:
-        down, across = divmod(found.winner or 0, values.shape[1])
-        yield Section(facts=[("maximum", f"the first of the largest, at cell {down},{across} of the window")])
+def _table(values: Array, title: str) -> Matrix:
+    """With a row for each cell of all the axes but the last."""
+    rows, outer = values.reshape(-1, values.shape[-1]), values.shape[:-1]
 
+    def label(row: int) -> str:
+        return commas(place_of(row, outer)[1:])
 
-def _cells(found: Explanation) -> tuple[range, range]:
-    plan = found.step.plan
-    return plan.rows.window(found.cell.rows[0]), plan.columns.window(found.cell.columns[0])
+    return Matrix((len(rows), rows.shape[1]), lambda row, column: (rows[row, column].item(), ""), title, "", label)
 
 
 def _window(found: Explanation, values: Array) -> Matrix:
-    rows, columns = _cells(found)
+    terms, layer, table = found.terms, found.layer, _table(values, "window")
 
-    def mark(row: int, column: int) -> Mark:
-        if row * len(columns) + column == found.winner:
-            return "winner"
-        return "padding" if matrices.is_padding(found.step.plan, rows[row], columns[column]) else ""
+    def place(row: int, column: int) -> tuple[int, ...]:
+        taps = (*place_of(row, values.shape[:-1])[1:], column)
+        return tuple(side[tap] for side, tap in zip(terms.cells, taps, strict=True))
 
-    table = matrices.of_array(values, "window", mark)
-    return table._replace(row_label=lambda row: str(rows[row]), column_label=lambda column: str(columns[column]))
+    def cell(row: int, column: int) -> Cell:
+        value, tap = table.cell(row, column)[0], row * table.shape[1] + column
+        if terms.takes_part is not None and not terms.takes_part.item(tap):
+            return float("-inf"), "padding"
+        is_padded = not layer.description.transposed and is_padding(layer.plan, place(row, column))
+        return value, "winner" if tap == terms.winner else "padding" if is_padded else ""
 
-
-def _sum(terms: Sequence[float]) -> str:
-    words = [f"{'-' if term < 0 else '+'} {figure(abs(term))}" for term in terms[1:_TERMS_SHOWN]]
-    return " ".join(
-        [figure(terms[0]), *words, *(["+ ..."] if len(terms) > _TERMS_SHOWN else []), "=", figure(sum(terms))]
+    return table._replace(
+        cell=cell,
+        row_label=lambda row: commas(place(row, 0)[:-1]),
+        column_label=lambda column: str(place(0, column)[-1]),
     )
+
+
+def _sum(terms: Sequence[float], total: float) -> str:
+    words = [f"{'-' if term < 0 else '+'} {figure(abs(term))}" for term in terms[1:_TERMS_SHOWN]]
+    return " ".join([figure(terms[0]), *words, *(["+ ..."] if len(terms) > _TERMS_SHOWN else []), "=", figure(total)])

@@ -1,109 +1,75 @@
-"""Tensors and unfolded windows as labelled matrices."""
+"""Labels for tensors and for the matrices of a trace."""
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 
-from convcli.analysis.cells import position_of
-from convcli.display.document import Cell, Mark, Matrix, Section
-from convcli.engine.arrays import Array, Readable, Scratch
+from convcli.display.document import Matrix, Section
+from convcli.engine.arrays import Readable
 from convcli.engine.source import Source
-from convcli.engine.tiles import Tile
-from convcli.geometry import Plan
+from convcli.geometry import Plan, Shape
+from convcli.layout import window_letters
+from convcli.notation import commas
+from convcli.trace import matrices
+from convcli.trace.matrices import Cell, Grid, place_of
 
 _SMALL_SIDE = 8
 
 
-def value_at(x: Readable, *index: int) -> float:
-    return x[tuple(slice(place, place + 1) for place in index)].item()
-
-
-def of_array(values: Array, title: str = "", mark: Callable[[int, int], Mark] = lambda row, column: "") -> Matrix:
-    return Matrix(
-        (values.shape[0], values.shape[1]), lambda row, column: (values[row, column].item(), mark(row, column)), title
-    )
-
-
 def planes(title: str, note: str, x: Readable, source: Source | None = None, first: str = "image") -> Section:
-    """The first image's channels: up to four if they are small, and else one. A `source` adds its padding."""
-    images, channels, height, width = x.shape
-    top, bottom, left, right = source.plan.pad if source else (0, 0, 0, 0)
-    shape = (top + height + bottom, left + width + right)
-    shown = min(channels, 4 if max(shape) <= _SMALL_SIDE else 1)
+    """The first image's planes: up to four if they are small, and else one. A `source` adds its padding."""
+    pad = source.plan.pad if source else (0, 0) * (len(x.shape) - 2)
+    sides = [range(-pad[2 * axis], length + pad[2 * axis + 1]) for axis, length in enumerate(x.shape[2:])]
+    axes = [range(x.shape[0]), range(x.shape[1]), *sides]
+    *outer, rows, columns = axes
+    count = prod(map(len, outer[1:]))
+    shown = min(count, 4 if max(len(rows), len(columns)) <= _SMALL_SIDE else 1)
 
-    def cell(channel: int, row: int, column: int) -> Cell:
-        return (
-            _input_cell(source, 0, channel, row - top, column - left)
-            if source
-            else (value_at(x, 0, channel, row, column), "")
+    def cell(plane: Shape, row: int, column: int) -> Cell:
+        index = (*plane, rows[row], columns[column])
+        return matrices.padded_value_at(source, index) if source else matrices.value_at(x, index)
+
+    def row_label(row: int) -> str:
+        return f"c{row}" if len(sides) == 1 else str(rows[row])
+
+    tables = []
+    for number in range(shown):
+        places = place_of(number, tuple(map(len, outer[1:]))) if outer else ()
+        plane = tuple(axis[place] for axis, place in zip(outer, places, strict=True))
+        names = [
+            f"{name} {place}"
+            for name, place, axis in zip(("channel", "depth"), plane[1:], outer[1:], strict=False)
+            if len(axis) > 1
+        ]
+        shape = (len(rows), len(columns))
+        tables.append(
+            Matrix(shape, partial(cell, plane), ", ".join(names), "", row_label, lambda column: str(columns[column]))
         )
-
-    matrices = [
-        Matrix(
-            shape,
-            partial(cell, channel),
-            f"channel {channel}" if channels > 1 else "",
-            "",
-            lambda row: str(row - top),
-            lambda column: str(column - left),
-        )
-        for channel in range(shown)
-    ]
-    left_out = ([f"{first} 0 of {images}"] if images > 1 else []) + (
-        [f"{shown} of {channels} channels"] if shown < channels else []
-    )
-    return Section(title, note + (f"; showing {', '.join(left_out)}" if left_out else ""), matrices=matrices)
+    left_out = [f"{first} 0 of {x.shape[0]}"] if outer and x.shape[0] > 1 else []
+    left_out += [f"{shown} of {count} {'channels' if len(sides) == 2 else 'planes'}"] if shown < count else []
+    return Section(title, note + (f"; showing {', '.join(left_out)}" if left_out else ""), matrices=tables)
 
 
-def by_position(
-    plan: Plan, images: int, columns: int, cell: Callable[[int, int], Cell], label: Callable[[int], str]
-) -> Matrix:
-    """A matrix with a row per output position."""
-    rows = images * plan.rows.outputs * plan.columns.outputs
-    return Matrix(
-        (rows, columns), cell, "", "n,oh,ow" if images > 1 else "oh,ow", partial(position_label, plan, images), label
-    )
+def by_position(grid: Grid, images: int, positions: Shape, label: Callable[[int], str], prefix: str = "o") -> Matrix:
+    """For a matrix with a row per image and position."""
+    first = 0 if images > 1 or not positions else 1
+    corner = ["n", *(prefix + letter for letter in window_letters(len(positions)))][first:]
+    return Matrix(*grid, "", ",".join(corner), lambda row: commas(place_of(row, positions)[first:]), label)
 
 
-def position_label(plan: Plan, images: int, row: int) -> str:
-    position = position_of(row, plan, 1)
-    return (f"{position.images[0]}," if images > 1 else "") + f"{position.rows[0]},{position.columns[0]}"
+def tap_labels(plan: Plan, channels: int, joint: str, letter: str = "c") -> Callable[[int], str]:
+    def label(column: int) -> str:
+        channel, *taps = place_of(column, plan.size)
+        return joint.join([f"{letter}{channel}"] * (channels > 1 or not plan) + [commas(taps)] * bool(plan))
+
+    return label
 
 
-def tap_label(plan: Plan, channels: int, joint: str, column: int) -> str:
-    channel, tap = divmod(column, plan.taps)
-    return (f"c{channel}{joint}" if channels > 1 else "") + "{},{}".format(*divmod(tap, plan.columns.kernel))
+def col_matrix(grid: Grid, plan: Plan, shape: Shape) -> Matrix:
+    """`shape` is the input's."""
+    return by_position(grid, shape[0], plan.outputs, tap_labels(plan, shape[1], "\n"))
 
 
-def window_cell(source: Source, row: int, column: int) -> Cell:
-    """One cell of `col`."""
-    plan = source.plan
-    position, (channel, tap) = position_of(row, plan, 1), divmod(column, plan.taps)
-    down, across = divmod(tap, plan.columns.kernel)
-    cell = plan.rows.window(position.rows[0])[down], plan.columns.window(position.columns[0])[across]
-    return _input_cell(source, position.images[0], channel, *cell)
-
-
-def col_matrix(source: Source, channels: int) -> Matrix:
-    """`col`, for the first `channels` channels."""
-    plan, labelled = source.plan, source.x.shape[1]
-    return by_position(
-        plan,
-        source.x.shape[0],
-        channels * plan.taps,
-        partial(window_cell, source),
-        partial(tap_label, plan, labelled, "\n"),
-    )
-
-
-def col_section(source: Source, channels: int) -> Section:
-    col = col_matrix(source, channels)
-    return Section("col", f"{col.shape}: one row per output position, holding its window", matrices=[col])
-
-
-def is_padding(plan: Plan, row: int, column: int) -> bool:
-    return not (0 <= row < plan.rows.length and 0 <= column < plan.columns.length)
-
-
-def _input_cell(source: Source, image: int, channel: int, row: int, column: int) -> Cell:
-    cell = Tile.at(image, 0, row, column)._replace(channels=range(channel, channel + 1))
-    return source.read(cell, Scratch()).item(), "padding" if is_padding(source.plan, row, column) else ""
+def col_section(grid: Grid, plan: Plan, shape: Shape) -> Section:
+    note = f"{grid.shape}: one row per output position, holding its window"
+    return Section("col", note, matrices=[col_matrix(grid, plan, shape)])

@@ -1,87 +1,93 @@
-"""Sizes and costs: the formula with its numbers filled in, and the table of a chain. No numpy here."""
+"""Sizes and costs: the formula with its numbers filled in, and the table of a network. No numpy here."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from convcli.display.document import Listing, Section, counted
-from convcli.geometry import Axis, Costs, Plan, Shape, receptive_fields
-from convcli.notation import arrange, times
-
-_NAMES = (("H", "top", "bottom"), ("W", "left", "right"))
-
-
-def describe_window(plan: Plan) -> str:
-    rows, columns = plan
-    parts = [f"stride {_both(rows.stride, columns.stride)}"]
-    if max(rows.dilation, columns.dilation) > 1:
-        parts.append(f"dilation {_both(rows.dilation, columns.dilation)}")
-    if len(set(plan.pad)) > 1:
-        return ", ".join([*parts, "padding top {} bottom {} left {} right {}".format(*plan.pad)])
-    return ", ".join([*parts, f"padding {rows.before}" if rows.before else "no padding"])
+from convcli.costs import Costs, receptive_fields
+from convcli.display.document import Listing, Section
+from convcli.geometry import Axis, Shape
+from convcli.layout import Layout, window_letters
+from convcli.notation import SIDES, describe_window, one_or_each, times
 
 
-def unread_note(plan: Plan) -> str:
-    parts = [
-        f"last {counted(axis.unread, noun).removeprefix('1 ')}"
-        for axis, noun in zip(plan, ("row", "column"), strict=True)
-        if axis.unread
-    ]
-    return f"the stride leaves the {' and the '.join(parts)} unread" if parts else ""
-
-
-def formula_sections(costs: Costs, input_shape: Shape, layout: str) -> Iterator[Section]:
-    plan, axes = costs.plan, f"({', '.join(layout.upper())})"
-    yield Section(verbatim=[line for axis, names in zip(plan, _NAMES, strict=True) for line in _formula(axis, *names)])
+def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> Iterator[Section]:
+    plan, layout = costs.plan, _layout(input_shape, channels_last)
+    letters, sides, lines = window_letters(len(plan)).upper(), SIDES[-len(plan.pad) :], []
+    for index, axis in enumerate(plan):
+        lines += (_transposed_formula if costs.transposed else _formula)(axis, letters[index], *sides[2 * index :][:2])
+    yield Section(verbatim=lines)
+    rows = "*".join(["N", *(letter if costs.transposed else f"O{letter}" for letter in letters)])
+    columns = "*".join(["FN" if costs.transposed else "C", *(f"F{letter}" for letter in letters)])
     facts = [
-        ("input", f"{arrange(input_shape, layout)} as {axes}"),
+        ("input", f"{layout.own(input_shape)} as ({', '.join(layout.name.upper())})"),
         ("window", f"{times(plan.size)}, {describe_window(plan)}"),
-        ("output", f"{arrange(costs.output, layout)}"),
-        ("col", f"{costs.col_shape}: N*OH*OW rows, C*FH*FW columns"),
+        ("output", f"{layout.own(costs.output)}"),
+        ("col", f"{costs.col_shape}: {rows} rows, {columns} columns"),
         ("parameters", f"{costs.parameters:,}"),
         ("multiply-adds", f"{costs.macs:,}"),
     ]
-    yield Section(facts=facts + [("note", note) for note in [unread_note(plan)] if note])
+    yield Section(facts=facts + ([("note", costs.unread_note)] if costs.unread_note else []))
 
 
-def chain_section(layers: Sequence[Costs], input_shape: Shape, layout: str) -> Section:
-    rows = [["input", times(arrange(input_shape, layout)), "", "", "", ""]]
-    for index, (costs, field) in enumerate(zip(layers, receptive_fields(each.plan for each in layers), strict=True), 1):
-        stride = _both(costs.plan.rows.stride, costs.plan.columns.stride)
-        name = f"{index} {costs.name} {times(costs.plan.size)}" + (f" /{stride}" if stride != "1" else "")
-        output = times(arrange(costs.output, layout))
-        rows.append([name, output, f"{costs.parameters:,}", f"{costs.macs:,}", times(costs.col_shape), times(field)])
-    rows.append(
-        ["total", "", f"{sum(each.parameters for each in layers):,}", f"{sum(each.macs for each in layers):,}", "", ""]
-    )
-    header = ["layer", f"output\n{layout}", "parameters", "multiply-\nadds", "col", "receptive\nfield"]
-    notes = [f"Layer {index}: {note}." for index, each in enumerate(layers, 1) if (note := unread_note(each.plan))]
-    return Section(figure=Listing(header, rows), lines=notes)
+def network_section(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> Section:
+    rows = [["input", times(_own(input_shape, channels_last)), "", "", "", ""]]
+    for number, (costs, field) in enumerate(zip(layers, receptive_fields(layers, input_shape), strict=True), 1):
+        output, col = times(_own(costs.output, channels_last)), times(costs.col_shape or ())
+        rows.append([_name(number, costs), output, f"{costs.parameters:,}", f"{costs.macs:,}", col, times(field)])
+    parameters, macs = sum(each.parameters for each in layers), sum(each.macs for each in layers)
+    rows.append(["total", "", f"{parameters:,}", f"{macs:,}", "", ""])
+    output = f"output\n{_layout(input_shape, channels_last).name}"
+    header = ["layer", output, "parameters", "multiply-\nadds", "col", "receptive\nfield"]
+    notes = [f"Layer {number}: {each.unread_note}." for number, each in enumerate(layers, 1) if each.unread_note]
+    return Section(listing=Listing(header, rows), lines=notes)
 
 
-def shape_facts(layers: Sequence[Costs], input_shape: Shape, layout: str) -> dict[str, Any]:
+def shape_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> dict[str, Any]:
     """For JSON. Sizes are the last layer's, and costs are totals."""
-    each = layer_facts(layers, layout)
+    each, layout = layer_facts(layers, input_shape, channels_last), _layout(input_shape, channels_last)
     totals = {"parameters": sum(costs.parameters for costs in layers), "macs": sum(costs.macs for costs in layers)}
-    last = {key: value for key, value in each[-1].items() if key != "layer"}
-    return {"input_shape": arrange(input_shape, layout), "layout": layout, **last, **totals, "layers": each}
+    last = {key: value for key, value in each[-1].items() if key not in ("layer", "inputs")}
+    return {"input_shape": layout.own(input_shape), "layout": layout.name, **last, **totals, "layers": each}
 
 
-def layer_facts(layers: Sequence[Costs], layout: str) -> list[dict[str, Any]]:
+def layer_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> list[dict[str, Any]]:
     return [
         {
-            "layer": costs.name,
-            "oh": costs.output[2],
-            "ow": costs.output[3],
+            "layer": costs.kind,
+            "inputs": costs.sources,
+            **{
+                f"o{letter}": size
+                for letter, size in zip(window_letters(len(costs.output) - 2), costs.output[2:], strict=True)
+            },
             "pad": costs.plan.pad,
-            "unread": [axis.unread for axis in costs.plan],
-            "output_shape": arrange(costs.output, layout),
+            "unread": [0 if costs.transposed else axis.unread for axis in costs.plan],
+            "output_shape": _own(costs.output, channels_last),
             "col_shape": costs.col_shape,
             "parameters": costs.parameters,
             "macs": costs.macs,
             "receptive_field": field,
         }
-        for costs, field in zip(layers, receptive_fields(costs.plan for costs in layers), strict=True)
+        for costs, field in zip(layers, receptive_fields(layers, input_shape), strict=True)
     ]
+
+
+def _layout(shape: Shape, channels_last: bool) -> Layout:
+    return Layout(len(shape) - 2, channels_last, len(shape))
+
+
+def _own(shape: Shape, channels_last: bool) -> Shape:
+    return _layout(shape, channels_last).own(shape)
+
+
+def _name(number: int, costs: Costs) -> str:
+    words = [str(number), costs.kind]
+    if costs.plan:
+        words.append(times(costs.plan.size))
+        if (stride := one_or_each([axis.stride for axis in costs.plan])) != "1":
+            words.append(f"{'*' if costs.transposed else '/'}{stride}")
+    if list(costs.sources) != [number - 1]:
+        words.append(f"of {', '.join(map(str, costs.sources))}")
+    return " ".join(words)
 
 
 def _formula(axis: Axis, size: str, before: str, after: str) -> list[str]:
@@ -93,5 +99,10 @@ def _formula(axis: Axis, size: str, before: str, after: str) -> list[str]:
     ]
 
 
-def _both(down: int, across: int) -> str:
-    return str(down) if down == across else f"{down},{across}"
+def _transposed_formula(axis: Axis, size: str, before: str, after: str) -> list[str]:
+    outputs, kernel, stride, dilation, first, last, length = axis
+    extra = outputs - ((length - 1) * stride - first - last + axis.span)
+    return [
+        f"O{size} = ({size}-1)*stride - {before} - {after} + dilation*(F{size}-1) + 1 + output_padding",
+        f"   = ({length}-1)*{stride} - {first} - {last} + {dilation}*({kernel}-1) + 1 + {extra} = {outputs}",
+    ]

@@ -2,55 +2,57 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from rich.console import Console
-from rich.segment import Segment, Segments
-from rich.style import Style
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
 
-from convcli.display.document import Cell, Listing, Matrix, Preview, Section, printable
+from convcli.display.document import Listing, Matrix, Section, printable
 from convcli.display.numbers import painter
+
+if TYPE_CHECKING:
+    from convcli.trace.matrices import Cell
 
 Words = tuple[str, str]
 """A text and its style."""
-Line = list[Words]
-Cells = dict[tuple[int, int], Cell]
+Cells = dict[tuple[int, int], "Cell"]
+Colour = tuple[int, int, int]
 
-_ALL_UP_TO, _CUT_ROWS, _CUT_COLUMNS, _GAP = 16, 6, 12, 4
+_ALL_UP_TO, _CUT_ROWS, _CUT_COLUMNS = 16, 6, 12
+_COLUMN_GAP, _TABLE_GAP = 2, 4
 _LEGEND = {"padding": "· marks padding.", "winner": "* marks the winner."}
 _SHADES = " .:-=+*#%@"
-
-
-class _Block(NamedTuple):
-    lines: list[Line]
-    width: int
 
 
 def draw(section: Section, stream: TextIO, width: int, colour: bool) -> list[str]:
     """Print the section's tables, and return the legend that they need."""
     depth: Any = "truecolor" if os.environ.get("COLORTERM") in ("truecolor", "24bit") else "256"
-    console = Console(file=stream, width=width, force_terminal=colour, color_system=depth if colour else None)
-    if isinstance(section.figure, Listing):
-        console.print(_listing(section.figure))
-    elif isinstance(section.figure, Preview):
-        _print(console, _preview(section.figure.pixels(min(width, 80)), colour))
+    console = Console(width=width, force_terminal=colour, color_system=depth if colour else None)
+
+    def show(drawing: RenderableType, least_width: int = 0) -> None:
+        console.width = max(width, least_width)
+        with console.capture() as drawn:
+            console.print(drawing)
+        stream.writelines(f"{line.rstrip(' ')}\n" for line in drawn.get().splitlines())
+
+    if section.listing:
+        show(_listing(section.listing))
+    if section.picture:
+        show(_picture(section.picture(min(width, 80)), colour))
     corners = [_read_corners(matrix) for matrix in section.matrices]
     everything = [cell for cells in corners for cell in cells.values()]
-    blocks = [
-        _block(matrix, cells, painter(everything if section.alike else list(cells.values())), width)
+    tables = [
+        _table(matrix, cells, painter(everything if section.alike else list(cells.values())), width)
         for matrix, cells in zip(section.matrices, corners, strict=True)
     ]
-    for shelf in _shelves(blocks, width):
-        _print(console, _side_by_side(shelf))
+    for shelf in _shelves(tables, width):
+        side_by_side = Table.grid(padding=(0, _TABLE_GAP))
+        side_by_side.add_row(*shelf)
+        show(side_by_side if len(shelf) > 1 else shelf[0], shelf[0].width or 0)
     legend = [words for mark, words in _LEGEND.items() if any(mark == cell[1] for cell in everything)]
     return [" ".join(legend)] if legend else []
-
-
-def _print(console: Console, lines: list[Line]) -> None:
-    segments = [
-        Segment(text, Style.parse(style) if style else None) for line in lines for text, style in [*line, ("\n", "")]
-    ]
-    console.print(Segments(segments), crop=False)
 
 
 def _corners(size: int, most: int) -> list[int | None]:
@@ -75,17 +77,15 @@ def _read_corners(matrix: Matrix) -> Cells:
     }
 
 
-def _block(matrix: Matrix, cells: Cells, paint: Callable[[Cell], Words], room: int) -> _Block:
+def _table(matrix: Matrix, cells: Cells, paint: Callable[["Cell"], Words], room: int) -> Table:
     high, wide = _most(matrix)
     rows = _corners(matrix.shape[0], high)
 
-    def column(header: str, body: Callable[[int], Words]) -> Line:
+    def column(header: str, body: Callable[[int], Words]) -> list[Words]:
         group, _, label = header.rpartition("\n")
-        words = [(group, "dim"), (label, "dim"), *(("⋮", "dim") if row is None else body(row) for row in rows)]
-        width = max(len(text) for text, _ in words)
-        return [(text.rjust(width), style) for text, style in words]
+        return [(group, "dim"), (label, "dim"), *(("⋮", "dim") if row is None else body(row) for row in rows)]
 
-    def values(index: int | None) -> Line:
+    def values(index: int | None) -> list[Words]:
         if index is None:
             return column("…", lambda row: ("…", "dim"))
         return column(matrix.column_label(index), lambda row: paint(cells[row, index]))
@@ -94,48 +94,35 @@ def _block(matrix: Matrix, cells: Cells, paint: Callable[[Cell], Words], room: i
     drawn = {index: values(index) for index in [None, *_corners(matrix.shape[1], wide)]}
     for most in range(wide, 0, -1):
         shown = [labels, *(drawn[index] for index in _corners(matrix.shape[1], most))]
-        if (width := sum(len(each[0][0]) + 2 for each in shown) - 2) <= room:
+        widths = [max(1, *(len(text) for text, _ in each)) for each in shown]
+        if (width := sum(widths) + _COLUMN_GAP * (len(shown) - 1)) <= room:
             break
-    groups, *lines = (list(line) for line in zip(*shown, strict=True))
-    # A group is named once, above its first column.
-    named = [
-        (text if text.strip() != before.strip() else " " * len(text), style)
-        for (before, _), (text, style) in zip([("", ""), *groups], groups, strict=False)
-    ]
-    lines = ([named] if any(text.strip() for text, _ in named) else []) + lines
-    spaced = [[words for each in line for words in (("  ", ""), each)][1:] for line in lines]
-    return _Block(([[(matrix.title, "italic")]] if matrix.title else []) + spaced, max(width, len(matrix.title)))
+    groups = [each[0][0] for each in shown]
+    widths[0] += max(0, len(matrix.title) - width)
+    table = Table.grid(padding=(0, _COLUMN_GAP))
+    table.title, table.title_justify, table.width = Text(matrix.title, "italic"), "left", max(width, len(matrix.title))
+    texts = []
+    for index, words in enumerate(shown):
+        table.add_column(justify="right", width=widths[index], no_wrap=True)
+        is_new_group = index and groups[index] != groups[index - 1]  # A group is named once, above its first column.
+        lines = [words[0] if is_new_group else ("", ""), *words[1:]] if any(groups) else words[1:]
+        texts.append(Text("\n").join(Text.assemble(each) for each in lines))
+    table.add_row(*texts)  # One cell per column: rich takes as long over a cell as over a whole column of lines.
+    return table
 
 
-def _shelves(blocks: list[_Block], room: int) -> Iterator[list[_Block]]:
-    shelf: list[_Block] = []
-    for block in blocks:
-        if shelf and sum(other.width + _GAP for other in shelf) + block.width > room:
+def _shelves(tables: list[Table], room: int) -> Iterator[list[Table]]:
+    shelf: list[Table] = []
+    for table in tables:
+        if shelf and sum((other.width or 0) + _TABLE_GAP for other in shelf) + (table.width or 0) > room:
             yield shelf
             shelf = []
-        shelf.append(block)
+        shelf.append(table)
     if shelf:
         yield shelf
 
 
-def _side_by_side(shelf: list[_Block]) -> list[Line]:
-    lines: list[Line] = [[] for _ in range(max(len(block.lines) for block in shelf))]
-    start = 0
-    for block in shelf:
-        for line, own in zip(lines, block.lines, strict=False):
-            line += [(" " * (start - sum(len(text) for text, _ in line)), ""), *own]
-        start += block.width + _GAP
-    for line in lines:
-        while line and not line[-1][0].strip():
-            line.pop()
-    return lines
-
-
-def _listing(listing: Listing) -> object:
-    from rich import box
-    from rich.table import Table
-    from rich.text import Text
-
+def _listing(listing: Listing) -> Table:
     table = Table(
         box=box.SIMPLE_HEAD,
         show_edge=False,
@@ -151,15 +138,13 @@ def _listing(listing: Listing) -> object:
     return table
 
 
-def _preview(pixels: list[list[tuple[int, int, int]]], colour: bool) -> list[Line]:
+def _picture(pixels: list[list[Colour]], colour: bool) -> Text:
     """Two pixels to a character: its upper half block and its background or, without colour, a shade."""
 
-    def character(top: tuple[int, int, int], bottom: tuple[int, int, int]) -> Words:
+    def character(top: Colour, bottom: Colour) -> Words:
         if colour:
             return "▀", "rgb({},{},{}) on rgb({},{},{})".format(*top, *bottom)
         return _SHADES[(sum(top) + sum(bottom)) * len(_SHADES) // (6 * 255 + 1)], ""
 
-    return [
-        list(map(character, upper, lower))
-        for upper, lower in zip(pixels[::2], [*pixels[1::2], pixels[-1]], strict=False)
-    ]
+    pairs = zip(pixels[::2], [*pixels[1::2], pixels[-1]], strict=False)
+    return Text("\n", no_wrap=True).join(Text.assemble(*map(character, upper, lower)) for upper, lower in pairs)

@@ -47,7 +47,7 @@ def show(sections: Iterable[Section], stream: TextIO) -> None:
         for label, text in section.facts:
             say(label, text, indent, **({"dim": True} if section.quiet_labels else {"fg": "cyan"}))
         legend = []
-        if section.matrices or section.figure:
+        if section.matrices or section.listing or section.picture:
             from convcli.display import tables
 
             legend = tables.draw(section, stream, width, colour)

@@ -1,64 +1,58 @@
-"""A whole job in order: the layers forward, then backward, then the descent step."""
+"""A whole network in order: the layers forward, then backward, then the descent step."""
 
 from collections.abc import Iterator
 
-from convcli.analysis.problem import Problem
-from convcli.analysis.stages import gradient_stages
-from convcli.display import matrices, shapes
+from convcli.display import matrices, shapes, stories
 from convcli.display.document import Section
-from convcli.display.steps.convolution import ConvView
-from convcli.display.steps.pooling import PoolView
-from convcli.display.steps.view import shape_note
+from convcli.display.stories import Scene, shape_note
 from convcli.engine.arrays import Readable
-from convcli.layers.chain import Backward
-from convcli.layers.convolution import ConvStep
-from convcli.layers.frames import Frame, reorder
-from convcli.layers.pooling import PoolStep
-from convcli.layers.step import Step
+from convcli.errors import setting
+from convcli.layout import reorder, window_letters
+from convcli.network import Backward, Network
+from convcli.trace.stages import gradient_stages, prefix
 
 
-def forward(problem: Problem, stages: list[Readable], every_step: bool) -> Iterator[Section]:
-    chain = problem.chain
-    if chain.numbered:
-        yield shapes.chain_section([step.costs for step in chain.steps], chain.input.shape, problem.frame.layout)
+def forward(network: Network, tensors: list[Readable], every_step: bool) -> Iterator[Section]:
+    if network.numbered:
+        yield shapes.network_section(network.costs, network.x.shape, network.layout.channels_last)
     if not every_step:
-        yield matrices.planes("output", shape_note(stages[-1], problem.output_frame), stages[-1])
+        yield matrices.planes("output", shape_note(tensors[-1], network.output_layout), tensors[-1])
         return
-    for index, step in enumerate(chain.steps):
-        frame = problem.output_frame if step is chain.steps[-1] else problem.frame
-        yield from _numbered(
-            _view(step, stages[index], problem.frame).forward(stages[index + 1], frame), problem, index
-        )
+    for number, layer in enumerate(network.layers, 1):
+        yield from _numbered(stories.forward(layer, _scene(network, tensors, number)), network, number)
 
 
-def backward_steps(problem: Problem, stages: list[Readable], backward: Backward) -> Iterator[Section]:
-    dout = backward.dout
-    for index, step in reversed(list(enumerate(problem.chain.steps))):
-        found = backward.gradients[index]
-        yield from _numbered(_view(step, stages[index], problem.frame).backward(dout, found), problem, index)
-        dout = found.dx
-    yield from (section for section in gradients(problem, backward) if _is_parameter(section.title))
+def backward_steps(
+    network: Network, tensors: list[Readable], backward: Backward, rate: float | None
+) -> Iterator[Section]:
+    for number in range(len(network.layers), 0, -1):
+        layer, scene = network.layers[number - 1], _scene(network, tensors, number)
+        sections = stories.backward(layer, scene, backward.tensors[number], backward.layers[number - 1])
+        yield from _numbered(sections, network, number)
+    yield from (section for section in gradients(network, backward, rate) if _is_parameter(section.title))
 
 
-def gradients(problem: Problem, backward: Backward) -> Iterator[Section]:
+def gradients(network: Network, backward: Backward, rate: float | None) -> Iterator[Section]:
     """Each as a tensor, and the parameters after the descent step."""
-    for stage in gradient_stages(problem, backward):
-        name, values, axes = stage.name, stage.values(), stage.axes
-        letters = "w" if values.ndim == 1 else axes.replace("o", "n").replace("i", "c")
-        note = f"{values.shape}: after one step of --lr {backward.rate}" if _is_parameter(name) else str(values.shape)
-        yield matrices.planes(name, note, reorder(values, letters, "nchw"), first="filter" if "o" in axes else "image")
+    for stage in gradient_stages(network, backward, rate):
+        values = stage.values()
+        letters = "w" if values.ndim == 1 else stage.axes.replace("o", "n").replace("i", "c")
+        rank = sum(letter in "dhw" for letter in letters)
+        shown = reorder(values, letters, "nc" + window_letters(2 if letters == "w" else rank))
+        after = f": after one step of {setting('lr', rate)}" if _is_parameter(stage.name) else ""
+        yield matrices.planes(
+            stage.name, f"{values.shape}{after}", shown, first="filter" if "o" in stage.axes else "image"
+        )
 
 
 def _is_parameter(name: str) -> bool:
     return name.rpartition(".")[2] in ("W", "b")
 
 
-def _view(step: Step, x: Readable, frame: Frame) -> ConvView | PoolView:
-    if isinstance(step, ConvStep):
-        return ConvView(step, x, frame)
-    assert isinstance(step, PoolStep)
-    return PoolView(step, x, frame)
+def _scene(network: Network, tensors: list[Readable], number: int) -> Scene:
+    output_layout = network.output_layout if number == len(network.layers) else network.layout
+    return Scene(tensors[network.sources[number - 1][0]], tensors[number], network.layout, output_layout)
 
 
-def _numbered(sections: Iterator[Section], problem: Problem, index: int) -> Iterator[Section]:
-    return (each._replace(title=f"{index + 1}.{each.title}") if problem.chain.numbered else each for each in sections)
+def _numbered(sections: Iterator[Section], network: Network, number: int) -> Iterator[Section]:
+    return (each._replace(title=prefix(network, number) + each.title) for each in sections)

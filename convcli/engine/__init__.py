@@ -1,1 +1,1 @@
-"""Arrays in, arrays out, tile by tile on all cores. Every array here is indexed (N, C, H, W)."""
+"""Arrays in, arrays out, tile by tile on all cores. Every array here is (N, C, ...). Start with im2col.py."""

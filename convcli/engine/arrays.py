@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike, NDArray
 
 from convcli import limits
-from convcli.engine.tiles import INTERLEAVED, PLANAR, Index
-from convcli.geometry import Shape
+from convcli.engine.tiles import Index, Tile, interleaved, planar
+from convcli.geometry import Shape, as_slice
 
 Array = NDArray[Any]
+Extent = tuple[Any, Any]
 Allocate = Callable[[Shape, np.dtype], Array]
 
 _CACHE_LINE = 64
@@ -35,7 +35,37 @@ Readable = Array | Computed
 def memory_order(x: Readable) -> Shape:
     if isinstance(x, Computed):
         return x.order
-    return INTERLEAVED if x.shape[1] > 1 and abs(x.strides[1]) < abs(x.strides[3]) else PLANAR
+    is_interleaved = x.ndim > 2 and x.shape[1] > 1 and abs(x.strides[1]) < abs(x.strides[-1])
+    return interleaved(x.ndim) if is_interleaved else planar(x.ndim)
+
+
+def mapped(x: Readable, change: Callable[[Array], Array], dtype: DTypeLike) -> Computed:
+    """`x` with a change made to each cell as it is read."""
+    return Computed(x.shape, dtype, memory_order(x), lambda index: change(x[index]))
+
+
+def by_tile(shape: Shape, dtype: DTypeLike, order: Shape, compute: Callable[[Tile], Array]) -> Computed:
+    """An array that `compute` makes a block at a time, however it is sliced."""
+
+    def read(index: Index) -> Array:
+        wanted = [range(size)[part] for size, part in zip(shape, index, strict=True)]
+        box = Tile(range(min(cells[0], cells[-1]), max(cells[0], cells[-1]) + 1) for cells in wanted)
+        return compute(box)[tuple(slice(None, None, cells.step) for cells in wanted)]
+
+    return Computed(shape, dtype, order, read)
+
+
+def placed(values: Array, region: Tile, shape: Shape) -> Readable:
+    """An array of `shape`, of which `values` holds `region`. Nothing else may be read."""
+
+    def read(index: Index) -> Array:
+        moved = []
+        for size, part, held in zip(shape, index, region, strict=True):
+            wanted = range(size)[part]
+            moved.append(as_slice(range(wanted.start - held.start, wanted.stop - held.start, wanted.step)))
+        return values[tuple(moved)]
+
+    return values if values.shape == shape else Computed(shape, values.dtype, memory_order(values), read)
 
 
 def in_memory(shape: Shape, dtype: np.dtype) -> Array:
@@ -73,68 +103,20 @@ class Scratch:
         return np.ndarray(shape, dtype, buffer)
 
 
-class Extent(NamedTuple):
-    low: Any
-    high: Any
-
-
 def type_extent(dtype: np.dtype) -> Extent:
     """The least and greatest value of an integer type."""
-    return Extent(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def extent(values: Array) -> Extent:
     """The least and greatest finite value, or (0, 0) if there is none."""
     low, high = values.min(), values.max()
     if np.isfinite(low) and np.isfinite(high):
-        return Extent(low.item(), high.item())
+        return low.item(), high.item()
     chunks = np.nditer(values, ["external_loop", "buffered"], buffersize=2**18)
     finite = (np.extract(np.isfinite(chunk), chunk) for chunk in chunks)
     ends = [end.item() for chunk in finite if chunk.size for end in (chunk.min(), chunk.max())]
-    return Extent(min(ends, default=0), max(ends, default=0))
-
-
-def blas_view(array: Array, shape: Shape) -> Array | None:
-    """`array` reshaped to a stack of matrices that BLAS can use in place, if that needs no copy."""
-    try:
-        view = array.reshape(shape, copy=False)
-    except ValueError:
-        return None
-    (rows, columns), (down, across), item = view.shape[-2:], view.strides[-2:], view.itemsize
-    usable = (across == item and down >= columns * item) or (down == item and across >= rows * item)
-    return view if usable else None
-
-
-def lines_of(values: Array, order: Shape, scratch: Scratch) -> Array:
-    """(planes..., rows, width): the axes that `order` puts after the rows, as one line. A view, where that can be."""
-    if (lines := _as_lines(values, order)) is None:
-        packed, lines = lines_for(None, values.shape, values.dtype, order, scratch, "col")
-        copy_into(packed, values)
-    return lines
-
-
-def lines_for(
-    target: Array | None, shape: Shape, dtype: np.dtype, order: Shape, scratch: Scratch, name: str = "out"
-) -> tuple[Array, Array]:
-    """An array to write lines to, and those lines. It is `target` if that has them."""
-    if target is not None and (lines := _as_lines(target, order)) is not None:
-        return target, lines
-    target = scratch.array(name, shape, dtype, order)
-    stored = target.transpose(order)
-    return target, stored.reshape(*stored.shape[: order.index(2) + 1], -1)
-
-
-def _as_lines(values: Array, order: Shape) -> Array | None:
-    stored = values.transpose(order)
-    lines = blas_view(stored, (*stored.shape[: order.index(2) + 1], -1))
-    return lines if lines is not None and lines.strides[-1] == lines.itemsize else None
-
-
-def strided(array: Array, shape: Shape, strides: Shape) -> Array:
-    """`as_strided`, which is several times quicker for an array that is one block of memory."""
-    if array.flags.c_contiguous:
-        return np.ndarray(shape, array.dtype, array, 0, strides)
-    return as_strided(array, shape, strides)
+    return min(ends, default=0), max(ends, default=0)
 
 
 def copy_into(target: Array, values: Array) -> None:
@@ -163,6 +145,6 @@ def copy_into(target: Array, values: Array) -> None:
 
 def along_channels(vector: Array, like: Array) -> Array:
     """One value per channel, in the form that broadcasts fastest against `like`."""
-    if memory_order(like) == PLANAR:
-        return vector[:, None, None]
-    return np.tile(vector, (like.shape[3], 1)).T[:, None, :]
+    if memory_order(like) == planar(like.ndim):
+        return vector.reshape(-1, *[1] * (like.ndim - 2))
+    return np.tile(vector, (like.shape[-1], 1)).T.reshape(len(vector), *[1] * (like.ndim - 3), -1)

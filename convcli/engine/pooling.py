@@ -1,18 +1,21 @@
 """Maxima and averages over the same windows, forward and backward."""
 
+from functools import lru_cache, partial, reduce
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from convcli.engine import im2col, workers
 from convcli.engine.arrays import Array, Readable, Scratch, memory_order
-from convcli.engine.source import Source, parts
-from convcli.engine.tiles import INTERLEAVED, Tile, Tiling, block, tile_bytes
-from convcli.engine.unfold import empty_col, fold_tiles, unfold
-from convcli.geometry import Axis, Shape
+from convcli.engine.path import Path
+from convcli.engine.source import Share, Source, add_back, packed
+from convcli.engine.tiles import Tile, Tiling, block, pieces_of, planar, tile_bytes
+from convcli.geometry import Axis, Plan, Shape
 
 _PATCH_BYTES = 2**22
-_MOST_TAPS = 1024  # Larger windows are read in pieces, which bounds the memory.
+_MOST_TAPS = 2**20  # Larger windows are read in pieces, which bounds the memory.
+_BACKWARD_CELLS = 2**18
 
 
 def lowest(dtype: np.dtype) -> float:
@@ -27,129 +30,170 @@ def counts(axis: Axis, outputs: range, counted: range) -> Array:
     return np.asarray(stop - first)
 
 
-class PoolJob(NamedTuple):
+class Pooled(NamedTuple):
+    """An input under pooling windows."""
+
     source: Source
     """Its fill must not change the result unless `padding_counts`."""
     average: bool
     padding_counts: bool
-    whole_channels: bool = False
 
     def counted(self, axis: Axis) -> range:
         """The cells that take part. What `ceil` adds past the padding never does."""
         return range(-axis.before, axis.length + axis.after) if self.padding_counts else range(axis.length)
 
     def divisors(self, tile: Tile, dtype: np.dtype) -> Array:
-        rows, columns = self.source.plan
-        down, across = counts(rows, tile.rows, self.counted(rows)), counts(columns, tile.columns, self.counted(columns))
-        even = down.min() == down.max() and across.min() == across.max()
-        return np.asarray(down[0] * across[0] if even else np.outer(down, across), dtype)
+        pairs = zip(self.source.plan, tile.sides, strict=True)
+        along = [counts(axis, outputs, self.counted(axis)) for axis, outputs in pairs]
+        if all(each.min() == each.max() for each in along):
+            return np.asarray(prod(each[0] for each in along), dtype)
+        return np.asarray(reduce(np.multiply.outer, along), dtype)
 
-    def takes_part(self, tile: Tile) -> Array:
-        """(FH, FW, OH, OW): whether each tap of each window does."""
-        masks = []
-        for axis, outputs in zip(self.source.plan, (tile.rows, tile.columns), strict=True):
-            cells, counted = np.add.outer(axis.window(0), np.multiply(outputs, axis.stride)), self.counted(axis)
-            masks.append((cells >= counted.start) & (cells < counted.stop))
-        return np.asarray(masks[0][:, None, :, None] & masks[1][None, :, None, :])
+    def takes_part(self, tile: Tile, taps: Tile) -> Array:
+        """(taps..., positions...): whether each of these taps of each window does. It may be just True."""
+        mask, rank = np.array(True), len(taps)
+        for index, (axis, own, outputs) in enumerate(zip(self.source.plan, taps, tile.sides, strict=True)):
+            counted, reached = self.counted(axis), axis.with_taps(own).cells(outputs)
+            if reached.start < counted.start or reached.stop > counted.stop:
+                cells = np.add.outer(np.multiply(own, axis.dilation), np.multiply(outputs, axis.stride)) - axis.before
+                others = [other for other in range(2 * rank) if other not in (index, rank + index)]
+                mask = mask & np.expand_dims((cells >= counted.start) & (cells < counted.stop), others)
+        return mask
+
+    @property
+    def pieces(self) -> Tiling:
+        """The window's taps, in blocks that follow each other in row-major order."""
+        return pieces_of(self.source.plan.size, block(self.source.plan.size, _MOST_TAPS))
+
+    def patch(self, tile: Tile, taps: Tile, scratch: Scratch, order: Shape) -> tuple[Array, Plan]:
+        """For some taps of a tile's windows. What hangs over the padding holds a value that changes nothing."""
+        plan = self.source.plan.with_taps(taps)
+        patch, local = self.source._replace(plan=plan).patch(tile, scratch, order)
+        if self.padding_counts:
+            for index, (axis, side) in enumerate(zip(self.source.plan, packed(plan, tile)[0], strict=True), 2):
+                if side[-1][-1] >= (stop := self.counted(axis).stop):
+                    overhang = np.concatenate(side) >= stop
+                    patch.swapaxes(0, index)[overhang] = 0 if self.average else lowest(patch.dtype)
+        return patch, local
 
 
-class Pool:
-    """The forward path: reduce each window's rows, then its columns."""
+def forward(pooled: Pooled, region: Tile, whole_channels: bool = False) -> Path:
+    """Each axis of the window is reduced in turn, so nothing is unfolded."""
+    dtype, order, pieces = pooled.source.dtype, memory_order(pooled.source.x), pooled.pieces
+    combine = np.add if pooled.average else np.maximum
 
-    name = "rows, then columns"
-
-    def __init__(self, job: PoolJob, region: Tile) -> None:
-        self.job, self.dtype, self.order = job, job.source.dtype, memory_order(job.source.x)
-        self.combine = np.add if job.average else np.maximum
-        steps = [min(axis.stride, 2 * axis.kernel) for axis in job.source.plan]
-        reach = [min(axis.span, 2 * min(axis.kernel, _MOST_TAPS)) for axis in job.source.plan]
-        cell_bytes = prod(steps) * self.dtype.itemsize
-        budget = min(_PATCH_BYTES, tile_bytes(prod(region.shape) * cell_bytes))
-        # A tile much lower than the window would read mostly overlap.
-        least = (1, len(region.channels) if job.whole_channels else 1, max(1, reach[0] // steps[0] // 2), 1)
-        images, channels, *positions = block(region.shape, max(1, budget // cell_bytes), self.order, least)
-        plane_bytes = self.dtype.itemsize * prod(
-            (n - 1) * step + r for n, step, r in zip(positions, steps, reach, strict=True)
-        )
-        planes = block((images, channels, 1, 1), 2 * budget // plane_bytes, self.order, least)[:2]
-        self.most, self.worker_bytes = (*planes, *positions), 3 * prod(planes) * plane_bytes
-
-    def tiles(self, region: Tile) -> Tiling:
-        return Tiling(region, self.most)
-
-    def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        out = scratch.array("out", tile.shape, self.dtype, self.order) if target is None else target
-        for number, part in enumerate(parts(self.job.source.plan, tile, _MOST_TAPS)):
-            patch = self._without_overhang(self.job.source.read(part.cells, scratch, self.order), part.cells)
-            by_rows = part._replace(columns=part.columns._replace(taps=slice(0, 1), stride=1))
-            wide = tile._replace(columns=range(patch.shape[3]))
-            half = scratch.array("half", wide.shape, self.dtype, self.order)
-            self._reduce(by_rows.windows(patch, wide)[:, :, :, 0], half, fresh=True)
-            by_columns = part._replace(rows=part.rows._replace(taps=slice(0, 1), stride=1))
-            self._reduce(by_columns.windows(half, tile)[:, :, 0], out, fresh=number == 0)
-        if self.job.average:
-            out /= self.job.divisors(tile, self.dtype)
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        out = scratch.array("out", tile.shape, dtype, order) if target is None else target
+        for number, taps in enumerate(pieces):
+            values, plan = pooled.patch(tile, taps, scratch, order)
+            for index, axis in enumerate(plan, 2):
+                is_last = index == values.ndim - 1
+                shape = (*values.shape[:index], axis.outputs, *values.shape[index + 1 :])
+                reduced = out if is_last else scratch.array(f"axis {index}", shape, dtype, order)
+                _reduce(combine, values, index, axis, reduced, fresh=number == 0 or not is_last)
+                values = reduced
+        if pooled.average:
+            out /= pooled.divisors(tile, dtype)
         return out
 
-    def _without_overhang(self, patch: Array, cells: Tile) -> Array:
-        if self.job.padding_counts:
-            for index, axis in enumerate(self.job.source.plan, 2):
-                kept = len(range(cells[index].start, self.job.counted(axis).stop, cells[index].step))
-                if kept < len(cells[index]):
-                    patch.swapaxes(0, index)[kept:] = 0 if self.job.average else lowest(self.dtype)
-        return patch
-
-    def _reduce(self, taps: Array, out: Array, fresh: bool) -> None:
-        """Combine axis 2 of `taps` into `out`."""
-        if taps.shape[2] > max(4, min(32, out.shape[3])):
-            taps = self.combine.reduce(taps, axis=2, keepdims=True)
-        elif self.order == INTERLEAVED and 1 < out.shape[1] <= 4 and taps.strides[4] != out.strides[3]:
-            for channel in range(out.shape[1]):  # NumPy would loop over just one pixel's channels at a time.
-                self._reduce(taps[:, channel : channel + 1], out[:, channel : channel + 1], fresh)
-            return
-        operands = ([] if fresh else [out]) + [taps[:, :, tap] for tap in range(taps.shape[2])]
-        if len(operands) == 1:
-            out[...] = operands[0]
-        for number, operand in enumerate(operands[1:]):
-            self.combine(out if number else operands[0], operand, out=out)
+    most, worker_bytes = _tile_shape(pooled, region, whole_channels)
+    return Path("axis by axis", dtype, compute, most, worker_bytes)
 
 
-def winners(job: PoolJob, tile: Tile, scratch: Scratch, order: Shape) -> Array:
-    """Each window's winning tap, counted in row-major order: the first maximum or, as in PyTorch, the last NaN."""
-    plan, taps = job.source.plan, job.source.plan.taps
-    col = unfold(job.source, tile, empty_col(plan, tile, job.source.dtype, scratch, order), scratch, order)
-    takes_part = job.takes_part(tile)
-    everywhere = takes_part.all()
-    if job.padding_counts and not everywhere:
-        np.copyto(col, lowest(col.dtype), where=~takes_part)
-    best = col.max((2, 3), keepdims=True)
-    hits = col == best if everywhere else (col == best) & takes_part
-    rank = np.arange(taps, 0, -1, dtype=np.min_scalar_type(taps)).reshape(*plan.size, 1, 1)
-    first: Array = taps - (hits * rank).max((2, 3))
-    if (undefined := np.isnan(best[:, :, 0, 0])).any():
-        last = ((np.isnan(col) & takes_part) * rank[::-1, ::-1]).max((2, 3)) - 1
-        return np.where(undefined, last, first)
-    return first
+def _tile_shape(pooled: Pooled, region: Tile, whole_channels: bool) -> tuple[Shape, int]:
+    plan, order = pooled.source.plan.with_taps(pooled.pieces[-1]), memory_order(pooled.source.x)
+    steps = [min(axis.stride, 2 * axis.kernel) for axis in plan]
+    reaches = [min(axis.span, 2 * axis.kernel) for axis in plan]
+    cell_bytes = prod(steps) * pooled.source.dtype.itemsize
+    budget = min(_PATCH_BYTES, tile_bytes(prod(region.shape) * cell_bytes))
+    # A tile much lower than the window would read mostly overlap.
+    heights = [max(1, reach // step // 2) for reach, step in zip(reaches, steps, strict=True)]
+    least = (1, len(region.channels) if whole_channels else 1, *heights)
+    images, channels, *positions = block(region.shape, max(1, budget // cell_bytes), order, least)
+    lengths = [(count - 1) * step + reach for count, step, reach in zip(positions, steps, reaches, strict=True)]
+    plane_bytes = pooled.source.dtype.itemsize * prod(lengths)
+    planes = block((images, channels, *[1] * len(plan)), 2 * budget // plane_bytes, order, least[:2])[:2]
+    return (*planes, *positions), 3 * prod(planes) * plane_bytes
 
 
-def gradient_col(job: PoolJob, tile: Tile, dout: Array, scratch: Scratch, order: Shape) -> Array:
-    """A tile's `dcol`: each output's gradient, shared among the taps of its window."""
-    plan = job.source.plan
-    if job.average:
-        chosen, dout = job.takes_part(tile), dout / job.divisors(tile, dout.dtype)
+def _reduce(combine: np.ufunc, values: Array, index: int, axis: Axis, out: Array, fresh: bool) -> None:
+    """Combine the taps of each window along one axis of `values` into `out`."""
+    few_interleaved = 1 < out.shape[1] <= 4 and memory_order(values) != planar(out.ndim)
+    if few_interleaved and index == out.ndim - 1 and axis.stride > 1:
+        for channel in range(out.shape[1]):  # NumPy would loop over just one pixel's channels at a time.
+            _reduce(combine, values[:, channel : channel + 1], index, axis, out[:, channel : channel + 1], fresh)
+        return
+    before = (slice(None),) * index
+    if axis.kernel > max(4, min(32, out.shape[-1])):
+        spans = np.lib.stride_tricks.sliding_window_view(values, axis.span, index)
+        operands = [combine.reduce(spans[*before, :: axis.stride][..., :: axis.dilation], axis=-1)]
     else:
-        won = winners(job, tile, scratch, order)
-        chosen = won[:, :, None, None] == np.arange(plan.taps, dtype=won.dtype).reshape(*plan.size, 1, 1)
-    dcol = empty_col(plan, tile, dout.dtype, scratch, order)
-    if np.isfinite(dout).all():
-        np.multiply(dout[:, :, None, None], chosen, out=dcol)
-    else:  # Zero times NaN would leak to the taps that were not chosen.
-        dcol[...] = np.where(chosen, dout[:, :, None, None], 0)
-    return dcol
+        taps = (axis.tap(tap, range(axis.outputs)) for tap in range(axis.kernel))
+        operands = [values[*before, tap.start : tap.stop : tap.step] for tap in taps]
+    first, *others = operands if fresh else [out, *operands]
+    if not others:
+        out[...] = first
+    for number, operand in enumerate(others):
+        combine(out if number else first, operand, out=out)
 
 
-def backward(job: PoolJob, dout: Readable, dx: Array) -> None:
-    def col_of(tile: Tile, scratch: Scratch, order: Shape) -> Array:
-        return gradient_col(job, tile, dout[tile.slices].astype(dx.dtype, copy=False), scratch, order)
+def winners(pooled: Pooled, tile: Tile, scratch: Scratch) -> Array:
+    """Each window's winning tap, counted in row-major order: the first maximum or, as in PyTorch, the last NaN."""
+    best, won = np.zeros(tile.shape, pooled.source.dtype), np.full(tile.shape, -1)
+    for taps in pooled.pieces:
+        count = prod(taps.shape)
+        patch, plan = pooled.patch(tile, taps, scratch, planar(len(tile)))
+        values = np.ascontiguousarray(_by_tap(patch, plan)).reshape(*tile.shape[:2], count, *tile.shape[2:])
+        takes_part = np.broadcast_to(pooled.takes_part(tile, taps), (*taps.shape, *tile.shape[2:]))
+        takes_part = takes_part.reshape(count, *tile.shape[2:])
+        # A maximum over ranks is far quicker than an argmax across a short axis.
+        rank = np.arange(count, 0, -1, dtype=np.min_scalar_type(count)).reshape(-1, *[1] * len(plan))
+        top = values.max(2)
+        found = count - ((values == top[:, :, None]) * (takes_part * rank)).max(2).astype(int)
+        if (undefined := np.isnan(top)).any():
+            found[undefined] = ((np.isnan(values) * (takes_part * rank[::-1])).max(2).astype(int) - 1)[undefined]
+        is_better = (found >= 0) & (found < count) & ((won < 0) | (top > best) | undefined)
+        best, won = np.where(is_better, top, best), np.where(is_better, found + _first_tap(pooled, taps), won)
+    return won
 
-    fold_tiles(job.source.plan, job.source.mode, dx, col_of)
+
+def shares(pooled: Pooled, tile: Tile, taps: Tile, dout: Array, won: Array | None) -> Array:
+    """(N, C, taps..., positions...): each output's gradient, shared among these taps of its window."""
+    spread = (slice(None), slice(None), *[None] * len(taps))
+    if won is None:
+        chosen, dout = pooled.takes_part(tile, taps), dout / pooled.divisors(tile, dout.dtype)
+    else:
+        numbers = np.arange(prod(taps.shape)).reshape(*taps.shape, *[1] * len(taps)) + _first_tap(pooled, taps)
+        narrow = np.min_scalar_type(pooled.source.plan.taps)
+        chosen = won.astype(narrow)[spread] == numbers.astype(narrow)
+    # Zero times NaN would leak to the taps that were not chosen.
+    shared = dout[spread] * chosen if np.isfinite(dout).all() else np.where(chosen, dout[spread], 0)
+    return np.broadcast_to(shared, (*tile.shape[:2], *taps.shape, *tile.shape[2:]))
+
+
+def backward(pooled: Pooled, dout: Readable, dx: Array) -> None:
+    plan, pieces = pooled.source.plan, pooled.pieces
+    tiles = Tiling(Tile.whole(dout.shape), block(dout.shape, _BACKWARD_CELLS // plan.taps))
+    winners_of = lru_cache(4)(lambda tile: None if pooled.average else winners(pooled, tile, Scratch()))
+
+    def work(number: int, scratch: Scratch) -> Share:
+        tile, taps = tiles[number // len(pieces)], pieces[number % len(pieces)]
+        cells, local = packed(plan.with_taps(taps), tile)
+        dcol = shares(pooled, tile, taps, dout[tile.slices].astype(dx.dtype, copy=False), winners_of(tile))
+        # As one image with many channels, this is `col` transposed.
+        patch = im2col.col2im(dcol.reshape(-1, prod(local.outputs)).T, local)
+        return tile.slices[:2], cells, patch.reshape(*tile.shape[:2], *local.lengths)
+
+    dx.fill(0)
+    worker_bytes = 8 * dx.itemsize * max(_BACKWARD_CELLS, min(plan.taps, _MOST_TAPS))
+    items, mode = range(len(tiles) * len(pieces)), pooled.source.mode
+    workers.run(items, work, partial(add_back, dx, mode), worker_bytes)
+
+
+def _by_tap(patch: Array, plan: Plan) -> Array:
+    """(N, C, taps..., positions...)."""
+    return np.moveaxis(im2col.windows(patch, plan), range(1, len(plan) + 1), range(-len(plan), 0))
+
+
+def _first_tap(pooled: Pooled, taps: Tile) -> int:
+    return int(np.ravel_multi_index([own.start for own in taps], pooled.source.plan.size))

@@ -6,13 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.engine.arrays import Array, Readable, Scratch, copy_into, memory_order, strided
-from convcli.engine.tiles import PLANAR, Tile
-from convcli.geometry import Piece, Plan, Shape, as_slice, runs
+from convcli.engine.arrays import Array, Readable, Scratch, copy_into, memory_order
+from convcli.engine.tiles import Index, Tile, planar
+from convcli.geometry import Plan, Shape, as_slice, runs
+
+Cells = list[tuple[range, ...]]
+"""For each axis of the window, the stretches of cells that a patch holds end to end."""
+Share = tuple[Index, Cells, Array]
+"""A patch of gradient: its images and channels, its cells, and its values."""
 
 
 class Source(NamedTuple):
-    """The input as windows see it: padded, and in the type that the work is done in. Only patches are ever padded."""
+    """The input as windows see it: padded, and in the type that the work is done in. Only patches are ever padded.
+
+    What is read may be a view of the input: do not write to it.
+    """
 
     x: Readable
     plan: Plan
@@ -20,58 +28,56 @@ class Source(NamedTuple):
     mode: str = "zeros"
     fill: float = 0
 
-    def read(self, cells: Tile, scratch: Scratch, order: Shape = PLANAR) -> Array:
-        """The cells, which may reach into the padding. The result may be a view of the input: do not write to it."""
-        images, channels = as_slice(cells.images), as_slice(cells.channels)
-        height, width = self.x.shape[2:]
-        inside = min(cells.rows[0], cells.columns[0]) >= 0 and cells.rows[-1] < height and cells.columns[-1] < width
-        if inside and self.x.dtype == self.dtype and memory_order(self.x) == order:
-            return self.x[images, channels, as_slice(cells.rows), as_slice(cells.columns)]
-        patch = scratch.array("patch", cells.shape, self.dtype, order)
+    def patch(self, tile: Tile, scratch: Scratch, order: Shape | None = None) -> tuple[Array, Plan]:
+        """What the windows of a tile of outputs read, and the plan of those windows on it."""
+        cells, plan = packed(self.plan, tile)
+        return self._read(tile, cells, scratch, order), plan
+
+    def under(self, tile: Tile, scratch: Scratch, order: Shape | None = None) -> Array:
+        """Everything under the windows of a tile of outputs, even what they skip."""
+        cells: Cells = [(axis.cells(outputs),) for axis, outputs in zip(self.plan, tile.sides, strict=True)]
+        return self._read(tile, cells, scratch, order)
+
+    def read(self, cells: Tile) -> Array:
+        """These cells, which may reach into the padding."""
+        return self._read(cells, [(side,) for side in cells.sides], Scratch(), None)
+
+    def needs(self, tile: Tile) -> Tile:
+        """The block of the input that a tile of outputs depends on."""
+        sides = (axis.sources(outputs, self.mode) for axis, outputs in zip(self.plan, tile.sides, strict=True))
+        return Tile((tile.images, range(self.x.shape[1]), *sides))
+
+    def _read(self, tile: Tile, cells: Cells, scratch: Scratch, order: Shape | None) -> Array:
+        order, planes, lengths = order or planar(len(tile)), tile.slices[:2], self.x.shape[2:]
+        inside = all(side[0][0] >= 0 and side[-1][-1] < length for side, length in zip(cells, lengths, strict=True))
+        in_one_piece = inside and all(len(side) == 1 for side in cells)
+        if in_one_piece and self.x.dtype == self.dtype and memory_order(self.x) == order:
+            return self.x[*planes, *(as_slice(side[0]) for side in cells)]
+        shape = (*tile.shape[:2], *(sum(map(len, side)) for side in cells))
+        patch = scratch.array("patch", shape, self.dtype, order)
         if not inside and self.mode == "zeros":
             patch.fill(self.fill)
-        for rows, columns in product(runs(cells.rows, height, self.mode), runs(cells.columns, width, self.mode)):
-            values = self.x[images, channels, rows.source, columns.source]
-            copy_into(patch[:, :, rows.target, columns.target], values)
+        for target, source in _blocks(cells, lengths, self.mode):
+            copy_into(patch[:, :, *target], self.x[*planes, *source])
         return patch
 
-    def patch(self, tile: Tile, scratch: Scratch, order: Shape = PLANAR) -> Array:
-        """Everything under the windows of a tile of outputs."""
-        rows, columns = self.plan.rows.cells(tile.rows), self.plan.columns.cells(tile.columns)
-        return self.read(Tile(tile.images, tile.channels, rows, columns), scratch, order)
 
-    def window(self, position: Tile) -> Array:
-        """The (C, FH, FW) cells of one output position."""
-        rows, columns = self.plan.rows.window(position.rows[0]), self.plan.columns.window(position.columns[0])
-        return self.read(position._replace(rows=rows, columns=columns), Scratch())[0]
+def packed(plan: Plan, tile: Tile) -> tuple[Cells, Plan]:
+    axes = [axis.packed(outputs) for axis, outputs in zip(plan, tile.sides, strict=True)]
+    return [cells for cells, _ in axes], Plan(axis for _, axis in axes)
 
 
-class Part(NamedTuple):
-    """Some of the taps of a tile's windows, and the input cells that they read."""
-
-    cells: Tile
-    rows: Piece
-    columns: Piece
-
-    def windows(self, patch: Array, tile: Tile) -> Array:
-        """The patch of these cells seen as (N, C, FH, FW, OH, OW), without a copy."""
-        image, channel, down, across = patch.strides
-        rows, columns = self.rows, self.columns
-        shape = (*patch.shape[:2], rows.taps.stop - rows.taps.start, columns.taps.stop - columns.taps.start)
-        steps = (down * rows.dilation, across * columns.dilation, down * rows.stride, across * columns.stride)
-        return strided(patch, shape + tile.shape[2:], (image, channel, *steps))
-
-
-def parts(plan: Plan, tile: Tile, most_taps: int | None = None) -> Iterator[Part]:
-    for rows, columns in product(plan.rows.pieces(tile.rows, most_taps), plan.columns.pieces(tile.columns, most_taps)):
-        yield Part(Tile(tile.images, tile.channels, rows.cells, columns.cells), rows, columns)
-
-
-def add_back(dx: Array, cells: Tile, patch: Array, mode: str) -> None:
-    """The adjoint of `Source.read`: a padding cell that copies an input cell sends its gradient there."""
-    for rows, columns in product(runs(cells.rows, dx.shape[2], mode), runs(cells.columns, dx.shape[3], mode)):
-        target = dx[as_slice(cells.images), as_slice(cells.channels), rows.source, columns.source]
-        values = patch[:, :, rows.target, columns.target]
-        if repeated := tuple(axis for axis in (2, 3) if values.shape[axis] != target.shape[axis]):
+def add_back(dx: Array, mode: str, share: Share) -> None:
+    """The adjoint of `Source.patch`: a padding cell that copies an input cell sends its gradient there."""
+    planes, cells, patch = share
+    for place, source in _blocks(cells, dx.shape[2:], mode):
+        target, values = dx[*planes, *source], patch[:, :, *place]
+        if repeated := tuple(axis for axis in range(2, dx.ndim) if values.shape[axis] != target.shape[axis]):
             values = values.sum(repeated, keepdims=True)
         target += values.astype(dx.dtype, copy=False)
+
+
+def _blocks(cells: Cells, lengths: Shape, mode: str) -> Iterator[tuple[Index, Index]]:
+    """Each block of a patch that shows the input, and the block that it shows."""
+    for block in product(*(runs(side, length, mode) for side, length in zip(cells, lengths, strict=True))):
+        yield tuple(target for target, _ in block), tuple(source for _, source in block)

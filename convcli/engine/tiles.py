@@ -1,36 +1,48 @@
-"""Cutting an output into blocks. The cut depends on shapes alone, so results do not depend on the thread count."""
+"""Cutting an array into blocks. The cut depends on shapes alone, so results do not depend on the thread count."""
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from convcli.geometry import Shape
 
 Index = tuple[slice, ...]
 
-# Axis orders, slowest first: how an array lies in memory, and in reverse how a tile grows.
-PLANAR = (0, 1, 2, 3)
-INTERLEAVED = (0, 2, 3, 1)
-
 MOST_WORKER_BYTES = 48 * 2**20
-SHORTEST_LINE = 96  # One BLAS call per line of fewer values costs more than it saves.
 _TILE_BYTES = (2**19, 2**23)
 
 
-class Tile(NamedTuple):
-    images: range
-    channels: range
-    rows: range
-    columns: range
+def planar(ndim: int) -> Shape:
+    """An order of axes, slowest first: how an array lies in memory, and in reverse how a tile grows."""
+    return tuple(range(ndim))
+
+
+def interleaved(ndim: int) -> Shape:
+    return 0, *range(2, ndim), 1
+
+
+class Tile(tuple[range, ...]):
+    """A block of an (N, C, ...) array."""
 
     @classmethod
     def whole(cls, shape: Shape) -> "Tile":
-        return cls(*map(range, shape))
+        return cls(map(range, shape))
 
     @classmethod
-    def at(cls, image: int, channels: int, row: int, column: int) -> "Tile":
-        """All channels of one position."""
-        return cls(range(image, image + 1), range(channels), range(row, row + 1), range(column, column + 1))
+    def at(cls, index: Shape) -> "Tile":
+        return cls(range(place, place + 1) for place in index)
+
+    @property
+    def images(self) -> range:
+        return self[0]
+
+    @property
+    def channels(self) -> range:
+        return self[1]
+
+    @property
+    def sides(self) -> tuple[range, ...]:
+        return self[2:]
 
     @property
     def shape(self) -> Shape:
@@ -40,14 +52,17 @@ class Tile(NamedTuple):
     def slices(self) -> Index:
         return tuple(slice(axis.start, axis.stop) for axis in self)
 
-    def holds(self, other: "Tile") -> bool:
-        return all(own.start <= part.start and part.stop <= own.stop for own, part in zip(self, other, strict=True))
+    def with_channels(self, channels: range) -> "Tile":
+        return Tile((self[0], channels, *self[2:]))
 
     def within(self, region: "Tile") -> Index:
         """This tile's place in an array that holds only `region`."""
-        return tuple(
-            slice(own.start - all_.start, own.stop - all_.start) for own, all_ in zip(self, region, strict=True)
-        )
+        pairs = zip(self, region, strict=True)
+        return tuple(slice(own.start - held.start, own.stop - held.start) for own, held in pairs)
+
+    def joined(self, other: "Tile") -> "Tile":
+        """The smallest tile that holds both."""
+        return Tile(range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(self, other, strict=True))
 
 
 def tile_bytes(job_bytes: int) -> int:
@@ -56,10 +71,13 @@ def tile_bytes(job_bytes: int) -> int:
     return min(most, max(least, job_bytes // (2 if job_bytes < most else 4) + 1))
 
 
-def block(shape: Shape, cells: int, order: Shape, least: Shape = (1, 1, 1, 1)) -> Shape:
-    """The shape of a tile of about `cells` cells, which fills the fastest axes of `order` first."""
-    sizes = [min(pair) for pair in zip(least, shape, strict=True)]
-    for axis in reversed(order):
+def block(shape: Shape, cells: int, order: Shape | None = None, least: Shape = ()) -> Shape:
+    """The shape of a tile of about `cells` cells, which fills the fastest axes of `order` first.
+
+    `least` gives the smallest sizes of the first axes.
+    """
+    sizes = [min(size, least[axis]) if axis < len(least) else 1 for axis, size in enumerate(shape)]
+    for axis in reversed(order or planar(len(shape))):
         others = prod(sizes) // sizes[axis]
         sizes[axis] = max(sizes[axis], min(shape[axis], cells // others))
         if sizes[axis] < shape[axis]:
@@ -71,11 +89,12 @@ class Tiling(Sequence[Tile]):
     """`region` in nearly equal tiles of at most the shape `most`, made when asked for."""
 
     def __init__(self, region: Tile, most: Shape, channel_unit: int = 1) -> None:
-        self.region, self.units = region, (1, channel_unit, 1, 1)
+        self.region = region
+        self.units = [channel_unit if axis == 1 else 1 for axis in range(len(region))]
         self.counts = [-(-length // size) for length, size in zip(region.shape, most, strict=True)]
         if len(self) % 2:  # An odd number of tiles would leave a core idle at the end.
-            for axis in range(4):
-                if 1 < self.counts[axis] < len(region[axis]) // self.units[axis]:
+            for axis, unit in enumerate(self.units):
+                if 1 < self.counts[axis] < len(region[axis]) // unit:
                     self.counts[axis] += 1
                     break
 
@@ -86,9 +105,14 @@ class Tiling(Sequence[Tile]):
         if number >= len(self):
             raise IndexError(number)
         parts = []
-        for axis in (3, 2, 1, 0):
+        for axis in reversed(range(len(self.region))):
             cells, count, unit = self.region[axis], self.counts[axis], self.units[axis]
             number, part = divmod(number, count)
             units = len(cells) // unit
             parts.append(cells[part * units // count * unit : (part + 1) * units // count * unit])
-        return Tile(*reversed(parts))
+        return Tile(reversed(parts))
+
+
+def pieces_of(size: Shape, most: Shape) -> Tiling:
+    """A window's taps, in blocks of at most the shape `most`."""
+    return Tiling(Tile.whole(size), most)

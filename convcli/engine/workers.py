@@ -1,11 +1,12 @@
 """Running tiles, or whole files, on all cores."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from contextvars import ContextVar, copy_context
+from threading import Event
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,28 +20,25 @@ WORKING_BYTES = 128 * 2**20
 _KEPT_SCRATCH_BYTES = 64 * 2**20  # in all, between calls: fresh memory is slow to touch
 _idle_scratch: list[Scratch] = []
 
-
-class _Settings(NamedTuple):
-    threads: int | None = None
-    progress: Progress | None = None
-    crew: "_Crew[Any] | None" = None
-
-
-_settings = ContextVar("settings", default=_Settings())  # noqa: B039 - a tuple cannot change
+_threads: ContextVar[int | None] = ContextVar("threads", default=None)
+_progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
+_stops: ContextVar[tuple[Event, ...]] = ContextVar("stops", default=())
+"""One for each parallel run that this work is part of."""
 
 
 @contextmanager
 def using(threads: int | None = None, progress: Progress | None = None) -> Iterator[None]:
     """Limit the threads of the work inside, and tell `progress` how many of its items are done."""
-    token = _settings.set(_Settings(threads, progress))
+    tokens = _threads.set(threads), _progress.set(progress)
     try:
         yield
     finally:
-        _settings.reset(token)
+        _threads.reset(tokens[0])
+        _progress.reset(tokens[1])
 
 
 def available_threads() -> int:
-    if threads := _settings.get().threads:
+    if threads := _threads.get():
         return threads
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -55,83 +53,49 @@ def run(
 
     `worker_bytes` is the memory that one worker needs: it caps their number.
     """
-    threads = available_threads()
-    size = max(1, min(threads, len(items), WORKING_BYTES // worker_bytes))
-    with single_threaded_blas():
-        _Crew(items, work, collect, size, threads // size).run()
+    threads, progress, count = available_threads(), _progress.get(), len(items)
+    size = max(1, min(threads, count, WORKING_BYTES // worker_bytes))
+
+    def attempt(item: Item) -> Any:
+        if any(stop.is_set() for stop in _stops.get()):
+            raise KeyboardInterrupt
+        with using(threads // size, progress if count == 1 else None), _borrowed_scratch() as scratch:
+            return work(item, scratch)
+
+    results = (attempt(item) for item in items) if size == 1 else _side_by_side(attempt, items, size)
+    # NaN and infinity are values here, not events.
+    with single_threaded_blas(), np.errstate(all="ignore"), closing(results):
+        for done, result in enumerate(results, 1):
+            if collect:
+                collect(result)
+            if progress:
+                progress(done, count)
 
 
-class _Crew(Generic[Item]):
-    def __init__(
-        self,
-        items: Sequence[Item],
-        work: Callable[[Item, Scratch], Any],
-        collect: Callable[[Any], None] | None,
-        size: int,
-        threads_each: int,
-    ) -> None:
-        self.items, self.work, self.collect, self.size = items, work, collect, size
-        self.outer, self.threads_each = _settings.get(), threads_each
-        self.numbers = iter(range(len(items)))
-        self.turn = threading.Condition()
-        self.waiting: dict[int, Any] = {}
-        self.done = 0
-        self.failures: list[BaseException] = []
+def _side_by_side(attempt: Callable[[Item], Any], items: Sequence[Item], size: int) -> Generator[Any, None, None]:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
-    def run(self) -> None:
-        helpers = [threading.Thread(target=self._serve) for _ in range(self.size - 1)]
+    stop, context = Event(), copy_context()
+    context.run(_stops.set, (*_stops.get(), stop))
+    pending: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(size) as pool:
         try:
-            for helper in helpers:
-                helper.start()
-            self._serve()
-            with self.turn:
-                self.turn.wait_for(lambda: self.failures or self.done == len(self.items))
-        except BaseException as interruption:
-            self._fail(interruption)
-        for helper in helpers:
-            if helper.ident:
-                helper.join()
-        if self.failures:
-            raise self.failures[0]
-
-    def _serve(self) -> None:
-        try:
-            scratch = _idle_scratch.pop()
-        except IndexError:
-            scratch = Scratch()
-        token = _settings.set(_Settings(self.threads_each, self.outer.progress if len(self.items) == 1 else None, self))
-        try:
-            with np.errstate(all="ignore"):  # NaN and infinity are values here, not events.
-                for number in self.numbers:
-                    if self._called_off():
-                        raise KeyboardInterrupt
-                    self._hand_in(number, self.work(self.items[number], scratch))
-        except BaseException as failure:
-            self._fail(failure)
+            for item in items:
+                pending.append(pool.submit(context.copy().run, attempt, item))
+                if len(pending) > 2 * size:  # Results wait in memory for their turn.
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
         finally:
-            _settings.reset(token)
-            if 0 < scratch.nbytes <= _KEPT_SCRATCH_BYTES - sum(idle.nbytes for idle in tuple(_idle_scratch)):
-                _idle_scratch.append(scratch)
+            stop.set()
 
-    def _hand_in(self, number: int, result: Any) -> None:
-        with self.turn:
-            if self.collect is None:
-                self.done += 1
-            else:
-                self.waiting[number] = result
-                while self.done in self.waiting and not self.failures:
-                    self.collect(self.waiting.pop(self.done))
-                    self.done += 1
-            if self.outer.progress:
-                self.outer.progress(self.done, len(self.items))
-            self.turn.notify_all()
-            # Results wait in memory for their turn, so a fast worker may not run far ahead.
-            self.turn.wait_for(lambda: len(self.waiting) <= self.size or self.failures)
 
-    def _called_off(self) -> bool:
-        return bool(self.failures) or (self.outer.crew is not None and self.outer.crew._called_off())
-
-    def _fail(self, failure: BaseException) -> None:
-        with self.turn:
-            self.failures.append(failure)
-            self.turn.notify_all()
+@contextmanager
+def _borrowed_scratch() -> Iterator[Scratch]:
+    try:
+        scratch = _idle_scratch.pop()
+    except IndexError:
+        scratch = Scratch()
+    yield scratch
+    if 0 < scratch.nbytes <= _KEPT_SCRATCH_BYTES - sum(idle.nbytes for idle in tuple(_idle_scratch)):
+        _idle_scratch.append(scratch)

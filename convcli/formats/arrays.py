@@ -14,12 +14,12 @@ from numpy.lib import format as npy
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError
+from convcli.errors import ConvError, about
 from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
 from convcli.formats.word_type import WordType
 from convcli.geometry import Shape
-from convcli.layers.frames import real_array
+from convcli.layers.numbers import real_array
 
 _MAPPED_FROM_BYTES = 2**25
 _FLOAT8_TYPES = {
@@ -111,6 +111,20 @@ def read_safetensors(file: BinaryIO, path: Path | None, words: list[str]) -> Ten
 
         names = model.keys()
         return _pick({name: tuple(model.get_slice(name).get_shape()) for name in names}, words, load)
+
+
+def names_in(path: Path) -> list[str]:
+    """Of the arrays in an .npz or .safetensors file."""
+    from zipfile import ZipFile, is_zipfile
+
+    with about(str(path)), decoding(".npz or .safetensors"):
+        if is_zipfile(path):
+            with ZipFile(path) as archive:
+                return [name.removesuffix(".npy") for name in archive.namelist()]
+        from safetensors import safe_open
+
+        with safe_open(path, "numpy") as model:
+            return list(model.keys())
 
 
 def write_npy_header(file: BinaryIO, shape: Shape, dtype: np.dtype) -> None:

@@ -1,54 +1,16 @@
-"""The named kernels, and reading a kernel argument."""
+"""Reading the arguments that give a layer its weights."""
 
-import math
 import re
 from pathlib import Path
 
 import numpy as np
 
-from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError, unknown_name
-from convcli.formats import reading
+from convcli.errors import ConvError
+from convcli.formats import arrays, reading
 from convcli.formats.tensor import Tensor
-
-_BINOMIAL5 = np.outer([1, 4, 6, 4, 1], [1, 4, 6, 4, 1]) / 256
-
-FIXED: dict[str, tuple[str, Array]] = {
-    "identity": ("changes nothing", np.pad([[1]], 1)),
-    "sharpen": ("adds the difference from the four neighbours", np.array([[0, -1, 0], [-1, 5, -1], [0, -1, 0]])),
-    "unsharp": ("gentler sharpening: twice the pixel, less gaussian5", np.pad([[2]], 2) - _BINOMIAL5),
-    "emboss": ("a relief along the diagonal", np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])),
-    "laplacian": ("second derivative: edges in any direction", np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]])),
-}
-for _name, _smoothing in {"sobel": [1, 2, 1], "prewitt": [1, 1, 1], "scharr": [3, 10, 3]}.items():
-    FIXED[f"{_name}-x"] = ("change from left to right: vertical edges", np.outer(_smoothing, [-1, 0, 1]))
-    FIXED[f"{_name}-y"] = ("change from top to bottom: horizontal edges", np.outer([-1, 0, 1], _smoothing))
-
-SIZED = {
-    "onesHxW": "adds up each window: ones2x2, ones3",
-    "boxHxW": "averages each window: box5, box1x9",
-    "gaussianN": "a smooth N by N blur: gaussian5",
-    "gaussian(SIGMA)": "a smooth blur that reaches 4 SIGMA each way",
-}
-
-
-def named(name: str) -> Array | None:
-    name = name.strip().lower().replace("_", "-")
-    if name in FIXED:
-        return FIXED[name][1]
-    if found := re.fullmatch(r"(ones|box|gaussian)(\d{1,18})(?:x(\d{1,18}))?", name):
-        high, wide = _checked(int(found[2]), int(found[3] or found[2]))
-        if found[1] == "gaussian":
-            return np.outer(_sized_bell(high), _sized_bell(wide))
-        return np.ones((high, wide), int) if found[1] == "ones" else np.full((high, wide), 1 / (high * wide))
-    if found := re.fullmatch(r"gaussian\(\s*(?:sigma\s*=\s*)?(\d{0,18}\.?\d{0,18}(?:(?<=\d)e-?\d)?)\s*\)", name):
-        if not (sigma := float(f"0{found[1]}")):
-            raise ConvError("a Gaussian's sigma must be above 0")
-        size = 2 * int(4 * sigma + 0.5) + 1  # as in scipy.ndimage.gaussian_filter
-        bell = _bell(_checked(size, size)[0], sigma)
-        return np.outer(bell, bell)
-    return None
+from convcli.layers.kernels import named, unknown_kernel
+from convcli.layers.norm import VECTOR_NAMES
 
 
 def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
@@ -56,10 +18,7 @@ def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
         return Tensor(kernel, "name")
     is_word = re.fullmatch(r"[A-Za-z][\w-]*(\(.*\))?", argument) and not reading.looks_typed(argument)
     if is_word and reading.locate(argument, folder)[0] is None:
-        size = "".join(re.findall(r"\d+(?:x\d+)?$", argument)[:1])
-        raise unknown_name(
-            "kernel", argument, [*FIXED, *(f"{kind}{size or 3}" for kind in ("ones", "box", "gaussian"))]
-        )
+        raise unknown_kernel(argument)
     tensor = reading.read(argument, folder)
     if tensor.format == "text" and np.isnan(tensor.array).any():
         row = np.argwhere(np.isnan(np.atleast_2d(tensor.array)))[0][-2] + 1
@@ -67,20 +26,18 @@ def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
     return tensor
 
 
-def _checked(high: int, wide: int) -> tuple[int, int]:
-    if min(high, wide) < 1:
-        raise ConvError(f"a kernel cannot be {high}x{wide}", "Each side must be at least 1.")
-    limits.enforce(high * wide, limits.KERNEL_CELLS, "kernel cells")
-    return high, wide
-
-
-def _sized_bell(size: int) -> Array:
-    """Up to 5, the binomial weights that textbooks print. Above, OpenCV's sigma for this size."""
-    if size <= 5:
-        return np.array([math.comb(size - 1, index) for index in range(size)]) / 2 ** (size - 1)
-    return _bell(size, 0.15 * size + 0.35)
-
-
-def _bell(size: int, sigma: float) -> Array:
-    weights = np.exp(-0.5 * ((np.arange(size) - (size - 1) / 2) / sigma) ** 2)
-    return weights / weights.sum()
+def read_vectors(argument: str, folder: Path = Path()) -> dict[str, Array]:
+    """`FILE:PREFIX`: the arrays of a batch normalisation, by the last parts of their names."""
+    path, prefix = reading.locate(argument, folder)
+    if path is None:
+        raise reading.missing(argument, folder)
+    stored, found = arrays.names_in(path), {}
+    for name in VECTOR_NAMES:
+        spellings = [f"{prefix.rstrip('./_')}{joint}{name}" for joint in "./_"] if prefix else [name]
+        if spelled := next((each for each in spellings if each in stored), None):
+            found[name] = reading.read(f"{path}:{spelled}").array
+    if not found:
+        prefixes = [parts[1] for name in stored if (parts := re.fullmatch(r"(.+)[./_](running|moving)_mean", name))]
+        remedy = f"Choose from: {', '.join(prefixes[:50])}." if prefixes else "Give an .npz or .safetensors file."
+        raise ConvError(f"{path} has no statistics under the name '{prefix or ''}'", remedy)
+    return found

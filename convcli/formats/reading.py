@@ -17,7 +17,7 @@ from convcli.formats import arrays
 from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
 from convcli.formats.word_type import WordType
-from convcli.layers.frames import real_array
+from convcli.layers.numbers import real_array
 
 _HEAD_BYTES = 512
 _MOST_WORDS = 64

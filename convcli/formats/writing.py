@@ -9,7 +9,7 @@ import numpy as np
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError, unknown_name
+from convcli.errors import ConvError, setting, unknown_name
 from convcli.formats import arrays
 from convcli.formats.outbox import (
     STANDARD_OUTPUT,
@@ -62,13 +62,14 @@ class Destination(NamedTuple):
             found = cls(path, known_format(wanted or (path and format_of(path.suffix)) or "npy"))
             if found.is_standard_output and found.format not in TEXT_FORMATS and sys.stdout.isatty():
                 raise ConvError(
-                    f"{found.format} is binary, and the output is a terminal", "Pipe it, or add --format csv."
+                    f"{found.format} is binary, and the output is a terminal",
+                    f"Pipe it, or add {setting('format', 'csv')}.",
                 )
             return found
         if not (wanted or path.suffix):
             raise ConvError(f"{path} has no ending to tell its format", "Add one, such as .npy, or a / for a folder.")
         if wanted and format_of(path.suffix) not in (None, known_format(wanted)):
-            raise ConvError(f"--format {wanted} contradicts the ending of {path}", "Leave out --format.")
+            raise ConvError(f"{setting('format', wanted)} contradicts the ending of {path}", "Leave it out.")
         return cls(path, known_format(wanted or path.suffix))
 
     @property

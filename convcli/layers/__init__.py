@@ -1,1 +1,1 @@
-"""Layers: a description is bound to an input, which checks everything, and the bound step runs the engine."""
+"""A `Description` of a layer is bound to its inputs, which checks everything and gives a `Layer` of its kind."""

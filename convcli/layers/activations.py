@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.errors import ConvError
 from convcli.layers.named import resolve
 
 Function = Callable[[Array], Array]
@@ -21,6 +22,8 @@ class Activation(NamedTuple):
     """From the input z and the output's gradient to z's gradient."""
     keeps_whole: bool = False
     mixes_channels: bool = False
+    whole_channels: bool = False
+    """It has to be given all channels at once."""
     name: str = "linear"
     cancelled: Function = np.zeros_like
     """From z to the size of what the usual formula adds and takes away again, whose rounding stays in the result."""
@@ -123,6 +126,36 @@ def _softmax_backward(z: Array, dout: Array) -> Array:
     return out * (dout - (dout * out).sum(1, keepdims=True))
 
 
+def _sparsemax_level(z: Array) -> Array:
+    """What is taken off every channel, so that those which stay positive sum to 1."""
+    falling = -np.sort(-z, axis=1)
+    counts = np.arange(1, z.shape[1] + 1, dtype=z.dtype).reshape(-1, *[1] * (z.ndim - 2))
+    return ((falling.cumsum(1) - 1) / counts).max(1, keepdims=True)
+
+
+def _sparsemax(z: Array) -> Array:
+    shifted = z - z.max(1, keepdims=True)
+    return np.maximum(shifted - _sparsemax_level(shifted), 0)
+
+
+def _sparsemax_backward(z: Array, dout: Array) -> Array:
+    kept = _sparsemax(z) > 0
+    return np.where(kept, dout - (dout * kept).sum(1, keepdims=True) / kept.sum(1, dout.dtype, keepdims=True), 0)
+
+
+def _sparsemax_reach(low: Array, high: Array) -> tuple[Array, Array]:
+    return (low - _sparsemax_level(high)).clip(0, 1), (high - _sparsemax_level(low)).clip(0, 1)
+
+
+def _across_channels(
+    forward: Function,
+    backward: Callable[[Array, Array], Array],
+    reach: Callable[[Array, Array], tuple[Array, Array]],
+    cancelled: Function = np.zeros_like,
+) -> Activation:
+    return Activation(forward, backward, mixes_channels=True, whole_channels=True, cancelled=cancelled, own_reach=reach)
+
+
 @cache
 def _tail_coefficients(degree: int) -> list[float]:
     """NumPy has no erf. erfc(a) * exp(a * a) is smooth in u = (a - 3) / (a + 3), so a polynomial matches it."""
@@ -178,6 +211,47 @@ def _scaled_elu(alpha: float, scale: float) -> Activation:
     )
 
 
+def _celu(alpha: float = 1.0) -> Activation:
+    if not alpha:
+        raise ConvError("celu's alpha cannot be 0")
+    return _pointwise(
+        lambda z: np.maximum(z, 0) + alpha * np.expm1(np.minimum(z, 0) / alpha),
+        lambda z: np.exp(np.minimum(z, 0) / alpha),
+        cancelled=lambda z: alpha * (z < 0),
+    )
+
+
+def _soft_shrink(threshold: float = 0.5) -> Activation:
+    return _pointwise(lambda z: z - np.clip(z, -threshold, threshold), lambda z: np.abs(z) > threshold)
+
+
+def _hard_shrink(threshold: float = 0.5) -> Activation:
+    return _pointwise(lambda z: np.where(np.abs(z) <= threshold, 0, z), lambda z: np.abs(z) > threshold)
+
+
+def _threshold(threshold: float, default_value: float) -> Activation:
+    return _pointwise(lambda z: np.where(z <= threshold, default_value, z), lambda z: z > threshold)
+
+
+def _squareplus(b: float = 4.0) -> Activation:
+    if b <= 0:
+        raise ConvError(f"squareplus's b must be above 0, not {b}")
+
+    def below_zero(z: Array) -> Array:
+        """Its value at -|z|, in a form that does not cancel."""
+        return b / 2 / (np.hypot(z, math.sqrt(b)) + np.abs(z))
+
+    def slope(z: Array) -> Array:
+        small = below_zero(z) / np.hypot(z, math.sqrt(b))
+        return np.where(z < 0, small, 1 - small)
+
+    return _pointwise(lambda z: np.maximum(z, 0) + below_zero(z), slope, cancelled=np.abs)
+
+
+def _sparse_sigmoid(z: Array) -> Array:
+    return np.clip((z + 1) / 2, 0, 1)
+
+
 def _gelu(approximate: bool = False) -> Activation:
     if not approximate:
         return _gated(_normal_cdf, lambda z: np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
@@ -194,6 +268,7 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "relu6": lambda: _relu(max_value=6),
     "leaky_relu": _leaky_relu,
     "elu": _elu,
+    "celu": _celu,
     "selu": lambda: _scaled_elu(1.6732632423543772, 1.0507009873554805),
     "gelu": _gelu,
     **dict.fromkeys(("silu", "swish"), lambda: _gated(_sigmoid, _sigmoid_slope)),
@@ -209,10 +284,16 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like),
     "softsign": lambda: _pointwise(lambda z: np.sign(z) / (1 + 1 / np.abs(z)), lambda z: (1 + np.abs(z)) ** -2),
     "exponential": lambda: _pointwise(np.exp, np.exp),
-    "softmax": lambda: Activation(_softmax, _softmax_backward, mixes_channels=True, own_reach=_softmax_reach),
-    "log_softmax": lambda: Activation(
-        _log_softmax, _log_softmax_backward, mixes_channels=True, cancelled=np.ones_like, own_reach=_log_softmax_reach
-    ),
+    "tanh_shrink": lambda: _pointwise(lambda z: z - np.tanh(z), lambda z: np.tanh(z) ** 2, cancelled=np.abs),
+    "soft_shrink": _soft_shrink,
+    "hard_shrink": _hard_shrink,
+    "threshold": _threshold,
+    "squareplus": _squareplus,
+    "sparse_plus": lambda: _pointwise(lambda z: np.where(z >= 1, z, _sparse_sigmoid(z) ** 2), _sparse_sigmoid),
+    "sparse_sigmoid": lambda: _pointwise(_sparse_sigmoid, lambda z: (np.abs(z) < 1) / z.dtype.type(2)),
+    "softmax": lambda: _across_channels(_softmax, _softmax_backward, _softmax_reach),
+    "log_softmax": lambda: _across_channels(_log_softmax, _log_softmax_backward, _log_softmax_reach, np.ones_like),
+    "sparsemax": lambda: _across_channels(_sparsemax, _sparsemax_backward, _sparsemax_reach, np.ones_like),
 }
 LINEAR = ACTIVATIONS["linear"]()
 

@@ -3,6 +3,7 @@
 import ast
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 from convcli.errors import ConvError, unknown_name
@@ -18,22 +19,27 @@ def resolve(kind: str, table: Mapping[str, Callable[..., Thing]], text: str) -> 
     name = next((known for known in table if _plain(known) == _plain(given)), None)
     if name is None:
         raise unknown_name(kind, given, table)
-    if not bracket:
-        return table[name]()
-    parameters = inspect.signature(table[name]).parameters
+    parameters = _parameters(table[name])
     try:
-        positional, keywords = _arguments(rest)
-        bound = inspect.signature(table[name]).bind(*positional, **keywords)
-        if all(_suits(value, parameters[key].annotation) for key, value in bound.arguments.items()):
+        positional, keywords = _arguments(rest) if bracket else ([], {})
+        arguments = dict(zip(parameters, positional, strict=False)) | keywords
+        if all(key in parameters and _suits(value, parameters[key].annotation) for key, value in arguments.items()):
             return table[name](*positional, **keywords)
     except ConvError:
         raise
     except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         pass
-    usage = ", ".join(f"{key}={parameter.default!r}" for key, parameter in parameters.items())
+    usage = ", ".join(
+        key if each.default is each.empty else f"{key}={each.default!r}" for key, each in parameters.items()
+    )
     raise ConvError(
         f"cannot read the arguments of {kind} '{text}'", f"Write it like {name}({usage}), with plain values."
     )
+
+
+@cache
+def _parameters(maker: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(maker).parameters
 
 
 def _plain(name: str) -> str:

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from convcli.engine.arrays import Array, type_extent
-from convcli.errors import ConvError, one_of
+from convcli.engine.arrays import Array, Readable, extent, type_extent
+from convcli.errors import ConvError, one_of, setting
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 RESULT_TYPES = (
@@ -52,8 +52,36 @@ class Types(NamedTuple):
 
     def _refuse(self, values: Array, misfits: Array) -> None:
         if misfits.any():
-            remedy = "Choose a wider --dtype, or leave it out."
+            remedy = f"Choose a wider {setting('dtype')}, or leave it out."
             raise ConvError(f"the result holds {values[misfits][0]:.15g}, which does not fit {self.result}", remedy)
+
+
+def real_array(values: ArrayLike, what: str = "the array") -> Array:
+    """`values` as a non-empty array of real numbers, not copied if it already is one."""
+    if hasattr(values, "denominator"):
+        values = values if isinstance(values, int | np.integer) else float(values)  # type: ignore[arg-type]
+    if hasattr(values, "mask") and np.ma.is_masked(values):
+        raise ConvError(f"{what} has masked cells", "Give them a value first, with .filled().")
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ConvError(f"{what} is ragged: its rows differ in length") from None
+    if array.dtype.kind not in "biuf":
+        raise ConvError(f"{what} holds {array.dtype} values", "Only integers, floats and booleans are supported.")
+    if not array.size:
+        raise ConvError(f"{what} is empty: its shape is {array.shape}")
+    if array.dtype.kind == "b":
+        return array.view(np.uint8) if array.view(np.uint8).max() <= 1 else array.astype(np.uint8)
+    return array.astype(np.float64) if array.dtype.itemsize > 8 else array
+
+
+def magnitude(x: Readable) -> int:
+    """A bound on the absolute value of integers, and 0 for floats. Only wide types are worth reading through."""
+    if x.dtype.kind == "f":
+        return 0
+    wide = x.dtype.itemsize > 2 and isinstance(x, np.ndarray)
+    low, high = extent(np.asarray(x)) if wide else type_extent(x.dtype)
+    return max(-low, high)
 
 
 def result_type(name: DTypeLike | None) -> np.dtype | None:
@@ -75,7 +103,7 @@ def choose_types(dtype: np.dtype, bound: int | None, wanted: np.dtype | None = N
         return Types(work, np.dtype(np.int32 if bound < 2**31 else np.int64) if wanted is None else wanted, bound)
     if bound is not None and (wanted is None or wanted.kind != "f"):
         message = f"exact sums could reach {min(bound, 10**308):.3g}, which is past int64"
-        raise ConvError(message, "Add --dtype float64 to accept rounding.")
+        raise ConvError(message, f"Add {setting('dtype', 'float64')} to accept rounding.")
     wide = bound is not None or (wanted is not None and precision(wanted) == FLOAT64)
     work = FLOAT64 if wide else precision(dtype)
     return Types(work, work if wanted is None else wanted)

@@ -3,24 +3,28 @@
 from typing import NamedTuple
 
 from convcli.engine.arrays import Array
-from convcli.layers.constraints import Constraint, constraint
-from convcli.layers.frames import reorder
-from convcli.layers.regularizers import Regularizer, regularizer
+from convcli.layers.constraints import Constraint
+from convcli.layers.description import Description
+from convcli.layers.regularizers import Regularizer
 from convcli.layers.weights import Weights
+from convcli.layout import reorder, window_letters
+
+_NAMES = ("kernel_regularizer", "bias_regularizer", "activity_regularizer", "kernel_constraint", "bias_constraint")
+TRAINING_SETTINGS = frozenset(_NAMES)
 
 
 class Training(NamedTuple):
-    kernel: Regularizer | None = None
-    bias: Regularizer | None = None
-    activity: Regularizer | None = None
-    kernel_constraint: Constraint | None = None
-    bias_constraint: Constraint | None = None
+    kernel: Regularizer | None
+    bias: Regularizer | None
+    activity: Regularizer | None
+    kernel_constraint: Constraint | None
+    bias_constraint: Constraint | None
+    keras_channels: str
+    """How Keras orders these weights after the window. A constraint's axes count in that order."""
 
     @classmethod
-    def named(cls, regularizers: list[str | None], constraints: list[str | None]) -> "Training":
-        """From the names of the kernel, bias and activity regularizers, and of the kernel and bias constraints."""
-        kernel, bias, activity = map(regularizer, regularizers)
-        return cls(kernel, bias, activity, *map(constraint, constraints))
+    def of(cls, description: Description) -> "Training":
+        return cls._make([*map(description.parsed, _NAMES), "oi" if description.transposed else "io"])
 
     @property
     def regularized(self) -> bool:
@@ -37,9 +41,9 @@ class Training(NamedTuple):
         return total
 
     def descend_kernel(self, weights: Weights, gradient: Array, rate: float) -> Array:
-        stepped = weights.values - rate * gradient
+        stepped, keras = weights.values - rate * gradient, window_letters(weights.rank) + self.keras_channels
         if self.kernel_constraint:
-            return reorder(self.kernel_constraint(reorder(stepped, weights.axes, "hwio")), "hwio", weights.axes)
+            return reorder(self.kernel_constraint(reorder(stepped, weights.axes, keras)), keras, weights.axes)
         return stepped
 
     def descend_bias(self, bias: Array, gradient: Array, rate: float) -> Array:

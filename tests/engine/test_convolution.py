@@ -1,17 +1,28 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from convcli import ConvError, conv2d
-from convcli.api.call import Call
+from convcli import ConvError, conv, conv2d, conv_transpose
 from convcli.engine import workers
 from convcli.engine.tiles import Tile
-from convcli.layers.convolution import Conv
-from convcli.layers.weights import Turn
 from tests import reference
-from tests.cases import MODES, from_layout, layouts, our_window, pairs, randoms, tiny_tiles, to_layout, windows
+from tests.cases import (
+    MODES,
+    backward,
+    forward,
+    from_layout,
+    layouts,
+    network_of,
+    our_settings,
+    pairs,
+    randoms,
+    tiny_tiles,
+    to_layout,
+    torch_order,
+    windows,
+)
 
 TYPES = ["uint8", "int16", "int64", "float16", "float32", "float64", ">f4", ">i4"]
 
@@ -24,49 +35,88 @@ def layers(draw, types=TYPES):
     x = random.integers(0 if dtype.kind == "u" else -99, 99, (images, channels * groups, *lengths)).astype(dtype)
     w, b = random.integers(-9, 9, (filters * groups, channels, *size)), random.integers(-9, 9, filters * groups)
     value = draw(st.sampled_from([None, -3])) if window["mode"] == "zeros" else None
-    layer = Conv(w, b, our_window(window, value), groups=groups, kernel_layout="oihw")
-    return x, layer, {"groups": groups, "value": value or 0, **window}
+    ours = {"kernel": w, "bias": b, "groups": groups, "kernel_layout": torch_order(len(size))}
+    return x, ours | our_settings(window, value), {"groups": groups, "value": value or 0, **window}
 
 
 @given(layers(), layouts, st.booleans())
 def test_forward_matches_the_loops(case, layout, tiny):
-    x, layer, arguments = case
+    x, ours, arguments = case
     with tiny_tiles(tiny):
-        out = Call(layer, to_layout(x, layout), layout).forward()
-    assert_array_equal(from_layout(out, layout), reference.conv(x, layer.kernel, layer.bias, **arguments))
+        out = network_of("conv", x, layout, **ours).result()
+    assert_array_equal(from_layout(out, layout), reference.conv(x, ours["kernel"], ours["bias"], **arguments))
     assert out.dtype == {"u": "int32", "i": "int32"}.get(x.dtype.kind, "float64" if x.itemsize == 8 else "float32")
     assert out.flags.c_contiguous
 
 
-@given(layers(), layouts, st.booleans(), st.booleans(), randoms)
-def test_backward_matches_the_loops(case, layout, tiny, flip, random):
-    x, layer, arguments = case
-    turn = np.s_[:, :, :: -1 if flip else 1, :: -1 if flip else 1]
-    call = Call(layer._replace(turn=Turn(flip_rows=flip, flip_columns=flip)), to_layout(x, layout), layout)
-    dout = random.integers(-5, 5, call.step.output.shape)
+@given(layers(), layouts, st.booleans(), st.booleans(), st.sampled_from([None, "relu"]), randoms)
+def test_backward_matches_the_loops(case, layout, tiny, flip, activation, random):
+    x, ours, arguments = case
+    turn = (slice(None), slice(None), *[slice(None, None, -1 if flip else 1)] * (x.ndim - 2))
+    network = network_of("conv", x, layout, flip=flip, activation=activation, **ours)
+    dout = dsums = random.integers(-5, 5, network.output.shape)
     with tiny_tiles(tiny):
-        found = call.backward(to_layout(dout, layout))
-    dx, dw, db = reference.conv_gradients(x, layer.kernel[turn], dout, **arguments)
-    assert_array_equal(from_layout(found.dx, layout), dx)
-    assert_array_equal(found.dW, dw[turn])
-    assert_array_equal(found.db, db)
+        found = backward(network, dout)
+    if activation:
+        dsums = dout * (reference.conv(x, ours["kernel"][turn], ours["bias"], **arguments) > 0)
+    dx, dw, db = reference.conv_gradients(x, ours["kernel"][turn], dsums, **arguments)
+    for own, expected in zip(found, (dx, dw[turn], db), strict=True):
+        assert_array_equal(own, expected)
 
 
 @given(layers(), st.data())
 def test_any_part_of_the_output_can_be_computed_alone(case, data):
-    x, layer, arguments = case
-    step = Call(layer, x, "nchw").step
-    starts = [data.draw(st.integers(0, size - 1)) for size in step.output.shape]
-    index = (
-        *(slice(start, None) for start in starts[:3]),
-        slice(starts[3], None, data.draw(st.sampled_from([1, 2, -2]))),
-    )
-    assert_array_equal(step.lazily(x)[index], reference.conv(x, layer.kernel, layer.bias, **arguments)[index])
+    x, ours, arguments = case
+    expected = reference.conv(x, ours["kernel"], ours["bias"], **arguments)
+    *starts, last = (data.draw(st.integers(0, size - 1)) for size in expected.shape)
+    index = (*(slice(start, None) for start in starts), slice(last, None, data.draw(st.sampled_from([1, 2, -2]))))
+    assert_array_equal(network_of("conv", x, **ours).lazily()[-1][index], expected[index])
 
 
-def path_of(x, layer, layout="nchw"):
-    call = Call(layer, x, layout)
-    return call.step.path(call.nchw, Tile.whole(call.step.output.shape)).name
+@given(windows(most_pad=2), layouts, st.integers(1, 2), st.sampled_from(["int8", "float32"]), st.booleans(), randoms)
+def test_transposed_matches_the_loops_both_ways(case, layout, groups, dtype, tiny, random):
+    (lengths, size, window), rank = case, len(case[0])
+    del window["mode"]
+    window["output_padding"] = [
+        random.integers(max(pair)) for pair in zip(window["stride"], window["dilation"], strict=True)
+    ]
+    x = random.integers(-99, 99, (2, 2 * groups, *np.minimum(lengths, 3))).astype(dtype)
+    w, b = random.integers(-9, 9, (2 * groups, 3, *size)), random.integers(-9, 9, 3 * groups)
+    shape = reference.stamps(x, w, groups, **window)[0]
+    assume(min(shape) > 0)
+    dout, ours = random.integers(-5, 5, shape), {"kernel": w, "bias": b, "kernel_layout": torch_order(rank, "io")}
+    out, dx, dw = reference.conv_transpose(x, w, dout, groups=groups, **window)
+    network = network_of("conv", x, layout, transposed=True, groups=groups, **ours, **window)
+    with tiny_tiles(tiny):
+        found = forward(network), *backward(network, dout)
+    out += b.reshape(-1, *[1] * rank)
+    for own, expected in zip(found, (out, dx, dw, dout.sum((0, *range(2, 2 + rank)))), strict=True):
+        assert_array_equal(own, expected)
+        assert own.dtype.kind == np.dtype(dtype).kind
+    corner = Tile(range(random.integers(length) if axis != 1 else 0, length) for axis, length in enumerate(shape))
+    assert_array_equal(network.part(1, corner), out[corner.slices])
+
+
+def test_a_transposed_layer_of_many_tiles(random):
+    x, w = random.integers(-9, 9, (1, 2, 700, 800), np.int8), random.integers(-9, 9, (2, 1, 3, 4))
+    expected = np.zeros((1401, 1602), int)
+    for channel, row, column in np.ndindex(2, 3, 4):
+        expected[row::2, column::2][:700, :800] += x[0, channel] * w[channel, 0, row, column]
+    assert_array_equal(conv_transpose(x, w, stride=2)[0, 0], expected)
+
+
+@pytest.mark.parametrize(("taps", "path"), [(5, "rows"), (2000, "fft")])
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_long_signals_take_the_fast_paths(random, taps, path, layout):
+    x, w = random.integers(-99, 99, (1, 2, 30000), np.int16), random.integers(-9, 9, taps)
+    assert path_of(x, layout, kernel=w) == path
+    out = from_layout(conv(to_layout(x, layout), w, pad="causal", layout=layout), layout)
+    assert_array_equal(out[0], [np.convolve(signal, w[::-1])[:30000] for signal in x[0]])
+
+
+def path_of(x, layout="channels_first", **ours):
+    network = network_of("conv", x, layout, **ours)
+    return network.layers[0].path([network.x], Tile.whole(network.output.shape)).name
 
 
 def kernel_for(path, random, channels):
@@ -91,7 +141,7 @@ def kernel_for(path, random, channels):
 )
 def test_fast_paths_match_the_loops(path, random, layout, dtype, stride, pad, mode, channels, shared, tiny):
     if path == "lanes":
-        layout, channels, shared = "nhwc", channels + 16, False
+        layout, channels, shared = "channels_last", channels + 16, False
     stride = (stride[0], 1) if path == "columns" else stride
     w = kernel_for(path, random, channels)
     w = w[:1].repeat(channels, 0) if shared else w
@@ -101,11 +151,10 @@ def test_fast_paths_match_the_loops(path, random, layout, dtype, stride, pad, mo
     if x.dtype.kind == "f":
         x, w = x / 7, w / 3
         x[0, 0, 50, 100], x[0, -1, 0, 0] = random.choice([np.nan, np.inf, 1e30, 1.0], 2)
-    window = our_window({"stride": stride, "pad": pad, "dilation": 1, "mode": mode})
-    layer = Conv(w, None, window, groups=channels, kernel_layout="oihw")
-    assert path_of(to_layout(x, layout), layer, layout) == path
+    ours = {"kernel": w, "stride": stride, "pad": pad, "pad_mode": mode, "groups": channels, "kernel_layout": "oihw"}
+    assert path_of(x, layout, **ours) == path
     with tiny_tiles(tiny):
-        out = from_layout(Call(layer, to_layout(x, layout), layout).forward(), layout)
+        out = forward(network_of("conv", x, layout, **ours))
     expected = reference.conv_by_taps(x.astype(np.result_type(x, w)), w, stride, pad, mode)
     if x.dtype.kind != "f":
         assert_array_equal(out, expected)
@@ -133,7 +182,7 @@ def test_dilated_filters_and_batches_of_narrow_images(random, layout, dilation, 
 def test_a_tile_with_a_nan_is_redone_directly_in_interleaved_channels(kernel, channels, random):
     x = random.normal(size=(1, channels, 420, 400))
     x[0, 1, 200, 200] = np.nan
-    out = from_layout(conv2d(to_layout(x, "nhwc"), kernel, layout="nhwc"), "nhwc")
+    out = from_layout(conv2d(to_layout(x, "channels_last"), kernel, layout="channels_last"), "channels_last")
     assert_allclose(
         out[..., 150:260, :], reference.conv_by_taps(x[..., 150 : 259 + len(kernel), :], kernel[None, None]), atol=1e-9
     )
@@ -145,7 +194,7 @@ def test_fft_leaves_empty_areas_exactly_zero_and_faint_ones_accurate(dtype):
     for faint in (0, 1e-25):
         x = np.zeros((150, 150), dtype)
         x[30, 30], x[110, 110] = 1000, faint
-        assert path_of(x, Conv(w)) == "fft"
+        assert path_of(x, kernel=w) == "fft"
         assert_allclose(conv2d(x, w), reference.conv_by_taps(x[None, None], w[None, None])[0, 0], rtol=1e-6)
 
 
@@ -181,9 +230,9 @@ def test_results_do_not_depend_on_the_threads(x_shape, w_shape, groups):
     results = []
     for threads in (1, 2, 5):
         with workers.using(threads):
-            call = Call(Conv(w, groups=groups, kernel_layout="oihw"), x, "nchw")
-            out = call.forward()
-            results.append([array.tobytes() for array in (out, *call.backward(out))])
+            network = network_of("conv", x, kernel=w, groups=groups)
+            out = forward(network)
+            results.append([array.tobytes() for array in (out, *backward(network, out))])
     assert results[0] == results[1] == results[2]
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), w_shape[2:], (2, 3))
     expected = (

@@ -5,10 +5,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from convcli import ConvError, Pooling, avg_pool2d, max_pool2d
-from convcli.api.call import Call
-from convcli.layers.pooling import Pool
 from tests import reference
-from tests.cases import from_layout, layouts, our_window, randoms, tiny_tiles, to_layout, windows
+from tests.cases import backward, forward, layouts, network_of, our_settings, randoms, tiny_tiles, windows
 
 
 @settings(max_examples=400)
@@ -24,19 +22,19 @@ def test_forward_and_backward_match_the_loops(case, layout, random, dtype, switc
     (lengths, size, window), (average, window["ceil"], tiny) = case, switches
     assume(value is None or window["mode"] == "zeros")
     x = random.integers(-4, 3, (2, 3, *lengths)).astype(dtype)  # few values, so there are ties
-    layer = Pool(size, our_window(window, value), average)
+    ours = our_settings(window, value) | {"size": size, "mode": "avg" if average else "max"}
     try:
         expected, _ = reference.pool(x, size, average, value, **window)
     except (ValueError, ZeroDivisionError):
         with pytest.raises(ConvError, match="only padding"):
-            Call(layer, x, "nchw")
+            network_of("pool", x, **ours)
         return
     dout = random.integers(-9, 9, expected.shape)
     with tiny_tiles(tiny):
-        call = Call(layer, to_layout(x, layout), layout)
-        out, dx = call.forward(), call.backward(to_layout(dout, layout)).dx
-    assert_allclose(from_layout(out, layout), expected, atol=1e-6)
-    assert_allclose(from_layout(dx, layout), reference.pool(x, size, average, value, dout, **window)[1], atol=1e-4)
+        network = network_of("pool", x, layout, **ours)
+        out, dx = forward(network), backward(network, dout)[0]
+    assert_allclose(out, expected, atol=1e-6)
+    assert_allclose(dx, reference.pool(x, size, average, value, dout, **window)[1], atol=1e-4)
     assert average or out.dtype == dtype
 
 
@@ -62,3 +60,16 @@ def test_a_window_as_large_as_the_picture():
     x = np.random.default_rng(0).integers(0, 65536, (1100, 1300)).astype(np.uint16)
     assert max_pool2d(x, x.shape).tolist() == [[x.max()]]
     assert_allclose(avg_pool2d(x, x.shape), [[x.mean()]], rtol=1e-7)
+
+
+@pytest.mark.parametrize("sides", [(5,), (1100, 1000), (3, 4, 5)])
+def test_global_pooling_forward_and_backward(random, sides):
+    x = random.permutation(2 * np.prod(sides)).reshape(1, 2, *sides).astype(float)
+    axes, dout = tuple(range(2, x.ndim)), np.reshape([3.0, 5.0], (1, 2, *[1] * len(sides)))
+    for mode, out, dx in (
+        ("max", x.max(axes, keepdims=True), dout * (x == x.max(axes, keepdims=True))),
+        ("avg", x.mean(axes, keepdims=True), np.broadcast_to(dout / np.prod(sides), x.shape)),
+    ):
+        network = network_of("pool", x, mode=mode, global_=True)
+        assert_allclose(forward(network), out, strict=True)
+        assert_allclose(backward(network, dout)[0], dx)

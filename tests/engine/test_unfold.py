@@ -3,29 +3,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from convcli.engine.tiles import INTERLEAVED, PLANAR
 from convcli.layers import unfolding
 from tests import reference
-from tests.cases import from_layout, layouts, our_window, randoms, tiny_tiles, to_layout, windows
+from tests.cases import layouts, network_of, our_settings, randoms, tiny_tiles, windows
 
 
 @given(windows(), layouts, randoms, st.booleans())
 def test_im2col_matches_the_loops_and_col2im_is_its_adjoint(case, layout, random, tiny):
     lengths, size, window = case
-    x = from_layout(to_layout(random.integers(-99, 99, (2, 3, *lengths)), layout), layout)
-    source = unfolding.padded(x, size, our_window(window))
+    x = random.integers(-99, 99, (2, 3, *lengths))
+    network = network_of("pool", x, layout, size=size, mode="avg", count_pad=True, **our_settings(window))
+    (layer,) = network.layers
     with tiny_tiles(tiny):
-        col = unfolding.im2col(source)
+        col = unfolding.im2col(unfolding.in_own_type(layer.source(network.x)))
         other = random.integers(-99, 99, col.shape)
-        folded = unfolding.col2im(
-            other, x.shape, source.plan, window["mode"], PLANAR if layout == "nchw" else INTERLEAVED
-        )
-    assert_array_equal(col, reference.im2col(x, size, **window))
+        folded = unfolding.col2im(other, layer)
+    assert_array_equal(col, reference.im2col(x, size, **window), strict=True)
     assert (col * other).sum() == (x * folded).sum()
 
 
-def test_a_pad_value_outside_the_inputs_type_widens_col():
-    window = our_window({"stride": 1, "dilation": 1, "pad": (0, 0, 1, 0), "mode": "zeros"}, -1)
-    assert unfolding.im2col(unfolding.padded(np.full((1, 1, 1, 1), 255, np.uint8), (1, 2), window)).tolist() == [
-        [-1, 255]
-    ]
+def test_a_pad_value_outside_the_inputs_type_widens_col(cli):
+    np.save("x.npy", np.uint8([[255]]))
+    assert cli.array("im2col x.npy --size 1,2 --pad 0,0,1,0 --pad-value -1").tolist() == [[-1, 255]]

@@ -5,10 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from convcli import Conv2D, ConvError, conv2d
-from convcli.layers.activations import ACTIVATIONS, activation
+from convcli.layers.activations import activation
 from convcli.layers.constraints import constraint
 from convcli.layers.initializers import INITIALIZERS, initializer
 from tests import reference
+from tests.cases import ACTIVATION_NAMES
 
 
 def logistic(z):
@@ -32,6 +33,14 @@ FORMULAS = {
     "softplus": lambda z: math.log1p(math.exp(z)),
     "softsign": lambda z: z / (1 + abs(z)),
     "exponential": math.exp,
+    "celu(2)": lambda z: z if z > 0 else 2 * math.expm1(z / 2),
+    "tanh_shrink": lambda z: z - math.tanh(z),
+    "soft_shrink": lambda z: math.copysign(max(abs(z) - 0.5, 0), z),
+    "hard_shrink(1)": lambda z: z if abs(z) > 1 else 0,
+    "threshold(1, 7)": lambda z: z if z > 1 else 7,
+    "squareplus": lambda z: (z + math.sqrt(z * z + 4)) / 2,
+    "sparse_plus": lambda z: 0 if z <= -1 else z if z >= 1 else (z + 1) ** 2 / 4,
+    "sparse_sigmoid": lambda z: min(max((z + 1) / 2, 0), 1),
 }
 
 
@@ -42,14 +51,14 @@ def test_activation_values(name, dtype, rtol):
     assert_allclose(conv2d(z, [[1]], activation=name)[0], [FORMULAS[name](value) for value in z[0].tolist()], rtol)
 
 
-@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name != "exponential"])
+@pytest.mark.parametrize("name", [name for name in ACTIVATION_NAMES if name != "exponential"])
 def test_no_activation_overflows(name):
     x = np.array([-1e30, -200, 0, 200, 1e30], np.float32).reshape(1, 1, 5, 1)
     layer = Conv2D(2, 1, activation=name, kernel_initializer="ones")
     assert np.isfinite(out := layer(x)).all() and np.isfinite(layer.backward(np.ones_like(out))).all()
 
 
-@pytest.mark.parametrize("name", [*ACTIVATIONS, "gelu(True)", "relu(0.5, 1.5, 0.25)"])
+@pytest.mark.parametrize("name", [*ACTIVATION_NAMES, "gelu(True)", "relu(0.5, 1.5, 0.25)"])
 def test_gradients_match_finite_differences(name, random):
     regularizers = {
         "kernel_regularizer": "l1_l2(0.1, 0.2)",
@@ -129,7 +138,17 @@ def test_constraints(name, expected):
 
 @pytest.mark.parametrize(
     "text",
-    ["elu(1, 2)", "elu(beta=1)", "elu('a')", "elu(1+1)", "elu(1)(2)", "elu(", "elu(__import__('os'))", "relu([1])"],
+    [
+        "elu(1, 2)",
+        "elu(beta=1)",
+        "elu('a')",
+        "elu(1+1)",
+        "elu(1)(2)",
+        "elu(",
+        "elu(__import__('os'))",
+        "relu([1])",
+        "threshold",
+    ],
 )
 def test_only_fitting_literals_are_read(text):
     with pytest.raises(ConvError, match="cannot read the arguments"):

@@ -9,13 +9,8 @@ from convcli.cli.groups import option
 from convcli.cli.options.files import Input, InputOptions, Inputs, OutputOptions
 from convcli.cli.options.window import Json, Layout, WindowOptions
 
-Size = Annotated[
-    str,
-    option("Window", "--size --kernel-size", "K", "The window: 2, or 2,3 with the height first.", show_default=False),
-]
 
-
-def im2col(source: Input, size: Size, window: WindowOptions, reading: InputOptions, writing: OutputOptions) -> int:
+def im2col(source: Input, window: WindowOptions, reading: InputOptions, writing: OutputOptions) -> int:
     """Unfold an input into a matrix: a row per output position (N, OH, OW), and a column per (C, FH, FW).
 
     convcli im2col '1,2,3;4,5,6;7,8,9' --size 2
@@ -24,17 +19,14 @@ def im2col(source: Input, size: Size, window: WindowOptions, reading: InputOptio
     from convcli.cli.jobs.arrays import Im2colJob
     from convcli.cli.jobs.inputs import InputFiles
 
-    return Im2colJob(notation.pair(size, "--size"), window.window(), reading, writing).run(
-        InputFiles([source], writing.threads)
-    )
+    return Im2colJob(window, reading, writing).run(InputFiles([source], writing.threads))
 
 
 def col2im(
     col: Annotated[str, typer.Argument(metavar="COL", help="A matrix, as im2col makes it.", show_default=False)],
     shape: Annotated[
-        str, option("Input", "--shape", "SHAPE", "The shape to fold into, such as 1,1,3,3.", show_default=False)
+        str, option("", "--shape", "SHAPE", "The shape to fold into, such as 1,1,3,3.", show_default=False)
     ],
-    size: Size,
     window: WindowOptions,
     writing: OutputOptions,
     layout: Layout = None,
@@ -48,10 +40,8 @@ def col2im(
     from convcli.cli.jobs.arrays import Col2imJob
     from convcli.cli.jobs.inputs import InputFiles
 
-    sizes = notation.whole_numbers(shape, "--shape", [2, 3, 4], 1, "3,3 or 1,1,3,3")
-    return Col2imJob(sizes, notation.pair(size, "--size"), window.window(), InputOptions(layout), writing).run(
-        InputFiles([col], writing.threads)
-    )
+    sizes = notation.whole_numbers(shape, "--shape", range(1, 6), 1, "3,3 or 1,1,3,3")
+    return Col2imJob(sizes, window, InputOptions(layout), writing).run(InputFiles([col], writing.threads))
 
 
 def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:

@@ -6,35 +6,37 @@ from typing import Annotated
 
 from convcli import notation
 from convcli.cli.groups import option, switch
-from convcli.cli.options.window import Json, LayerFile, Layers, Layout, WindowOptions
+from convcli.cli.options.layers import UseBias
+from convcli.cli.options.window import FilterOptions, Json, LayerFile, Layers, Layout, WindowOptions
+from convcli.costs import Costs, conv_costs
 from convcli.display import shapes
 from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
-from convcli.geometry import Costs, Shape, conv_costs
-
-_PANEL = "Sizes"
+from convcli.geometry import Shape
+from convcli.layout import is_channels_last, layout_name
 
 
 @dataclass(eq=False, repr=False)
 class Sizes:
-    h: Annotated[int | None, option(_PANEL, "--h", "H", "The input's height.", min=1)] = None
-    w: Annotated[int | None, option(_PANEL, "--w", "W", "The input's width. Default: --h.", min=1)] = None
-    c: Annotated[int, option(_PANEL, "--c", "C", "The input's channels.", min=1)] = 1
-    n: Annotated[int, option(_PANEL, "--n", "N", "Images in the batch.", min=1)] = 1
-    fh: Annotated[int | None, option(_PANEL, "--fh", "FH", "The filter's height.", min=1)] = None
-    fw: Annotated[int | None, option(_PANEL, "--fw", "FW", "The filter's width. Default: --fh.", min=1)] = None
-    filters: Annotated[int, option(_PANEL, "--filters", "FN", "The number of filters.", min=1)] = 1
-    groups: Annotated[int, option(_PANEL, "--groups", "G", "Split channels and filters into G groups.", min=1)] = 1
-    use_bias: Annotated[bool, switch(_PANEL, "use-bias", "Count a bias among the parameters.")] = True
+    h: Annotated[int | None, option("", "--h", "H", "The input's height.", min=1)] = None
+    w: Annotated[int | None, option("", "--w", "W", "Its width. Default: --h. Without --h it is 1-D.", min=1)] = None
+    d: Annotated[int | None, option("", "--d", "D", "Its depth, which makes it 3-D.", min=1)] = None
+    c: Annotated[int, option("", "--c", "C", "Its channels.", min=1)] = 1
+    n: Annotated[int, option("", "--n", "N", "Images in the batch.", min=1)] = 1
+    fh: Annotated[int | None, option("", "--fh", "FH", "The filter's height.", min=1)] = None
+    fw: Annotated[int | None, option("", "--fw", "FW", "Its width. Default: --fh.", min=1)] = None
+    fd: Annotated[int | None, option("", "--fd", "FD", "Its depth. Default: --fh.", min=1)] = None
 
 
 def shape(
     sizes: Sizes,
+    filters: FilterOptions,
     window: WindowOptions,
+    use_bias: UseBias = True,
     layer: Layers = None,
     layer_file: LayerFile = None,
     layout: Layout = None,
-    plain: Annotated[bool, switch("Output", "plain", "Print only OH OW.")] = False,
+    plain: Annotated[bool, switch("", "plain", "Print only the output's size along each axis.")] = False,
     json: Json = False,
 ) -> None:
     """Work out output sizes and costs from numbers alone.
@@ -43,33 +45,69 @@ def shape(
     convcli shape --h 224 --c 3 --fh 7 --filters 64 --stride 2 --pad same
     convcli shape --h 28 --layer-file lenet.txt
     """
-    if sizes.h is None:
-        raise ConvError("shape needs the input's height", "Give --h, as in: convcli shape --h 28 --fh 3")
-    input_shape, order = (sizes.n, sizes.c, sizes.h, sizes.w or sizes.h), notation.layout(layout or "nchw")
-    if chained := bool(layer or layer_file):
-        if sizes.fh or sizes.fw or sizes.filters > 1 or vars(window) != vars(WindowOptions()):
+    is_network = bool(layer or layer_file)
+    input_shape = (sizes.n, sizes.c, *_sides(sizes, may_have_none=is_network and sizes.c > 1))
+    channels_last = layout is not None and is_channels_last(layout_name(layout), len(input_shape) - 2)
+    if is_network:
+        if any([sizes.fh, sizes.fw, sizes.fd, *vars(filters).values(), *vars(window).values()]):
             raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
-        from convcli.cli.building import chain_costs
-
-        layers = chain_costs(layer_file, layer or [], input_shape, layout and order)
+        layers = _network(layer_file, layer or [], input_shape, layout, channels_last)
     else:
-        layers = [_one_layer(sizes, window, input_shape)]
+        layers = [_one_layer(_size(sizes, window, len(input_shape) - 2), filters, window, use_bias, input_shape)]
     if json:
-        show_json(shapes.shape_facts(layers, input_shape, order), sys.stdout)
+        show_json(shapes.shape_facts(layers, input_shape, channels_last), sys.stdout)
     elif plain:
-        print(*layers[-1].plan.outputs)
-    elif chained:
-        show([shapes.chain_section(layers, input_shape, order)], sys.stdout)
+        print(*(layers[-1].output[2:] or layers[-1].output[1:]))
+    elif is_network:
+        show([shapes.network_section(layers, input_shape, channels_last)], sys.stdout)
     else:
-        show(shapes.formula_sections(layers[0], input_shape, order), sys.stdout)
+        show(shapes.formula_sections(layers[0], input_shape, channels_last), sys.stdout)
 
 
-def _one_layer(sizes: Sizes, window: WindowOptions, input_shape: Shape) -> Costs:
-    if sizes.fh is None:
-        raise ConvError("shape needs the filter's height", "Give --fh, or layers with --layer or --layer-file.")
-    if sizes.c % sizes.groups or sizes.filters % sizes.groups:
-        raise ConvError(
-            f"{sizes.groups} groups must divide both the {sizes.c} channels and the {sizes.filters} filters"
-        )
-    plan = window.window().bind(input_shape[2:], (sizes.fh, sizes.fw or sizes.fh))
-    return conv_costs(plan, sizes.n, sizes.c, sizes.filters, sizes.groups, sizes.use_bias)
+def _sides(sizes: Sizes, may_have_none: bool) -> Shape:
+    if sizes.h is not None:
+        return *([sizes.d] if sizes.d else []), sizes.h, sizes.w or sizes.h
+    if sizes.d or sizes.fh or not (sizes.w or may_have_none):
+        raise ConvError("shape needs the input's height", "Give --h, as in: convcli shape --h 28 --fh 3")
+    return (sizes.w,) if sizes.w else ()
+
+
+def _size(sizes: Sizes, window: WindowOptions, rank: int) -> Shape:
+    if window.size is not None:
+        if sizes.fh or sizes.fw or sizes.fd:
+            raise ConvError("--size says what --fh, --fw and --fd do", "Leave out one or the other.")
+        return notation.per_axis(window.size, "size", rank)
+    if sizes.fd and rank < 3:
+        raise ConvError("--fd is a filter's depth, and the input has none", "Add --d.")
+    if (usual := sizes.fh if rank > 1 else sizes.fw) is None:
+        side, flag = ("height", "--fh") if rank > 1 else ("width", "--fw")
+        raise ConvError(f"shape needs the filter's {side}", f"Give {flag}, or layers with --layer or --layer-file.")
+    return (sizes.fd or usual, usual, sizes.fw or usual)[-rank:]
+
+
+def _one_layer(size: Shape, given: FilterOptions, window: WindowOptions, use_bias: bool, input_shape: Shape) -> Costs:
+    images, channels, *lengths = input_shape
+    groups = channels if given.depthwise else notation.count(1 if given.groups is None else given.groups, "groups")
+    filters = notation.count(
+        (channels if given.depthwise else 1) if given.filters is None else given.filters, "filters"
+    )
+    if channels % groups or filters % groups:
+        raise ConvError(f"{groups} groups must divide both the {channels} channels and the {filters} filters")
+    if given.output_padding is not None and not given.transposed:
+        raise ConvError("--output-padding belongs to a transposed layer", "Add --transposed.")
+    sliding = notation.window(
+        len(size), window.stride or 1, window.pad or 0, window.dilation or 1, given.output_padding or 0
+    )
+    plan = (sliding.bind_transposed if given.transposed else sliding.bind)(tuple(lengths), size)
+    return conv_costs(plan, images, channels, filters, groups, use_bias, given.transposed)
+
+
+def _network(
+    layer_file: str | None, layers: list[str], shape: Shape, layout: str | None, channels_last: bool
+) -> list[Costs]:
+    from convcli.binding import bind_shape
+    from convcli.cli.building import Builder
+    from convcli.cli.layer_lines import read_layers
+
+    descriptions = Builder().descriptions(read_layers(layer_file, layers), numbered=True)
+    return bind_shape(shape, descriptions, channels_last if layout else None).costs

@@ -1,154 +1,161 @@
-"""The jobs without layers: show, im2col and col2im."""
+"""The jobs that run no layer: show, im2col and col2im."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from convcli.analysis.problem import Problem, Reading, pose
+import numpy as np
+
+from convcli.binding import bind
 from convcli.cli.jobs import results
 from convcli.cli.jobs.batch import Job, Report, shape_facts
+from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options.files import InputOptions, OutputOptions
+from convcli.cli.options.window import WindowOptions
 from convcli.display import matrices, summary
-from convcli.display.document import Section
-from convcli.display.preview import describe_range, preview
-from convcli.display.shapes import describe_window, unread_note
+from convcli.display.document import Section, figure
 from convcli.engine.arrays import Array, extent
-from convcli.engine.source import Source
 from convcli.errors import ConvError
 from convcli.formats.outbox import Outbox, anywhere
+from convcli.formats.picture import Picture
 from convcli.formats.tensor import Tensor
 from convcli.formats.writing import PICTURE_FORMATS, Destination
-from convcli.geometry import Pair, Plan, Shape, Window
-from convcli.layers import layouts, unfolding
-from convcli.layers.frames import Frame
+from convcli.geometry import Shape
+from convcli.inputs import Input
+from convcli.layers import unfolding
+from convcli.layers.sliding import Sliding
+from convcli.network import Network
 from convcli.notation import times
+from convcli.pictures.thumbnail import thumbnail
+from convcli.trace import matrices as trace
 
-_PREVIEW_FROM_SIDE = 12
+_PREVIEW_FROM_SIDE, _PREVIEW_ROWS = 12, 48
 
 
 class _ArrayJob(Job):
     def deliver(
-        self, problem: Problem, destination: Destination | None, outbox: Outbox
-    ) -> tuple[dict[str, Any], list[tuple[str, str]]]:
-        """Write a problem without layers, or put it in the JSON. Returns the facts and the summary's last lines."""
-        facts, notes = shape_facts(problem), []
+        self, network: Network, source: Picture | None, destination: Destination | None, outbox: Outbox
+    ) -> tuple[dict[str, Any], results.Lines]:
+        """Write a network without layers, or put it in the JSON. Returns the facts and the summary's last lines."""
+        facts, written = shape_facts(network), []
         if destination:
-            notes = results.produce(problem, outbox, destination, self.style, keep=False).notes
+            written = results.produce(network, source, outbox, destination, self.style, keep=False)[1]
         elif self.options.json:
-            results.require_printable(problem.output_shape)
-            facts["output"] = results.as_json(problem, problem.x)
-        return facts, [*summary.output_facts(problem, destination.name if destination else ""), *notes]
+            results.require_printable(network.output_shape)
+            facts["output"] = results.as_json(network, network.x)
+        return facts, [*summary.output_facts(network, destination.name if destination else ""), *written]
 
 
 class ShowJob(_ArrayJob):
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
-        problem, has_layout = self._pose(tensor, destination)
-        facts, written = self.deliver(problem, destination, outbox)
-        lines = list(summary.input_facts(name, problem, has_layout))
+        network, has_layout = self._bind(self.input_of(tensor), destination)
+        facts, written = self.deliver(network, tensor.picture, destination, outbox)
+        lines = self.input_lines(name, network, tensor, has_layout)
         if destination:
             lines += written
-        elif not self.reading.scaling:
-            facts["range"] = extent(tensor.array)
-            lines.append(("range", describe_range(tensor.array, facts["range"])))
-        sections = self._sections(Section(facts=lines), problem, has_layout)
+        elif not network.input.scaling:
+            facts["range"] = low, high = extent(tensor.array)
+            is_finite = tensor.array.dtype.kind != "f" or np.isfinite([tensor.array.min(), tensor.array.max()]).all()
+            others = "" if is_finite else ", and some values are NaN or infinite"
+            lines.append(("range", f"{figure(low)} to {figure(high)}{others}"))
+        sections = self._sections(Section(facts=lines), network, has_layout)
         return Report(facts if has_layout else facts | {"layout": None}, sections)
 
-    def _pose(self, tensor: Tensor, destination: Destination | None) -> tuple[Problem, bool]:
+    def _bind(self, input: Input, destination: Destination | None) -> tuple[Network, bool]:
         try:
-            return pose(tensor, self.reading), True
+            return bind(input), True
         except ConvError:
-            scaling, makes_picture = self.reading.scaling, destination and destination.format in PICTURE_FORMATS
-            per_channel = self.reading.bgr or (scaling and max(each.size for each in scaling) > 1)
-            if makes_picture or per_channel or self.reading.output_layout:
+            makes_picture = destination and destination.format in PICTURE_FORMATS
+            per_channel = input.bgr or any(each.size > 1 for each in input.scaling or ())
+            if makes_picture or per_channel or input.layout or input.output_layout:
                 raise
         # Nothing here depends on which axis holds the channels, so it is left open.
-        return pose(tensor, self.reading._replace(layout="nchw")), False
+        return bind(input._replace(layout="channels_first")), False
 
-    def _sections(self, head: Section, problem: Problem, has_layout: bool) -> Iterator[Section]:
+    def _sections(self, head: Section, network: Network, has_layout: bool) -> Iterator[Section]:
         yield head
         if not self.shows_steps:
             return
-        values = matrices.planes("values", str(problem.input_shape), problem.x)
+        x, values = network.x, matrices.planes("values", str(network.input_shape), network.x)
         if not has_layout:
-            leading = "0, " * (problem.frame.rank - 3)
-            titled = [each._replace(title=f"[{leading}{index}]") for index, each in enumerate(values.matrices)]
+            places = (trace.place_of(index, x.shape[1:-2])[2 - network.layout.ndim :] for index in range(4))
+            titled = [
+                each._replace(title=str(list(place))) for each, place in zip(values.matrices, places, strict=False)
+            ]
             values = values._replace(note="the last two axes; --layout would name them", matrices=titled)
         yield values
-        if has_layout and (problem.tensor.picture or min(problem.x.shape[2:]) >= _PREVIEW_FROM_SIDE):
-            yield preview(problem)
+        if (
+            has_layout
+            and network.layout.rank == 2
+            and (network.input.is_picture or min(x.shape[2:]) >= _PREVIEW_FROM_SIDE)
+        ):
+            parts = ["image 0"] * (x.shape[0] > 1) + ["channel 0"] * (network.output.data_channels not in (1, 3))
+            yield Section(
+                "preview", ", ".join(parts), picture=lambda room: thumbnail(network, _PREVIEW_ROWS, room).tolist()
+            )
 
 
-class Im2colJob(_ArrayJob):
-    def __init__(self, size: Pair, window: Window, input_options: InputOptions, options: OutputOptions) -> None:
+class _WindowJob(_ArrayJob):
+    def __init__(self, window: WindowOptions, input_options: InputOptions, options: OutputOptions) -> None:
         super().__init__(input_options, options)
-        self.size, self.window = size, window
+        if window.size is None:
+            raise ConvError("the window has no size", "Give --size, such as 2, or 2,3 with the height first.")
+        self.window = unfolding.bare_window(self.builder.descriptions([LayerLine.of("pool", window)], False)[0])
 
+
+class Im2colJob(_WindowJob):
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
-        problem = pose(tensor, self.reading, fits=lambda shape: self.window.bind(shape[2:], self.size))
-        source = unfolding.padded(problem.x, self.size, self.window)
-        shape = source.plan.col_shape(*problem.x.shape[:2])
+        network = bind(self.input_of(tensor)._replace(extra=None), [self.window])
+        layer = _window_of(network)
+        x = self.input_of(tensor).view(network.layout)
+        source = unfolding.in_own_type(layer.source(x))
+        shape = layer.plan.col_shape(*x.shape[:2])
         facts: dict[str, Any] = {}
         lines = [("output", f"{shape} {source.dtype}")]
         if destination or self.options.json:
             if destination is None:
                 results.require_printable(shape)
-            facts, lines = self.deliver(
-                pose(Tensor(unfolding.im2col(source, anywhere), "npy"), Reading()), destination, outbox
-            )
-        head = Section(facts=[*summary.input_facts(name, problem), *_window_facts(source.plan, self.window), *lines])
-        facts |= {"input_shape": problem.input_shape, "layout": problem.frame.layout}
-        return Report(facts, self._sections(head, problem, source))
-
-    def _sections(self, head: Section, problem: Problem, source: Source) -> Iterator[Section]:
-        yield head
+            facts, lines = self.deliver(bind(Input(unfolding.im2col(source, anywhere))), None, destination, outbox)
+        sections = [Section(facts=[*self.input_lines(name, network, tensor), *_window_lines(layer), *lines])]
         if self.shows_steps:
-            yield matrices.planes("input", str(problem.input_shape), problem.x, source)
-            yield matrices.col_section(source, problem.x.shape[1])
+            sections.append(matrices.planes("input", str(network.input_shape), x, source))
+            sections.append(matrices.col_section(trace.col(source, x.shape[1]), layer.plan, x.shape))
+        return Report(facts | {"input_shape": network.input_shape, "layout": network.layout.name}, sections)
 
 
-class Col2imJob(_ArrayJob):
+class Col2imJob(_WindowJob):
     def __init__(
-        self, shape: Shape, size: Pair, window: Window, input_options: InputOptions, options: OutputOptions
+        self, shape: Shape, window: WindowOptions, input_options: InputOptions, options: OutputOptions
     ) -> None:
-        super().__init__(input_options, options)
-        self.shape, self.size, self.window = shape, size, window
+        super().__init__(window, input_options, options)
+        self.shape = shape
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
-        col, layout, reason = tensor.array, self.reading.layout, ""
-        if layout is None and len(self.shape) > 2:
-            layout, reason = layouts.infer(self.shape, lambda layout: self._plan(col, layout))
-        frame, (shape, plan) = Frame(layout or "nhwc", len(self.shape)), self._plan(col, layout or "nhwc")
-        x = frame.from_engine(unfolding.col2im(col, shape, plan, self.window.border.mode, frame.order, anywhere))
-        problem = pose(Tensor(x, "npy"), self.reading._replace(layout=frame.layout))
-        facts, lines = self.deliver(problem, destination, outbox)
-        layout_line = [("layout", f"{frame.layout}: {reason}" if reason else frame.layout)] if frame.rank > 2 else []
-        head = Section(
-            facts=[
-                ("input", f"{name}: {col.shape} {col.dtype.name}"),
-                *layout_line,
-                *_window_facts(plan, self.window),
-                *lines,
-            ]
-        )
-        unfolded = matrices.col_section(Source(problem.x, plan, problem.x.dtype), shape[1])
-        labelled = unfolded.matrices[0]
-        steps = [
-            unfolded._replace(
-                matrices=[
-                    labelled._replace(cell=lambda row, column: (col[row, column].item(), labelled.cell(row, column)[1]))
-                ]
-            ),
-            matrices.planes(
-                "output", f"{self.shape}: each cell of col, added to the place that it came from", problem.x
-            ),
-        ]
-        return Report(facts | {"input_shape": col.shape}, [head, *steps] if self.shows_steps else [head])
+        col, empty = tensor.array, Tensor(np.broadcast_to(np.float32(0), self.shape), "npy")
 
-    def _plan(self, col: Array, layout: str) -> tuple[Shape, Plan]:
-        shape = Frame(layout, len(self.shape)).to_nchw(self.shape)
-        return shape, unfolding.plan_for(col, shape, self.size, self.window)
+        def confirm(network: Network) -> None:
+            unfolding.require_col(col, network.x.shape, network.layers[0].plan)
+
+        planned = bind(self.input_of(empty), [self.window], confirm=confirm)
+        layer, layout = _window_of(planned), planned.layout
+        x: Array = layout.from_engine(unfolding.col2im(col, layer, anywhere))
+        network = Network(self.input_of(Tensor(x, "npy")), layout, [])
+        facts, written = self.deliver(network, None, destination, outbox)
+        reason = f": {planned.layout_reason}" if planned.layout_reason else ""
+        lines = [("input", f"{name}: {col.shape} {col.dtype.name}"), *(("note", note) for note in tensor.notes)]
+        lines += [("layout", layout.name + reason)] if layout.ndim > 2 else []
+        sections = [Section(facts=[*lines, *_window_lines(layer), *written])]
+        if self.shows_steps:
+            cells = trace.with_marks_of(trace.col(layer.source(planned.x), layer.input.shape[1]), trace.Grid.of(col))
+            sections.append(matrices.col_section(cells, layer.plan, layer.input.shape))
+            note = f"{self.shape}: each cell of col, added to the place that it came from"
+            sections.append(matrices.planes("output", note, network.x))
+        return Report(facts | {"input_shape": col.shape}, sections)
 
 
-def _window_facts(plan: Plan, window: Window) -> Iterator[tuple[str, str]]:
-    yield "window", f"{times(plan.size)}, {describe_window(plan)}{summary.describe_border(window)}"
-    if note := unread_note(plan):
-        yield "note", note
+def _window_of(network: Network) -> Sliding:
+    assert isinstance(layer := network.layers[0], Sliding)
+    return layer
+
+
+def _window_lines(layer: Sliding) -> results.Lines:
+    return [("window", f"{times(layer.plan.size)}, {layer.describe_window()}"), *layer.notes]

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convcli.analysis.problem import Problem
-from convcli.cli.building import Builder
+from convcli.cli.building import Builder, as_input
 from convcli.cli.jobs import targets
 from convcli.cli.jobs.inputs import InputFiles
 from convcli.cli.options.files import InputOptions, OutputOptions
 from convcli.cli.signals import end_cleanly_on_bus_error
 from convcli.cli.status import Status
+from convcli.display import summary
 from convcli.display.document import Section
 from convcli.display.progress import ProgressBar
 from convcli.display.terminal import complain, show, show_json
@@ -23,6 +23,8 @@ from convcli.formats.outbox import Outbox
 from convcli.formats.tensor import Tensor
 from convcli.formats.watch import file_of
 from convcli.formats.writing import METADATA_LEVELS, RANGES, Destination, PictureStyle
+from convcli.inputs import Input
+from convcli.network import Network
 
 
 class Report(NamedTuple):
@@ -37,12 +39,12 @@ def picture_style(options: OutputOptions) -> PictureStyle:
     return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality, metadata)
 
 
-def shape_facts(problem: Problem) -> dict[str, Any]:
+def shape_facts(network: Network) -> dict[str, Any]:
     return {
-        "input_shape": problem.input_shape,
-        "output_shape": problem.output_shape,
-        "layout": problem.frame.layout,
-        "dtype": problem.chain.output.dtype.name,
+        "input_shape": network.input_shape,
+        "output_shape": network.output_shape,
+        "layout": network.layout.name,
+        "dtype": network.output.dtype.name,
     }
 
 
@@ -50,12 +52,21 @@ class Job(ABC):
     def __init__(self, input_options: InputOptions, options: OutputOptions) -> None:
         end_cleanly_on_bus_error()
         self.input_options, self.options, self.builder = input_options, options, Builder()
-        self.reading = self.builder.reading(input_options, options.output_layout)
+        self._input_settings = self.builder.input_settings(input_options, options.output_layout)
         self.style = picture_style(options)
         self.shows_steps = options.output is None if options.steps is None else options.steps
 
     @abstractmethod
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report: ...
+
+    def input_of(self, tensor: Tensor) -> Input:
+        return as_input(tensor, self._input_settings, self.input_options.alpha.lower() == "channel")
+
+    def input_lines(
+        self, name: str, network: Network, tensor: Tensor, has_layout: bool = True
+    ) -> list[tuple[str, str]]:
+        notes = [("note", note) for note in tensor.notes]
+        return [*summary.input_facts(name, network, has_layout), *notes, *self.builder.notes]
 
     def plan(self, inputs: Sequence[str]) -> list[Destination | None]:
         if self.options.format and self.options.output is None:
@@ -74,7 +85,8 @@ class Job(ABC):
         paths = [file for file in map(file_of, inputs) if file is not None]
         self.guard = targets.Guard([*paths, *self.other_inputs()], self.options.force)
         for argument, destination in work:
-            self.guard.claim(destination.path if destination else None, argument)
+            if destination:
+                self.guard.claim(destination.path, argument)
         self._stream = sys.stderr if self.writes_to_standard_output(each for _, each in work) else sys.stdout
         self._bar = ProgressBar(f"{len(inputs)} files" if len(inputs) > 1 else "working", not self.options.quiet)
         self._status, self._named, self._reported = Status.DONE, len(inputs) > 1, 0

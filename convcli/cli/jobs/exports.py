@@ -8,8 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from convcli.analysis.problem import Problem
-from convcli.analysis.stages import Stage, forward_stages, gradient_stages, tensor_stage
 from convcli.cli.jobs.targets import Guard
 from convcli.engine.arrays import Array, Readable
 from convcli.errors import ConvError, about
@@ -17,7 +15,8 @@ from convcli.formats import reading
 from convcli.formats.outbox import Outbox, is_stream, require_disk
 from convcli.formats.shape_line import describe
 from convcli.formats.writing import TENSOR_FORMATS, Destination, TensorFile
-from convcli.layers.chain import Backward
+from convcli.network import Backward, Network
+from convcli.trace.stages import Stage, forward_stages, gradient_stages, tensor_stage
 
 _STAGE_FILE = rf"(\d+\.)?(x|out|W|b|col|col_W|dout|dx|dW|db)\.({'|'.join(TENSOR_FORMATS)})"
 
@@ -28,8 +27,10 @@ def plan_gradients(path: Path, guard: Guard) -> None:
     guard.claim(path, "--grads")
 
 
-def store_gradients(problem: Problem, backward: Backward, path: Path, outbox: Outbox) -> tuple[str, str]:
-    arrays = {stage.name: stage.values() for stage in gradient_stages(problem, backward)}
+def store_gradients(
+    network: Network, backward: Backward, rate: float | None, path: Path, outbox: Outbox
+) -> tuple[str, str]:
+    arrays = {stage.name: stage.values() for stage in gradient_stages(network, backward, rate)}
     with outbox.open(path) as file:
         archive = io.BytesIO() if is_stream(path) else file  # A zip is written by going back, which `>>` forbids.
         np.savez(archive, **arrays)  # type: ignore[arg-type]
@@ -38,14 +39,19 @@ def store_gradients(problem: Problem, backward: Backward, path: Path, outbox: Ou
     return "grads", f"{', '.join(arrays)} -> {path}"
 
 
-def plan_dump(problem: Problem, dout: Readable | None, folder: Destination, outbox: Outbox, guard: Guard) -> None:
+def plan_dump(network: Network, dout: Readable | None, folder: Destination, outbox: Outbox, guard: Guard) -> None:
     assert folder.path is not None
     outbox.make_folder(folder.path)
-    backward = None if dout is None else Backward(dout, [], None)
-    stages = list(_stages(problem, problem.chain.lazily(problem.x), backward))
+    backward = None if dout is None else Backward([dout], [])
+    stages = list(_stages(network, network.lazily(), backward))
+    is_a_dump = f".{folder.format}" in _dumped_endings(_stage_files(folder.path))
     for stage in stages:
         path = folder.path / f"{stage.name}.{folder.format}"
         guard.claim(path, "--dump")
+        if path.exists() and not (is_a_dump or guard.force):
+            raise ConvError(
+                f"{path} is no part of a dump, and would be overwritten", "Choose another folder, or add --force."
+            )
         with about(str(path)):
             folder._replace(path=path).require_room((stage.size,), np.dtype(np.uint8))
     require_disk(folder.path, sum(stage.size for stage in stages))
@@ -56,7 +62,7 @@ def plan_dump(problem: Problem, dout: Readable | None, folder: Destination, outb
 
 
 def dump(
-    problem: Problem,
+    network: Network,
     tensors: list[Readable],
     backward: Backward | None,
     folder: Destination,
@@ -65,7 +71,7 @@ def dump(
 ) -> tuple[str, str]:
     assert folder.path is not None
     described, in_other_formats = {}, _earlier_files(folder, guard)
-    for stage in _stages(problem, tensors, backward):
+    for stage in _stages(network, tensors, backward):
         path, values = folder.path / f"{stage.name}.{folder.format}", stage.values()
         _refuse_leftovers([each for each in in_other_formats if each.stem == stage.name and not _holds(each, values)])
         TensorFile(outbox, folder._replace(path=path)).save(values, stage.axes)
@@ -76,19 +82,28 @@ def dump(
     return "dump", f"{', '.join(described)} -> {folder.path} as {folder.format}"
 
 
-def _stages(problem: Problem, tensors: list[Readable], backward: Backward | None) -> Iterator[Stage]:
-    yield from forward_stages(problem, tensors)
+def _stages(network: Network, tensors: list[Readable], backward: Backward | None) -> Iterator[Stage]:
+    yield from forward_stages(network, tensors)
     if backward:
-        yield tensor_stage("dout", backward.dout, problem.output_frame)
-        yield from gradient_stages(problem, backward._replace(rate=None))
+        yield tensor_stage("dout", backward.tensors[-1], network.output_layout)
+        yield from gradient_stages(network, backward)
 
 
 def _earlier_files(folder: Destination, guard: Guard) -> list[Path]:
-    """What an earlier dump left there and this one does not replace. Every dump has a `col`, and users' files none."""
+    """What an earlier dump left there and this one does not replace."""
     assert folder.path is not None
-    named = sorted(path for path in folder.path.iterdir() if re.fullmatch(_STAGE_FILE, path.name))
-    dumped = {path.suffix for path in named if path.stem.endswith("col")}
+    named = _stage_files(folder.path)
+    dumped = _dumped_endings(named)
     return [path for path in named if path.suffix in dumped and not (guard.is_input(path) or guard.is_output(path))]
+
+
+def _stage_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if re.fullmatch(_STAGE_FILE, path.name))
+
+
+def _dumped_endings(files: list[Path]) -> set[str]:
+    """Every dump has a `col` or a numbered `out`, and users' own files have neither."""
+    return {path.suffix for path in files if path.stem in ("col", "1.out")}
 
 
 def _holds(path: Path, values: Array) -> bool:

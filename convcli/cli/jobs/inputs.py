@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from importlib import import_module
 from threading import Thread
 
@@ -22,7 +23,7 @@ class InputFiles:
             arguments = [name for argument in arguments for name in _matches(argument)]
         self.arguments = arguments
         self._early: list[tuple[Tensor, Watch]] = []
-        self._reader = Thread(target=self._read_early, daemon=True)
+        self._reader = Thread(target=copy_context().run, args=[self._read_early], daemon=True)
         if len(arguments) == 1 and threads != 1 and _is_large_picture(arguments[0]):
             # Loaded here, it does not hold the decoder up by competing with our imports.
             import_module("convcli.formats.pictures.reading")

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from convcli.analysis.problem import Problem, pose
-from convcli.cli.building import Described
+from convcli.binding import bind
 from convcli.cli.jobs import results, targets
 from convcli.cli.jobs.batch import Job, Report, shape_facts
-from convcli.cli.jobs.results import Result
+from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options.files import InputOptions, InspectOptions, OutputOptions
 from convcli.display import shapes, summary
 from convcli.display.document import Section, figure
@@ -21,8 +20,7 @@ from convcli.formats.outbox import Outbox, anywhere
 from convcli.formats.tensor import Tensor
 from convcli.formats.watch import file_of
 from convcli.formats.writing import TENSOR_FORMATS, Destination
-from convcli.layers.chain import Backward, upstream
-from convcli.layers.convolution import Conv
+from convcli.network import Backward, Forward, Network
 
 
 class LayerJob(Job):
@@ -30,7 +28,7 @@ class LayerJob(Job):
 
     def __init__(
         self,
-        described: list[Described],
+        lines: list[LayerLine],
         input_options: InputOptions,
         options: OutputOptions,
         inspect: InspectOptions,
@@ -38,15 +36,18 @@ class LayerJob(Job):
         layer_file: str | None = None,
     ) -> None:
         super().__init__(input_options, options)
-        self.described, self.inspect, self.numbered, self.layer_file = described, inspect, numbered, layer_file
-        self.layers = self.builder.layers(described, numbered)
+        self.inspect, self.numbered, self.layer_file = inspect, numbered, layer_file
+        self.descriptions = self.builder.descriptions(lines, numbered)
         self.asks_question = inspect.explain is not None or bool(inspect.check)
-        self.prints_values = options.json and options.output is None and not self.asks_question
-        self.shows_result = self.shows_steps and not (options.steps is None and self.asks_question)
-        self.shows_steps = self.shows_result and not (options.steps is None and numbered)
         self.exports = inspect.grads is not None or inspect.dump is not None
+        self.prints_values = options.json and options.output is None and not self.asks_question
+        if options.steps is None:  # An answer takes the tables' place, and a network shows only its result.
+            self.shows_result = self.shows_steps and not self.asks_question
+            self.shows_steps = self.shows_result and not numbered
+        else:
+            self.shows_result = self.shows_steps
         self.wants_ones = inspect.dout is not None and inspect.dout.lower() == "ones"
-        self.dout = None if inspect.dout is None or self.wants_ones else self.builder.array("--dout", inspect.dout)
+        self.dout = None if inspect.dout is None or self.wants_ones else self.builder.array("dout", inspect.dout)
 
     def plan(self, inputs: Sequence[str]) -> list[Destination | None]:
         inspect = self.inspect
@@ -70,60 +71,57 @@ class LayerJob(Job):
         return super().writes_to_standard_output([*destinations, grads])
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
-        problem, inspect = pose(tensor, self.reading, self.layers, self.numbered), self.inspect
-        dout, backward = self._upstream(problem), None
+        network = bind(self.input_of(tensor), self.descriptions, self.numbered)
+        dout = self._upstream(network)
         if self.prints_values:
-            results.require_printable(problem.output_shape)
-        self._plan_exports(problem, dout, outbox)
-        answers = self._answer(problem)
-        result = self._forward(problem, outbox, destination)
-        if dout is not None:
-            backward = Backward(dout, problem.chain.backward(result.stages, dout, anywhere), inspect.lr)
-        stored = self._store(problem, outbox, result.stages, backward)
-        penalty = problem.chain.penalty(result.stages)
+            results.require_printable(network.output_shape)
+        self._plan_exports(network, dout, outbox)
+        answers = self._answer(network, tensor)
+        forward, written = self._forward(network, tensor, outbox, destination)
+        backward = None if dout is None else network.backward(forward.tensors, dout, anywhere)
+        penalty = network.penalty(forward.tensors)
         lines = [
-            *summary.input_facts(name, problem),
-            *self.builder.notes,
-            *summary.layer_facts(problem.chain.steps, result.paths, self.numbered),
-            *summary.output_facts(problem, destination.name if destination else ""),
-            *result.notes,
-            *stored,
+            *self.input_lines(name, network, tensor),
+            *summary.layer_facts(network, forward.paths),
+            *summary.output_facts(network, destination.name if destination else ""),
+            *written,
+            *self._export(network, outbox, forward.tensors, backward),
             *([] if penalty is None else [("penalty", figure(penalty))]),
         ]
-        facts = self._json_facts(problem, result, penalty, backward) if self.options.json else {}
-        sections = chain([Section(facts=lines)], self._tables(problem, result.stages, backward), answers.sections)
-        return Report(shape_facts(problem) | facts | answers.facts, sections, answers.status)
+        facts = self._json_facts(network, forward, penalty, backward) if self.options.json else {}
+        sections = chain([Section(facts=lines)], self._tables(network, forward.tensors, backward), answers.sections)
+        return Report(shape_facts(network) | facts | answers.facts, sections, answers.status)
 
-    def _upstream(self, problem: Problem) -> Readable | None:
-        shape = problem.chain.output.shape
+    def _upstream(self, network: Network) -> Readable | None:
         if self.wants_ones:
-            return np.broadcast_to(np.int32(1), shape)
-        return None if self.dout is None else upstream(self.dout, problem.output_frame, shape)
+            return np.broadcast_to(np.int32(1), network.output.shape)
+        return None if self.dout is None else network.upstream(self.dout)
 
-    def _forward(self, problem: Problem, outbox: Outbox, destination: Destination | None) -> Result:
-        penalizes_output = any(isinstance(layer, Conv) and layer.training.activity for layer in self.layers)
-        keep = penalizes_output or self.inspect.dump is not None or self.inspect.dout is not None
-        if destination or keep or self.prints_values or (results.is_small(problem) and not self.asks_question):
-            return results.produce(
-                problem, outbox, destination, self.style, keep or (self.numbered and self.shows_steps)
-            )
-        return Result(problem.chain.lazily(problem.x), [], [])
+    def _forward(
+        self, network: Network, tensor: Tensor, outbox: Outbox, destination: Destination | None
+    ) -> tuple[Forward, results.Lines]:
+        penalizes_output = any(layer.training.activity for layer in network.layers)
+        needs_every_output = penalizes_output or self.inspect.dump is not None or self.inspect.dout is not None
+        is_small = results.is_small(network)
+        for_tables = is_small and (self.shows_result or not self.asks_question)
+        if not (destination or needs_every_output or self.prints_values or for_tables):
+            return Forward(network.lazily(), {}), []
+        keep = needs_every_output or (is_small and self.shows_steps)
+        return results.produce(network, tensor.picture, outbox, destination, self.style, keep)
 
-    def _answer(self, problem: Problem) -> Report:
+    def _answer(self, network: Network, tensor: Tensor) -> Report:
         if not self.asks_question:
             return Report({}, [])
-        from convcli.cli.jobs.questions import CommandLine, answer
+        from convcli.cli.jobs.questions import answer
 
-        return answer(
-            problem, CommandLine(self.described, self.input_options, self.options, self.inspect), self.builder
-        )
+        return answer(network, tensor.picture, self.inspect, self.style)
 
     @property
     def _dump_folder(self) -> Destination | None:
         folder = self.inspect.dump
         return None if folder is None else Destination(Path(folder), (self.options.format or "npy").lower())
 
-    def _plan_exports(self, problem: Problem, dout: Readable | None, outbox: Outbox) -> None:
+    def _plan_exports(self, network: Network, dout: Readable | None, outbox: Outbox) -> None:
         if not self.exports:
             return
         from convcli.cli.jobs import exports
@@ -131,45 +129,50 @@ class LayerJob(Job):
         if self.inspect.grads is not None:
             exports.plan_gradients(Path(self.inspect.grads), self.guard)
         if self._dump_folder:
-            exports.plan_dump(problem, dout, self._dump_folder, outbox, self.guard)
+            exports.plan_dump(network, dout, self._dump_folder, outbox, self.guard)
 
-    def _store(
-        self, problem: Problem, outbox: Outbox, stages: list[Readable], backward: Backward | None
-    ) -> list[tuple[str, str]]:
+    def _export(
+        self, network: Network, outbox: Outbox, tensors: list[Readable], backward: Backward | None
+    ) -> results.Lines:
         if not self.exports:
             return []
         from convcli.cli.jobs import exports
 
         lines = []
         if backward and self.inspect.grads is not None:
-            lines.append(exports.store_gradients(problem, backward, Path(self.inspect.grads), outbox))
+            lines.append(exports.store_gradients(network, backward, self.inspect.lr, Path(self.inspect.grads), outbox))
         if self._dump_folder:
-            lines.append(exports.dump(problem, stages, backward, self._dump_folder, outbox, self.guard))
+            lines.append(exports.dump(network, tensors, backward, self._dump_folder, outbox, self.guard))
         return lines
 
     def _json_facts(
-        self, problem: Problem, result: Result, penalty: float | None, backward: Backward | None
+        self, network: Network, forward: Forward, penalty: float | None, backward: Backward | None
     ) -> dict[str, Any]:
-        from convcli.analysis.stages import gradient_stages
         from convcli.formats.vectors import jsonable
+        from convcli.trace.stages import gradient_stages
 
-        layers = shapes.layer_facts([step.costs for step in problem.chain.steps], problem.frame.layout)
-        facts = {"layers": layers, "path": ", ".join(result.paths) or None, "penalty": jsonable(penalty or 0.0)}
+        layers = shapes.layer_facts(network.costs, network.x.shape, network.layout.channels_last)
+        facts = {
+            "layers": layers,
+            "path": ", ".join(forward.paths.values()) or None,
+            "penalty": jsonable(penalty or 0.0),
+        }
         if self.prints_values:
-            facts["output"] = results.as_json(problem, result.stages[-1])
+            facts["output"] = results.as_json(network, forward.tensors[-1])
         if backward and not self.exports:
-            results.require_printable(problem.input_shape)
-            facts["gradients"] = {stage.name: jsonable(stage.values()) for stage in gradient_stages(problem, backward)}
+            results.require_printable(network.input_shape)
+            stages = gradient_stages(network, backward, self.inspect.lr)
+            facts["gradients"] = {stage.name: jsonable(stage.values()) for stage in stages}
         return facts
 
-    def _tables(self, problem: Problem, stages: list[Readable], backward: Backward | None) -> Iterator[Section]:
+    def _tables(self, network: Network, tensors: list[Readable], backward: Backward | None) -> Iterator[Section]:
         if not (self.shows_result or backward):
             return
         from convcli.display import walkthrough
 
         if self.shows_result:
-            yield from walkthrough.forward(problem, stages, self.shows_steps)
+            yield from walkthrough.forward(network, tensors, self.shows_steps)
         if backward and self.shows_steps:
-            yield from walkthrough.backward_steps(problem, stages, backward)
+            yield from walkthrough.backward_steps(network, tensors, backward, self.inspect.lr)
         elif backward and not self.exports:
-            yield from walkthrough.gradients(problem, backward)
+            yield from walkthrough.gradients(network, backward, self.inspect.lr)

@@ -8,7 +8,7 @@ from pathlib import Path
 from convcli.cli.options.files import OutputOptions
 from convcli.errors import ConvError
 from convcli.formats import reading
-from convcli.formats.outbox import is_stream
+from convcli.formats.outbox import STANDARD_OUTPUT, descriptor, is_stream
 from convcli.formats.writing import PICTURE_FORMATS, Destination, format_of, known_format
 
 
@@ -41,11 +41,15 @@ class Guard:
 
     def __init__(self, inputs: Iterable[Path | int], force: bool) -> None:
         self._inputs = {_identity(file) for file in inputs if os.path.exists(file)}
-        self._force = force
+        self.force = force
         self._claimed: dict[str, str] = {}
 
     def claim(self, path: Path | None, owner: str) -> None:
+        """None is standard output."""
         if path is None or is_stream(path):
+            number = STANDARD_OUTPUT if path is None else descriptor(path)
+            if number is not None and os.path.isfile(number) and _identity(number) in self._inputs:
+                raise ConvError(f"{path or 'standard output'} leads into an input", "Write another file.")
             return
         name = _real_name(path)
         if name in self._claimed:
@@ -53,7 +57,7 @@ class Guard:
                 f"{self._claimed[name]} and {owner} would both be written to {path}", "Give them other names."
             )
         self._claimed[name] = owner
-        if self.is_input(path) and not self._force:
+        if self.is_input(path) and not self.force:
             raise ConvError(f"{path} is an input, and would be overwritten", "Choose another name, or add --force.")
 
     def is_input(self, path: Path) -> bool:

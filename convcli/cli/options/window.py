@@ -1,53 +1,59 @@
-"""How the window slides."""
+"""How the window slides, and the options that many commands share."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
-from convcli import notation
 from convcli.cli.groups import option, switch
-from convcli.geometry import Window
 
-_PANEL = "Window"
+Text = str | None
 
 Layout = Annotated[
-    str | None,
+    Text,
     option(
-        "Input",
+        "input",
         "--layout --data-format",
-        "nchw|nhwc",
-        "Channels first (PyTorch) or last (Keras). Needed where the shape leaves it open.",
+        "AXES",
+        "nchw (PyTorch) or nhwc (Keras); ncw or nwc for 1-D; ncdhw or ndhwc for 3-D.",
         envvar="CONVCLI_LAYOUT",
     ),
 ]
-Json = Annotated[bool, switch("Output", "json", "Print one JSON object per input.")]
+Json = Annotated[bool, switch("output", "json", "Print one JSON object per input.")]
 Layers = Annotated[
-    list[str] | None,
-    option("Layers", "--layer", "TEXT", "A layer, written like its command: 'pool --size 2'. Repeat it."),
+    list[str] | None, option("layers", "--layer", "TEXT", "A layer, such as 'pool --size 2'. Repeat it.")
 ]
-LayerFile = Annotated[
-    str | None, option("Layers", "--layer-file", "FILE", "One layer per line, before any --layer. # starts a comment.")
-]
+LayerFile = Annotated[Text, option("layers", "--layer-file", "FILE", "One layer per line, before any --layer.")]
 
 
 @dataclass(eq=False, repr=False)
 class WindowOptions:
+    size: Annotated[
+        Text, option("windows", "--size --kernel-size --pool-size", "K", "The window: 3, or 2,3 with the height first.")
+    ] = None
     stride: Annotated[
-        str | None,
-        option(
-            _PANEL, "--stride --strides", "S", "Step: 2, or 2,1 with the height first. Default 1; for pool, its size."
-        ),
+        Text, option("windows", "--stride --strides", "S", "The step: 1, or pool's size, unless given.")
     ] = None
     pad: Annotated[
-        str, option(_PANEL, "--pad --padding", "P", "1, PH,PW, TOP,BOTTOM,LEFT,RIGHT, valid, same, same-lower or full.")
-    ] = "valid"
-    pad_mode: Annotated[
-        str, option(_PANEL, "--pad-mode", "MODE", "zeros, edge, reflect, symmetric or wrap, as in numpy.pad.")
-    ] = "zeros"
-    pad_value: Annotated[float | None, option(_PANEL, "--pad-value", "V", "Pad with this constant.")] = None
+        Text, option("windows", "--pad --padding", "P", "Numbers, valid (none), same, same-lower, full or causal.")
+    ] = None
+    pad_mode: Annotated[Text, option("windows", "--pad-mode", "MODE", "zeros, edge, reflect, symmetric or wrap.")] = (
+        None
+    )
+    pad_value: Annotated[float | None, option("windows", "--pad-value", "V", "Pad with this constant.")] = None
     dilation: Annotated[
-        str, option(_PANEL, "--dilation --dilation-rate", "D", "Distance between the window's cells.")
-    ] = "1"
+        Text, option("windows", "--dilation --dilation-rate", "D", "The distance between the window's cells.")
+    ] = None
 
-    def window(self, default_stride: str = "1", ceil: bool = False) -> Window:
-        stride = default_stride if self.stride is None else self.stride
-        return notation.window(stride, self.pad, self.dilation, self.pad_mode, self.pad_value, ceil)
+
+@dataclass(eq=False, repr=False)
+class FilterOptions:
+    filters: Annotated[
+        int | None, option("kernels", "--filters", "N", "Make a layer of N filters that sum channels.")
+    ] = None
+    groups: Annotated[int | None, option("kernels", "--groups", "G", "Split channels and filters into G groups.")] = (
+        None
+    )
+    depthwise: Annotated[bool, switch("kernels", "depthwise", "Give each channel filters of its own.")] = False
+    transposed: Annotated[bool, switch("windows", "transposed", "The adjoint, which enlarges: ConvTranspose.")] = False
+    output_padding: Annotated[
+        Text, option("windows", "--output-padding", "P", "Further cells at the end of a transposed layer's output.")
+    ] = None

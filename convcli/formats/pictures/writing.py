@@ -1,23 +1,19 @@
 """Writing a result as a picture, and what to do where the format cannot hold it."""
 
 from importlib import import_module
-from math import prod
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError
+from convcli.errors import ConvError, setting
 from convcli.formats.picture import Picture
 from convcli.formats.pictures.changes import Change, after, can_hold_stacks
 from convcli.formats.pictures.colour import restated
 from convcli.formats.pictures.metadata.choosing import choose
-from convcli.formats.pictures.tones import Tone, choose_tone
-from convcli.formats.tensor import Tensor
 from convcli.formats.writing import PictureStyle
-from convcli.layers.chain import Chain
-from convcli.layers.convolution import ConvStep
+from convcli.geometry import Shape
 
 
 class _Abilities(NamedTuple):
@@ -45,26 +41,28 @@ FORMATS = {
 class PictureFile:
     """Planned before any work, so that what cannot be written is refused at once."""
 
-    def __init__(self, chain: Chain, tensor: Tensor, name: str, style: PictureStyle) -> None:
-        self.name, self.style, self.can = name, style, FORMATS[name]
-        images, channels, height, width = chain.output.shape
-        self.grid = style.grid or (name != "tif" and chain.output.colours not in (1, 3))
-        bits = min(self.can.bits, 16) if self.grid else self.can.bits
-        self.tone: Tone = choose_tone(chain, tensor.array.dtype, tensor.picture is not None, style.range, bits)
-        source = tensor.picture or Picture()
-        picture, self._notes = self._carried(source, _change(chain))
+    def __init__(
+        self, shape: Shape, dtype: np.dtype, source: Picture, change: Change, name: str, style: PictureStyle
+    ) -> None:
+        """For pixels of (N, H, W, C) `shape`, made by this `change` from a file that said `source`."""
+        self.name, self.style, self.can, self.dtype = name, style, FORMATS[name], dtype
+        images, height, width, channels = shape
+        self.grid = _is_grid(name, change, style)
+        picture, self._notes = self._carried(source, change)
         metadata, self.dropped = choose(source.metadata, style.metadata or "none", name)
         self.picture = picture._replace(metadata=metadata)
         if images > 1 and not self.grid and not self.can.stacks:
-            raise ConvError(f"{name} cannot hold a stack of {images} pictures", "Write .tif or .png, or add --grid.")
-        if name == "pgm" and chain.output.colours == 3 and not self.grid:
-            raise ConvError("pgm holds only grey pictures", "Write .ppm, or add --grid.")
+            raise ConvError(
+                f"{name} cannot hold a stack of {images} pictures", f"Write .tif or .png, or add {setting('grid')}."
+            )
+        if name == "pgm" and change.colours == 3 and not self.grid:
+            raise ConvError("pgm holds only grey pictures", f"Write .ppm, or add {setting('grid')}.")
         if self.grid:
             limits.enforce(images * channels, limits.PICTURE_PARTS, "tiles in a grid", "Write .npy, or a plain .tif.")
         elif name != "tif":
             limits.enforce(images, limits.PICTURE_PARTS, "frames in an animation", "Write .tif or .npy.")
         limits.enforce(images * height * width * (channels if self.grid else 1), limits.PICTURE_PIXELS, "pixels")
-        limits.require_memory(images * channels * height * width * self.tone.dtype.itemsize, "the picture")
+        limits.require_memory(images * channels * height * width * self.dtype.itemsize, "the picture")
         self._require_sides(height, width)
 
     @property
@@ -84,7 +82,7 @@ class PictureFile:
         if self.name == "gif" and pixels.shape[3] > 1:
             notes.append("gif has at most 256 colours, and no partial transparency")
         elif self.can.lossy and self.name != "gif":
-            notes.append(f"quality {self.style.quality} (--quality changes this)")
+            notes.append(f"quality {self.style.quality} ({setting('quality')} changes this)")
         return pixels.repeat(3, axis=3) if self.name == "ppm" and pixels.shape[3] == 1 else pixels, notes
 
     def encode(self, file: BinaryIO, pixels: Array) -> None:
@@ -97,9 +95,9 @@ class PictureFile:
         if self.grid:
             return Picture(), []
         picture, notes = after(change, picture)
-        if picture.stacks and (self.name != "tif" or not can_hold_stacks(picture, self.tone.dtype)):
+        if picture.stacks and (self.name != "tif" or not can_hold_stacks(picture, self.dtype)):
             picture = picture._replace(stacks=())
-            notes.append(f"a {self.tone.dtype} {self.name} cannot hold the stack's axes and channel names")
+            notes.append(f"a {self.dtype} {self.name} cannot hold the stack's axes and channel names")
         is_grey = change.colours == 1 and self.name not in ("webp", "ppm")
         picture, colour_notes = restated(picture, self.name, self.can.profile, is_grey)
         return picture, notes + colour_notes
@@ -108,15 +106,12 @@ class PictureFile:
         limits.enforce(max(height, width), self.can.longest_side, f"pixels on a side of a {self.name}", "Write .png.")
 
 
-def _change(chain: Chain) -> Change:
-    plans = [step.plan for step in chain.steps]
-    return Change(
-        strides=(prod(plan.columns.stride for plan in plans), prod(plan.rows.stride for plan in plans)),
-        colours=chain.output.colours,
-        alpha=bool(chain.output.opaque),
-        keeps_images=chain.output.shape[0] == chain.input.shape[0],
-        keeps_channels=all(step.per_channel for step in chain.steps if isinstance(step, ConvStep)),
-    )
+def holds_bits(name: str, change: Change, style: PictureStyle) -> int:
+    return min(FORMATS[name].bits, 16) if _is_grid(name, change, style) else FORMATS[name].bits
+
+
+def _is_grid(name: str, change: Change, style: PictureStyle) -> bool:
+    return style.grid or (name != "tif" and change.colours not in (1, 3))
 
 
 def _on_white(pixels: Array) -> Array:

@@ -1,0 +1,70 @@
+"""From Python's arguments to a network of one layer: the same route as the commands take."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from convcli import forks, inputs, notation
+from convcli.binding import bind
+from convcli.engine import workers
+from convcli.engine.arrays import Array
+from convcli.errors import ConvError
+from convcli.inputs import Input
+from convcli.layers import kernels
+from convcli.layers.description import Description
+from convcli.layers.layer import Gradients
+from convcli.layers.numbers import real_array
+from convcli.layout import layout_name, window_letters
+from convcli.network import Network
+
+
+@contextmanager
+def working(threads: int | None = None) -> Iterator[None]:
+    with forks.held_off(), workers.using(None if threads is None else notation.count(threads, "threads")):
+        yield
+
+
+def one_layer(kind: str, x: ArrayLike, rank: int | None, **settings: Any) -> Network:
+    """Without a layout, `x` is channels first and the window has `rank` axes, or else all that follow (N, C)."""
+    array, of_input = real_array(x, "x"), {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
+    if unknown := settings.keys() - Description._fields[1:]:
+        raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
+    layout = layout_name(of_input.get("layout") or "channels_first")
+    if layout.startswith("channels"):
+        window = window_letters(rank or (min(3, array.ndim - 2) if array.ndim > 2 else max(1, array.ndim)))
+        layout = f"n{window}c" if layout == "channels_last" else f"nc{window}"
+    if rank and len(layout.strip("nc")) != rank:
+        raise ConvError(
+            f"layout {layout} is not for a window of {notation.counted(rank, 'axis')}", "Use conv or max_pool."
+        )
+    description = Description(kind, **settings)
+    if isinstance(description.kernel, str):
+        description = description._replace(kernel=_named(description.kernel))
+    is_plain = kind == "conv" and not (description.transposed or description.depthwise)
+    if is_plain and description.kernel_layout is None and layout in ("nchw", "chw"):
+        description = description._replace(kernel_layout="oihw")
+    description.check()
+    return bind(Input(array, **of_input)._replace(layout=layout), [description])
+
+
+def gradients(network: Network | None, dout: ArrayLike) -> tuple[Array, Gradients]:
+    """dx in the user's layout, and the layer's own gradients."""
+    if network is None:
+        raise ConvError("backward needs a forward pass first", "Call forward(x), then backward(dout).")
+    (found,) = network.backward(network.lazily(), network.upstream(dout)).layers
+    return network.layout.from_engine(found.inputs[0]), found
+
+
+def batch(x: ArrayLike, layout: str = "nchw") -> Array:
+    array = real_array(x, "x")
+    if array.ndim != 4:
+        raise ConvError(f"x must have the four axes ({', '.join(layout.upper())}), but its shape is {array.shape}")
+    return array
+
+
+def _named(name: str) -> Array:
+    if (kernel := kernels.named(name)) is None:
+        raise kernels.unknown_kernel(name)
+    return kernel

@@ -1,0 +1,1 @@
+"""Whether another result is right, and why not. `verdict.check` is the way in."""

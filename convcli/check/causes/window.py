@@ -1,0 +1,112 @@
+"""Changes in where the windows lie and what their padding holds."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from convcli import notation
+from convcli.check.causes.change import LESS_COMMON, RARE, Change
+from convcli.errors import ConvError
+from convcli.geometry import Shape
+from convcli.layers.pool import Pool
+from convcli.layers.sliding import Sliding
+from convcli.notation import Sizes, commas
+
+_SAME = "it is padded to keep the size"
+_BORDERS = {
+    "zeros": ("zeros", "PyTorch, Keras, scipy.signal"),
+    "edge": ("copies of the edge", "vips, ImageMagick, PyTorch's replicate, scipy.ndimage's nearest"),
+    "symmetric": ("a mirror image that repeats the edge", "scipy.ndimage, OpenCV's BORDER_REFLECT"),
+    "reflect": ("a mirror image that skips the edge", "OpenCV, PyTorch's reflect, scipy.ndimage's mirror"),
+    "wrap": ("the opposite side", "FFT convolution without padding, PyTorch's circular"),
+}
+
+
+def padding(layer: Sliding) -> Iterator[Change]:
+    """Each other padding once, under its first description."""
+    seen = {layer.plan.pad, None}
+    for change in _paddings(layer):
+        if (pad := _sides(layer, change.settings["pad"])) not in seen:
+            seen.add(pad)
+            yield change
+
+
+def _paddings(layer: Sliding) -> Iterator[Change]:
+    plan, reaches = layer.plan, [axis.span - 1 for axis in layer.plan]
+    start, end = ("start", "end") if len(plan) != 2 else ("top and left", "bottom and right")
+    yield Change("there is no padding", {"pad": "valid"}, "PyTorch's and Keras's default")
+    if _sides(layer, "same") == _sides(layer, "same-lower"):
+        yield Change(_SAME, {"pad": "same"}, "image tools, and same in Keras and PyTorch")
+    yield Change(f"{_SAME}, with the odd cell at the {end}", {"pad": "same"}, "Keras, PyTorch's same")
+    yield Change(f"{_SAME}, with the odd cell at the {start}", {"pad": "same-lower"}, "OpenCV, scipy.ndimage, vips")
+    halves = [tuple((reach + odd) // 2 for reach in reaches) for odd in (0, 1)]
+    for both in ((1,), (2,), (3,), (4,), *halves):
+        if _sides(layer, both) != _sides(layer, "full"):
+            yield Change(
+                f"the padding is {commas(both)} on both sides", {"pad": both}, "PyTorch's numeric padding", 1.1
+            )
+    yield Change(
+        "it is fully padded, so every overlap gives an output", {"pad": "full"}, "scipy.signal, MATLAB's conv2"
+    )
+    if len(plan) == 1 or layer.input.is_row:
+        yield Change("the padding is causal: all of it comes first", {"pad": "causal"}, "Keras's causal, an FIR filter")
+    for totals in ([axis.before + axis.after for axis in plan], reaches, [1] * len(plan)):
+        before, after = (tuple(side for total in totals for side in (total, 0)[::step]) for step in (1, -1))
+        yield Change(f"all the padding is at the {start}", {"pad": before}, cost=LESS_COMMON)
+        yield Change(f"all the padding is at the {end}", {"pad": after}, cost=LESS_COMMON)
+    swapped = tuple(side for axis in plan[::-1] for side in (axis.before, axis.after))
+    yield Change(f"the paddings of {_ends(layer)} are swapped", {"pad": swapped}, "PyTorch's F.pad order", RARE)
+
+
+def _sides(layer: Sliding, pad: Sizes) -> Shape | None:
+    with suppress(ConvError):
+        return layer.plan_for(layer.plan.size, layer.description._replace(pad=pad)).pad
+    return None
+
+
+def _ends(layer: Sliding) -> str:
+    return "depth and width" if len(layer.plan) == 3 else "height and width"
+
+
+def sliding(layer: Sliding) -> Iterator[Change]:
+    strides, dilations = (tuple(getattr(axis, name) for axis in layer.plan) for name in ("stride", "dilation"))
+    if max(strides) > 1:
+        yield Change("the stride is 1", {"stride": 1}, "ONNX's default for pooling, the textbook's Pooling", RARE)
+    elif isinstance(layer, Pool):
+        yield Change("the stride is the window's size", {"stride": layer.plan.size}, "Keras, PyTorch", RARE)
+    else:
+        yield Change("the stride is 2", {"stride": 2}, cost=RARE)
+    if max(dilations) > 1:
+        yield Change("the dilation is ignored", {"dilation": 1}, cost=RARE)
+    for name, values in (("stride", strides), ("dilation", dilations)):
+        if values != values[::-1]:
+            yield Change(f"the {name}s of {_ends(layer)} are swapped", {name: values[::-1]}, cost=RARE)
+    if layer.description.transposed:
+        given = max(notation.sizes(layer.description.output_padding, "output padding", least=0))
+        for extra in sorted({0, max(strides) - 1} - {given}):
+            yield Change(f"the output padding is {extra}", {"output_padding": extra})
+
+
+def rounding(layer: Pool) -> Iterator[Change]:
+    if layer.description.ceil:
+        yield Change("the output size is rounded down (floor), not up", {"ceil": False}, "Keras, PyTorch's default")
+    else:
+        yield Change("the output size is rounded up (ceil), not down", {"ceil": True}, "Caffe, PyTorch's ceil_mode")
+
+
+def border(layer: Sliding) -> Iterator[Change]:
+    if layer.pad_value is None:  # A pad value rules out the other modes.
+        for mode, (words, tools) in _BORDERS.items():
+            if mode != layer.pad_mode:
+                yield Change(f"the padding holds {words}", {"pad_mode": mode}, tools)
+    elif layer.pad_value:
+        yield Change("the padding holds zeros", {"pad_value": 0})
+
+
+def counting(layer: Pool) -> Iterator[Change]:
+    if layer.average and layer.padding_counts:
+        yield Change("the padding does not count in the average", {"count_pad": False}, "Keras, ONNX")
+    elif layer.average:
+        yield Change("the padding counts in the average", {"count_pad": True}, "PyTorch's default")
+    elif not layer.padding_counts:
+        tools = "the textbook's Pooling, ZeroPadding2D before a pool"
+        yield Change("the padding holds zeros, which beat negative values", {"pad_value": 0}, tools)

@@ -1,0 +1,78 @@
+"""A whole network in float64, with the interval in which each correct value lies."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from convcli.check.span import Span, finite_size
+from convcli.check.tolerance import Arithmetic, Bounded, finished, sums_of
+from convcli.engine import workers
+from convcli.engine.arrays import Scratch, mapped, placed
+from convcli.engine.tiles import Tile, Tiling, block
+from convcli.formats.outbox import anywhere
+from convcli.layers.layer import Layer
+from convcli.layers.numbers import FLOAT64
+from convcli.network import Network
+
+# A layer's mean uncertainty, as a share of its mean value. Deep networks would pass any share, and then any file.
+_MOST_UNCERTAINTY = 2**-9
+
+
+def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callable[[Tile], Span]:
+    """What is expected for each tile of `region`. Only the last layer's inputs are held, as far as they are needed."""
+    last, most = len(network.layers), _MOST_UNCERTAINTY
+    last_inputs: list[Bounded] = []
+
+    def compute(number: int, inputs: list[Bounded], needed: Tile) -> Bounded:
+        nonlocal most
+        if number == last:
+            last_inputs.extend(inputs)
+            return inputs[0]
+        found, most = _whole_layer(network.layers[number - 1], inputs, needed, arithmetic, most)
+        return found
+
+    network.sweep(network.regions(last, region), _input(network, arithmetic), compute)
+    layer = network.layers[-1]
+    return lambda tile: finished(layer, sums_of(layer, last_inputs, tile, arithmetic)[0], arithmetic)
+
+
+def tiles_of(region: Tile) -> Tiling:
+    """Small enough for the many float64 arrays that go into each value."""
+    heights = [64 if len(region) == 4 else 8] * (len(region) - 3)
+    return Tiling(region, block(region.shape, 2**17, least=(1, region.shape[1], *heights)))
+
+
+def _input(network: Network, arithmetic: Arithmetic) -> Bounded:
+    if (scaling := network.input.scaling) is None:
+        return Bounded(network.x)
+    x, (_, mean, std) = network.input.view(network.layout, FLOAT64), scaling
+    share, cancelled = 4 * float(np.finfo(arithmetic.dtype).eps), np.abs(mean).max() / np.abs(std).min()
+    return Bounded(x, mapped(x, lambda values: share * (finite_size(values) + cancelled), FLOAT64))
+
+
+def _whole_layer(
+    layer: Layer, inputs: list[Bounded], region: Tile, arithmetic: Arithmetic, most: float
+) -> tuple[Bounded, float]:
+    """The layer's output, and the most uncertainty that is granted from here on."""
+    values, radii = (anywhere(region.shape, FLOAT64) for _ in range(2))
+    totals: list[list[float]] = []
+
+    def work(tile: Tile, scratch: Scratch) -> list[float]:
+        sums, own = sums_of(layer, inputs, tile, arithmetic)
+        found, place = finished(layer, sums, arithmetic), tile.within(region)
+        values[place], radii[place] = found.values, found.tolerance
+        return [float(finite_size(each).mean()) for each in (sums.values, own, found.values, radii[place])]
+
+    workers.run(tiles_of(region), work, totals.append, worker_bytes=2**25)
+    sums, rounding, size, uncertainty = np.mean(totals, 0).tolist()
+    if layer.output.dtype.kind == "f":
+        most = max(most, 8 * float(np.finfo(layer.output.dtype).eps))
+    elif not layer.types.exact:
+        radii *= 2  # A value that rounds the other way is off by all of its radius, where others are by a small part.
+        most = max(most, 2 / size) if size else np.inf
+    if rounding > most * sums / 4:  # These sums cancel, so what is left of them really is that uncertain.
+        most = 4 * rounding / sums if sums else np.inf
+    if size and uncertainty > most * size:
+        radii *= most * size / uncertainty
+    shape = layer.output.shape
+    return Bounded(placed(values, region, shape), placed(radii, region, shape)), most

@@ -1,0 +1,76 @@
+"""The values that count as a match."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from convcli.engine.arrays import Array
+from convcli.layers.numbers import FLOAT64
+
+
+class Span(NamedTuple):
+    """Our values, and the least and greatest that a correct result could have for each."""
+
+    values: Array
+    low: Array
+    high: Array
+    terms: Array | float = 0
+    """The sum of |x * w| behind each value."""
+    slack: Array | float = 0
+    """A further allowance. It is kept apart, as adding it would round large integers."""
+    modulus: int = 0
+
+    @property
+    def tolerance(self) -> Array:
+        if self.low is self.high:
+            return np.broadcast_to(finite_size(np.asarray(self.slack)), self.values.shape)
+        return finite_size(np.maximum(self.high - self.values, self.values - self.low) + self.slack)
+
+    def mapped(self, function: Callable[[Array], Array]) -> "Span":
+        """Through a function that only rises, or only falls."""
+        if np.any(self.slack):
+            return self._replace(low=self.low - self.slack, high=self.high + self.slack, slack=0).mapped(function)
+        low = function(self.low)
+        if self.high is self.low:
+            return self._replace(values=low, low=low, high=low)
+        high = function(self.high)
+        return self._replace(values=function(self.values), low=np.minimum(low, high), high=np.maximum(low, high))
+
+    def rounded(self, function: Callable[[Array], Array]) -> "Span":
+        return self.mapped(function) if self.low.dtype.kind == "f" else self
+
+    def widened(self, slack: Array | float) -> "Span":
+        return self._replace(slack=self.slack + slack)
+
+    def holds(self, theirs: Array) -> Array:
+        if self.modulus:
+            plain = self.mapped(np.asarray)
+            low, high = plain.rounded(np.ceil).low, plain.rounded(np.floor).high
+            return (theirs.astype(np.int64) - low.astype(np.int64)) % self.modulus <= high - low
+        inside = (gap(self.low, theirs) <= self.slack) & (gap(theirs, self.high) <= self.slack)
+        if inside.all() or theirs.dtype.kind != "f":
+            return inside
+        top = np.finfo(theirs.dtype).max  # What is past it becomes infinite.
+        infinite = ((theirs == np.inf) & (self.high > top)) | ((theirs == -np.inf) & (self.low < -top))
+        return inside | infinite | (np.isnan(self.low) & np.isnan(theirs))
+
+
+def finite_size(values: Array) -> Array:
+    """Absolute values, with 0 for NaN and infinity, which must be matched as they are."""
+    size = np.abs(values, dtype=FLOAT64)
+    return size if np.isfinite(size.max()) else np.nan_to_num(size, posinf=0)
+
+
+def gap(a: Array, b: Array) -> Array:
+    """a - b in float64. Between near values it is exact, even for integers that no float can hold."""
+    (a, a_rest), (b, b_rest) = _split(a), _split(b)
+    difference = np.subtract(a, b, dtype=np.float64)
+    return difference if a_rest is b_rest else difference + (a_rest - b_rest)
+
+
+def _split(values: Array) -> tuple[Array, Array | int]:
+    if values.dtype.kind == "f" or values.itemsize < 8:
+        return values, 0
+    rest = values & 2047
+    return values - rest, rest.astype(np.float64)

@@ -1,0 +1,88 @@
+"""Layers as text. A line goes through the same parser as a command does."""
+
+import io
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from convcli.cli.groups import given
+from convcli.cli.options.layers import LAYER_OPTIONS
+from convcli.errors import ConvError, about, one_of
+
+_WHOLE_COMMAND = {"--layout", "--data-format", "--alpha", "--scale", "--mean", "--std", "--range", "--dout", "-o"}
+
+
+class LayerLine(NamedTuple):
+    kind: str
+    settings: dict[str, Any]
+    """As they were typed, so files are still names."""
+    folder: Path = Path()
+    """Where those names start from."""
+
+    @classmethod
+    def of(cls, kind: str, *groups: Any) -> "LayerLine":
+        """From a command's own options."""
+        return cls(kind, {name: value for group in groups for name, value in vars(group).items() if value is not None})
+
+    def amended(self, words: Sequence[str]) -> "LayerLine":
+        if misplaced := _WHOLE_COMMAND.intersection(words):
+            message = f"{misplaced.pop()} concerns the whole network"
+            raise ConvError(message, "Move it out of the layer, to the command line.")
+        return self._replace(settings=self.settings | given(LAYER_OPTIONS[self.kind], tuple(words), "help layers"))
+
+
+def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Sequence[str] = ()) -> list[LayerLine]:
+    lines: list[LayerLine] = []
+    for place, text, folder in _texts(layer_file, layers):
+        with about(f"layer {len(lines) + 1}{place}"):
+            if words := _words(text):
+                lines.append(_line(words, folder))
+    if not lines:
+        raise ConvError("there are no layers", "Give --layer 'conv --kernel sobel-x', or --layer-file FILE.")
+    for amendment in amendments:
+        number, _, flags = (part.strip() for part in amendment.partition(":"))
+        if not (number.isdecimal() and 1 <= int(number) <= len(lines)):
+            raise ConvError(
+                f"--amend '{amendment}' names no layer from 1 to {len(lines)}", "Write it like '1: --flip'."
+            )
+        with about(f"layer {number}"):
+            lines[int(number) - 1] = lines[int(number) - 1].amended(_words(flags))
+    return lines
+
+
+def _line(words: list[str], folder: Path) -> LayerLine:
+    kind, flags = one_of("layer", words[0], LAYER_OPTIONS), words[1:]
+    if kind == "activation" and flags and not flags[0].startswith("-"):
+        flags = ["--activation", *flags]
+    line = LayerLine(kind, {}, folder).amended(flags)
+    if kind == "activation" and "activation" not in line.settings:
+        raise ConvError("the activation has no name", "Write it like 'activation relu'.")
+    return line
+
+
+def _texts(layer_file: str | None, layers: Sequence[str]) -> Iterator[tuple[str, str, Path]]:
+    if layer_file is not None:
+        from convcli.formats.text import decode
+
+        with about(layer_file), open(layer_file, "rb") as file:
+            lines = decode(file).splitlines()
+        for number, line in enumerate(lines, 1):
+            yield f" ({layer_file}, line {number})", line, Path(layer_file).parent
+    for line in layers:
+        yield "", line, Path()
+
+
+def _words(line: str) -> list[str]:
+    stream = io.StringIO(line)
+    lexer = shlex.shlex(stream, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = "" if os.sep == "\\" else lexer.escape  # A Windows path is full of backslashes.
+    words = []
+    try:
+        while not line[stream.tell() :].lstrip().startswith("#") and (word := lexer.get_token()) is not None:
+            words.append(word)
+    except ValueError as error:
+        raise ConvError(f"cannot read '{line}': {str(error).lower()}") from None
+    return words

@@ -1,0 +1,55 @@
+"""What `convcli help TOPIC` says above that topic's flags, and which flags a command's own help lists."""
+
+TOPICS = {
+    "windows": (
+        "Sizes, strides and dilations take one number, or one per axis. So does --pad, which also takes before "
+        "and after for each axis in turn: TOP,BOTTOM,LEFT,RIGHT. The layout says how many axes the window has. "
+        "Under one row of kernel, a single row is 1-D."
+    ),
+    "kernels": (
+        "A kernel with the window's axes filters each channel on its own. Weights with an axis for the channels, "
+        "or --filters, make a layer, which sums the channels. In an order of axes, o and i are the layer's "
+        "outputs and inputs."
+    ),
+    "pooling": (
+        "The window is 2 wide unless given. Padding takes no part, unless --pad-value or --pad-mode gives it a value."
+    ),
+    "layers": (
+        "A layer of run or shape is conv or pool with their flags, dense, flatten, batchnorm, activation NAME, "
+        "add or concat. Layers are numbered from 1, and each reads the one before it. In a layer file, # starts a "
+        "comment."
+    ),
+    "input": (
+        "Words after a file's name say what it holds: an array's name, a shape, a type, hex, binary, raw, "
+        "big-endian, header, no-header or decimal-comma, as in x.bin:int8:1x49x10x1. A layout may leave out n, or "
+        "n and c."
+    ),
+    "output": (
+        "The ending of -o picks the format. Several inputs need a folder. The status is 0 when done, 1 when "
+        "--check found a difference, and 2 for an error."
+    ),
+    "pictures": (
+        "Without --pad same a picture shrinks by the kernel's size. The summary says how values became pixels."
+    ),
+    "integers": (
+        "Whole inputs and weights give exact whole results, as int32 or int64. A value that does not fit is an error."
+    ),
+    "checking": ("Add --check to the command that describes what your code should compute."),
+    "training": ("--dout runs the backward pass. Initializers, regularizers and constraints are Keras's."),
+}
+
+EVERYDAY = {
+    *(
+        "--kernel",
+        "--filters",
+        "--size",
+        "--stride",
+        "--pad",
+        "--pad-mode",
+        "--bias",
+        "--activation",
+        "--mode",
+        "--global",
+    ),
+    *("--layer", "--layer-file", "--layout", "--output", "--json", "--explain", "--check", "--dout"),
+}

@@ -1,0 +1,63 @@
+"""What a layer makes and what it takes, from shapes alone."""
+
+from collections.abc import Iterator, Sequence
+from math import ceil
+from typing import NamedTuple
+
+from convcli.geometry import Plan, Shape
+from convcli.notation import counted
+
+
+class Costs(NamedTuple):
+    kind: str
+    output: Shape
+    plan: Plan = Plan()
+    col_shape: tuple[int, int] | None = None
+    parameters: int = 0
+    macs: int = 0
+    transposed: bool = False
+    sources: Sequence[int] = (0,)
+    """The numbers of the layers that it reads, where 0 is the network's input."""
+
+    @property
+    def unread_note(self) -> str:
+        nouns = ("cell",) if len(self.plan) == 1 else ("slice", "row", "column")[3 - len(self.plan) :]
+        unread = [(axis.unread, noun) for axis, noun in zip(self.plan, nouns, strict=True) if axis.unread]
+        parts = [f"last {counted(*each).removeprefix('1 ')}" for each in unread]
+        return f"the stride leaves the {' and the '.join(parts)} unread" if parts and not self.transposed else ""
+
+
+def conv_costs(
+    plan: Plan, images: int, channels: int, filters: int, groups: int, bias: bool, transposed: bool
+) -> Costs:
+    col_shape = plan.col_shape(images, filters if transposed else channels)
+    weights = filters * channels // groups * plan.taps
+    output = (images, filters, *(plan.lengths if transposed else plan.outputs))
+    return Costs("conv", output, plan, col_shape, weights + filters * bias, weights * col_shape[0], transposed)
+
+
+def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Shape]:
+    """How many input cells along each axis one output of each layer can see."""
+    from fractions import Fraction  # A transposed layer's outputs lie between its inputs.
+
+    rank = len(input_shape) - 2
+    fields = [[Fraction(1)] * rank]
+    jumps = [[Fraction(1)] * rank]
+    shapes = [input_shape, *(layer.output for layer in layers)]
+    for layer in layers:
+        numbers = layer.sources
+        field = [max(fields[number][index] for number in numbers) for index in range(rank)]
+        jump = list(jumps[numbers[0]])
+        for index, axis in enumerate(layer.plan):
+            if layer.transposed:
+                field[index] += (axis.span - 1) // axis.stride * jump[index]
+                jump[index] /= axis.stride
+            else:
+                field[index] += (axis.span - 1) * jump[index]
+                jump[index] *= axis.stride
+        if len(layer.output) == 2:  # What has no axes left sees all that its input had.
+            for index, length in enumerate(shapes[numbers[0]][2:]):
+                field[index] += (length - 1) * jump[index]
+        fields.append(field)
+        jumps.append(jump)
+        yield tuple(map(ceil, field))

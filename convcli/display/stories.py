@@ -1,0 +1,218 @@
+"""Each kind of layer as a learner follows it: forward from its input, and backward from its output's gradient."""
+
+from collections.abc import Iterator
+from functools import singledispatch
+from typing import NamedTuple
+
+from convcli.display import matrices
+from convcli.display.document import Matrix, Section
+from convcli.engine.arrays import Array, Readable
+from convcli.engine.source import Source
+from convcli.errors import setting
+from convcli.layers.activations import LINEAR
+from convcli.layers.conv import Conv
+from convcli.layers.layer import Gradients, Layer
+from convcli.layers.pool import Pool
+from convcli.layers.transposed import Transposed
+from convcli.layout import Layout, window_letters
+from convcli.pictures.alpha import is_weighted
+from convcli.trace import matrices as trace
+from convcli.trace.matrices import Grid
+
+
+class Scene(NamedTuple):
+    """A layer's first input and its output, each with the layout that the user knows it in."""
+
+    x: Readable
+    out: Readable
+    layout: Layout
+    output_layout: Layout
+
+    def input(self, source: Source | None = None, remark: str = "") -> Section:
+        padded = ", with its padding" if source and any(source.plan.pad) else ""
+        shown = source.x if source else self.x
+        return matrices.planes("input", shape_note(self.x, self.layout) + padded + remark, shown, source)
+
+    def output(self, how: str) -> Section:
+        return matrices.planes("output", f"{shape_note(self.out, self.output_layout)}: {how}", self.out)
+
+    def dx(self, found: Gradients, how: str) -> Section:
+        return matrices.planes("dx", f"{shape_note(found.inputs[0], self.layout)}: {how}", found.inputs[0])
+
+
+def shape_note(x: Readable, layout: Layout) -> str:
+    return str(layout.holding(x.shape).own(x.shape))
+
+
+@singledispatch
+def forward(layer: Layer, scene: Scene) -> Iterator[Section]:
+    yield scene.output(f"{layer.description.kind}, {layer.describe()}")
+
+
+@singledispatch
+def backward(layer: Layer, scene: Scene, dout: Readable, found: Gradients) -> Iterator[Section]:
+    for name, gradient in (("dW", found.dW), ("db", found.db)):
+        if gradient is not None:
+            yield Section(name, f"{gradient.shape}: one per channel", matrices=[_row(gradient, "c")])
+    yield scene.dx(found, f"the output's gradient, back through {layer.description.kind}")
+
+
+@forward.register
+def _convolution(layer: Conv, scene: Scene) -> Iterator[Section]:
+    source, col_w = layer.source(scene.x), trace.col_w(layer)
+    yield scene.input(source, ", colour times alpha" if is_weighted(layer) else "")
+    if layer.plan:
+        col = trace.col(source, layer.kernels.shape[1])
+        yield matrices.col_section(col, layer.plan, source.x.shape)._replace(lines=_group_notes(layer))
+    yield Section(
+        "col_W", f"{col_w.shape}: one column per filter, holding its weights", matrices=[_like_col_w(layer, col_w)]
+    )
+    product = _by_filter(layer, trace.sums(layer, scene.x, col_w.shape[1]))
+    title, what = ("col @ col_W", "window") if layer.plan else ("input @ col_W", "row")
+    yield Section(title, f"{product.shape}: each {what} times each filter, summed", matrices=[product])
+    yield from _bias(layer, "added to every row")
+    folded = ["folded back into rows and columns"] if layer.plan else []
+    yield scene.output(", ".join(["the product", *["divided by alpha"] * is_weighted(layer), *_then(layer), *folded]))
+
+
+@backward.register
+def _convolution_backward(layer: Conv, scene: Scene, dout: Readable, found: Gradients) -> Iterator[Section]:
+    source, col_w = layer.source(scene.x), trace.col_w(layer)
+    rows = trace.rows_of(dout, col_w.shape[1])
+    yield Section(
+        "dout", f"{rows.shape}: the output's gradient, one row per position", matrices=[_by_filter(layer, rows)]
+    )
+    name, dsums = "dout", trace.sums_gradient(layer, scene.x, dout)
+    if dsums is not dout:
+        name, rows = "dz", trace.rows_of(dsums, col_w.shape[1])
+        yield Section(name, f"{rows.shape}: {_back_through(layer)}", matrices=[_by_filter(layer, rows)])
+    yield from _parameter_gradients(
+        layer, found, f"{'col' if layer.plan else 'input'}.T @ {name}", f"each column of {name}"
+    )
+    if not layer.plan:
+        yield scene.dx(found, f"{name} @ col_W.T")
+        return
+    dcol = trace.with_marks_of(trace.col(source, layer.kernels.shape[1]), trace.times_transposed(rows, col_w))
+    yield Section(
+        "dcol", f"{dcol.shape}: {name} @ col_W.T", matrices=[matrices.col_matrix(dcol, layer.plan, source.x.shape)]
+    )
+    yield scene.dx(found, "col2im(dcol), each cell added to the input cell that it came from")
+
+
+@forward.register
+def _transposed(layer: Transposed, scene: Scene) -> Iterator[Section]:
+    col_w = trace.col_w(layer)
+    rows = trace.rows_of(layer.seen(scene.x), col_w.shape[1])
+    yield scene.input()
+    as_rows = matrices.by_position(rows, layer.input.shape[0], layer.plan.outputs, "c{}".format, prefix="")
+    yield Section("x", f"{rows.shape}: one row per input position", matrices=[as_rows], lines=_group_notes(layer))
+    note = f"{col_w.shape}: one column per input channel, holding its stamp"
+    yield Section("col_W", note, matrices=[_like_col_w(layer, col_w)])
+    stamps = trace.with_marks_of(trace.landing_places(layer), trace.times_transposed(rows, col_w))
+    note = f"{stamps.shape}: x @ col_W.T, the stamp that each input position lays on the output"
+    yield Section("col", note, matrices=[_stamps(layer, stamps)])
+    yield from _bias(layer, "added to every cell")
+    cropped = ["less the padding"] if any(layer.plan.pad) else []
+    yield scene.output(", ".join(["col2im(col), adding where stamps overlap", *cropped, *_then(layer)]))
+
+
+@backward.register
+def _transposed_backward(layer: Transposed, scene: Scene, dout: Readable, found: Gradients) -> Iterator[Section]:
+    yield matrices.planes("dout", f"{shape_note(dout, scene.output_layout)}: the output's gradient", dout)
+    name, dsums = "dout", trace.sums_gradient(layer, scene.x, dout)
+    if dsums is not dout:
+        name = "dz"
+        yield matrices.planes(name, f"{shape_note(dout, scene.output_layout)}: {_back_through(layer)}", dsums)
+    dcol = trace.col(Source(dsums, layer.plan, dsums.dtype), layer.filters // layer.groups)
+    yield Section(
+        "dcol", f"{dcol.shape}: im2col({name}), the gradient under each stamp", matrices=[_stamps(layer, dcol)]
+    )
+    yield from _parameter_gradients(layer, found, "dcol.T @ x", f"each channel of {name}")
+    yield scene.dx(found, "dcol @ col_W, an ordinary convolution")
+
+
+@forward.register
+def _pooling(layer: Pool, scene: Scene) -> Iterator[Section]:
+    col = trace.pooling_grids(layer, scene.x)[0]
+    yield scene.input(trace.shown_source(layer, scene.x), ", colour times alpha" if is_weighted(layer) else "")
+    yield Section(
+        "col", f"{col.shape}: one row per output value, holding its window", matrices=[_by_window(layer, col)]
+    )
+    yield scene.output(f"each row's {'average' if layer.average else 'maximum'}, folded back into rows and columns")
+
+
+@backward.register
+def _pooling_backward(layer: Pool, scene: Scene, dout: Readable, found: Gradients) -> Iterator[Section]:
+    _, gradients, dcol = trace.pooling_grids(layer, scene.x, dout)
+    column = _by_window(layer, gradients)._replace(column_label=lambda _: "dout")
+    yield Section("dout", f"{column.shape}: the output's gradient, one row per window", matrices=[column])
+    how = "shared evenly among its window's cells" if layer.average else "given to the cell that won its window"
+    yield Section("dcol", f"{dcol.shape}: each gradient, {how}", matrices=[_by_window(layer, dcol)])
+    yield scene.dx(found, "col2im(dcol), each cell added to the input cell that it came from")
+
+
+def _parameter_gradients(layer: Conv, found: Gradients, product: str, summed: str) -> Iterator[Section]:
+    assert found.dW is not None
+    penalty = ", plus the regularizer's"
+    note = f"{found.dW.shape}, shown like col_W: {product}"
+    note += ", summed over the channels" if layer.per_channel and layer.filters > 1 else ""
+    table = _like_col_w(layer, trace.like_col_w(layer, found.dW))
+    yield Section("dW", note + (penalty if layer.training.kernel else ""), matrices=[table])
+    if found.db is not None:
+        note = f"{found.db.shape}: the sum of {summed}" + (penalty if layer.training.bias else "")
+        yield Section("db", note, matrices=[_row(found.db, "f")])
+
+
+def _bias(layer: Conv, how: str) -> Iterator[Section]:
+    if layer.biased and layer.bias is not None:
+        bias = layer.bias[: layer.output.data_channels]
+        yield Section("b", f"{bias.shape}: {how}", matrices=[_row(bias, "f")])
+
+
+def _then(layer: Layer) -> list[str]:
+    return ["plus b"] * layer.biased + [f"through {layer.activation.name}"] * (layer.activation.name != LINEAR.name)
+
+
+def _back_through(layer: Layer) -> str:
+    return f"dout{' and the activity penalty' if layer.training.activity else ''}, back through {layer.activation.name}"
+
+
+def _group_notes(layer: Conv) -> list[str]:
+    if layer.groups == 1:
+        return []
+    if layer.per_channel:
+        return [f"This is channel 0: each channel is filtered on its own. {setting('filters')} would sum the channels."]
+    return [f"This is group 0 of {layer.groups}: each group has its own col and col_W."]
+
+
+def _by_filter(layer: Conv, grid: Grid) -> Matrix:
+    return matrices.by_position(grid, layer.input.shape[0], layer.plan.outputs, "f{}".format)
+
+
+def _stamps(layer: Transposed, grid: Grid) -> Matrix:
+    labels = matrices.tap_labels(layer.plan, layer.filters, "\n", "f")
+    return matrices.by_position(grid, layer.input.shape[0], layer.plan.outputs, labels, prefix="")
+
+
+def _like_col_w(layer: Conv, values: Array) -> Matrix:
+    down, across, count = (
+        ("f", "c", layer.filters) if layer.description.transposed else ("c", "f", layer.input.shape[1])
+    )
+    corner = ",".join(f"f{letter}" for letter in window_letters(len(layer.plan)))
+    return Matrix(
+        *Grid.of(values), "", corner, matrices.tap_labels(layer.plan, count, " ", down), f"{across}{{}}".format
+    )
+
+
+def _row(values: Array, letter: str) -> Matrix:
+    return Matrix(*Grid.of(values[None]), row_label=lambda row: "", column_label=f"{letter}{{}}".format)
+
+
+def _by_window(layer: Pool, grid: Grid) -> Matrix:
+    images, channels = layer.input.shape[:2]
+    matrix = matrices.by_position(grid, images, layer.plan.outputs, matrices.tap_labels(layer.plan, 1, ""))
+    if channels == 1:
+        return matrix
+    return matrix._replace(
+        corner=f"{matrix.corner} c", row_label=lambda row: f"{matrix.row_label(row // channels)} c{row % channels}"
+    )

@@ -1,0 +1,121 @@
+"""The three products of im2col.py on arrays of any size: a padded patch at a time, on all cores."""
+
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from convcli.engine import im2col, workers
+from convcli.engine.arrays import Array, Readable, Scratch, memory_order
+from convcli.engine.path import Path
+from convcli.engine.source import Share, Source, add_back, packed
+from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, Tiling, block, planar, tile_bytes
+from convcli.geometry import Plan, Shape
+
+_TRANSPOSED_TILE_BYTES = 2**23
+
+
+class Filters(NamedTuple):
+    weights: Array
+    """(FN, C / groups, ...), in the type that the work is done in."""
+    groups: int = 1
+    exact: bool = False
+    """Input and weights are whole numbers, and their type holds every sum of them."""
+    whole_channels: bool = False
+    """What follows mixes channels, so no tile may split them."""
+
+    @property
+    def per_group(self) -> int:
+        return len(self.weights) // self.groups
+
+    def groups_of(self, tile: Tile) -> range:
+        return range(tile.channels[0] // self.per_group, tile.channels[-1] // self.per_group + 1)
+
+    def inputs_of(self, tile: Tile) -> Tile:
+        """The same positions, with the input channels that the tile's filters read."""
+        groups, channels = self.groups_of(tile), self.weights.shape[1]
+        return tile.with_channels(range(groups.start * channels, groups.stop * channels))
+
+
+def forward(source: Source, filters: Filters, region: Tile) -> Path:
+    """Tiles hold whole groups, so `region` must too."""
+
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        x, plan = source.patch(filters.inputs_of(tile), scratch)
+        return im2col.forward(x, filters.weights[tile.slices[1]], plan, len(filters.groups_of(tile)))
+
+    most, worker_bytes = _tile_shape(filters, region.shape, source.x)
+    macs = prod(region.shape) * filters.weights[0].size
+    if most == region.shape and filters.groups == 1 and not filters.whole_channels and macs > 2**24:
+        # Few positions and many weights: share out the filters instead.
+        most = (most[0], -(-most[1] // (2 if macs < 2**30 else 4)), *most[2:])
+        return Path("im2col", source.dtype, compute, most, worker_bytes)
+    return Path("im2col", source.dtype, compute, most, worker_bytes, filters.per_group)
+
+
+def weights_gradient(source: Source, dout: Readable, filters: Filters) -> Array:
+    """Only the shape and type of the `filters` matter."""
+    dW = np.zeros(filters.weights.shape, source.dtype)
+
+    def work(tile: Tile, scratch: Scratch) -> tuple[Tile, Array]:
+        x, plan = source.patch(filters.inputs_of(tile), scratch)
+        gradient = dout[tile.slices].astype(source.dtype, copy=False)
+        return tile, im2col.weights_gradient(x, gradient, plan, len(filters.groups_of(tile)))
+
+    def collect(share: tuple[Tile, Array]) -> None:
+        dW[share[0].slices[1]] += share[1]
+
+    most, worker_bytes = _tile_shape(filters, dout.shape, source.x)
+    workers.run(Tiling(Tile.whole(dout.shape), most, filters.per_group), work, collect, worker_bytes + 3 * dW.nbytes)
+    return dW
+
+
+def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: Array, region: Tile) -> None:
+    """Fill `dx` with what `region` of `dout` gives to it. `dx` holds the images and groups of that region only."""
+    origin = filters.inputs_of(region)
+
+    def work(tile: Tile, scratch: Scratch) -> Share:
+        cells, local = packed(plan, tile)
+        gradient = dout[tile.slices].astype(filters.weights.dtype, copy=False)
+        patch = im2col.input_gradient(gradient, filters.weights[tile.slices[1]], local, len(filters.groups_of(tile)))
+        return filters.inputs_of(tile).within(origin)[:2], cells, patch
+
+    most, worker_bytes = _tile_shape(filters, region.shape, dout)
+    dx.fill(0)
+    tiles = Tiling(region, most, filters.per_group)
+    workers.run(tiles, work, partial(add_back, dx, mode), 2 * worker_bytes)
+
+
+def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
+    """The input's gradient as a layer of its own. `filters` and `plan` are those of the convolution that it undoes."""
+    dtype, channels = filters.weights.dtype, filters.weights.shape[1]
+
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        out = scratch.array("out", tile.shape, dtype) if target is None else target
+        first, stop = (end // channels * filters.per_group for end in (tile.channels.start, tile.channels.stop))
+        sides = [axis.outputs_touching(cells) for axis, cells in zip(plan, tile.sides, strict=True)]
+        if all(sides):
+            cropped = Plan(axis.cropped(cells) for axis, cells in zip(plan, tile.sides, strict=True))
+            input_gradient(x, filters, cropped, "zeros", out, Tile((tile.images, range(first, stop), *sides)))
+        else:
+            out.fill(0)
+        return out
+
+    # Windows that reach into two tiles are computed for both, so tiles are large.
+    least = (1, len(region.channels), *(min(4 * axis.span, 2 ** (12 // len(plan))) for axis in plan))
+    most = block(region.shape, _TRANSPOSED_TILE_BYTES // dtype.itemsize, least=least)
+    return Path("col2im", dtype, compute, most, MOST_WORKER_BYTES, channels)
+
+
+def _tile_shape(filters: Filters, shape: Shape, x: Readable) -> tuple[Shape, int]:
+    """The largest tile of outputs whose `col` stays in the cache, and the memory that a worker needs for it."""
+    groups = shape[1] // filters.per_group
+    row_bytes = (filters.weights[0].size + filters.per_group) * filters.weights.itemsize
+    by_group = (shape[0], groups, *shape[2:])
+    rows = max(1, tile_bytes(prod(by_group) * row_bytes) // row_bytes)
+    # BLAS repacks the weights for each product, which is only cheap beside enough positions.
+    rows = max(rows, min(filters.per_group // 2, MOST_WORKER_BYTES // 3 // row_bytes))
+    together = filters.whole_channels or (memory_order(x) != planar(len(shape)) and groups <= 64)
+    most = block(by_group, rows, least=(1, groups if together else 1))
+    return (most[0], most[1] * filters.per_group, *most[2:]), 3 * prod(most) * row_bytes

@@ -1,0 +1,108 @@
+"""Large kernels, one per channel: multiply spectra, a tile at a time, in float64.
+
+An FFT spreads each cell's rounding error, and any NaN, over its whole tile. So a tile is kept only where that error is
+as small as a direct sum's would be. Other tiles are computed directly.
+"""
+
+from collections.abc import Callable
+from math import prod, sqrt
+
+import numpy as np
+
+from convcli.engine.arrays import Array, Scratch
+from convcli.engine.fast.planes import PLANAR, Planes
+from convcli.engine.path import Path, fill
+from convcli.engine.tiles import Tile, block, pieces_of
+from convcli.geometry import Axis
+
+_MOST_TAPS = 512  # Longer kernels are applied in pieces, which bounds the memory.
+_LENGTH = 384
+_FAST_LENGTHS = sorted(odd << power for odd in (1, 3, 5) for power in range(2, 11))
+_EXACT_BELOW = 2.0**44  # Up to here the error is far below one half.
+
+Transform = Callable[[Array], Array]
+
+
+def _nonzero(values: Array) -> Array:
+    return np.asarray(values != 0, np.float64)
+
+
+def _fft_length(axis: Axis, outputs: range) -> int:
+    taps = min(axis.kernel, _MOST_TAPS)
+    wanted = min(len(axis.cells(outputs)) - axis.kernel + taps, max(_LENGTH, min(7 * taps, 2 * _MOST_TAPS)))
+    return next(length for length in _FAST_LENGTHS if length >= wanted)
+
+
+class Spectral:
+    name = "fft"
+
+    def __init__(self, job: Planes, region: Tile, direct: Path) -> None:
+        self.job, self.direct, self.dtype = job, direct, job.source.dtype
+        self.source = job.source._replace(dtype=np.dtype(np.float64))
+        rows, columns = plan = job.source.plan
+        self.lengths = _fft_length(rows, region[2]), _fft_length(columns, region[3])
+        self.kernels = job.distinct_kernels()
+        self.gain = float(np.abs(self.kernels).sum((1, 2), dtype=np.float64).max())
+        self.noise = np.finfo(np.float64).eps / np.finfo(self.dtype).eps / sqrt(plan.taps)
+        self.worker_bytes = 64 * prod(self.lengths) * job.least_tile[1] + direct.worker_bytes
+        self.spectra: dict[Transform, Array] = {}
+        high, wide = (
+            (length - min(axis.kernel, _MOST_TAPS)) // axis.stride + 1
+            for axis, length in zip(plan, self.lengths, strict=True)
+        )
+        planes = block((*region.shape[:2], 1, 1), _LENGTH**2 // prod(self.lengths), PLANAR, self.job.least_tile)
+        self.most = (*planes[:2], high, wide)
+
+    def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        sums, peak = self._correlate(tile, scratch, np.asarray)
+        out = scratch.array("out", tile.shape, self.dtype) if target is None else target
+        if self.job.exact and peak * self.gain < _EXACT_BELOW:
+            np.add(np.rint(sums, out=sums), 0.0, out=out, casting="unsafe")  # Adding 0 turns -0 into 0.
+        elif not self.job.exact and self._settle(sums, peak * self.gain, tile, scratch):
+            np.copyto(out, sums, casting="unsafe")
+        else:
+            fill(out, tile, self.direct)
+        return out
+
+    def _settle(self, sums: Array, largest: float, tile: Tile, scratch: Scratch) -> bool:
+        """Whether every sum's terms are large enough to hide the FFT's error. Sums of nothing but zeros become 0."""
+        if not (largest == 0 or 1e-280 < largest < 1e280):
+            return False
+        floor = largest * self.noise
+        if np.abs(sums).min() >= floor:
+            return True
+        faint = self._correlate(tile, scratch, np.abs)[0] < floor
+        if faint.any() and (self._correlate(tile, scratch, _nonzero)[0][faint] > 0.5).any():
+            return False
+        sums[faint] = 0
+        return True
+
+    def _correlate(self, tile: Tile, scratch: Scratch, transform: Transform) -> tuple[Array, float]:
+        """The tile's sums of transform(x) * transform(w), and the largest |x| that was read."""
+        (high, wide), (rows, columns) = self.lengths, tile.shape[2:]
+        sums, peak = None, np.float64(0)
+        spectrum = scratch.array("spectrum", (*tile.shape[:2], high, wide // 2 + 1), np.complex128)
+        down, across = plan = self.source.plan
+        for taps in pieces_of(plan.size, (_MOST_TAPS, _MOST_TAPS)):
+            patch = transform(self.source._replace(plan=plan.with_taps(taps)).under(tile, scratch))
+            peak = np.max([peak, patch.max(), -patch.min()])
+            np.fft.rfft(patch, wide, out=spectrum[:, :, : patch.shape[2]])
+            spectrum[:, :, patch.shape[2] :] = 0
+            np.fft.fft(spectrum, axis=2, out=spectrum)
+            spectrum *= self._kernel_spectrum(tile, taps, transform)
+            np.fft.ifft(spectrum, axis=2, out=spectrum)
+            wanted = spectrum[:, :, :: down.stride][:, :, :rows]
+            values = np.fft.irfft(wanted, wide)[..., :: across.stride][..., :columns]
+            sums = values if sums is None else np.add(sums, values, out=sums)
+        assert sums is not None
+        return sums, float(peak)
+
+    def _kernel_spectrum(self, tile: Tile, taps: Tile, transform: Transform) -> Array:
+        if transform in self.spectra:
+            return self.spectra[transform]
+        kernels = self.kernels if len(self.kernels) == 1 else self.kernels[tile.slices[1]]
+        piece = kernels[:, *taps.slices].astype(np.float64)
+        spectrum: Array = np.fft.rfft2(transform(piece), self.lengths).conj()
+        if piece.shape == self.kernels.shape:
+            self.spectra[transform] = spectrum
+        return spectrum

@@ -1,0 +1,76 @@
+"""A network's input, with the settings that say how to take its values."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convcli.engine.arrays import Array, Computed, Readable, along_channels, memory_order
+from convcli.engine.tiles import Index
+from convcli.errors import ConvError, MisfitError, setting
+from convcli.layers.layer import ExtraChannel
+from convcli.layers.numbers import FLOAT64, fits, precision, real_array
+from convcli.layout import Layout
+
+SETTINGS = ("layout", "output_layout", "scale", "mean", "std", "bgr")
+
+
+class Input(NamedTuple):
+    array: Array
+    layout: str | None = None
+    output_layout: str | None = None
+    scale: ArrayLike | None = None
+    mean: ArrayLike | None = None
+    std: ArrayLike | None = None
+    bgr: bool = False
+    is_picture: bool = False
+    """Its channels are last, whatever the `layout` that it is to be taken in."""
+    extra: ExtraChannel | None = None
+    row_is_1d: bool = False
+    magnitude: int | None = None
+    """A bound on its integers, once that is known: finding one reads them all."""
+
+    @property
+    def scaling(self) -> list[Array] | None:
+        """The scale, mean and std of (x * scale - mean) / std, each one number or one per colour channel."""
+        if self.scale is None and self.mean is None and self.std is None:
+            return None
+        given = {"scale": (self.scale, 1), "mean": (self.mean, 0), "std": (self.std, 1)}
+        return [real_array(neutral if value is None else value, name) for name, (value, neutral) in given.items()]
+
+    def view(self, layout: Layout, dtype: np.dtype | None = None) -> Readable:
+        """As (N, C, ...). Scaled values have the type `dtype`, or else the usual one for inexact work."""
+        x: Readable = (layout._replace(channels_last=True) if self.is_picture else layout).to_engine(self.array)
+        colours = x.shape[1] - bool(self.extra)
+        if self.bgr:
+            x = _reversed_colours(x, colours)
+        if scaling := self.scaling:
+            x = _scaled(x, scaling, colours, precision(x.dtype) if dtype is None else dtype)
+        return x
+
+
+def _reversed_colours(x: Readable, colours: int) -> Readable:
+    if colours == x.shape[1]:
+        return x[:, ::-1]
+    order = np.r_[np.arange(colours)[::-1], colours]
+    return Computed(x.shape, x.dtype, memory_order(x), lambda index: x[index[0], :, *index[2:]][:, order[index[1]]])
+
+
+def _scaled(x: Readable, scaling: list[Array], colours: int, dtype: np.dtype) -> Computed:
+    if not scaling[2].all():
+        raise ConvError(f"{setting('std')} cannot be 0")
+    work = dtype if all(fits(given, dtype) for given in scaling) else FLOAT64
+    vectors = [np.full(x.shape[1], neutral, work) for neutral in (1, 0, 1)]
+    for name, given, vector in zip(("scale", "mean", "std"), scaling, vectors, strict=True):
+        if given.size not in (1, colours):
+            message = f"{setting(name)} has {given.size} values and the input {colours} channels"
+            raise MisfitError(message, "Give one value, or one per channel.")
+        vector[:colours] = given.ravel()
+
+    def read(index: Index) -> Array:
+        values = x[index].astype(work)
+        for operation, vector in zip((np.multiply, np.subtract, np.divide), vectors, strict=True):
+            operation(values, along_channels(vector[index[1]], values), out=values)
+        return values.astype(dtype, copy=False)
+
+    return Computed(x.shape, dtype, memory_order(x), read)

@@ -1,0 +1,239 @@
+"""Convolution: one kernel for each channel on its own, or a layer of filters that sum channels."""
+
+from math import prod
+from typing import Self
+
+import numpy as np
+
+from convcli import limits
+from convcli.costs import Costs, conv_costs
+from convcli.engine import convolution, fast
+from convcli.engine.arrays import Allocate, Array, Readable, memory_order, ordered
+from convcli.engine.convolution import Filters
+from convcli.engine.overflow import without_overflow
+from convcli.engine.path import Path
+from convcli.engine.source import Source
+from convcli.engine.tiles import Tile
+from convcli.errors import ConvError, MisfitError, setting
+from convcli.geometry import Plan, Shape
+from convcli.layers.activations import Function
+from convcli.layers.description import Description
+from convcli.layers.layer import ArrayInfo, Gradients, Terms, limit_result
+from convcli.layers.numbers import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum, real_array
+from convcli.layers.sliding import Sliding
+from convcli.layers.training import TRAINING_SETTINGS
+from convcli.layers.weight_orders import order_to_make, read_weights, require_groups, usual_orders
+from convcli.layers.weights import Weights, flipped_axes, spelled, turned, turned_back
+from convcli.layout import reorder
+from convcli.notation import counted, times
+
+WEIGHT_SETTINGS = TRAINING_SETTINGS | {
+    *("kernel", "kernel_layout", "kernel_initializer", "reflatten"),
+    *("bias", "use_bias", "bias_initializer", "seed"),
+}
+
+
+class Conv(Sliding):
+    settings = (
+        Sliding.settings
+        | WEIGHT_SETTINGS
+        | {"filters", "groups", "depthwise", "flip", "flip_axis", "transpose_kernel", "normalize_kernel", "algorithm"}
+    )
+    weights: Weights
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        super().__init__(description, inputs)
+        weights = self._given_weights()
+        self.weights = weights.normalized() if description.normalize_kernel else weights
+        self.per_channel = self.weights.is_one_kernel
+        self.kernels = turned(self.weights.standard, description)
+        """The weights that are really applied, as (outputs, inputs, window...). One kernel for all is here once."""
+        self.groups = self.input.shape[1] if self.per_channel or description.depthwise else description.groups
+        self.filters = self._count_filters()
+        self._check_sizes()
+        self.plan = self._bind_window(self.kernels.shape[2:])
+        self.sum_length = self.plan.taps * self.input.shape[1] // self.groups
+        self.bias = self._given_bias()
+        self._choose_types(self.input.dtype, self._bound())
+        constants = (self.kernels, 0 if self.bias is None else self.bias, self.pad_value or 0)
+        if not self.types.exact and not all(fits(each, self.types.work) for each in constants):
+            self.types = self.types._replace(work=FLOAT64)
+        self._set_output(self.costs.output)
+
+    @property
+    def costs(self) -> Costs:
+        (images, channels, *_), transposed = self.input.shape, self.description.transposed
+        costs = conv_costs(self.plan, images, channels, self.filters, self.groups, self.bias is not None, transposed)
+        if self.per_channel:
+            return costs._replace(parameters=self.kernels.size + self.biased * channels)
+        return costs
+
+    def describe(self) -> str:
+        given, size = self.description, times(self.plan.size)
+        if self.per_channel:
+            what = f"{size} kernel" + (" on each channel" if self.filters > 1 else "")
+        else:
+            groups = f" in {self.groups} groups" if self.groups > 1 else ""
+            channels = counted(self.input.shape[1] // self.groups, "channel")
+            order = spelled(self.weights.axes).replace("FN", "M" if self.weights.folded else "FN")
+            what = f"{counted(self.filters, 'filter')} of {size} over {channels}{groups}, weights as {order}"
+        changes = {
+            "reflattened": given.reflatten,
+            "rows and columns swapped": given.transpose_kernel,
+            "flipped": flipped_axes(given, len(self.plan)),
+            "normalized": given.normalize_kernel,
+        }
+        return ", ".join(
+            [what, self.describe_window(), *(words for words, made in changes.items() if made), *self._then()]
+        )
+
+    def engine_filters(self, types: Types) -> Filters:
+        weights = self.kernels.astype(types.work, copy=False)
+        if self.per_channel:
+            weights = np.broadcast_to(weights, (self.filters, *weights.shape[1:]))
+        return Filters(weights, self.groups, types.exact, self.activation.whole_channels)
+
+    def path(self, xs: list[Readable], region: Tile) -> Path:
+        source, filters = self.source(xs[0]), self.engine_filters(self.types)
+
+        def path_for(source: Source) -> Path:
+            return self._path(source, filters, region)
+
+        if self.types.exact:
+            return path_for(source)
+        return without_overflow(path_for, source, self._seen_needs, self._gain)
+
+    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        filters, cells = self.engine_filters(self._exact_types()), self.window_cells(cell)
+        channels = filters.inputs_of(cell).channels
+        values = self.source(xs[0]).read(Tile((cell.images, channels, *cells)))[0].astype(filters.weights.dtype)
+        names = [f"channel {channel}" for channel in channels]
+        return Terms(values, names, filters.weights[cell.channels[0]], cells, col_row=self.col_row(cell))
+
+    def in_float64(self, weights: Function, constants: Function) -> Self:
+        twin = super().in_float64(weights, constants)
+        twin.kernels = weights(self.kernels.astype(FLOAT64))
+        return twin
+
+    def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
+        engine = convolution if self.description.parsed("algorithm") == "im2col" else fast
+        return engine.forward(source, filters, region)
+
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        source, filters = self.source(xs[0])._replace(dtype=types.work), self.engine_filters(types)
+        dx = ordered(source.x.shape, types.result, memory_order(source.x), allocate)
+        convolution.input_gradient(dsums, filters, self.plan, self.pad_mode, dx, Tile.whole(dsums.shape))
+        return Gradients([dx], self._as_given(convolution.weights_gradient(source, dsums, filters)))
+
+    def _as_given(self, dW: Array) -> Array:
+        return self.weights.like(turned_back(dW.sum(0, keepdims=True) if self.per_channel else dW, self.description))
+
+    def _gradient_growth(self, dout: Readable) -> int:
+        # Each output adds to a gradient at most once per weight that it reads, or once per input cell.
+        return prod(dout.shape) * max(self._input_bound(), largest_sum(self.kernels.reshape(len(self.kernels), -1)))
+
+    def _seen_needs(self, tile: Tile) -> Tile:
+        return self.needs(tile)[0]
+
+    def _gain(self) -> float:
+        return float(np.abs(self.kernels, dtype=FLOAT64).reshape(len(self.kernels), -1).sum(1).max())
+
+    def _exact_types(self) -> Types:
+        dtype = np.dtype(np.int64) if self.types.exact else FLOAT64
+        return Types(dtype, dtype)
+
+    def _bind_window(self, size: Shape) -> Plan:
+        return self.plan_for(size, self.description)
+
+    def _count_filters(self) -> int:
+        return self.groups if self.per_channel else len(self.kernels)
+
+    def _given_weights(self) -> Weights:
+        given, rank = self.description, self.input.rank
+        if given.depthwise and given.groups not in (1, self.input.shape[1]):
+            raise ConvError(
+                f"a depthwise layer has a group for each of the {self.input.shape[1]} channels, not {given.groups}"
+            )
+        if given.kernel is None:
+            if given.size is None or (given.filters is None and not given.depthwise):
+                remedy = f"Give {setting('kernel')}, such as sobel-x, or {setting('filters')} with {setting('size')}."
+                raise ConvError("there is no kernel", remedy)
+            return self._made_weights(self.size_of(given.size), given.filters or self.input.shape[1], None)
+        kernel = real_array(given.kernel, "the kernel")
+        if kernel.ndim > rank + 2:
+            message = f"the kernel has shape {kernel.shape}, and the window {counted(rank, 'axis')}"
+            raise MisfitError(message, f"Give at most {rank + 2} axes, or another {setting('layout')}.")
+        is_one_row = kernel.ndim == 2 and len(kernel) == 1
+        if kernel.ndim > rank and not is_one_row:
+            return read_weights(kernel, given, self.input)
+        kernel = np.atleast_1d(kernel) if rank == 1 else np.atleast_2d(kernel)
+        one = Weights(kernel, "dhw"[-kernel.ndim :], rank)
+        if given.filters is not None:
+            return self._made_weights(one.standard.shape[2:], given.filters, one.standard[0, 0])
+        if given.groups not in (1, self.input.shape[1]):
+            remedy = f"Add {setting('filters')} to use {setting('groups')}."
+            raise ConvError(f"a {rank}-D kernel filters each channel on its own", remedy)
+        return one
+
+    def _made_weights(self, size: Shape, filters: int, kernel: Array | None) -> Weights:
+        """From the initializer, or with a copy of `kernel` for each pair of filter and channel."""
+        given, (images, channels, *_) = self.description, self.input.shape
+        groups = channels if given.depthwise else given.groups
+        require_groups(groups, channels, f"the input's {channels} channels", MisfitError)
+        require_groups(groups, filters, f"the {filters} filters")
+        # What cannot be done is refused before weights are made.
+        limit_result(
+            conv_costs(self._bind_window(size), images, 1, filters, 1, False, given.transposed).output, FLOAT32
+        )
+        limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
+        keras, axes = usual_orders(given, len(size))[1], order_to_make(given, self.input._replace(shape=(1, 1, *size)))
+        folded = given.depthwise and not given.transposed and axes == keras
+        if given.transposed:
+            shape = (*size, filters // groups, channels)
+        else:
+            shape = (*size, channels, filters // channels) if folded else (*size, channels // groups, filters)
+        limits.require_memory(4 * 8 * prod(shape), f"a layer with weights of shape {shape}")
+        if kernel is None:
+            values = given.parsed("kernel_initializer")(self._random(0), shape)
+        else:
+            values = np.broadcast_to(kernel[..., None, None], shape)
+        return Weights(reorder(values, keras, axes), axes, len(size), folded)
+
+    def _given_bias(self) -> Array | None:
+        given = self.description
+        if not given.use_bias:
+            return None
+        if given.bias is None:
+            if given.bias_initializer == "zeros":  # This spares loading numpy.random.
+                return np.zeros(self.filters)
+            return given.parsed("bias_initializer")(self._random(1), (self.filters,))
+        bias = real_array(given.bias, "the bias")
+        if bias.size not in (1, self.filters) or max(bias.shape, default=1) != bias.size:
+            message = f"the bias has shape {bias.shape}, and there are {self.filters} output channels"
+            raise MisfitError(message, "Give one value, or one per output channel.")
+        return np.broadcast_to(bias.ravel(), self.filters)
+
+    def _random(self, stream: int) -> "np.random.Generator":
+        seed = self.description.parsed("seed")
+        return np.random.default_rng(None if seed is None else [seed, stream])
+
+    def _check_sizes(self) -> None:
+        given, size = self.description, self.weights.standard.shape[2:]
+        limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
+        require_groups(self.groups, self.filters, f"the {self.filters} filters")
+        if given.filters not in (None, self.filters):
+            raise ConvError(
+                f"{setting('filters', given.filters)}, but the weights have {self.filters}", "Leave it out."
+            )
+        if given.size is not None and self.size_of(given.size) != size:
+            raise ConvError(f"{setting('size')} does not match the kernel, which is {times(size)}", "Leave it out.")
+
+    def _input_bound(self) -> int:
+        return max(self.input.magnitude, abs(int(self.pad_value or 0)), 1)
+
+    def _bound(self) -> int | None:
+        bias = np.zeros(1) if self.bias is None else self.bias
+        if self.input.dtype.kind == "f" or not all(map(is_whole, (self.pad_value or 0, bias, self.kernels))):
+            return None
+        gain = largest_sum(self.kernels.reshape(len(self.kernels), -1))
+        return self._input_bound() * max(gain, 1) + largest_sum(bias[:, None])

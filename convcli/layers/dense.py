@@ -1,0 +1,72 @@
+"""A dense layer: a convolution whose window has no axes, so that `col` is the input itself."""
+
+from math import prod
+
+from convcli.costs import Costs
+from convcli.engine.arrays import Allocate, Computed, Readable
+from convcli.engine.tiles import Tile
+from convcli.errors import ConvError, MisfitError, setting
+from convcli.geometry import Plan, Shape
+from convcli.layers.conv import WEIGHT_SETTINGS, Conv
+from convcli.layers.description import Description
+from convcli.layers.layer import ArrayInfo, Gradients, Layer
+from convcli.layers.numbers import Types, real_array
+from convcli.layers.weight_orders import read_weights
+from convcli.layers.weights import Weights, spelled
+from convcli.notation import counted, times
+
+
+class Dense(Conv):
+    settings = Layer.settings | WEIGHT_SETTINGS | {"units"}
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        images, channels, *self._sides = inputs[0].shape
+        if prod(self._sides) > 1:
+            maps = f"{counted(channels, 'map')} of {times(self._sides)}"
+            message = f"a dense layer takes a row of values, and its input is {maps}"
+            raise MisfitError(message, "Put a flatten layer before it.")
+        super().__init__(description, [inputs[0]._replace(shape=(images, channels))])
+
+    @property
+    def costs(self) -> Costs:
+        return super().costs._replace(kind="dense")
+
+    def describe(self) -> str:
+        what = f"{counted(self.filters, 'unit')} over {counted(self.input.shape[1], 'value')}"
+        return ", ".join([what, f"weights as {spelled(self.weights.axes)}", *self._then()])
+
+    def seen(self, x: Readable) -> Readable:
+        """Without any axes of size 1, such as global pooling leaves."""
+        if not self._sides:
+            return x
+        ones = [slice(0, 1)] * len(self._sides)
+        return Computed(
+            x.shape[:2], x.dtype, (0, 1), lambda index: x[*index, *ones].squeeze(tuple(range(2, len(x.shape))))
+        )
+
+    def needs(self, region: Tile) -> list[Tile]:
+        return [Tile((*self._seen_needs(region), *map(range, self._sides)))]
+
+    def _seen_needs(self, tile: Tile) -> Tile:
+        return Tile((tile.images, range(self.input.shape[1])))
+
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        found = super()._gradients(xs, dsums, types, allocate)
+        return found._replace(inputs=[found.inputs[0].reshape(xs[0].shape)])
+
+    def _bind_window(self, size: Shape) -> Plan:
+        return Plan()
+
+    def _given_weights(self) -> Weights:
+        given, units = self.description, self.description.parsed("units")
+        if given.kernel is None:
+            if units is None:
+                raise ConvError("there are no weights", f"Give {setting('units')}, or {setting('kernel')}.")
+            return self._made_weights((), units, None)
+        kernel = real_array(given.kernel, "the kernel")
+        if kernel.ndim not in (1, 2):
+            raise ConvError(f"a dense layer's weights are a matrix, and these have shape {kernel.shape}")
+        weights = read_weights(kernel, given, self.input)
+        if units not in (None, len(weights.standard)):
+            raise ConvError(f"{setting('units', units)}, but the weights have {len(weights.standard)}", "Leave it out.")
+        return weights

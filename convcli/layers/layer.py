@@ -1,0 +1,246 @@
+"""The questions that every kind of layer answers.
+
+A layer makes sums from its inputs. What follows them is data: a bias, an activation and the result's type.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import copy
+from math import prod
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from convcli import limits
+from convcli.costs import Costs
+from convcli.engine import workers
+from convcli.engine.arrays import Allocate, Array, Readable, along_channels, by_tile, in_memory, memory_order, ordered
+from convcli.engine.path import Finish, Path, fill, stored
+from convcli.engine.tiles import Tile, Tiling, block
+from convcli.errors import ConvError, setting
+from convcli.geometry import Plan, Shape
+from convcli.layers.activations import LINEAR, Activation, Function
+from convcli.layers.description import Description
+from convcli.layers.numbers import FLOAT64, Types, choose_types, magnitude, precision
+from convcli.layers.training import Training
+from convcli.layers.weights import Weights
+
+_HELD_GRADIENT_BYTES = 2**26  # A larger gradient of the sums is worked out again each time that it is read.
+
+
+class ExtraChannel(Protocol):
+    """A last channel that is no data, such as a picture's alpha. It has its own rules for binding layers."""
+
+    def bind(self, description: Description, inputs: list["ArrayInfo"]) -> "Layer": ...
+
+
+class ArrayInfo(NamedTuple):
+    """All that a layer needs to know about an input before any work is done."""
+
+    shape: Shape
+    dtype: np.dtype
+    magnitude: int = 0
+    """For integers, a bound on their absolute values."""
+    channels_last: bool = False
+    has_layout: bool = True
+    """`channels_last` was said or shown, and is no mere default, so it is a clue to the order of weights."""
+    is_row: bool = False
+    """Its two axes are really one: under a window that is one row too, a single number acts along the row only."""
+    extra: ExtraChannel | None = None
+
+    @property
+    def data_channels(self) -> int:
+        return self.shape[1] - bool(self.extra)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape) - 2
+
+
+class Gradients(NamedTuple):
+    inputs: list[Array]
+    dW: Array | None = None
+    db: Array | None = None
+
+
+class Terms(NamedTuple):
+    """What one sum is made of."""
+
+    values: Array
+    """(sources, window cells...)."""
+    sources: Sequence[str]
+    weights: Array | None = None
+    cells: tuple[Sequence[int], ...] = ()
+    """Where the window's cells lie along each axis of the input."""
+    takes_part: Array | None = None
+    winner: int | None = None
+    divisor: int | None = None
+    col_row: int | None = None
+
+
+class Layer(ABC):
+    settings: ClassVar[frozenset[str]] = frozenset({"from_", "activation", "dtype"})
+    """The fields of a description that this kind reads."""
+
+    output: ArrayInfo
+    types: Types
+    plan = Plan()
+    weights: Weights | None = None
+    bias: Array | None = None
+    sum_length = 0
+    """How many terms each sum has; 0 if values are only moved or picked."""
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        if unused := [name for name in description.given if name not in self.settings]:
+            raise ConvError(f"{setting(unused[0])} does not apply to this {description.kind} layer", "Leave it out.")
+        self.description, self.inputs, self.input = description, inputs, inputs[0]
+        self.activation: Activation = description.parsed("activation")
+        self.training = Training.of(description)
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What it does, for the summary."""
+
+    @abstractmethod
+    def path(self, xs: list[Readable], region: Tile) -> Path:
+        """The way to compute the sums."""
+
+    @abstractmethod
+    def terms(self, xs: list[Readable], cell: Tile) -> Terms: ...
+
+    @abstractmethod
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        """Of the inputs and the weights."""
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(self.description.kind, self.output.shape)
+
+    @property
+    def notes(self) -> list[tuple[str, str]]:
+        """Further lines for the summary, each with a label."""
+        return []
+
+    @property
+    def biased(self) -> bool:
+        return self.bias is not None and bool(self.bias.any())
+
+    def needs(self, region: Tile) -> list[Tile]:
+        """The block of each input that a region of the output depends on."""
+        return [region.with_channels(range(each.shape[1])) for each in self.inputs]
+
+    def forward(self, xs: list[Readable], out: Array, region: Tile, then: Finish | None = None) -> str:
+        """Compute `region` of the output into `out`, and return the name of the path taken."""
+
+        def finish(sums: Array, tile: Tile) -> Array:
+            values = self.types.checked(self.activation.forward(self.add_bias(sums, tile)))
+            return then(values, tile) if then else values
+
+        path = self.path(xs, region)
+        fill(out, region, path, finish)
+        return path.name
+
+    def sums(self, xs: list[Readable], region: Tile) -> Array:
+        out = ordered(region.shape, self.types.work, memory_order(xs[0]) if len(region) > 2 else (0, 1))
+        fill(out, region, self.path(xs, region))
+        return out
+
+    def add_bias(self, sums: Array, tile: Tile) -> Array:
+        if self.bias is not None and self.biased:
+            sums += along_channels(self.bias[tile.slices[1]].astype(sums.dtype), sums)
+        return sums
+
+    def backward(self, xs: list[Readable], dout: Readable, allocate: Allocate = in_memory) -> Gradients:
+        types, training = self._gradient_types(dout), self.training
+        dsums = self.sums_gradient(xs, dout, types.work)
+        if dsums is not dout and prod(dsums.shape) * dsums.dtype.itemsize <= _HELD_GRADIENT_BYTES:
+            dsums = stored(dsums)
+        found = self._gradients(xs, dsums, types, allocate)
+        if self.weights is not None and found.dW is not None:
+            dW = found.dW + training.kernel.gradient(self.weights.values) if training.kernel else found.dW
+            found = found._replace(dW=np.ascontiguousarray(dW, types.result))
+        if self.bias is not None:
+            db = channel_totals(dsums, types.work) + (training.bias.gradient(self.bias) if training.bias else 0)
+            found = found._replace(db=db.astype(types.result))
+        return found
+
+    def sums_gradient(self, xs: list[Readable], dout: Readable, dtype: np.dtype) -> Readable:
+        """`dout`, taken back through the activation. The sums are computed again, so that none has to be kept."""
+        activity = self.training.activity
+        if self.activation is LINEAR and not activity:
+            return dout
+
+        def compute(tile: Tile) -> Array:
+            whole = tile.with_channels(range(dout.shape[1])) if self.activation.mixes_channels else tile
+            z = self.add_bias(self.sums(xs, whole).astype(dtype, copy=False), whole)
+            gradient = dout[whole.slices].astype(dtype, copy=False)
+            if activity:
+                gradient = gradient + activity.gradient(self.activation.forward(z)) / dout.shape[0]
+            return self.activation.backward(z, gradient)[tile.within(whole)]
+
+        return by_tile(dout.shape, dtype, memory_order(dout), compute)
+
+    def penalty(self, out: Array | None) -> float | None:
+        return None if self.weights is None else self.training.penalty(self.weights.values, self.bias, out)
+
+    def in_float64(self, weights: Function, constants: Function) -> Self:
+        """A twin for bounding errors, with one change made to its weights and another to what it adds or pads with."""
+        twin = copy(self)
+        twin.types = Types(FLOAT64, FLOAT64)
+        twin.bias = None if self.bias is None else constants(self.bias.astype(FLOAT64))
+        return twin
+
+    def _gradient_growth(self, dout: Readable) -> int:
+        """For exact work: no gradient is more than this many times the largest of `dout`."""
+        return 1
+
+    def _gradient_types(self, dout: Readable) -> Types:
+        inexact = choose_types(self.input.dtype, None, self.description.parsed("dtype")).work
+        if not self.types.exact:
+            return Types(np.promote_types(inexact, self.types.work), inexact)
+        if dout.dtype.kind != "f" and not self.training.regularized:
+            bound = max(magnitude(dout) * self._gradient_growth(dout), self.types.bound or 0)
+            if bound < 2**63:
+                return choose_types(self.input.dtype, bound)
+        work = FLOAT64 if self.types.work.itemsize == 8 else inexact
+        return Types(work, work)
+
+    def _choose_types(self, dtype: np.dtype, bound: int | None) -> None:
+        """`bound` limits every partial sum if all of them are whole."""
+        self.types = choose_types(
+            dtype, bound if self.activation.keeps_whole else None, self.description.parsed("dtype")
+        )
+
+    def _choose_types_for_moving(self, dtype: np.dtype, bound: int) -> None:
+        """Values that are only moved keep their type."""
+        wanted = self.description.parsed("dtype")
+        if self.activation is not LINEAR:
+            self._choose_types(dtype, None if dtype.kind == "f" else bound)
+        elif dtype.kind == "f":
+            self.types = Types(precision(dtype), dtype if wanted is None else wanted)
+        else:
+            self.types = Types(dtype, dtype if wanted is None else wanted, bound)
+
+    def _set_output(self, shape: Shape) -> None:
+        limit_result(shape, self.types.result)
+        is_row = self.input.is_row and len(shape) == 4 and shape[2] == 1
+        self.output = self.input._replace(
+            shape=shape, dtype=np.dtype(self.types.result), magnitude=self.types.magnitude, is_row=is_row, extra=None
+        )
+
+    def _then(self) -> list[str]:
+        """What follows the sums, in words."""
+        return ["bias"] * self.biased + ([] if self.activation.name == LINEAR.name else [self.activation.name])
+
+
+def limit_result(shape: Shape, dtype: np.dtype) -> None:
+    remedy = "Check the padding and the number of filters."
+    limits.enforce(prod(shape) * dtype.itemsize, limits.RESULT_BYTES, "bytes of result", remedy)
+
+
+def channel_totals(values: Readable, dtype: np.dtype) -> Array:
+    wide, others = FLOAT64 if dtype.kind == "f" else dtype, (0, *range(2, len(values.shape)))
+    tiles = Tiling(Tile.whole(values.shape), block(values.shape, 2**19, least=(1, values.shape[1])))
+    parts: list[Array] = []
+    workers.run(tiles, lambda tile, scratch: values[tile.slices].sum(others, wide), parts.append, 2**24)
+    return np.sum(parts, 0).astype(dtype)

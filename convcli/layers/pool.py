@@ -1,0 +1,132 @@
+"""Max and average pooling."""
+
+from math import prod
+
+import numpy as np
+
+from convcli import limits
+from convcli.costs import Costs
+from convcli.engine import pooling
+from convcli.engine.arrays import Allocate, Readable, Scratch, memory_order, ordered
+from convcli.engine.overflow import without_overflow
+from convcli.engine.path import Path
+from convcli.engine.source import Source
+from convcli.engine.tiles import Tile
+from convcli.errors import ConvError, setting
+from convcli.geometry import Shape
+from convcli.layers.description import Description
+from convcli.layers.layer import ArrayInfo, Gradients, Terms
+from convcli.layers.numbers import FLOAT64, Types, choose_types, fits, is_whole, magnitude, precision
+from convcli.layers.sliding import Sliding
+from convcli.notation import times
+
+_FLOAT32_TERMS = 256  # Longer sums are done in float64, which keeps them as accurate as the result's type.
+
+
+class Pool(Sliding):
+    settings = Sliding.settings - {"activation"} | {"mode", "global_", "ceil", "count_pad"}
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        super().__init__(description, inputs)
+        self.average, size = description.parsed("mode") != "max", self._size()
+        self.plan = self.plan_for(size, description)
+        limits.enforce(self.plan.taps, max(limits.KERNEL_CELLS, prod(self.input.shape[2:])), "window cells")
+        valued = self.pad_mode != "zeros" or self.pad_value is not None
+        self.padding_counts = valued if description.count_pad is None or not self.average else description.count_pad
+        self.sum_length = self.plan.taps if self.average else 0
+        self.types = self._average_types() if self.average else self._maximum_types()
+        self._set_output((*self.input.shape[:2], *self.plan.outputs))
+        self._refuse_empty_windows()
+
+    @property
+    def costs(self) -> Costs:
+        return Costs("pool", self.output.shape, self.plan, (prod(self.output.shape), self.plan.taps))
+
+    def describe(self) -> str:
+        taken, size = "average" if self.average else "maximum", times(self.plan.size)
+        if self.description.global_:
+            return f"{taken} of each whole {size} map"
+        return f"{taken} of each {size} window, {self.describe_window()}"
+
+    def source(self, x: Readable) -> Source:
+        source = super().source(x)
+        if self.padding_counts:
+            return source
+        return source._replace(mode="zeros", fill=0 if self.average else pooling.lowest(source.dtype))
+
+    def pooled(self, x: Readable) -> pooling.Pooled:
+        return pooling.Pooled(self.source(x), self.average, self.padding_counts)
+
+    def path(self, xs: list[Readable], region: Tile) -> Path:
+        pooled = self.pooled(xs[0])
+
+        def path_for(source: Source) -> Path:
+            return pooling.forward(pooled._replace(source=source), region, self.activation.whole_channels)
+
+        if self.average and self.input.dtype.kind == "f":
+            return without_overflow(path_for, pooled.source, pooled.source.needs, lambda: self.plan.taps)
+        return path_for(pooled.source)
+
+    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        pooled, cells = self.pooled(xs[0]), self.window_cells(cell)
+        values = pooled.source.read(Tile((*cell[:2], *cells)))[0]
+        mask = pooled.takes_part(cell, Tile.whole(self.plan.size))
+        takes_part = np.broadcast_to(mask, (*self.plan.size, *cell.shape[2:])).reshape(self.plan.size)
+        return Terms(
+            values,
+            [f"channel {cell.channels[0]}"],
+            cells=cells,
+            takes_part=takes_part,
+            winner=None if self.average else pooling.winners(pooled, cell, Scratch()).item(),
+            divisor=int(takes_part.sum()) if self.average else None,
+            col_row=self.col_row(cell) * self.output.shape[1] + cell.channels[0],
+        )
+
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        dx = ordered(self.input.shape, types.result, memory_order(xs[0]), allocate)
+        pooling.backward(self.pooled(xs[0]), dsums, dx)
+        return Gradients([dx])
+
+    def _gradient_types(self, dout: Readable) -> Types:
+        dtype = precision(self.input.dtype)
+        if not self.average and self.input.dtype.kind != "f" and dout.dtype.kind != "f":
+            bound = magnitude(dout) * prod(self.plan.outputs)
+            dtype = choose_types(dout.dtype, bound).result if bound < 2**63 else FLOAT64
+        elif self.average:
+            dtype = choose_types(self.input.dtype, None, self.description.parsed("dtype")).work
+        return Types(dtype, dtype)
+
+    def _size(self) -> Shape:
+        given = self.description
+        if not given.global_:
+            return self.size_of(2 if given.size is None else given.size)
+        if unused := [name for name in given.given if name in ("size", "stride", "pad", "dilation")]:
+            raise ConvError(f"global pooling takes each whole map, so it has no use for {setting(unused[0])}")
+        return self.input.shape[2:]
+
+    def _average_types(self) -> Types:
+        types = choose_types(self.input.dtype, None, self.description.parsed("dtype"))
+        needs_float64 = self.plan.taps > _FLOAT32_TERMS or not fits(self.pad_value or 0, types.work)
+        return types._replace(work=FLOAT64) if needs_float64 else types
+
+    def _maximum_types(self) -> Types:
+        dtype, value, wanted = self.input.dtype, self.pad_value, self.description.parsed("dtype")
+        result = dtype if wanted is None else wanted
+        if dtype.kind == "f":
+            return Types(precision(dtype), result)
+        if value is not None and not (is_whole(value) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max):
+            raise ConvError(f"the pad value {value} does not fit the input's type, {dtype}", "Use another, or none.")
+        return Types(dtype, result, max(self.input.magnitude, abs(int(value or 0))))
+
+    def _refuse_empty_windows(self) -> None:
+        if self.padding_counts or not any(self.plan.pad):
+            return
+        for axis in self.plan:
+            ends = (range(1), range(axis.outputs - 1, axis.outputs))
+            # Only a dilation wider than the input can leave a window in the middle without a cell.
+            suspects = [range(axis.outputs)] if axis.dilation > axis.length else ends
+            if not all(pooling.counts(axis, outputs, range(axis.length)).all() for outputs in suspects):
+                raise ConvError(
+                    f"with padding {axis.before} and {axis.after}, a window of {axis.kernel} holds only padding",
+                    f"Use less padding, or give it a value with {setting('pad_value')}.",
+                )

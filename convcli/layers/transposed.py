@@ -1,0 +1,75 @@
+"""Transposed convolution: a convolution with its two directions exchanged.
+
+Its `plan` is that of the convolution that it is the adjoint of, which slides over this layer's output.
+"""
+
+from convcli.engine import convolution, fast
+from convcli.engine.arrays import Allocate, Readable, memory_order, ordered
+from convcli.engine.convolution import Filters
+from convcli.engine.path import Path, fill
+from convcli.engine.source import Source
+from convcli.engine.tiles import Tile
+from convcli.errors import ConvError, MisfitError, setting
+from convcli.geometry import Plan, Shape
+from convcli.layers.conv import Conv
+from convcli.layers.layer import Gradients, Terms
+from convcli.layers.numbers import Types
+from convcli.layers.weight_orders import require_groups
+from convcli.notation import one_or_each
+
+
+class Transposed(Conv):
+    settings = Conv.settings | {"transposed", "output_padding"}
+
+    def describe(self) -> str:
+        extra = self.description.parsed("output_padding")
+        return f"transposed, {super().describe()}" + (f", output padding {one_or_each(extra)}" if any(extra) else "")
+
+    def engine_filters(self, types: Types) -> Filters:
+        filters = super().engine_filters(types)
+        return filters if self.per_channel else filters._replace(weights=filters.weights.swapaxes(0, 1))
+
+    def needs(self, region: Tile) -> list[Tile]:
+        touching = (axis.outputs_touching(cells) for axis, cells in zip(self.plan, region.sides, strict=True))
+        return [Tile((region.images, range(self.input.shape[1]), *(side or range(1) for side in touching)))]
+
+    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        """The inputs whose stamps cover the cell, each with the weight that it lays there."""
+        filters = self.engine_filters(self._exact_types())
+        group, own = divmod(cell.channels[0], filters.weights.shape[1])
+        channels = range(group * filters.per_group, (group + 1) * filters.per_group)
+        needed, inputs, taps = self.needs(cell)[0].with_channels(channels), [], []
+        for axis, (place,) in zip(self.plan, cell.sides, strict=True):
+            inputs.append(
+                [each for each in axis.outputs_touching(range(place, place + 1)) if place in axis.window(each)]
+            )
+            taps.append([axis.window(each).index(place) for each in inputs[-1]])
+        values, weights = self.seen(xs[0])[needed.slices][0], filters.weights[needed.slices[1], own]
+        for index, held in enumerate(needed.sides):
+            values = values.take([each - held.start for each in inputs[index]], index + 1)
+            weights = weights.take(taps[index], index + 1)
+        values = values.astype(weights.dtype)
+        return Terms(values, [f"channel {channel}" for channel in channels], weights, tuple(inputs))
+
+    def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
+        return convolution.transposed(source.x, filters, self.plan, region)
+
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        x, source, filters = self.seen(xs[0]), Source(dsums, self.plan, types.work), self.engine_filters(types)
+        dx, whole = ordered(x.shape, types.result, memory_order(x), allocate), Tile.whole(x.shape)
+        fill(dx, whole, fast.forward(source, filters, whole))
+        dW = convolution.weights_gradient(source, x, filters)
+        return Gradients([dx], self._as_given(dW if self.per_channel else dW.swapaxes(0, 1)))
+
+    def _bind_window(self, size: Shape) -> Plan:
+        if self.pad_mode != "zeros" or self.pad_value:
+            name = setting("pad_value" if self.pad_value else "pad_mode")
+            raise ConvError(
+                "a transposed layer's padding is taken off its output, so it holds nothing", f"Leave out {name}."
+            )
+        return super()._bind_window(size)
+
+    def _count_filters(self) -> int:
+        channels = self.input.shape[1]
+        require_groups(self.groups, channels, f"the input's {channels} channels", MisfitError)
+        return self.groups * len(self.kernels)

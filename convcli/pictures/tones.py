@@ -1,0 +1,126 @@
+"""From results to pixel levels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from convcli.engine.arrays import Array, Readable, extent, type_extent
+from convcli.engine.tiles import Tile
+from convcli.errors import setting
+from convcli.layers.activations import LINEAR
+from convcli.layers.conv import Conv
+from convcli.layers.layer import Layer
+from convcli.layers.pool import Pool
+from convcli.network import Network
+from convcli.pictures.alpha import opaque_level, sums_to_one
+
+
+class Tone(NamedTuple):
+    rule: str
+    """`exact`, `clip`, `abs`, `kernel` (the range that the kernel can give) or `stretch` (the result's own)."""
+    dtype: np.dtype
+    low: float = 0
+    high: float = 0
+    """`low` becomes the type's least level and `high` its greatest. `fitted` turns `stretch` into `stretched`."""
+    opaque: float = 0
+
+    def fitted(self, result: Readable) -> "Tone":
+        if self.rule != "stretch":
+            return self
+        images, channels, *sides = Tile.whole(result.shape).slices
+        low, high = extent(result[images, slice(0, channels.stop - bool(self.opaque)), *sides])
+        return self._replace(rule="stretched", low=low, high=high)
+
+    def levels(self, values: Array) -> Array:
+        """Clamped, with NaN as 0, but not yet rounded. It may overwrite `values`."""
+        bottom, top = type_extent(self.dtype)
+        coarse = self.rule == "stretched" or self.dtype.itemsize > 2
+        values = values.astype(np.float64 if coarse or values.itemsize == 8 else np.float32, copy=False)
+        alpha = values[:, -1] * (top / self.opaque) if self.opaque else None
+        if self.rule == "abs":
+            np.abs(values, out=values)
+        if (self.low, self.high) != (bottom, top):
+            if self.low:
+                values -= self.low
+            values *= top / (self.high - self.low) if self.high > self.low else 0
+        if alpha is not None:
+            values[:, -1] = alpha
+        if np.isnan(values.min()):
+            np.nan_to_num(values, copy=False)
+        return values.clip(bottom, top, out=values)
+
+    def pixels(self, values: Array, tile: Tile) -> Array:
+        """A `Finish`."""
+        if self.rule == "exact" or (self.rule == "clip" and values.dtype == self.dtype):
+            return values
+        levels = self.levels(values)
+        return np.rint(levels, out=levels)
+
+    def __str__(self) -> str:
+        if self.rule == "exact":
+            return f"the exact {self.dtype} values ({setting('range', 'clip')}, abs or stretch makes pixels)"
+        levels = "{}..{}".format(*type_extent(self.dtype))
+        source = f"{self.low:.6g}..{self.high:.6g}"
+        how = {
+            "clip": f"rounded and clamped to {source}",
+            "abs": f"absolute values, clamped to {source}",
+            "kernel": f"the kernel's possible range {source} mapped to {levels}",
+            "stretched": f"the result's range {source} stretched to {levels}",
+        }[self.rule]
+        narrowed = f", then scaled to {levels}" if self.rule in ("clip", "abs") and source != levels else ""
+        return f"{how}{narrowed} ({setting('range')} changes this)"
+
+
+def filters_each_channel(layer: Layer) -> bool:
+    """Each channel still means what it did: it is no feature map."""
+    return isinstance(layer, Pool) or (isinstance(layer, Conv) and layer.per_channel)
+
+
+def choose_tone(network: Network, wanted: str, bits: int) -> Tone:
+    """`bits` is the most that the output's format holds."""
+    stored, dtype, layers = network.input.array.dtype, network.infos[0].dtype, network.layers
+    holds_anything, opaque = bits > 16, opaque_level(network.output)
+    ordinary = stored.kind == "u" and stored.itemsize <= 2
+    own = np.dtype(f"u{stored.itemsize}" if ordinary else "u1")
+    pixel = own if 8 * own.itemsize <= bits else np.dtype(np.uint8)
+    if wanted != "auto":
+        return Tone(wanted, pixel, 0, np.iinfo(own).max, opaque)
+    convolutions = [layer for layer in layers if isinstance(layer, Conv)]
+    has_levels = dtype.kind != "f" and (ordinary or network.input.is_picture)
+    in_a_row = all(layer.description.from_ is None and not layer.description.transposed for layer in layers)
+    filters_pixels = has_levels and in_a_row and all(map(filters_each_channel, layers))
+    keeps_brightness = filters_pixels and all(map(_keeps_brightness, convolutions))
+    if holds_anything:
+        typed = any(layer.description.dtype is not None for layer in layers)
+        if not keeps_brightness or typed or network.output.dtype == dtype:
+            return Tone("exact", network.output.dtype)
+        return Tone("clip", dtype, *type_extent(dtype), opaque)
+    if not (filters_pixels and ordinary):
+        return Tone("stretch", pixel, opaque=opaque)
+    if keeps_brightness:
+        return Tone("clip", pixel, 0, np.iinfo(own).max, opaque)
+    low, high = _possible_range(convolutions, np.iinfo(own).max)
+    return Tone("kernel" if np.isfinite(high - low) else "stretch", pixel, low, high, opaque)
+
+
+def _keeps_brightness(layer: Conv) -> bool:
+    gain = float(layer.kernels.sum(dtype=np.float64))
+    stays_inside = layer.kernels.min() >= 0 and gain <= 1
+    leaves_levels = layer.activation.name in (LINEAR.name, "relu")
+    return bool(leaves_levels and (sums_to_one(gain) or stays_inside or layer.biased))
+
+
+def _possible_range(convolutions: list[Conv], top: int) -> tuple[float, float]:
+    low, high = 0.0, float(top)
+    for layer in convolutions:
+        activation = layer.description.parsed("activation")
+        if activation.mixes_channels:
+            return 0, np.inf
+        if layer.pad_value is not None or any(layer.plan.pad):
+            low, high = min(low, layer.pad_value or 0), max(high, layer.pad_value or 0)
+        rises, falls = (float(layer.kernels.clip(*ends).sum(dtype=np.float64)) for ends in ((0, None), (None, 0)))
+        bias = np.zeros(1) if layer.bias is None else layer.bias[: layer.output.data_channels]
+        low, high = rises * low + falls * high + bias.min(), rises * high + falls * low + bias.max()
+        with np.errstate(all="ignore"):
+            low, high = (float(end) for end in activation.reach(np.array(low), np.array(high)))
+    return low, high

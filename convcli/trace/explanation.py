@@ -1,0 +1,60 @@
+"""One output value, worked out. Nothing here costs more on a larger input."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from convcli import notation
+from convcli.engine.arrays import Array, Readable, placed
+from convcli.engine.tiles import Tile
+from convcli.errors import ConvError, setting
+from convcli.geometry import Shape
+from convcli.layers.layer import Layer, Terms
+from convcli.network import Network
+
+
+class Explanation(NamedTuple):
+    place: Shape
+    """Along the user's axes."""
+    channel: int
+    layer: Layer
+    terms: Terms
+    products: Array
+    sums: list[float]
+    """Of each source's products."""
+    total: float
+    bias: float | None
+    activated: float
+    """What goes into the activation."""
+    value: float
+
+
+@np.errstate(all="ignore")
+def explain(network: Network, text: str) -> Explanation:
+    """Work out one value of the last layer."""
+    place, layer, last = _index(text, network.output_shape), network.layers[-1], len(network.layers)
+    cell = Tile.at(network.output_layout.engine(place, missing=0))
+    position, channel = cell.with_channels(range(layer.output.shape[1])), cell.channels[0]
+    xs: list[Readable] = [
+        placed(network.part(source, needed), needed, network.infos[source].shape) if source else network.x
+        for source, needed in zip(network.sources[last - 1], layer.needs(position), strict=True)
+    ]
+    out, terms = np.empty(position.shape, layer.output.dtype), layer.terms(xs, cell)
+    layer.forward(xs, out, position)
+    products = terms.values if terms.weights is None else terms.values * terms.weights
+    counted = products if terms.takes_part is None else products[:, terms.takes_part]
+    sums = [sum(each.ravel().tolist()) for each in counted]
+    bias = None if layer.bias is None or not layer.biased else layer.bias[channel].astype(products.dtype).item()
+    total, value = sum(sums), out[0, channel].item()
+    return Explanation(place, channel, layer, terms, products, sums, total, bias, total + (bias or 0), value)
+
+
+def _index(text: str, shape: Shape) -> Shape:
+    example, given = ",".join("0" * len(shape)), setting("explain", text.strip())
+    index = notation.whole_numbers(text, "the index", range(1, 6), -(2**31), example)
+    if len(index) != len(shape):
+        raise ConvError(f"{given} needs one number per axis of the output, whose shape is {shape}", f"Try {example}.")
+    if not all(-size <= place < size for place, size in zip(index, shape, strict=True)):
+        last = notation.commas(size - 1 for size in shape)
+        raise ConvError(f"{given} is outside the output, whose shape is {shape}", f"Go from {example} to {last}.")
+    return tuple(place % size for place, size in zip(index, shape, strict=True))

@@ -1,0 +1,160 @@
+"""The matrices of a layer's work. Each is read cell by cell, so that only what is shown is made."""
+
+from collections.abc import Callable
+from functools import cache
+from math import prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from convcli.engine import im2col, pooling
+from convcli.engine.arrays import Array, Readable, Scratch
+from convcli.engine.source import Source
+from convcli.engine.tiles import Tile
+from convcli.geometry import Plan, Shape
+from convcli.layers.conv import Conv
+from convcli.layers.numbers import FLOAT64, Types
+from convcli.layers.pool import Pool
+from convcli.layers.weights import turned
+
+Mark = Literal["", "padding", "winner"]
+Cell = tuple[float, Mark]
+
+
+class Grid(NamedTuple):
+    shape: tuple[int, int]
+    cell: Callable[[int, int], Cell]
+
+    @classmethod
+    def of(cls, values: Array) -> "Grid":
+        return cls((values.shape[0], values.shape[1]), lambda row, column: (values[row, column].item(), ""))
+
+
+def place_of(row: int, positions: Shape) -> Shape:
+    """The image and the position that a row stands for."""
+    place = []
+    for length in reversed(positions):
+        row, index = divmod(row, length)
+        place.append(index)
+    return row, *reversed(place)
+
+
+def value_at(x: Readable, index: Shape) -> Cell:
+    return x[Tile.at(index).slices].item(), ""
+
+
+def padded_value_at(source: Source, index: Shape) -> Cell:
+    """The index may lie in the padding."""
+    return source.read(Tile.at(index)).item(), "padding" if is_padding(source.plan, index[2:]) else ""
+
+
+def is_padding(plan: Plan, cell: Shape) -> bool:
+    return not all(0 <= place < axis.length for place, axis in zip(cell, plan, strict=True))
+
+
+def col(source: Source, channels: int) -> Grid:
+    """For the first `channels` channels."""
+    plan, images = source.plan, source.x.shape[0]
+
+    def cell(row: int, column: int) -> Cell:
+        (image, *position), (channel, *taps) = place_of(row, plan.outputs), place_of(column, plan.size)
+        cells = (axis.window(output)[tap] for axis, output, tap in zip(plan, position, taps, strict=True))
+        return padded_value_at(source, (image, channel, *cells))
+
+    return Grid(plan.col_shape(images, channels), cell)
+
+
+def landing_places(layer: Conv) -> Grid:
+    """For a transposed layer's first group: the marks of the cells of its stamps that are cropped away."""
+    empty = np.broadcast_to(np.uint8(0), layer.output.shape)
+    return col(Source(empty, layer.plan, empty.dtype), layer.filters // layer.groups)
+
+
+def with_marks_of(marked: Grid, values: Grid) -> Grid:
+    return Grid(marked.shape, lambda row, column: (values.cell(row, column)[0], marked.cell(row, column)[1]))
+
+
+def as_rows(shape: Shape, channels: int, values_at: Callable[[Tile], Array]) -> Grid:
+    """An (N, C, ...) tensor with a row for each position. `values_at` gives all channels of one."""
+
+    @cache
+    def row_of(row: int) -> Array:
+        image, *position = place_of(row, shape[2:])
+        with np.errstate(all="ignore"):
+            return values_at(Tile.at((image, 0, *position)).with_channels(range(shape[1]))).ravel()
+
+    rows = shape[0] * prod(shape[2:])
+    return Grid((rows, channels), lambda row, column: (row_of(row)[column].item(), ""))
+
+
+def rows_of(x: Readable, channels: int) -> Grid:
+    return as_rows(x.shape, channels, lambda position: x[position.slices])
+
+
+def times_transposed(rows: Grid, matrix: Array) -> Grid:
+    """`rows @ matrix.T`, in Python's own numbers so that integers stay exact."""
+
+    def cell(row: int, column: int) -> Cell:
+        weights = matrix[column].tolist()
+        return sum(rows.cell(row, index)[0] * weight for index, weight in enumerate(weights)), ""
+
+    return Grid((rows.shape[0], len(matrix)), cell)
+
+
+def col_w(layer: Conv) -> Array:
+    """Of the first group, which stands for all."""
+    filters = layer.engine_filters(Types(layer.kernels.dtype, layer.kernels.dtype))
+    return im2col.as_columns(filters.weights[: filters.per_group])
+
+
+def like_col_w(layer: Conv, dW: Array) -> Array:
+    applied = turned(layer.weights._replace(values=dW).standard, layer.description)
+    applied = applied.swapaxes(0, 1) if layer.description.transposed else applied
+    return im2col.as_columns(applied[: col_w(layer).shape[1]])
+
+
+def sums(layer: Conv, x: Readable, filters: int) -> Grid:
+    """`col @ col_W`, from the engine."""
+    return as_rows(layer.output.shape, filters, lambda position: layer.window_sums([x], position))
+
+
+def sums_gradient(layer: Conv, x: Readable, dout: Readable) -> Readable:
+    return layer.sums_gradient([x], dout, FLOAT64)
+
+
+def shown_source(layer: Pool, x: Readable) -> Source:
+    """Padding that takes no part is shown without a value."""
+    source = layer.source(x)
+    if not layer.padding_counts and (any(layer.plan.pad) or layer.description.ceil):
+        return source._replace(dtype=FLOAT64, fill=-np.inf)
+    return source
+
+
+def pooling_grids(layer: Pool, x: Readable, dout: Readable | None = None) -> tuple[Grid, Grid, Grid]:
+    """`col`, `dout` and `dcol`, each with a row per output value."""
+    pooled, (_, channels, *positions), taps = layer.pooled(x), layer.output.shape, layer.plan.taps
+    windows, whole = col(shown_source(layer, x), channels), Tile.whole(layer.plan.size)
+
+    def output_of(row: int) -> Tile:
+        image, *position = place_of(row // channels, tuple(positions))
+        return Tile.at((image, row % channels, *position))
+
+    @cache
+    def winner(row: int) -> Array | None:
+        return None if layer.average else pooling.winners(pooled, output_of(row), Scratch())
+
+    def gradient(row: int) -> Array:
+        assert dout is not None
+        return dout[output_of(row).slices]
+
+    @cache
+    def shares(row: int) -> Array:
+        return pooling.shares(pooled, output_of(row), whole, gradient(row).astype(FLOAT64), winner(row))
+
+    def cell(row: int, tap: int) -> Cell:
+        value, mark = windows.cell(row // channels, row % channels * taps + tap)
+        return value, "winner" if (won := winner(row)) is not None and won.item() == tap else mark
+
+    rows = windows.shape[0] * channels
+    marked, shared = Grid((rows, taps), cell), Grid((rows, taps), lambda row, tap: (shares(row).item(tap), ""))
+    return marked, Grid((rows, 1), lambda row, _: (gradient(row).item(), "")), with_marks_of(marked, shared)
