@@ -27,7 +27,7 @@ from convcli.cli.topics import TOPICS
 DOCS = Path(__file__).parent
 INTRODUCTION = f"""# Commands
 
-Made from the help by `python docs/generate.py`. Where a flag is given twice the last one wins, but `--layer`, 
+Made from the help by `python docs/generate.py`. Where a flag is given twice the last one wins, but `--layer`,
 `--amend`, `--with` and `--check` add up. {RULES}
 `convcli --install-completion` sets up shell completion.
 """

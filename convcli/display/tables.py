@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TextIO
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Words = tuple[str, str]
 """A text and its style."""
 Cells = dict[tuple[int, int], "Cell"]
+Drawing = tuple[RenderableType, int]
+"""And its width."""
 Colour = tuple[int, int, int]
 
 _ALL_UP_TO, _CUT_ROWS, _CUT_COLUMNS = 16, 6, 12
@@ -49,8 +51,10 @@ def draw(section: Section, stream: TextIO, width: int, colour: bool) -> list[str
     ]
     for shelf in _shelves(tables, width):
         side_by_side = Table.grid(padding=(0, _TABLE_GAP))
-        side_by_side.add_row(*shelf)
-        show(side_by_side if len(shelf) > 1 else shelf[0], shelf[0].width or 0)
+        for _, own_width in shelf:
+            side_by_side.add_column(width=own_width)
+        side_by_side.add_row(*(table for table, _ in shelf))
+        show(side_by_side if len(shelf) > 1 else shelf[0][0], shelf[0][1])
     legend = [words for mark, words in _LEGEND.items() if any(mark == cell[1] for cell in everything)]
     return [" ".join(legend)] if legend else []
 
@@ -77,7 +81,7 @@ def _read_corners(matrix: Matrix) -> Cells:
     }
 
 
-def _table(matrix: Matrix, cells: Cells, paint: Callable[["Cell"], Words], room: int) -> Table:
+def _table(matrix: Matrix, cells: Cells, paint: Callable[["Cell"], Words], room: int) -> Drawing:
     high, wide = _most(matrix)
     rows = _corners(matrix.shape[0], high)
 
@@ -98,9 +102,7 @@ def _table(matrix: Matrix, cells: Cells, paint: Callable[["Cell"], Words], room:
         if (width := sum(widths) + _COLUMN_GAP * (len(shown) - 1)) <= room:
             break
     groups = [each[0][0] for each in shown]
-    widths[0] += max(0, len(matrix.title) - width)
     table = Table.grid(padding=(0, _COLUMN_GAP))
-    table.title, table.title_justify, table.width = Text(matrix.title, "italic"), "left", max(width, len(matrix.title))
     texts = []
     for index, words in enumerate(shown):
         table.add_column(justify="right", width=widths[index], no_wrap=True)
@@ -108,16 +110,16 @@ def _table(matrix: Matrix, cells: Cells, paint: Callable[["Cell"], Words], room:
         lines = [words[0] if is_new_group else ("", ""), *words[1:]] if any(groups) else words[1:]
         texts.append(Text("\n").join(Text.assemble(each) for each in lines))
     table.add_row(*texts)  # One cell per column: rich takes as long over a cell as over a whole column of lines.
-    return table
+    return Group(Text(matrix.title, "italic"), table) if matrix.title else table, max(width, len(matrix.title))
 
 
-def _shelves(tables: list[Table], room: int) -> Iterator[list[Table]]:
-    shelf: list[Table] = []
-    for table in tables:
-        if shelf and sum((other.width or 0) + _TABLE_GAP for other in shelf) + (table.width or 0) > room:
+def _shelves(tables: list[Drawing], room: int) -> Iterator[list[Drawing]]:
+    shelf: list[Drawing] = []
+    for table, width in tables:
+        if shelf and sum(other + _TABLE_GAP for _, other in shelf) + width > room:
             yield shelf
             shelf = []
-        shelf.append(table)
+        shelf.append((table, width))
     if shelf:
         yield shelf
 

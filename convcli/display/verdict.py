@@ -1,4 +1,4 @@
-"""The result of `--check`: whether it matches, where it differs, and why."""
+"""The result of a check: whether it matches, where it differs, and why."""
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence

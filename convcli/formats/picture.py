@@ -19,7 +19,7 @@ class Exif(NamedTuple):
 
 
 class Metadata(NamedTuple):
-    """What `--metadata` chooses from."""
+    """What a level of metadata chooses from."""
 
     exif: Exif | None = None
     xmp: bytes = b""

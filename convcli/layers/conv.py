@@ -53,6 +53,7 @@ class Conv(Sliding):
         self._check_sizes()
         self.plan = self._bind_window(self.kernels.shape[2:])
         self.sum_length = self.plan.taps * self.input.shape[1] // self.groups
+        self.channel_unit = self.filters // self.groups
         self.bias = self._given_bias()
         self._choose_types(self.input.dtype, self._bound())
         constants = (self.kernels, 0 if self.bias is None else self.bias, self.pad_value or 0)

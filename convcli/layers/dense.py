@@ -26,6 +26,7 @@ class Dense(Conv):
             message = f"a dense layer takes a row of values, and its input is {maps}"
             raise MisfitError(message, "Put a flatten layer before it.")
         super().__init__(description, [inputs[0]._replace(shape=(images, channels))])
+        self.output = self.output._replace(has_assumed_order=False)
 
     @property
     def costs(self) -> Costs:
@@ -67,6 +68,11 @@ class Dense(Conv):
         if kernel.ndim not in (1, 2):
             raise ConvError(f"a dense layer's weights are a matrix, and these have shape {kernel.shape}")
         weights = read_weights(kernel, given, self.input)
+        if self.input.has_assumed_order and weights.axes == "oi":
+            choices = f"{setting('layout', 'nchw')} (PyTorch) or {setting('layout', 'nhwc')} (TFLite)"
+            raise ConvError(
+                "these weights may expect maps that were flattened channels first", f"Say which with {choices}."
+            )
         if units not in (None, len(weights.standard)):
             raise ConvError(f"{setting('units', units)}, but the weights have {len(weights.standard)}", "Leave it out.")
         return weights

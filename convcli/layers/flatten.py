@@ -23,6 +23,8 @@ class Flatten(Layer):
         self.own_shape = tuple(shape[axis] for axis in self.order)
         self._choose_types_for_moving(self.input.dtype, self.input.magnitude)
         self._set_output((shape[0], prod(shape[1:])))
+        if not self.input.has_layout and min(shape[1], prod(shape[2:])) > 1:
+            self.output = self.output._replace(has_assumed_order=True)
 
     def describe(self) -> str:
         place = "last" if self.input.channels_last else "first"

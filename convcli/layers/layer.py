@@ -47,6 +47,8 @@ class ArrayInfo(NamedTuple):
     is_row: bool = False
     """Its two axes are really one: under a window that is one row too, a single number acts along the row only."""
     extra: ExtraChannel | None = None
+    has_assumed_order: bool = False
+    """It was flattened channels last only because no layout was given."""
 
     @property
     def data_channels(self) -> int:
@@ -89,6 +91,8 @@ class Layer(ABC):
     bias: Array | None = None
     sum_length = 0
     """How many terms each sum has; 0 if values are only moved or picked."""
+    channel_unit = 1
+    """Its output channels are computed in groups of this many."""
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         if unused := [name for name in description.given if name not in self.settings]:
@@ -171,7 +175,8 @@ class Layer(ABC):
             return dout
 
         def compute(tile: Tile) -> Array:
-            whole = tile.with_channels(range(dout.shape[1])) if self.activation.mixes_channels else tile
+            unit = dout.shape[1] if self.activation.whole_channels else self.channel_unit
+            whole = tile.with_channels(range(tile.channels.start // unit * unit, -(-tile.channels.stop // unit) * unit))
             z = self.add_bias(self.sums(xs, whole).astype(dtype, copy=False), whole)
             gradient = dout[whole.slices].astype(dtype, copy=False)
             if activity:

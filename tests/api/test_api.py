@@ -159,7 +159,7 @@ def test_working_memory_is_bounded_on_any_number_of_cores(call):
 def test_a_result_is_freed_as_soon_as_it_is_dropped():
     gc.disable()
     try:
-        buffer = weakref.ref(conv2d(np.ones((600, 600)), np.eye(3)).base)
+        buffer = weakref.ref(conv2d(np.ones((600, 600)), np.eye(3)))
         assert buffer() is None
     finally:
         gc.enable()

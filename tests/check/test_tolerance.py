@@ -8,6 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from convcli.layers.activations import activation
+from tests import reference
 from tests.cases import ACTIVATION_NAMES
 
 LAYER = "conv x.npy --layout nchw --kernel w.npy --kernel-layout oihw"
@@ -150,3 +151,27 @@ def test_every_check_counts_and_the_verdict_has_its_numbers(cli):
     assert (status, found["match"], found["file"], found["largest_difference"]) == (1, False, "3,7", 2)
     assert cli.run(line)[1].count("largest difference") == 3
     assert cli.json("conv 1,2,3 -k 1,1 --check 3,5 --check 3,6 --atol 1")["check"]["tolerance"] == 1
+
+
+@pytest.mark.parametrize("offset", [30_000, 130_000])
+def test_a_large_offset_that_cancels_hides_nothing(cli, random, offset):
+    w = random.normal(size=(4, 64, 3, 3))
+    x, w = saved(x=offset + random.normal(size=(1, 64, 8, 8)), w=w - w.mean((1, 2, 3), keepdims=True))
+    right = plain_loop(x, w)
+    assert verdict(cli, LAYER, right)["match"]
+    assert not verdict(cli, LAYER, right * np.float32(1.25 if offset < 10**5 else 0))["match"]
+
+
+def test_sums_may_be_stored_as_float16_before_their_activation(cli, random):
+    x, w = saved(x=random.normal(size=(1, 16, 9, 9)), w=random.normal(size=(4, 16, 3, 3)) / 4)
+    theirs = np.float16(FORMULAS["sigmoid"](np.float32(np.float16(plain_loop(x, w)))))
+    assert verdict(cli, f"{LAYER} --activation sigmoid --dtype float16", theirs)["match"]
+
+
+def test_a_cause_does_more_than_widen_the_tolerance(cli, random):
+    np.save("x.npy", x := random.integers(0, 2**16, (1, 8, 6, 6)))
+    np.save("w.npy", w := random.integers(0, 2**12, (2, 8, 3, 3)))
+    causes = verdict(cli, LAYER, reference.conv(x, w) + 100)["causes"]
+    assert all("+100" in cause["explanation"] for cause in causes)
+    saved(x=random.normal(size=(1, 4, 6, 6)), w=random.normal(size=(2, 4, 3, 3)))
+    assert verdict(cli, f"{LAYER} --bias -25 --activation silu", np.zeros((2, 4, 4), np.float32))["causes"] == []

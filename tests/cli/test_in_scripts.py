@@ -96,12 +96,12 @@ def test_inputs_are_overwritten_only_by_force(cli):
 
 def test_a_result_too_large_for_the_disk_is_refused(cli, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
-    assert "has 1.0 kB free" in cli.error("conv 1,2 --kernel 1 --pad 9000 -o y.npy")
+    assert "has 1.0 kB free" in cli.error("conv 1,2 --kernel 1 --pad 9000,9000 -o y.npy")
 
 
 def test_a_failed_write_leaves_the_old_file(cli):
     Path("y.npy").write_text("old")
-    done = cli.process("conv 1,2 --kernel 1 --pad 200 -o y.npy", before="ulimit -f 8;")
+    done = cli.process("conv 1,2 --kernel 1 --pad 200,200 -o y.npy", before="ulimit -f 8;")
     assert done.returncode == 2 and b"y.npy" in done.stderr
     assert (names(), Path("y.npy").read_text()) == (["y.npy"], "old")
 
@@ -109,7 +109,7 @@ def test_a_failed_write_leaves_the_old_file(cli):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_the_old_file(cli, stop):
     Path("y.csv").write_text("old")
-    line = "conv 1,2 --kernel 0.3 --pad 2500 --pad-mode wrap -o y.csv"
+    line = "conv 1,2 --kernel 0.3 --pad 2500,2500 --pad-mode wrap -o y.csv"
     process = subprocess.Popen(
         [*CONVCLI, *line.split()], stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL)
     )
@@ -203,7 +203,7 @@ def test_two_inputs_with_one_output_name_are_refused_first(cli):
 @pytest.mark.parametrize("target", ["y.npy", "y.bin"])
 def test_results_larger_than_memory_go_through_files(cli, monkeypatch, target):
     monkeypatch.setattr(limits, "memory_bytes", lambda: 64)
-    cli.ok(f"run 1,2,3 --layer 'conv -k 1,1 --pad 9 --pad-mode edge' --layer 'pool --size 1 --stride 9' -o {target}")
+    cli.ok(f"run 1,2,3 --layer 'conv -k 1,1 --pad 9,9 --pad-mode edge' --layer 'pool --size 1 --stride 9' -o {target}")
     assert (np.load(target) if target == "y.npy" else np.fromfile(target, np.int32)).ravel().tolist() == [2, 3, 6] * 3
 
 

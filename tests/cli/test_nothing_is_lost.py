@@ -96,3 +96,14 @@ def test_wildcards_are_expanded_where_the_shell_does_not(cli, monkeypatch):
     monkeypatch.setattr(inputs, "sys", type("sys", (), {"platform": "win32"}))
     found = inputs.InputFiles(["*.csv", "a[1].cs?", "[1]", "none*.png"], None).arguments
     assert found == ["a[1].csv", "b.csv", "a[1].csv", "[1]", "none*.png"]
+
+
+def test_a_dump_does_not_replace_a_users_own_file(cli):
+    Path("d").mkdir()
+    np.save("d/x.npy", [[9]])
+    assert "--force" in cli.error("conv 1,2 -k 3 --dump d") and np.load("d/x.npy").tolist() == [[9]]
+
+
+def test_standard_output_may_not_lead_into_an_input(cli):
+    Path("x.csv").write_text("1,2\n")
+    assert cli.process("show x.csv -o - --format csv >> x.csv").returncode == 2 and Path("x.csv").read_text() == "1,2\n"

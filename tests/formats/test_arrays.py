@@ -41,7 +41,7 @@ def npy_bytes(array):
         (npy_bytes(np.ones((2, 2), complex)), "complex"),
         (npy_bytes(np.array([["a"]])), "U1"),
         (npy_bytes(np.ones((0, 3))), "empty"),
-        (npy_bytes(np.ones((1,) * 5)), "5 axes"),
+        (npy_bytes(np.ones((1,) * 6)), "6 axes"),
         (npy_bytes(3.0), "0 axes"),
         (b"PK\x03\x04 not a zip", "damaged"),
         (b"\0\1\2\3\4\5\6\7\x08", "not a picture"),

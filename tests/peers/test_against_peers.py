@@ -155,6 +155,8 @@ def test_conv2d_against_keras(keras, torch, random, activation, window):
         random.integers(-1, 2, (2, 6, 7, 2)).astype("f4"),
         [random.integers(-1, 2, shape).astype("f4") for shape in ((2, 3, 2 // window.get("groups", 1), 4), 4)],
     )
+    if activation == "sparsemax":  # At its corners, Keras's gradient belongs to neither side.
+        x += random.random(x.shape, "f4")
     settings = {"activation": activation, "bias_regularizer": "l1", "activity_regularizer": "l2", **window}
     ours = Conv2D(4, (2, 3), kernel_regularizer="l1_l2(0.1, 0.2)", **settings)
     theirs = keras.layers.Conv2D(4, (2, 3), kernel_regularizer=keras.regularizers.L1L2(0.1, 0.2), **settings)

@@ -63,7 +63,7 @@ def _write_picture(
     from convcli.formats.pictures.metadata.choosing import default_level
     from convcli.pictures.rendering import as_frames, plan_picture
 
-    style = style._replace(metadata=style.metadata or default_level(source, destination.path))
+    style = style._replace(metadata=style.metadata or default_level(source, destination.path, destination.format))
     picture, tone = plan_picture(network, source, destination.format, style)
     pixels = ordered(network.output.shape, tone.dtype, interleaved(len(network.output.shape)), anywhere)
     if keep or tone.rule == "stretch":

@@ -40,7 +40,8 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
     if rows.dilation > 1 or columns.dilation > 1:
         return _by_columns(job, region) or plain
     direct = _direct_path(job, region) or plain
-    pair = factors(job) if plan.taps in _SEPARABLE_TAPS else None
+    is_long_line = min(plan.size) == 1 and plan.taps > _FFT_FROM_TAPS
+    pair = factors(job) if plan.taps in _SEPARABLE_TAPS and not is_long_line else None
     if pair and (separable := Separable(job, region, *pair, direct)).pays:
         return _path(separable)
     cells_read = len(rows.cells(region[2])) * len(columns.cells(region[3]))

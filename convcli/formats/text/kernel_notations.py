@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from convcli.errors import ConvError
+from convcli.errors import ConvError, setting
 from convcli.formats.tensor import Tensor
 from convcli.formats.text.cells import Row, matrix, rows_of, split_loosely
 from convcli.formats.text.labels import skipped
@@ -18,7 +18,7 @@ def magick(text: str) -> Tensor | None:
         return None
     wide, high, first = int(header[1]), int(header[2] or header[1]), text.count("\n", 0, header.start()) + 1
     if header[3] and header[3] != f"+{(wide - 1) // 2}+{(high - 1) // 2}":
-        remedy = "Leave it out; --pad TOP,BOTTOM,LEFT,RIGHT places the window."
+        remedy = f"Leave it out; {setting('pad')} with TOP,BOTTOM,LEFT,RIGHT places the window."
         raise ConvError(f"line {first}: ImageMagick's origin or rotation '{header[3]}' is not supported", remedy)
     body = text[header.end() :].rstrip("; \t\n")
     if ";" in body:

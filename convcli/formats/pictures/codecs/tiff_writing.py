@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import tifffile
 
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError
+from convcli.errors import ConvError, setting
 from convcli.formats.picture import Exif, Metadata, Picture, Stack
 from convcli.formats.pictures.codecs.tiff_stacks import imagej_options, ome_options, shaped_options
 from convcli.formats.pictures.metadata import exif
@@ -27,7 +27,7 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
     order, is_big = found.byte_order if found else "<", pixels.nbytes + _BYTES_PER_PAGE * len(pixels) > _CLASSIC_BYTES
     inner = [name for name in ("photo", "gps") if found and found.directories[name]]
     if inner and is_big:
-        raise ConvError("a TIFF of more than 4 GB cannot take the camera's data", "Add --metadata none.")
+        raise ConvError("a TIFF of more than 4 GB cannot take the camera's data", f"Add {setting('metadata', 'none')}.")
     is_ome = any(stack.kind == "OME" for stack in picture.stacks)
     options = _pixel_options(pixels, picture) | _tag_options(picture.metadata, inner)
     handle = tifffile.FileHandle(file, "wb", name="picture.tif")

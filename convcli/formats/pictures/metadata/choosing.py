@@ -1,11 +1,11 @@
-"""The rules of `--metadata`: what an output gets, and the names of what it does not."""
+"""The levels of metadata: what an output gets, and the names of what it does not."""
 
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
-from convcli.errors import ConvError
+from convcli.errors import ConvError, setting
 from convcli.formats.picture import Exif, ExifField, Metadata, Picture
 from convcli.formats.pictures.metadata.exif import (
     ASCII,
@@ -16,7 +16,6 @@ from convcli.formats.pictures.metadata.exif import (
     PREVIEW,
     as_block,
 )
-from convcli.formats.writing import format_of
 
 EXTRA_PICTURES, COPIES = "the extra pictures", "ImageMagick's copies of metadata"
 _NO_LOSS = (PREVIEW, EXTRA_PICTURES, COPIES)
@@ -41,20 +40,20 @@ _JPEG_SEGMENT_BYTES = 65500
 _PNG_TIME = "the time of the last change"
 
 
-def default_level(picture: Picture | None, destination: Path | None, usual: str = "none") -> str:
-    """The level when `--metadata` is not given. A file that replaces its own input is the only copy."""
+def default_level(picture: Picture | None, destination: Path | None, name: str, usual: str = "none") -> str:
+    """The level when none is given. A file that replaces its own input is the only copy."""
     if picture is None or destination is None or not _is_same_file(picture.source, destination):
         return usual
-    _, dropped = choose(picture.metadata, "all", format_of(destination.suffix) or "")
+    _, dropped = choose(picture.metadata, "all", name)
     if lost := [name for name in dropped if name not in _NO_LOSS]:
         raise ConvError(
             f"{destination} would lose {', '.join(lost[:3])}",
-            "Write another file, or add --metadata all to keep the rest.",
+            f"Write another file, or add {setting('metadata', 'all')} to keep the rest.",
         )
     if _has_location(picture.metadata):
         raise ConvError(
             f"{destination} says where it was taken, and would be replaced",
-            "Add --metadata all to keep the location, or --metadata basic to lose it.",
+            f"Add {setting('metadata', 'all')} to keep the location, or {setting('metadata', 'basic')} to lose it.",
         )
     return "all"
 
