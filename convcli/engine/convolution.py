@@ -24,6 +24,8 @@ class Filters(NamedTuple):
     """Input and weights are whole numbers, and their type holds every sum of them."""
     whole_channels: bool = False
     """What follows mixes channels, so no tile may split them."""
+    plain: bool = False
+    """The faster paths are turned off."""
 
     @property
     def per_group(self) -> int:
@@ -88,7 +90,7 @@ def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: 
 
 
 def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
-    """The input's gradient as a layer of its own. `filters` and `plan` are those of the convolution that it undoes."""
+    """The input's gradient as a layer of its own. `filters` and `plan` are those of the convolution that it is the adjoint of."""
     dtype, channels = filters.weights.dtype, filters.weights.shape[1]
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from convcli import limits
 from convcli.costs import Costs, conv_costs
-from convcli.engine import convolution, fast
+from convcli.engine import fast
 from convcli.engine.arrays import Allocate, Array, Readable, memory_order, ordered
 from convcli.engine.convolution import Filters
 from convcli.engine.overflow import without_overflow
@@ -92,7 +92,8 @@ class Conv(Sliding):
         weights = self.kernels.astype(types.work, copy=False)
         if self.per_channel:
             weights = np.broadcast_to(weights, (self.filters, *weights.shape[1:]))
-        return Filters(weights, self.groups, types.exact, self.activation.whole_channels)
+        plain = self.description.parsed("algorithm") == "im2col"
+        return Filters(weights, self.groups, types.exact, self.activation.whole_channels, plain)
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         source, filters = self.source(xs[0]), self.engine_filters(self.types)
@@ -117,14 +118,13 @@ class Conv(Sliding):
         return twin
 
     def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
-        engine = convolution if self.description.parsed("algorithm") == "im2col" else fast
-        return engine.forward(source, filters, region)
+        return fast.forward(source, filters, region)
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         source, filters = self.source(xs[0])._replace(dtype=types.work), self.engine_filters(types)
         dx = ordered(source.x.shape, types.result, memory_order(source.x), allocate)
-        convolution.input_gradient(dsums, filters, self.plan, self.pad_mode, dx, Tile.whole(dsums.shape))
-        return Gradients([dx], self._as_given(convolution.weights_gradient(source, dsums, filters)))
+        fast.input_gradient(dsums, filters, self.plan, self.pad_mode, dx)
+        return Gradients([dx], self._as_given(fast.weights_gradient(source, dsums, filters)))
 
     def _as_given(self, dW: Array) -> Array:
         return self.weights.like(turned_back(dW.sum(0, keepdims=True) if self.per_channel else dW, self.description))

@@ -6,7 +6,7 @@ import numpy as np
 
 from convcli import limits
 from convcli.costs import Costs
-from convcli.engine import pooling
+from convcli.engine import fast, pooling
 from convcli.engine.arrays import Allocate, Readable, Scratch, memory_order, ordered
 from convcli.engine.overflow import without_overflow
 from convcli.engine.path import Path
@@ -61,7 +61,7 @@ class Pool(Sliding):
         pooled = self.pooled(xs[0])
 
         def path_for(source: Source) -> Path:
-            return pooling.forward(pooled._replace(source=source), region, self.activation.whole_channels)
+            return fast.pool(pooled._replace(source=source), region, self.activation.whole_channels)
 
         if self.average and self.input.dtype.kind == "f":
             return without_overflow(path_for, pooled.source, pooled.source.needs, lambda: self.plan.taps)

@@ -3,7 +3,7 @@
 Its `plan` is that of the convolution that it is the adjoint of, which slides over this layer's output.
 """
 
-from convcli.engine import convolution, fast
+from convcli.engine import fast
 from convcli.engine.arrays import Allocate, Readable, memory_order, ordered
 from convcli.engine.convolution import Filters
 from convcli.engine.path import Path, fill
@@ -52,13 +52,13 @@ class Transposed(Conv):
         return Terms(values, [f"channel {channel}" for channel in channels], weights, tuple(inputs))
 
     def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
-        return convolution.transposed(source.x, filters, self.plan, region)
+        return fast.transposed(source.x, filters, self.plan, region)
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         x, source, filters = self.seen(xs[0]), Source(dsums, self.plan, types.work), self.engine_filters(types)
         dx, whole = ordered(x.shape, types.result, memory_order(x), allocate), Tile.whole(x.shape)
         fill(dx, whole, fast.forward(source, filters, whole))
-        dW = convolution.weights_gradient(source, x, filters)
+        dW = fast.weights_gradient(source, x, filters)
         return Gradients([dx], self._as_given(dW if self.per_channel else dW.swapaxes(0, 1)))
 
     def _bind_window(self, size: Shape) -> Plan:

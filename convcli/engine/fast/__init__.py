@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from convcli.engine import convolution
-from convcli.engine.arrays import Array, Computed, Scratch, memory_order
+from convcli.engine import convolution, pooling
+from convcli.engine.arrays import Array, Computed, Readable, Scratch, memory_order
 from convcli.engine.convolution import Filters
 from convcli.engine.fast.columns import Columns
 from convcli.engine.fast.fft import Spectral
@@ -31,7 +31,7 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
     per_channel = len(filters.weights) == filters.groups == source.x.shape[1]
     small = prod(region.shape) * plan.taps < _SMALL_JOB_MACS
     skips_cells = any(axis.stride > axis.kernel for axis in plan)
-    if not per_channel or small or skips_cells or source.dtype.kind != "f" or len(plan) > 2:
+    if filters.plain or not per_channel or small or skips_cells or source.dtype.kind != "f" or len(plan) > 2:
         return plain
     if len(plan) == 1:
         return _as_one_row(source, filters, region)
@@ -48,6 +48,13 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
     if plan.taps * prod(region.shape[2:]) > _FFT_FROM_TAPS * cells_read and np.isfinite(job.weights).all():
         return _path(Spectral(job, region, direct))
     return direct
+
+
+transposed, weights_gradient, pool = convolution.transposed, convolution.weights_gradient, pooling.forward
+
+
+def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: Array) -> None:
+    convolution.input_gradient(dout, filters, plan, mode, dx, Tile.whole(dout.shape))
 
 
 def _as_one_row(source: Source, filters: Filters, region: Tile) -> Path:
