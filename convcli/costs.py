@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
+from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Plan, Shape
 from convcli.notation import counted
 
@@ -25,6 +26,32 @@ class Costs(NamedTuple):
         unread = [(axis.unread, noun) for axis, noun in zip(self.plan, nouns, strict=True) if axis.unread]
         parts = [f"last {counted(*each).removeprefix('1 ')}" for each in unread]
         return f"the stride leaves the {' and the '.join(parts)} unread" if parts and not self.transposed else ""
+
+
+def count_groups(channels: int, groups: int, depthwise: bool) -> int:
+    if depthwise and groups not in (1, channels):
+        raise ConvError(f"a depthwise layer has a group for each of the {channels} channels, not {groups}")
+    _require_groups(groups, channels, f"the input's {channels} channels", MisfitError)
+    return channels if depthwise else groups
+
+
+def count_filters(filters: int | None, groups: int, depthwise: bool = False) -> int:
+    """Unless they are given, a depthwise layer has one for each channel, and any other just one."""
+    if filters is None:
+        filters = groups if depthwise else 1
+    if depthwise and filters % groups:
+        raise ConvError(
+            f"a depthwise layer cannot share {counted(filters, 'filter')} evenly among {groups} channels",
+            f"For {filters} on each channel, give {setting('filters', filters * groups)}.",
+        )
+    _require_groups(groups, filters, f"the {filters} filters", ConvError)
+    return filters
+
+
+def _require_groups(groups: int, total: int, what: str, error: type[ConvError]) -> None:
+    if total % groups:
+        divisors = [str(number) for number in range(1, min(total, 4096) + 1) if total % number == 0]
+        raise error(f"{groups} groups do not divide {what}", f"Groups can be {', '.join(divisors)}.")
 
 
 def conv_costs(

@@ -23,12 +23,15 @@ def layout_name(text: str) -> str:
     return name.replace("l", "w") if name in _WITH_LENGTH else name
 
 
-def is_channels_last(name: str, rank: int) -> bool:
-    """For a `layout_name`, which must suit a window of `rank` axes."""
-    if name not in _ANY_RANK and rank and len(name.strip("nc")) != rank:
-        raise ConvError(
-            f"layout {name} is for a window of {counted(len(name.strip('nc')), 'axis')}, and this has {rank}"
-        )
+def window_rank(name: str) -> int | None:
+    """How many axes a `layout_name` gives the window, if it says."""
+    return None if name in _ANY_RANK else len(name.strip("nc"))
+
+
+def is_channels_last(name: str, rank: int = 0) -> bool:
+    """For a `layout_name`, which must suit a window of `rank` axes, if there is one."""
+    if rank and (own := window_rank(name)) and own != rank:
+        raise ConvError(f"layout {name} is for a window of {counted(own, 'axis')}, and this has {rank}")
     return name.endswith(("c", "last")) or "c" not in name
 
 
@@ -56,9 +59,8 @@ class Layout(NamedTuple):
     def named(cls, name: str, shape: Shape) -> "Layout":
         """The reading of `shape` that a `layout_name` stands for."""
         ndim = len(shape)
-        if name in _ANY_RANK:
-            name = cls(3 if ndim == 5 else 2, name == "channels_last", ndim).name
-        layout = cls(len(name.strip("nc")), name.endswith("c") or "c" not in name, ndim)
+        layout = cls(window_rank(name) or (3 if ndim == 5 else 2), is_channels_last(name), ndim)
+        name = layout.name if name in _ANY_RANK else name
         # In two dimensions, what is left out has always been the images and then the channels.
         fits = 1 <= ndim <= len(name) if layout.rank == 2 else ndim == len(name)
         if layout.rank == 1 and shape[:-1] in ((), (1,)) and shape and not fits:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
 
-from convcli.errors import ConvError, MisfitError, one_of
-from convcli.geometry import NAMED_PADDINGS, Plan, Shape, Window
+from convcli.errors import ConvError, MisfitError, one_of, setting
+from convcli.geometry import NAMED_PADDINGS, PAD_MODES, Plan, Shape, Window
 
 Sizes = SupportsIndex | str | Sequence[Any]
 
@@ -50,6 +50,15 @@ def padding(value: Sizes) -> str | Shape:
     if isinstance(value, str) and value[:1].isalpha():
         return one_of("padding", value.replace("_", "-"), NAMED_PADDINGS)
     return whole_numbers(value, "padding", [1, 2, 3, 4, 6], 0, "1, PH,PW, TOP,BOTTOM,LEFT,RIGHT or same")
+
+
+def check_border(mode: str, value: float | None, transposed: bool) -> None:
+    mode = one_of("pad mode", mode, PAD_MODES)
+    if value is not None and mode != "zeros":
+        raise ConvError(f"pad mode {mode} copies cells, so it has no use for a pad value", "Leave one out.")
+    if transposed and (mode != "zeros" or value):
+        message = "a transposed layer's padding is taken off its output, so it holds nothing"
+        raise ConvError(message, f"Leave out {setting('pad_value' if value else 'pad_mode')}.")
 
 
 def window(

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from convcli import notation
 from convcli.api.running import batch, gradients, one_layer, working
+from convcli.costs import count_filters
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 from convcli.layers.description import Description
 from convcli.layers.numbers import FLOAT32, real_array
 from convcli.layers.training import Training
-from convcli.layers.weight_orders import require_groups
 from convcli.layers.weights import Weights
 from convcli.layout import is_channels_last, layout_name
 from convcli.network import Network
@@ -76,7 +76,7 @@ class Conv2D:
             "bias_constraint": bias_constraint,
         }
         Description("conv", **self._settings).check()
-        require_groups(groups, filters, f"the {filters} filters")
+        count_filters(self._settings["filters"], self._settings["groups"])
         self.kernel: Array | None = None
         self.bias: Array | None = None
         self.dW: Array | None = None

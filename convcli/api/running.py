@@ -1,7 +1,7 @@
 """From Python's arguments to a network of one layer: the same route as the commands take."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -10,13 +10,14 @@ from convcli import forks, inputs, notation
 from convcli.binding import bind
 from convcli.engine import workers
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError
+from convcli.errors import ConvError, MisfitError
 from convcli.inputs import Input
 from convcli.layers import kernels
 from convcli.layers.description import Description
 from convcli.layers.layer import Gradients
 from convcli.layers.numbers import real_array
-from convcli.layout import layout_name, window_letters
+from convcli.layers.weight_orders import usual_orders
+from convcli.layout import Layout, is_channels_last, layout_name, window_rank
 from convcli.network import Network
 
 
@@ -32,10 +33,10 @@ def one_layer(kind: str, x: ArrayLike, rank: int | None, **settings: Any) -> Net
     if unknown := settings.keys() - Description._fields[1:]:
         raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
     layout = layout_name(of_input.get("layout") or "channels_first")
-    if layout.startswith("channels"):
-        window = window_letters(rank or (min(3, array.ndim - 2) if array.ndim > 2 else max(1, array.ndim)))
-        layout = f"n{window}c" if layout == "channels_last" else f"nc{window}"
-    if rank and len(layout.strip("nc")) != rank:
+    usual_rank = rank or (min(3, array.ndim - 2) if array.ndim > 2 else max(1, array.ndim))
+    if (own_rank := window_rank(layout)) is None:
+        layout, own_rank = Layout(usual_rank, is_channels_last(layout), array.ndim).name, usual_rank
+    if rank and own_rank != rank:
         raise ConvError(
             f"layout {layout} is not for a window of {notation.counted(rank, 'axis')}", "Use conv or max_pool."
         )
@@ -46,7 +47,12 @@ def one_layer(kind: str, x: ArrayLike, rank: int | None, **settings: Any) -> Net
     if is_plain and description.kernel_layout is None and layout in ("nchw", "chw"):
         description = description._replace(kernel_layout="oihw")
     description.check()
-    return bind(Input(array, **of_input)._replace(layout=layout), [description])
+    input = Input(array, **of_input)._replace(layout=layout)
+    if kind == "conv" and description.kernel_layout is None and not is_channels_last(layout):
+        with suppress(MisfitError):  # Channels first promises PyTorch's order, however odd a window that makes.
+            torch = usual_orders(description, own_rank)[0]
+            return bind(input, [description._replace(kernel_layout=torch)])
+    return bind(input, [description])
 
 
 def gradients(network: Network | None, dout: ArrayLike) -> tuple[Array, Gradients]:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from convcli import limits
-from convcli.costs import Costs, conv_costs
+from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.engine import fast
 from convcli.engine.arrays import Allocate, Array, Readable, memory_order, ordered
 from convcli.engine.convolution import Filters
@@ -22,7 +22,7 @@ from convcli.layers.layer import ArrayInfo, Gradients, Terms, limit_result
 from convcli.layers.numbers import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum, real_array
 from convcli.layers.sliding import Sliding
 from convcli.layers.training import TRAINING_SETTINGS
-from convcli.layers.weight_orders import order_to_make, read_weights, require_groups, usual_orders
+from convcli.layers.weight_orders import order_to_make, read_weights, usual_orders
 from convcli.layers.weights import Weights, flipped_axes, spelled, turned, turned_back
 from convcli.layout import reorder
 from convcli.notation import counted, times
@@ -46,10 +46,10 @@ class Conv(Sliding):
         weights = self._given_weights()
         self.weights = weights.normalized() if description.normalize_kernel else weights
         self.per_channel = self.weights.is_one_kernel
-        self.kernels = turned(self.weights.standard, description)
-        """The weights that are really applied, as (outputs, inputs, window...). One kernel for all is here once."""
+        self.kernels = turned(self.weights, description)
+        """As really applied: (filters, channels / groups, window...). One kernel for all channels is here once."""
         self.groups = self.input.shape[1] if self.per_channel or description.depthwise else description.groups
-        self.filters = self._count_filters()
+        self.filters = self.groups if self.per_channel else len(self.kernels)
         self._check_sizes()
         self.plan = self._bind_window(self.kernels.shape[2:])
         self.sum_length = self.plan.taps * self.input.shape[1] // self.groups
@@ -76,7 +76,9 @@ class Conv(Sliding):
         else:
             groups = f" in {self.groups} groups" if self.groups > 1 else ""
             channels = counted(self.input.shape[1] // self.groups, "channel")
-            order = spelled(self.weights.axes).replace("FN", "M" if self.weights.folded else "FN")
+            order = spelled(self.weights.axes).replace(
+                "FN", "M" if given.depthwise and self.weights.groups > 1 else "FN"
+            )
             what = f"{counted(self.filters, 'filter')} of {size} over {channels}{groups}, weights as {order}"
         changes = {
             "reflattened": given.reflatten,
@@ -88,8 +90,12 @@ class Conv(Sliding):
             [what, self.describe_window(), *(words for words, made in changes.items() if made), *self._then()]
         )
 
+    def for_engine(self, kernels: Array) -> Array:
+        """An array like `kernels`, as the engine's convolution holds its weights."""
+        return kernels
+
     def engine_filters(self, types: Types) -> Filters:
-        weights = self.kernels.astype(types.work, copy=False)
+        weights = self.for_engine(self.kernels).astype(types.work, copy=False)
         if self.per_channel:
             weights = np.broadcast_to(weights, (self.filters, *weights.shape[1:]))
         plain = self.description.parsed("algorithm") == "im2col"
@@ -127,7 +133,7 @@ class Conv(Sliding):
         return Gradients([dx], self._as_given(fast.weights_gradient(source, dsums, filters)))
 
     def _as_given(self, dW: Array) -> Array:
-        return self.weights.like(turned_back(dW.sum(0, keepdims=True) if self.per_channel else dW, self.description))
+        return turned_back(dW.sum(0, keepdims=True) if self.per_channel else dW, self.weights, self.description)
 
     def _gradient_growth(self, dout: Readable) -> int:
         # Each output adds to a gradient at most once per weight that it reads, or once per input cell.
@@ -146,20 +152,15 @@ class Conv(Sliding):
     def _bind_window(self, size: Shape) -> Plan:
         return self.plan_for(size, self.description)
 
-    def _count_filters(self) -> int:
-        return self.groups if self.per_channel else len(self.kernels)
-
     def _given_weights(self) -> Weights:
         given, rank = self.description, self.input.rank
-        if given.depthwise and given.groups not in (1, self.input.shape[1]):
-            raise ConvError(
-                f"a depthwise layer has a group for each of the {self.input.shape[1]} channels, not {given.groups}"
-            )
+        if given.depthwise:
+            count_groups(self.input.shape[1], given.groups, depthwise=True)
         if given.kernel is None:
             if given.size is None or (given.filters is None and not given.depthwise):
                 remedy = f"Give {setting('kernel')}, such as sobel-x, or {setting('filters')} with {setting('size')}."
                 raise ConvError("there is no kernel", remedy)
-            return self._made_weights(self.size_of(given.size), given.filters or self.input.shape[1], None)
+            return self._made_weights(self.size_of(given.size), given.filters, None)
         kernel = real_array(given.kernel, "the kernel")
         if kernel.ndim > rank + 2:
             message = f"the kernel has shape {kernel.shape}, and the window {counted(rank, 'axis')}"
@@ -176,29 +177,26 @@ class Conv(Sliding):
             raise ConvError(f"a {rank}-D kernel filters each channel on its own", remedy)
         return one
 
-    def _made_weights(self, size: Shape, filters: int, kernel: Array | None) -> Weights:
+    def _made_weights(self, size: Shape, filters: int | None, kernel: Array | None) -> Weights:
         """From the initializer, or with a copy of `kernel` for each pair of filter and channel."""
         given, (images, channels, *_) = self.description, self.input.shape
-        groups = channels if given.depthwise else given.groups
-        require_groups(groups, channels, f"the input's {channels} channels", MisfitError)
-        require_groups(groups, filters, f"the {filters} filters")
+        groups = count_groups(channels, given.groups, given.depthwise)
+        filters = count_filters(filters, groups, given.depthwise)
         # What cannot be done is refused before weights are made.
         limit_result(
             conv_costs(self._bind_window(size), images, 1, filters, 1, False, given.transposed).output, FLOAT32
         )
         limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
-        keras, axes = usual_orders(given, len(size))[1], order_to_make(given, self.input._replace(shape=(1, 1, *size)))
-        folded = given.depthwise and not given.transposed and axes == keras
-        if given.transposed:
-            shape = (*size, filters // groups, channels)
-        else:
-            shape = (*size, channels, filters // channels) if folded else (*size, channels // groups, filters)
+        keras, axes = usual_orders(given, len(size))[1], order_to_make(given, self.input)
+        counts_all_channels = given.transposed or (given.depthwise and axes == keras)
+        inputs, outputs = (channels, filters // groups) if counts_all_channels else (channels // groups, filters)
+        shape = (*size, outputs, inputs) if given.transposed else (*size, inputs, outputs)
         limits.require_memory(4 * 8 * prod(shape), f"a layer with weights of shape {shape}")
         if kernel is None:
             values = given.parsed("kernel_initializer")(self._random(0), shape)
         else:
             values = np.broadcast_to(kernel[..., None, None], shape)
-        return Weights(reorder(values, keras, axes), axes, len(size), folded)
+        return Weights(reorder(values, keras, axes), axes, len(size), groups if counts_all_channels else 1)
 
     def _given_bias(self) -> Array | None:
         given = self.description
@@ -221,7 +219,7 @@ class Conv(Sliding):
     def _check_sizes(self) -> None:
         given, size = self.description, self.weights.standard.shape[2:]
         limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
-        require_groups(self.groups, self.filters, f"the {self.filters} filters")
+        count_filters(self.filters, self.groups, given.depthwise)
         if given.filters not in (None, self.filters):
             raise ConvError(
                 f"{setting('filters', given.filters)}, but the weights have {self.filters}", "Leave it out."

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike, DTypeLike
 
 from convcli import notation
-from convcli.errors import ConvError, one_of
+from convcli.errors import one_of
 from convcli.geometry import PAD_MODES
 from convcli.layers.activations import activation
 from convcli.layers.constraints import constraint
@@ -84,8 +84,7 @@ class Description(NamedTuple):
         """Refuse what is wrong whatever the input is."""
         for name in _PARSERS.keys() & self.given:
             self.parsed(name)
-        if self.pad_value is not None and (mode := self.parsed("pad_mode")) != "zeros":
-            raise ConvError(f"pad mode {mode} copies cells, so it has no use for a pad value", "Leave one out.")
+        notation.check_border(self.pad_mode, self.pad_value, self.transposed)
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

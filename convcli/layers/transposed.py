@@ -4,17 +4,15 @@ Its `plan` is that of the convolution that it is the adjoint of, which slides ov
 """
 
 from convcli.engine import fast
-from convcli.engine.arrays import Allocate, Readable, memory_order, ordered
+from convcli.engine.arrays import Allocate, Array, Readable, memory_order, ordered
 from convcli.engine.convolution import Filters
 from convcli.engine.path import Path, fill
 from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
-from convcli.errors import ConvError, MisfitError, setting
-from convcli.geometry import Plan, Shape
 from convcli.layers.conv import Conv
 from convcli.layers.layer import Gradients, Terms
 from convcli.layers.numbers import Types
-from convcli.layers.weight_orders import require_groups
+from convcli.layers.weights import exchanged
 from convcli.notation import one_or_each
 
 
@@ -25,9 +23,8 @@ class Transposed(Conv):
         extra = self.description.parsed("output_padding")
         return f"transposed, {super().describe()}" + (f", output padding {one_or_each(extra)}" if any(extra) else "")
 
-    def engine_filters(self, types: Types) -> Filters:
-        filters = super().engine_filters(types)
-        return filters if self.per_channel else filters._replace(weights=filters.weights.swapaxes(0, 1))
+    def for_engine(self, kernels: Array) -> Array:
+        return kernels if self.per_channel else exchanged(kernels, self.groups)
 
     def needs(self, region: Tile) -> list[Tile]:
         touching = (axis.outputs_touching(cells) for axis, cells in zip(self.plan, region.sides, strict=True))
@@ -59,17 +56,4 @@ class Transposed(Conv):
         dx, whole = ordered(x.shape, types.result, memory_order(x), allocate), Tile.whole(x.shape)
         fill(dx, whole, fast.forward(source, filters, whole))
         dW = fast.weights_gradient(source, x, filters)
-        return Gradients([dx], self._as_given(dW if self.per_channel else dW.swapaxes(0, 1)))
-
-    def _bind_window(self, size: Shape) -> Plan:
-        if self.pad_mode != "zeros" or self.pad_value:
-            name = setting("pad_value" if self.pad_value else "pad_mode")
-            raise ConvError(
-                "a transposed layer's padding is taken off its output, so it holds nothing", f"Leave out {name}."
-            )
-        return super()._bind_window(size)
-
-    def _count_filters(self) -> int:
-        channels = self.input.shape[1]
-        require_groups(self.groups, channels, f"the input's {channels} channels", MisfitError)
-        return self.groups * len(self.kernels)
+        return Gradients([dx], self._as_given(dW if self.per_channel else exchanged(dW, self.groups)))

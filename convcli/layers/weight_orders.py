@@ -1,5 +1,8 @@
 """Telling which axis of given weights is which: from what fits, and never by a guess."""
 
+import numpy as np
+
+from convcli.costs import count_groups
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.layers.description import Description
@@ -23,25 +26,68 @@ def order_to_make(description: Description, x: ArrayInfo) -> str:
 
 def read_weights(kernel: Array, description: Description, x: ArrayInfo) -> Weights:
     """Weights with an axis for the channels, in the one order that the evidence points to."""
-    readings = _readings(kernel, description, x)
-    fitting = [each for each in readings if _fits(each, description, x)]
-    if not fitting:
-        raise _misfit(readings, description, x)
-    if not description.transposed:
-        fitting = [each for each in fitting if len(each.standard) % description.groups == 0] or fitting
-    if len(fitting) > 1 and kernel.size > 1:
-        fitting = _likeliest(fitting, description, x)
-    if len(fitting) > 1 and kernel.size > 1:
+    if not (fitting := _fitting(kernel, description, x)):
+        raise _misfit(_readings(kernel, description, x), description, x)
+    return _choose(fitting, description, x)
+
+
+def input_meant(kernel: Array, description: Description, inputs: list[ArrayInfo]) -> ArrayInfo:
+    """Which of these forms of one input the weights are for. An order that fits several is for the earliest."""
+    by_order: dict[str, tuple[Weights, ArrayInfo]] = {}
+    for x in inputs:
+        for weights in _fitting(kernel, description, x):
+            by_order.setdefault(weights.axes, (weights, x))
+    if not by_order:
+        return inputs[0]
+    chosen = _choose([weights for weights, _ in by_order.values()], description, inputs[0])
+    return by_order[chosen.axes][1]
+
+
+def _choose(fitting: list[Weights], description: Description, x: ArrayInfo) -> Weights:
+    """Each rule narrows the readings down, unless it would leave none."""
+    for rule in (_with_whole_groups, _likeliest, _distinct):
+        if len(fitting) > 1:
+            fitting = rule(fitting, description, x) or fitting
+    if len(fitting) > 1:
         both = " or as ".join(f"{each.axes} ({_described(each)})" for each in fitting)
         choices = " or ".join(setting("kernel_layout", _with_o(each.axes, description, x.rank)) for each in fitting)
-        raise ConvError(f"weights of shape {kernel.shape} can be read as {both}", f"Say which with {choices}.")
+        raise ConvError(
+            f"weights of shape {fitting[0].values.shape} can be read as {both}", f"Say which with {choices}."
+        )
     return fitting[0]
 
 
-def require_groups(groups: int, total: int, what: str, error: type[ConvError] = ConvError) -> None:
-    if total % groups:
-        divisors = [str(number) for number in range(1, min(total, 4096) + 1) if total % number == 0]
-        raise error(f"{groups} groups do not divide {what}", f"Groups can be {', '.join(divisors)}.")
+def _with_whole_groups(fitting: list[Weights], description: Description, x: ArrayInfo) -> list[Weights]:
+    return [each for each in fitting if len(each.standard) % description.groups == 0]
+
+
+def _likeliest(fitting: list[Weights], description: Description, x: ArrayInfo) -> list[Weights]:
+    """The layout and a square window are the clues, and they must agree."""
+    torch = usual_orders(description, x.rank)[0]
+    usual = [each for each in fitting if (each.axes in (torch, torch.replace("o", ""))) != x.channels_last]
+    usual = usual if usual and x.has_layout else fitting
+    if not any(map(_is_square, fitting)):
+        return usual
+    agreed = list(filter(_is_square, usual))
+    # In other layers oblong windows are common, so a square one can only cast doubt.
+    is_ordinary = x.rank == 2 and not (description.transposed or description.depthwise)
+    return agreed if is_ordinary or not agreed else usual
+
+
+def _is_square(weights: Weights) -> bool:
+    return len(set(weights.standard.shape[2:])) == 1
+
+
+def _distinct(fitting: list[Weights], description: Description, x: ArrayInfo) -> list[Weights]:
+    """Orders that differ only in axes of size 1 put every weight in the same place."""
+    kernel = fitting[0].values
+    places = np.arange(kernel.size).reshape(kernel.shape)
+    placed = [each._replace(values=places).standard for each in fitting]
+    return [
+        each
+        for index, each in enumerate(fitting)
+        if not any(np.array_equal(placed[index], earlier) for earlier in placed[:index])
+    ]
 
 
 def _spelled_order(description: Description, rank: int) -> str | None:
@@ -58,34 +104,29 @@ def _readings(kernel: Array, description: Description, x: ArrayInfo) -> list[Wei
     if is_depthwise and kernel.ndim == x.rank + 2:
         orders.append(f"i{window_letters(x.rank)}o")  # TFLite's
     spelled_order = _spelled_order(description, x.rank)
-    readings = []
+    readings, channels = [], x.shape[1]
+    groups = channels if description.depthwise else description.groups
     for order in [spelled_order] if spelled_order else orders:
         axes = order if kernel.ndim == len(order) else order.replace("o", "")
-        may_be_folded = is_depthwise and (spelled_order or order == orders[1] or "o" not in axes)
-        readings.append(
-            Weights(kernel, axes, x.rank, bool(may_be_folded) and kernel.shape[axes.index("i")] == x.shape[1])
+        may_count_all_channels = description.transposed or (
+            is_depthwise and (spelled_order or order == orders[1] or "o" not in axes)
         )
+        counts_all = may_count_all_channels and kernel.shape[axes.index("i")] == channels and channels % groups == 0
+        readings.append(Weights(kernel, axes, x.rank, groups if counts_all else 1))
     return readings
 
 
+def _fitting(kernel: Array, description: Description, x: ArrayInfo) -> list[Weights]:
+    return [each for each in _readings(kernel, description, x) if _fits(each, description, x)]
+
+
 def _fits(weights: Weights, description: Description, x: ArrayInfo) -> bool:
-    outputs, inputs = weights.standard.shape[:2]
+    (outputs, inputs), channels = weights.standard.shape[:2], x.shape[1]
     if description.transposed:
-        return inputs == x.shape[1]
+        return inputs * weights.groups == channels and channels % description.groups == 0
     if description.depthwise:
-        return inputs == 1 and outputs % x.shape[1] == 0
-    return inputs * description.groups == x.shape[1]
-
-
-def _likeliest(fitting: list[Weights], description: Description, x: ArrayInfo) -> list[Weights]:
-    torch = usual_orders(description, x.rank)[0]
-    by_layout = [each for each in fitting if (each.axes in (torch, torch.replace("o", ""))) != x.channels_last]
-    clues = [by_layout] if x.has_layout and by_layout else []
-    if x.rank == 2 and not (description.transposed or description.depthwise):
-        square = [each for each in fitting if len(set(each.standard.shape[2:])) == 1]
-        clues += [square] if len(square) == 1 else []
-    agree = clues and all(clue[0].axes == clues[0][0].axes for clue in clues)
-    return clues[0] if agree else fitting
+        return inputs == 1 and outputs % channels == 0
+    return inputs * description.groups == channels
 
 
 def _with_o(axes: str, description: Description, rank: int) -> str:
@@ -105,7 +146,7 @@ def _misfit(readings: list[Weights], description: Description, x: ArrayInfo) -> 
         window = spelled(window_letters(x.rank))[1:-1]
         forms = f"({window}, {channels}, M), (1, {window}, {channels}*M) or ({channels}*M, 1, {window})"
         return MisfitError(f"{start} are not depthwise ones for them", f"Give {forms}.")
-    require_groups(groups, channels, f"the input's {channels} channels", MisfitError)
+    count_groups(channels, groups, description.depthwise)
     factor = 1 if description.transposed else groups
     wanted = " or ".join(f"{each.standard.shape[1] * factor} as {spelled(each.axes)}" for each in readings)
     grouped = f" in {groups} groups" if groups > 1 else ""
@@ -119,7 +160,7 @@ def _remedy(readings: list[Weights], description: Description, x: ArrayInfo) -> 
     if description.transposed or kernel.ndim != x.rank + 2 or not x.rank:
         return check
     depthwise = description._replace(depthwise=True, groups=1, kernel_layout=None)
-    if any(_fits(each, depthwise, x) for each in _readings(kernel, depthwise, x)):
+    if _fitting(kernel, depthwise, x):
         instead = f" in place of {setting('groups')}" if description.groups > 1 else ""
         return f"If each channel has filters of its own, give {setting('depthwise', True)}{instead}."
     if kernel.shape[-1] * description.groups == channels:

@@ -21,8 +21,8 @@ class Weights(NamedTuple):
     axes: str
     """With neither o nor i, it is one kernel that filters each channel on its own."""
     rank: int
-    folded: bool = False
-    """Keras's depthwise form: i counts the channels, and o the filters of each."""
+    groups: int = 1
+    """Where i counts all channels and o one group's filters, as in transposed layers and Keras's depthwise form."""
 
     @property
     def is_one_kernel(self) -> bool:
@@ -34,15 +34,14 @@ class Weights(NamedTuple):
 
     @property
     def standard(self) -> Array:
-        """(outputs, inputs, window...)."""
+        """(filters, the channels that each reads, window...)."""
         weights = reorder(self.values, self.axes, self.standard_axes)
-        return weights.swapaxes(0, 1).reshape(-1, 1, *weights.shape[2:]) if self.folded else weights
+        return exchanged(weights.swapaxes(0, 1), self.groups) if self.groups > 1 else weights
 
     def like(self, standard: Array) -> Array:
         """The way back from `standard`."""
-        if self.folded:
-            channels = self.values.shape[self.axes.index("i")]
-            standard = standard.reshape(channels, -1, *standard.shape[2:]).swapaxes(0, 1)
+        if self.groups > 1:
+            standard = exchanged(standard, self.groups).swapaxes(0, 1)
         return reorder(standard, self.standard_axes, self.axes)
 
     def normalized(self) -> "Weights":
@@ -54,6 +53,12 @@ class Weights(NamedTuple):
                 "the kernel sums to 0, so it cannot be made to sum to 1", f"Leave out {setting('normalize_kernel')}."
             )
         return self._replace(values=self.like(standard / totals))
+
+
+def exchanged(weights: Array, groups: int) -> Array:
+    """(A, B / groups, window...) as (B, A / groups, window...). Doing it twice changes nothing."""
+    by_group = weights.reshape(groups, -1, *weights.shape[1:])
+    return by_group.swapaxes(1, 2).reshape(-1, by_group.shape[1], *weights.shape[2:])
 
 
 def spelled(axes: str) -> str:
@@ -74,25 +79,31 @@ def flipped(standard: Array, letters: Iterable[str]) -> Array:
     return np.flip(standard, axes) if axes else standard
 
 
-def turned(standard: Array, description: Description) -> Array:
-    """Reflattened, transposed and flipped, as far as the description says so."""
+def turned(weights: Weights, description: Description) -> Array:
+    """`standard`, reflattened, transposed and flipped as far as the description says so."""
+    standard = weights.standard
     if orders := description.parsed("reflatten"):
-        standard = _reflattened(standard, *orders)
+        standard = _reflattened(standard, *orders, weights.groups if description.transposed else 1)
     return _flipped(_transposed(standard, description), description)
 
 
-def turned_back(standard: Array, description: Description) -> Array:
+def turned_back(standard: Array, weights: Weights, description: Description) -> Array:
+    """The way back from `turned`, to the form of the given `weights`."""
     standard = _transposed(_flipped(standard, description), description)
-    orders = description.parsed("reflatten")
-    return _reflattened(standard, *orders[::-1]) if orders else standard
+    if orders := description.parsed("reflatten"):
+        standard = _reflattened(standard, orders[1], orders[0], weights.groups if description.transposed else 1)
+    return weights.like(standard)
 
 
-def _reflattened(standard: Array, written: str, read: str) -> Array:
+def _reflattened(standard: Array, written: str, read: str, groups: int) -> Array:
+    """`groups` is as in `Weights`."""
     axes = f"oi{window_letters(standard.ndim - 2)}"
     if sorted(written) != sorted(axes):
         raise ConvError(f"the order {written} does not fit weights with the axes {axes}")
-    flat = reorder(standard, axes, written).ravel()
-    return reorder(flat.reshape(reorder(standard, axes, read).shape), read, axes)
+    form = Weights(standard, axes, standard.ndim - 2, groups)
+    stored = form.like(standard)
+    misread = reorder(stored, axes, written).reshape(reorder(stored, axes, read).shape)
+    return form._replace(values=misread, axes=read).standard
 
 
 def _transposed(standard: Array, description: Description) -> Array:

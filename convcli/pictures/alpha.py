@@ -8,17 +8,18 @@ from convcli.engine.arrays import Allocate, Array, Computed, Readable, Scratch, 
 from convcli.engine.path import Path, fill
 from convcli.engine.source import Source
 from convcli.engine.tiles import Index, Tile
-from convcli.errors import ConvError, MisfitError, setting
+from convcli.errors import ConvError, setting
 from convcli.geometry import Axis
 from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.conv import Conv
 from convcli.layers.description import Description
 from convcli.layers.kinds import kind_of
 from convcli.layers.layer import ArrayInfo, Gradients, Layer
-from convcli.layers.numbers import is_whole
+from convcli.layers.numbers import is_whole, real_array
 from convcli.layers.pool import Pool
 from convcli.layers.sliding import Sliding
 from convcli.layers.transposed import Transposed
+from convcli.layers.weight_orders import input_meant
 
 
 class Alpha(NamedTuple):
@@ -43,10 +44,9 @@ class Alpha(NamedTuple):
             return _PoolBesideAlpha(description, x)
         if kind is Conv or kind is Transposed:
             colours = x._replace(shape=(x.shape[0], x.data_channels, *x.shape[2:]))
-            try:
-                layer = (_ConvOfColours if kind is Conv else _TransposedOfColours)(description, [colours])
-            except MisfitError as misfit:
-                return _with_alpha_as_a_channel(description, x, misfit)
+            if _reads_alpha(description, colours, x):
+                return kind(description, [x])
+            layer = (_ConvOfColours if kind is Conv else _TransposedOfColours)(description, [colours])
             if not layer.per_channel:
                 return layer
             if kind is Conv:
@@ -68,14 +68,12 @@ def is_copied(layer: Layer, channel: int) -> bool:
     return isinstance(layer, _BesideAlpha) and layer.rule == "kept" and channel == layer.output.shape[1] - 1
 
 
-def _with_alpha_as_a_channel(description: Description, x: ArrayInfo, misfit: MisfitError) -> Layer:
+def _reads_alpha(description: Description, colours: ArrayInfo, x: ArrayInfo) -> bool:
     """Weights that have one channel more than the colours are meant for alpha too."""
-    if description.kernel is not None and np.ndim(description.kernel) > x.rank:
-        try:
-            return kind_of(description)(description, [x])
-        except MisfitError:
-            pass
-    raise misfit
+    if description.kernel is None:
+        return False
+    kernel = real_array(description.kernel, "the kernel")
+    return kernel.ndim - x.rank in (1, 2) and input_meant(kernel, description, [colours, x]) is x
 
 
 def _as_data() -> str:

@@ -108,8 +108,7 @@ def col_w(layer: Conv) -> Array:
 
 
 def like_col_w(layer: Conv, dW: Array) -> Array:
-    applied = turned(layer.weights._replace(values=dW).standard, layer.description)
-    applied = applied.swapaxes(0, 1) if layer.description.transposed else applied
+    applied = layer.for_engine(turned(layer.weights._replace(values=dW), layer.description))
     return im2col.as_columns(applied[: col_w(layer).shape[1]])
 
 

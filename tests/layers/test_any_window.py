@@ -124,6 +124,10 @@ def test_depthwise_weights_in_each_frameworks_order(cli, random, stored, multipl
         ((1, 7, 7, 4), (3, 3, 4, 1), "--layout nhwc --groups 4", "--depthwise in place of --groups"),
         ((1, 7, 7, 3), (1, 3, 3, 3), "--layout nhwc --depthwise", "--kernel-layout hwio or --kernel-layout ihwo"),
         ((1, 7, 7, 4), (3, 3, 5, 1), "--layout nhwc --depthwise", "(FH, FW, 4, M)"),
+        ((1, 6, 6, 3), (3, 1, 3, 3), "--depthwise", "oihw (3 filters of 3x3) or as hwio (9 filters of 3x1)"),
+        ((1, 6, 6, 3), (3, 5, 3, 3), "--transposed", "iohw (5 filters of 3x3) or as hwoi (3 filters of 3x5)"),
+        ((1, 3, 6, 6, 6), (3, 3, 3, 3, 5), "--layout ncdhw", "--kernel-layout dhwio"),
+        ((1, 4, 6, 6), (3, 3), "--layout nchw --depthwise --filters 2", "2 on each channel, give --filters 8"),
         ((1, 3, 8, 8), (3, 3), "--layout ncw", "3 axes, and the array 4 axes"),
         ((1, 3, 8, 8), (3, 3), "--layout ncdhw", "--layout cdhw"),
         ((3, 8), (3,), "--layout cw --stride 2,2", "2 numbers, and the window 1 axis"),
@@ -147,6 +151,7 @@ def test_nothing_is_guessed(cli, x, w, flags, words):
         ((3, 9, 9), (3, 3, 3), "--layout nchw", (1, 7, 7)),
         ((12,), (5, 1, 3), "--kernel-layout oiw", (5, 10)),
         ((1, 12), (5, 1, 3), "--layout nwc", (3, 8)),
+        ((1, 9, 2), (1, 1, 2), "--layout nwc --depthwise", (1, 9, 2)),
         ((1, 1, 28, 28), (3, 3), "", (1, 1, 26, 26)),
         ((1, 3, 6, 6, 6), (3, 3, 3), "", (1, 3, 4, 4, 4)),
     ],
@@ -174,6 +179,39 @@ def test_a_stack_of_pictures_as_a_volume(cli, random):
 def test_shape(cli, flags, sides, parameters):
     assert (cli.ok(f"shape {flags} --plain").strip(), cli.json(f"shape {flags}")["parameters"]) == (sides, parameters)
     assert f"= {sides.split()[-1]}\n" in cli.ok(f"shape {flags}")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--depthwise --groups 3",
+        "--depthwise --filters 2",
+        "--groups 3 --filters 3",
+        "--groups 2 --filters 3",
+        "--transposed --filters 1 --pad-mode edge",
+    ],
+)
+def test_shape_refuses_what_conv_does(cli, flags):
+    saved(x=np.ones((1, 4, 8, 8)))
+    assert cli.error(f"shape --h 8 --c 4 --size 3 {flags}") == cli.error(f"conv x.npy --layout nchw --size 3 {flags}")
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_each_filter_of_a_transposed_layer_is_normalized_on_its_own(random, groups):
+    x, w = np.ones((1, 4, 4, 4)), random.uniform(1, 9, (4, 3, 2, 2))
+    out = conv_transpose(x, w, groups=groups, normalize_kernel=True)
+    assert_allclose(out[..., 1:-1, 1:-1], np.ones((1, 3 * groups, 3, 3)))
+
+
+def test_grouped_transposed_weights_are_reflattened_as_they_are_stored(random):
+    x, w = random.integers(-9, 9, (1, 4, 3, 3)), random.integers(-9, 9, (4, 3, 2, 2))
+    misread = w.reshape(2, 2, 3, 4).transpose(3, 2, 0, 1)
+    assert_array_equal(conv_transpose(x, w, groups=2, reflatten="iohw:hwoi"), conv_transpose(x, misread, groups=2))
+
+
+def test_in_python_channels_first_means_pytorchs_order_wherever_that_fits():
+    assert conv_transpose(np.ones((1, 3, 4, 4)), np.ones((3, 3, 1, 3))).shape == (1, 3, 4, 6)
+    assert conv(np.ones((1, 4, 5, 5)), np.ones((1, 3, 3, 4)), depthwise=True).shape == (1, 4, 3, 3)
 
 
 def test_python_takes_the_flags_as_keywords(cli, random):

@@ -83,3 +83,14 @@ def test_the_gradient_of_rearranged_weights_belongs_to_the_given_ones(cli, rando
 
     expected = reference.numerical_gradient(loss, w)
     assert_allclose(cli.json(f"{line} --dout ones")["gradients"]["dW"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("flags", ["", "--layout nhwc", "--kernel-layout hwio"])
+def test_weights_for_alpha_too_are_weighed_against_those_for_the_colours(cli, random, flags):
+    x, w = random.integers(0, 256, (8, 9, 4), np.uint8), random.integers(-9, 9, (3, 3, 4, 5))
+    Image.fromarray(x).save("x.png")
+    np.save("w.npy", w)
+    expected = reference.conv(x.astype(int).transpose(2, 0, 1)[None], w.transpose(3, 2, 0, 1))
+    assert_array_equal(cli.array(f"conv x.png -k w.npy {flags}"), expected[0].transpose(1, 2, 0))
+    assert "3 filters of 4x5) or as hwio (5 filters of 3x3" in cli.error("conv x.png -k w.npy --layout nchw")
+    assert cli.array("conv x.png -k w.npy --kernel-layout oihw").shape == (5, 5, 3)

@@ -8,7 +8,7 @@ from convcli import notation
 from convcli.cli.groups import option, switch
 from convcli.cli.options.layers import UseBias
 from convcli.cli.options.window import FilterOptions, Json, LayerFile, Layers, Layout, WindowOptions
-from convcli.costs import Costs, conv_costs
+from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.display import shapes
 from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
@@ -87,13 +87,14 @@ def _size(sizes: Sizes, window: WindowOptions, rank: int) -> Shape:
 
 def _one_layer(size: Shape, given: FilterOptions, window: WindowOptions, use_bias: bool, input_shape: Shape) -> Costs:
     images, channels, *lengths = input_shape
-    groups = channels if given.depthwise else notation.count(1 if given.groups is None else given.groups, "groups")
-    filters = notation.count(
-        (channels if given.depthwise else 1) if given.filters is None else given.filters, "filters"
+    groups = count_groups(
+        channels, notation.count(1 if given.groups is None else given.groups, "groups"), given.depthwise
     )
-    if channels % groups or filters % groups:
-        raise ConvError(f"{groups} groups must divide both the {channels} channels and the {filters} filters")
-    if given.output_padding is not None and not given.transposed:
+    filters = None if given.filters is None else notation.count(given.filters, "filters")
+    filters = count_filters(filters, groups, given.depthwise)
+    if given.transposed:
+        notation.check_border(window.pad_mode or "zeros", window.pad_value, transposed=True)
+    elif any(notation.sizes(given.output_padding or 0, "output padding", least=0)):
         raise ConvError("--output-padding belongs to a transposed layer", "Add --transposed.")
     sliding = notation.window(
         len(size), window.stride or 1, window.pad or 0, window.dilation or 1, given.output_padding or 0
