@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from convcli import limits
+from convcli import limits, notation
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.engine import fast
 from convcli.engine.arrays import Allocate, Array, Readable, memory_order, ordered
@@ -224,7 +224,10 @@ class Conv(Sliding):
             raise ConvError(
                 f"{setting('filters', given.filters)}, but the weights have {self.filters}", "Leave it out."
             )
-        if given.size is not None and self.size_of(given.size) != size:
+        if given.size is not None and size not in (
+            self.size_of(given.size),
+            notation.per_axis(given.size, "size", len(size)),
+        ):
             raise ConvError(f"{setting('size')} does not match the kernel, which is {times(size)}", "Leave it out.")
 
     def _input_bound(self) -> int:

@@ -56,14 +56,8 @@ class Sliding(Layer):
         return self.sums(xs, region)
 
     def size_of(self, size: Sizes) -> Shape:
-        """One number is a square, unless that cannot fit an input of one row."""
-        square = notation.per_axis(size, "size", self.input.rank)
-        if self.input.is_row and len(notation.sizes(size, "size")) == 1 and not self.description.transposed:
-            try:
-                self.plan_for(square, self.description)
-            except MisfitError:
-                return 1, square[1]
-        return square
+        """One number is a square, but on an input of one row it lies along that row."""
+        return notation.per_axis(size, "size", self.input.rank, along_row=self.input.is_row)
 
     def col_row(self, cell: Tile) -> int:
         """The row of `col` for an output's position."""
