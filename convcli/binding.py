@@ -1,6 +1,6 @@
 """From an input and descriptions of layers to a network. A layout comes from evidence, and never from a guess."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from convcli.geometry import Shape
 from convcli.inputs import Input
 from convcli.layers.description import Description
 from convcli.layers.numbers import magnitude
-from convcli.layout import Layout, layout_name
+from convcli.layout import Layout, layout_name, window_rank
 from convcli.network import Network
 from convcli.notation import counted, times
 
@@ -24,18 +24,17 @@ def bind(
 ) -> Network:
     """`confirm` is further evidence: it raises a `MisfitError` for a network that cannot be the right one."""
     input = input._replace(magnitude=magnitude(input.array))
-    outcomes: Outcomes = {}
-    for layout in _layouts(input, descriptions):
-        try:
-            outcomes[layout] = network = Network(input, layout, descriptions, numbered)
-            if confirm:
-                confirm(network)
-        except ConvError as error:
-            outcomes[layout] = error
-    layout, reason = _choose(input, outcomes) if len(outcomes) > 1 else (next(iter(outcomes)), "")
-    if isinstance(chosen := outcomes[layout], ConvError):
-        raise chosen
-    chosen.layout_reason = reason
+    try:
+        outcomes = _outcomes(input, _layouts(input, descriptions), descriptions, numbered, confirm)
+        layout, reason = _choose(input, outcomes, descriptions)
+        if isinstance(chosen := outcomes[layout], ConvError):
+            raise chosen
+    except MisfitError as error:
+        if not input.layout_origin:
+            raise
+        origin = f"The layout {input.layout} comes from {input.layout_origin}."
+        raise MisfitError(error.message, f"{error.remedy} {origin}".strip()) from None
+    chosen.layout_reason = reason or (input.layout_origin and f"from {input.layout_origin}")
     return chosen
 
 
@@ -53,7 +52,7 @@ def bind_shape(shape: Shape, descriptions: Sequence[Description], channels_last:
 
 
 def _layouts(input: Input, descriptions: Sequence[Description]) -> list[Layout]:
-    """The readings of the input that are worth trying, the most usual first."""
+    """The readings of the input that are worth trying."""
     shape, name = input.array.shape, input.layout and layout_name(input.layout)
     if input.is_picture:
         return [Layout.of_picture(name or "nhwc", shape)]
@@ -73,40 +72,91 @@ def _layouts(input: Input, descriptions: Sequence[Description]) -> list[Layout]:
     return usual
 
 
-def _choose(input: Input, outcomes: Outcomes) -> tuple[Layout, str]:
-    shape, first = input.array.shape, next(iter(outcomes))
-    fitting = [layout for layout, outcome in outcomes.items() if not isinstance(outcome, MisfitError)]
-    if len(shape) < 3:
-        return (fitting or [first])[0], ""
-    if input.layout and layout_name(input.layout) in ("nchw", "nhwc"):
-        return _as_named(input, outcomes, fitting), ""
-    if len(fitting) == 1:
-        return fitting[0], "the only one that fits"
-    if not fitting and input.layout:
-        return first, ""
-    if all(layout.rank > 1 for layout in fitting):
-        pictures = [layout for layout in outcomes if layout.rank > 1 and _looks_like_pictures(layout.engine(shape))]
-        if len(pictures) == 1 and not any(_is_thin(outcomes[each]) for each in fitting if each != pictures[0]):
-            return pictures[0], "the only one that looks like pictures"
-    if not fitting:
-        errors = {layout.name: error for layout, error in outcomes.items() if isinstance(error, ConvError)}
-        reasons = "; ".join(f"as {name}, {error.message}" for name, error in errors.items())
-        raise ConvError(f"shape {shape} fits in no {setting('layout')}: {reasons}", errors[first.name].remedy)
-    if set(shape[1:]) == {1} and (len(shape) > 3 or shape[0] == 1):
-        return fitting[0], "both are the same"
-    raise _ambiguous(input, fitting)
+def _outcomes(
+    input: Input,
+    layouts: list[Layout],
+    descriptions: Sequence[Description],
+    numbered: bool = False,
+    confirm: Callable[[Network], object] | None = None,
+) -> Outcomes:
+    outcomes: Outcomes = {}
+    for layout in layouts:
+        try:
+            outcomes[layout] = network = Network(input, layout, descriptions, numbered)
+            if confirm:
+                confirm(network)
+        except ConvError as error:
+            outcomes[layout] = error
+    return outcomes
 
 
-def _as_named(input: Input, outcomes: Outcomes, fitting: list[Layout]) -> Layout:
+def _choose(input: Input, outcomes: Outcomes, descriptions: Sequence[Description]) -> tuple[Layout, str]:
+    """The first rule that names a layout decides. Its reason is for the summary."""
+    rules = [
+        (_the_only_reading, ""),
+        (_a_row_as_a_matrix, ""),
+        (_as_named, ""),
+        (_the_only_fit, "the only one that fits"),
+        (_like_pictures, "the only one that looks like pictures"),
+        (_all_the_same, "both are the same"),
+    ]
+    for rule, reason in rules:
+        if layout := rule(input, outcomes):
+            return layout, reason
+    error = _ambiguous(input, fitting) if (fitting := _fitting(outcomes)) else _nothing_fits(input, outcomes)
+    raise type(error)(error.message, f"{error.remedy} {_signals_hint(input, outcomes, descriptions)}".strip())
+
+
+def _fitting(outcomes: Outcomes) -> list[Layout]:
+    return [layout for layout, outcome in outcomes.items() if not isinstance(outcome, MisfitError)]
+
+
+def _most_usual(layouts: Iterable[Layout]) -> Layout:
+    return max(layouts, key=lambda layout: (layout.rank, not layout.channels_last))
+
+
+def _the_only_reading(input: Input, outcomes: Outcomes) -> Layout | None:
+    return _most_usual(outcomes) if len(outcomes) == 1 else None
+
+
+def _a_row_as_a_matrix(input: Input, outcomes: Outcomes) -> Layout | None:
+    """Unless its weights only fit it as a signal."""
+    return _most_usual(_fitting(outcomes) or outcomes) if input.array.ndim < 3 else None
+
+
+def _as_named(input: Input, outcomes: Outcomes) -> Layout | None:
     """The name of a 2-D layout settles that the window has two axes, unless it then has no room to slide down."""
-    (flat, outcome), (line, _) = outcomes.items()
-    if line in fitting and isinstance(outcome, MisfitError):
-        raise ConvError(outcome.message, f"If this is a 1-D layer, give {setting('layout', line.name)}.")
-    if line in fitting and isinstance(outcome, Network):
+    if not input.layout:
+        return None
+    line, flat = sorted(outcomes, key=lambda layout: layout.rank)
+    outcome, fitting = outcomes[flat], _fitting(outcomes)
+    if line not in fitting:
+        return flat
+    if window_rank(layout_name(input.layout)) is None:
+        return None
+    if isinstance(outcome, MisfitError):
+        raise MisfitError(outcome.message, f"If this is a 1-D layer, give {setting('layout', line.name)}.")
+    if isinstance(outcome, Network):
         plans = [layer.plan for layer in outcome.layers if np.ndim(layer.description.kernel) == 3]  # type: ignore[arg-type]
         if plans[0][0].kernel == plans[0][0].length:
             raise _ambiguous(input, fitting)
     return flat
+
+
+def _the_only_fit(input: Input, outcomes: Outcomes) -> Layout | None:
+    return fitting[0] if len(fitting := _fitting(outcomes)) == 1 else None
+
+
+def _like_pictures(input: Input, outcomes: Outcomes) -> Layout | None:
+    pictures = [each for each in outcomes if each.rank > 1 and _looks_like_pictures(each.engine(input.array.shape))]
+    has_rival = any(each.rank == 1 or _is_thin(outcomes[each]) for each in _fitting(outcomes) if each not in pictures)
+    return pictures[0] if len(pictures) == 1 and not has_rival else None
+
+
+def _all_the_same(input: Input, outcomes: Outcomes) -> Layout | None:
+    shape, fitting = input.array.shape, _fitting(outcomes)
+    is_one_cell_each = set(shape[1:]) == {1} and (len(shape) > 3 or shape[0] == 1)
+    return _most_usual(fitting) if fitting and is_one_cell_each else None
 
 
 def _looks_like_pictures(shape: tuple[int, ...]) -> bool:
@@ -117,6 +167,22 @@ def _is_thin(outcome: Network | ConvError) -> bool:
     """Signals are often stored as pictures that are one cell high or wide, so their looks say nothing."""
     has_window = isinstance(outcome, Network) and any(layer.plan for layer in outcome.layers)
     return has_window and isinstance(outcome, Network) and min(outcome.x.shape[2:]) == 1
+
+
+def _signals_hint(input: Input, outcomes: Outcomes, descriptions: Sequence[Description]) -> str:
+    """Three axes are tried as signals only under 1-D weights, but other windows may be meant so too."""
+    if input.array.ndim != 3 or any(layout.rank == 1 for layout in outcomes):
+        return ""
+    lines = _outcomes(input, [layout._replace(rank=1) for layout in outcomes], descriptions)
+    choices = [setting("layout", layout.name) for layout in _fitting(lines)]
+    return f"For a batch of 1-D signals, give {' or '.join(choices)}." if choices else ""
+
+
+def _nothing_fits(input: Input, outcomes: Outcomes) -> ConvError:
+    errors = {layout: error for layout, error in outcomes.items() if isinstance(error, ConvError)}
+    reasons = "; ".join(f"as {layout.name}, {error.message}" for layout, error in errors.items())
+    message = f"shape {input.array.shape} fits in no {setting('layout')}: {reasons}"
+    return ConvError(message, errors[_most_usual(errors)].remedy)
 
 
 def _ambiguous(input: Input, layouts: list[Layout]) -> ConvError:

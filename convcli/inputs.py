@@ -27,6 +27,8 @@ class Input(NamedTuple):
     """Its channels are last, whatever the `layout` that it is to be taken in."""
     extra: ExtraChannel | None = None
     row_is_1d: bool = False
+    layout_origin: str = ""
+    """What set the `layout`, if that is a standing default that the user may have forgotten."""
     magnitude: int | None = None
     """A bound on its integers, once that is known: finding one reads them all."""
 

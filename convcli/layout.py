@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, TypeVar
 
-from convcli.errors import ConvError, one_of, setting
+from convcli.errors import ConvError, MisfitError, one_of, setting
 from convcli.geometry import Shape
 from convcli.notation import counted
 
@@ -33,6 +33,14 @@ def is_channels_last(name: str, rank: int = 0) -> bool:
     if rank and (own := window_rank(name)) and own != rank:
         raise ConvError(f"layout {name} is for a window of {counted(own, 'axis')}, and this has {rank}")
     return name.endswith(("c", "last")) or "c" not in name
+
+
+def suits_picture(name: str, shape: Shape) -> bool:
+    """A picture has a height and a width, only a stack has a depth, and only a grey picture lacks channels."""
+    rank = window_rank(name) or 2
+    if "c" not in name:
+        return rank == len(shape) == 2
+    return rank == 2 or (rank == 3 and len(shape) == 4)
 
 
 def reorder(array: AnyArray, source: str, target: str) -> AnyArray:
@@ -67,7 +75,7 @@ class Layout(NamedTuple):
             return cls(1, False, ndim)  # Just one row.
         if not fits:
             fitting = [setting("layout", each) for each in (*_FULL, *_SHORT) if len(each) == ndim]
-            raise ConvError(
+            raise MisfitError(
                 f"layout {name} has {counted(len(name), 'axis')}, and the array {counted(ndim, 'axis')}: {shape}",
                 f"For these, choose from: {', '.join(fitting)}." if fitting else "Give an array with 1 to 5 axes.",
             )
@@ -76,6 +84,12 @@ class Layout(NamedTuple):
     @classmethod
     def of_picture(cls, name: str, shape: Shape) -> "Layout":
         """A picture has the axes that its file gives it, so only the rank and the order of the name count."""
+        if not suits_picture(name, shape):
+            stack = f", or {setting('layout', 'dhwc')} to take the stack as a volume" if len(shape) == 4 else ""
+            raise MisfitError(
+                f"layout {name} does not name the axes of {'a stack of pictures' if stack else 'a picture'}: {shape}",
+                f"Give {setting('layout', 'nchw')} or {setting('layout', 'nhwc')}{stack}.",
+            )
         if name in ("ncdhw", "ndhwc") and len(shape) == 4:
             name = name[1:]
         return cls.named({"chw": "nchw", "hwc": "nhwc"}.get(name, name), shape)

@@ -184,10 +184,16 @@ class Network:
         input, layout, x = self.input, self.layout, self.x
         name = input.layout and layout_name(input.layout)
         has_layout = "c" in name if name else not input.is_picture and layout.ndim > 2
-        channels_last = is_channels_last(name, 0) if name else layout.channels_last
-        is_row = input.row_is_1d and layout.rank == 2 and layout.ndim <= 2 and x.shape[2] == 1
-        bound = 0 if x.dtype.kind == "f" else input.magnitude or 0
-        return ArrayInfo(x.shape, x.dtype.newbyteorder("="), bound, channels_last, has_layout, is_row, input.extra)
+        channels_last = is_channels_last(name) if name else layout.channels_last
+        return ArrayInfo(
+            shape=x.shape,
+            dtype=x.dtype.newbyteorder("="),
+            magnitude=0 if x.dtype.kind == "f" else input.magnitude or 0,
+            channels_last=channels_last,
+            has_layout=has_layout,
+            is_row=input.row_is_1d and layout.rank == 2 and layout.ndim <= 2 and x.shape[2] == 1,
+            extra=input.extra,
+        )
 
     def _bind(self, description: Description, like: "Network | None") -> Layer:
         index, inputs = len(self.layers), [self.infos[source] for source in self.sources[-1]]

@@ -8,6 +8,7 @@ from convcli import notation
 from convcli.cli.flags import as_flag
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options.files import InputOptions
+from convcli.cli.options.window import LAYOUT_VARIABLE, default_layout
 from convcli.engine.arrays import Array
 from convcli.errors import about, one_of
 from convcli.formats import reading
@@ -16,7 +17,7 @@ from convcli.formats.tensor import Tensor
 from convcli.formats.watch import Watch
 from convcli.inputs import Input
 from convcli.layers.description import Description
-from convcli.layout import layout_name
+from convcli.layout import is_channels_last, layout_name, suits_picture
 
 
 class Builder:
@@ -80,4 +81,18 @@ def as_input(tensor: Tensor, settings: dict[str, Any], alpha_is_data: bool = Fal
         from convcli.pictures.alpha import Alpha
 
         extra = Alpha.of(tensor.array)
-    return Input(tensor.array, is_picture=tensor.picture is not None, extra=extra, row_is_1d=True, **settings)
+    input = Input(tensor.array, is_picture=tensor.picture is not None, extra=extra, row_is_1d=True, **settings)
+    return input if input.layout else _with_default_layout(input)
+
+
+def _with_default_layout(input: Input) -> Input:
+    """Where the input's own axes settle the window's rank, the default only says where the channels go."""
+    if (name := default_layout()) is None:
+        return input
+    shape = input.array.shape
+    has_own_rank = not suits_picture(name, shape) if input.is_picture else len(shape) == 5
+    if has_own_rank:
+        if "c" not in name:
+            return input
+        name = "channels_last" if is_channels_last(name) else "channels_first"
+    return input._replace(layout=name, layout_origin=LAYOUT_VARIABLE)

@@ -94,3 +94,34 @@ def test_weights_for_alpha_too_are_weighed_against_those_for_the_colours(cli, ra
     assert_array_equal(cli.array(f"conv x.png -k w.npy {flags}"), expected[0].transpose(1, 2, 0))
     assert "3 filters of 4x5) or as hwio (5 filters of 3x3" in cli.error("conv x.png -k w.npy --layout nchw")
     assert cli.array("conv x.png -k w.npy --kernel-layout oihw").shape == (5, 5, 3)
+
+
+@pytest.mark.parametrize("layout", ["dhw", "cdhw", "ndhwc", "ncw", "wc", "w", "hw"])
+def test_a_picture_keeps_its_axes(cli, monkeypatch, layout):
+    Image.new("RGBA", (8, 6)).save("x.png")
+    assert "axes of a picture" in cli.error(f"pool x.png --layout {layout}")
+    monkeypatch.setenv("CONVCLI_LAYOUT", layout)
+    cli.ok("pool x.png -o y.png")
+    with Image.open("y.png") as written:
+        assert (written.size, written.mode) == ((4, 3), "RGBA")
+
+
+def test_the_default_layout_yields_to_a_known_rank_and_is_named_in_errors(cli, monkeypatch):
+    np.save("five.npy", np.ones((1, 2, 4, 4, 4)))
+    np.save("four.npy", np.ones((1, 2, 4, 4)))
+    monkeypatch.setenv("CONVCLI_LAYOUT", "nchw")
+    assert cli.json("shape --w 8 --fw 3 --filters 2")["output_shape"] == [1, 2, 6]
+    assert cli.ok("shape --d 8 --h 8 --fh 3 --plain") == "6 6 6\n"
+    assert cli.json("show five.npy")["layout"] == "ncdhw" and cli.array("pool five.npy").shape == (1, 2, 2, 2, 2)
+    assert "CONVCLI_LAYOUT" in cli.error("pool four.npy --size 5")
+    assert "CONVCLI_LAYOUT" not in cli.error("pool five.npy --layout nchw")
+    monkeypatch.setenv("CONVCLI_LAYOUT", "ncw")
+    assert "CONVCLI_LAYOUT" in cli.error("pool four.npy") and cli.json("show four.npy")["layout"] is None
+    monkeypatch.setenv("CONVCLI_LAYOUT", "chanels")
+    assert "CONVCLI_LAYOUT: unknown layout" in cli.error("pool four.npy")
+
+
+def test_three_axes_may_be_signals(cli):
+    np.save("x.npy", np.ones((8, 16, 50)))
+    assert "--layout ncw or --layout nwc" in cli.error("conv x.npy -k 1,2,1 --pad causal")
+    assert "ncw" not in cli.error("conv x.npy -k ones3x3")

@@ -7,7 +7,7 @@ from typing import Annotated
 from convcli import notation
 from convcli.cli.groups import option, switch
 from convcli.cli.options.layers import UseBias
-from convcli.cli.options.window import FilterOptions, Json, LayerFile, Layers, Layout, WindowOptions
+from convcli.cli.options.window import FilterOptions, Json, LayerFile, Layers, Layout, WindowOptions, default_layout
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.display import shapes
 from convcli.display.terminal import show, show_json
@@ -47,7 +47,11 @@ def shape(
     """
     is_network = bool(layer or layer_file)
     input_shape = (sizes.n, sizes.c, *_sides(sizes, may_have_none=is_network and sizes.c > 1))
-    channels_last = layout is not None and is_channels_last(layout_name(layout), len(input_shape) - 2)
+    if layout:
+        channels_last = is_channels_last(layout_name(layout), len(input_shape) - 2)
+    else:
+        layout = default_layout()  # The sizes give the rank, so it only says where the channels go.
+        channels_last = layout is not None and is_channels_last(layout)
     if is_network:
         if any([sizes.fh, sizes.fw, sizes.fd, *vars(filters).values(), *vars(window).values()]):
             raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")

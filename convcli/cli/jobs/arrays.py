@@ -66,7 +66,7 @@ class ShowJob(_ArrayJob):
         except ConvError:
             makes_picture = destination and destination.format in PICTURE_FORMATS
             per_channel = input.bgr or any(each.size > 1 for each in input.scaling or ())
-            if makes_picture or per_channel or input.layout or input.output_layout:
+            if makes_picture or per_channel or (input.layout and not input.layout_origin) or input.output_layout:
                 raise
         # Nothing here depends on which axis holds the channels, so it is left open.
         return bind(input._replace(layout="channels_first")), False

@@ -1,11 +1,16 @@
 """How the window slides, and the options that many commands share."""
 
+import os
 from dataclasses import dataclass
 from typing import Annotated
 
 from convcli.cli.groups import option, switch
+from convcli.errors import about
+from convcli.layout import layout_name
 
 Text = str | None
+
+LAYOUT_VARIABLE = "CONVCLI_LAYOUT"
 
 Layout = Annotated[
     Text,
@@ -14,7 +19,6 @@ Layout = Annotated[
         "--layout --data-format",
         "AXES",
         "nchw (PyTorch) or nhwc (Keras); ncw or nwc for 1-D; ncdhw or ndhwc for 3-D.",
-        envvar="CONVCLI_LAYOUT",
     ),
 ]
 Json = Annotated[bool, switch("output", "json", "Print one JSON object per input.")]
@@ -22,6 +26,12 @@ Layers = Annotated[
     list[str] | None, option("layers", "--layer", "TEXT", "A layer, such as 'pool --size 2'. Repeat it.")
 ]
 LayerFile = Annotated[Text, option("layers", "--layer-file", "FILE", "One layer per line, before any --layer.")]
+
+
+def default_layout() -> str | None:
+    """For when there is no --layout. Unlike the flag, it was not said of this very input."""
+    with about(LAYOUT_VARIABLE):
+        return layout_name(name) if (name := os.environ.get(LAYOUT_VARIABLE)) else None
 
 
 @dataclass(eq=False, repr=False)
