@@ -12,6 +12,7 @@ from convcli import notation
 from convcli.api.running import batch, one_layer, working
 from convcli.binding import bind
 from convcli.engine.arrays import Array
+from convcli.errors import ConvError
 from convcli.inputs import Input
 from convcli.layers import unfolding
 from convcli.layers.description import Description
@@ -27,37 +28,37 @@ def conv(x: ArrayLike, w: ArrayLike | None, b: ArrayLike | None = None, **settin
     are (FN, C, ...), or (..., C, FN) for channels last. A name, or a kernel with only the window's axes, filters each
     channel on its own.
     """
-    return _apply("conv", x, None, kernel=w, bias=b, **settings)
+    return _apply("conv", x, None, settings, kernel=w, bias=b)
 
 
 def conv_transpose(x: ArrayLike, w: ArrayLike | None, b: ArrayLike | None = None, **settings: Any) -> Array:
     """The adjoint of `conv` with the same window and weights, which are (C, FN / groups, ...) or (..., FN, C)."""
-    return conv(x, w, b, transposed=True, **settings)
+    return _apply("conv", x, None, settings, kernel=w, bias=b, transposed=True)
 
 
 def max_pool(x: ArrayLike, size: Sizes | None = None, **settings: Any) -> Array:
     """The maximum of each window, in the type of `x`. The size is 2 and the stride the size, unless given."""
-    return _apply("pool", x, None, size=size, mode="max", **settings)
+    return _apply("pool", x, None, settings, size=size, mode="max")
 
 
 def avg_pool(x: ArrayLike, size: Sizes | None = None, **settings: Any) -> Array:
     """The average of each window. Padding counts only with `count_pad`, or once it is given a value."""
-    return _apply("pool", x, None, size=size, mode="avg", **settings)
+    return _apply("pool", x, None, settings, size=size, mode="avg")
 
 
 def conv2d(x: ArrayLike, w: ArrayLike | None, b: ArrayLike | None = None, **settings: Any) -> Array:
     """`conv` with a window of two axes. `x` may lack its images, and then its channels too."""
-    return _apply("conv", x, 2, kernel=w, bias=b, **settings)
+    return _apply("conv", x, 2, settings, kernel=w, bias=b)
 
 
 def max_pool2d(x: ArrayLike, size: Sizes | None = None, **settings: Any) -> Array:
     """`max_pool` with a window of two axes."""
-    return _apply("pool", x, 2, size=size, mode="max", **settings)
+    return _apply("pool", x, 2, settings, size=size, mode="max")
 
 
 def avg_pool2d(x: ArrayLike, size: Sizes | None = None, **settings: Any) -> Array:
     """`avg_pool` with a window of two axes."""
-    return _apply("pool", x, 2, size=size, mode="avg", **settings)
+    return _apply("pool", x, 2, settings, size=size, mode="avg")
 
 
 @working()
@@ -91,6 +92,13 @@ def _window(x: Array, size: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -
     return layer
 
 
-def _apply(kind: str, x: ArrayLike, rank: int | None, threads: int | None = None, **settings: Any) -> Array:
-    with working(threads):
+def _apply(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any], **own: Any) -> Array:
+    """`own` holds what the function's name and its other arguments say. A keyword may fill in, but not contradict."""
+    for name, value in own.items():
+        given = settings.get(name)
+        if given is None:
+            settings[name] = value
+        elif value is not None and not np.array_equal(given, value):
+            raise ConvError(f"this call already sets {name}, and the keyword differs", f"Leave out {name}.")
+    with working(settings.pop("threads", None)):
         return one_layer(kind, x, rank, **settings).result()

@@ -27,7 +27,7 @@ def working(threads: int | None = None) -> Iterator[None]:
         yield
 
 
-def one_layer(kind: str, x: ArrayLike, rank: int | None, **settings: Any) -> Network:
+def one_layer(kind: str, x: ArrayLike, rank: int | None, /, **settings: Any) -> Network:
     """Without a layout, `x` is channels first and the window has `rank` axes, or else all that follow (N, C)."""
     array, of_input = real_array(x, "x"), {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
     if unknown := settings.keys() - Description._fields[1:]:

@@ -95,12 +95,15 @@ class Convolution(_Layer):
 
 
 class Pooling(_Layer):
-    """A max pooling layer. Unlike the book's, padding counts in the output's size and never wins."""
+    """A max pooling layer. Unlike the book's, padding counts in the output's size and never wins.
+
+    Without `pool_w`, `pool_h` is the size of a window of any rank: one number, or one for each axis.
+    """
 
     def __init__(
         self,
-        pool_h: int,
-        pool_w: int,
+        pool_h: Sizes | None = None,
+        pool_w: int | None = None,
         stride: Sizes = 1,
         pad: Sizes = 0,
         *,
@@ -111,9 +114,12 @@ class Pooling(_Layer):
         self.threads, self.settings = threads, settings
 
     def forward(self, x: ArrayLike) -> Array:
-        window = {"size": (self.pool_h, self.pool_w), "stride": self.stride, "pad": self.pad}
+        if self.settings.get("global_"):
+            return self._forward("pool", x, None)
+        if self.pool_w is None:
+            return self._forward("pool", x, None, size=self.pool_h, stride=self.stride, pad=self.pad)
         x = x if "layout" in self.settings else batch(x)
-        return self._forward("pool", x, 2, **({} if self.settings.get("global_") else window))
+        return self._forward("pool", x, 2, size=(self.pool_h, self.pool_w), stride=self.stride, pad=self.pad)
 
     def backward(self, dout: ArrayLike) -> Array:
         with working(self.threads):
@@ -121,9 +127,9 @@ class Pooling(_Layer):
 
     @property
     def arg_max(self) -> Array | None:
-        """The winning cell of each window, in the order (N, OH, OW, C)."""
+        """The winning cell of each window, in the order (N, output positions..., C)."""
         if self._network is None or not isinstance(layer := self._network.layers[0], Pool) or layer.average:
             return None
         with working(self.threads):
             won = pooling.winners(layer.pooled(self._network.x), Tile.whole(layer.output.shape), Scratch())
-        return won.transpose(0, 2, 3, 1).astype(np.intp).ravel()
+        return np.moveaxis(won, 1, -1).astype(np.intp).ravel()

@@ -1,17 +1,19 @@
 """A layer as its user describes it, before anything is known of its input."""
 
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convcli import notation
-from convcli.errors import one_of
+from convcli.errors import ConvError, one_of, setting
 from convcli.geometry import PAD_MODES
 from convcli.layers.activations import activation
 from convcli.layers.constraints import constraint
 from convcli.layers.initializers import initializer
-from convcli.layers.numbers import result_type
+from convcli.layers.numbers import real_array, result_type
 from convcli.layers.regularizers import regularizer
 from convcli.notation import Sizes
 
@@ -72,7 +74,7 @@ class Description(NamedTuple):
         return [
             name
             for name, value, default in zip(self._fields[1:], self[1:], self._field_defaults.values(), strict=True)
-            if value is not default and not (isinstance(value, int | str | tuple) and value == default)
+            if not _is_default(value, default)
         ]
 
     def parsed(self, name: str) -> Any:
@@ -87,6 +89,30 @@ class Description(NamedTuple):
         notation.check_border(self.pad_mode, self.pad_value, self.transposed)
 
 
+def _is_default(value: object, default: object) -> bool:
+    """A number may also come as NumPy's, as text, or once for each axis."""
+    if isinstance(default, int):
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
+        if isinstance(value, str):
+            return set(value.split(",")) == {str(default)}
+        if isinstance(value, list | tuple) and value:
+            return all(_is_default(each, default) for each in value)
+    return value is default or (isinstance(value, int | str | tuple) and value == default)
+
+
+def _number(value: Any, name: str) -> float:
+    if isinstance(value, str) or (not isinstance(value, int) and real_array(value, setting(name)).ndim):
+        raise ConvError(f"{setting(name)} must be one number, not {value!r}")
+    return float(value)
+
+
+def _epsilon(value: Any) -> float:
+    if not 0 <= (epsilon := _number(value, "epsilon")) < inf:
+        raise ConvError(f"{setting('epsilon')} must be finite and at least 0, not {epsilon:g}", "1e-5 is usual.")
+    return epsilon
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "activation": activation,
     "dtype": result_type,
@@ -95,6 +121,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "dilation": lambda value: notation.sizes(value, "dilation"),
     "output_padding": lambda value: notation.sizes(value, "output padding", least=0),
     "pad": notation.padding,
+    "pad_value": lambda value: _number(value, "pad_value"),
+    "epsilon": _epsilon,
     "pad_mode": lambda name: one_of("pad mode", name, PAD_MODES),
     "mode": lambda name: one_of("mode", name, ("max", "avg", "average")),
     "filters": lambda value: notation.count(value, "filters"),

@@ -11,7 +11,7 @@ import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 
 import convcli
-from convcli import ConvError, Convolution, avg_pool, conv, conv2d, conv_transpose, max_pool
+from convcli import ConvError, Convolution, Pooling, avg_pool, conv, conv2d, conv_transpose, max_pool
 from tests import reference
 
 
@@ -238,12 +238,54 @@ def test_python_takes_the_flags_as_keywords(cli, random):
         (lambda: conv2d(np.ones((2, 2)), np.ones((3, 3))), "pad='same'"),
         (lambda: conv(np.ones((1, 5, 5, 4)), np.ones((1, 3, 3, 4)), layout="nhwc"), "depthwise=True"),
         (lambda: max_pool(np.ones((1, 1, 4)), flip=True), "flip does not apply"),
+        (lambda: conv([1], [1], 1, bias=2), "already sets bias"),
+        (lambda: max_pool([1, 2], mode="avg"), "already sets mode"),
+        (lambda: conv_transpose([1], [1], transposed=False), "already sets transposed"),
+        (lambda: conv([1], [1], pad=1, pad_value="a"), "pad_value must be one number"),
+        (lambda: max_pool([1, 2], pad=1, pad_value=[1, 2]), "pad_value must be one number"),
+        (lambda: conv([1], [1], output_padding=[1]), "output_padding does not apply"),
         (lambda: conv([1], "sobl-x"), "did you mean sobel-x"),
     ],
 )
 def test_pythons_errors_name_keywords(call, words):
     with pytest.raises(ConvError, match=words):
         call()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"transposed": np.False_},
+        {"output_padding": [0, 0]},
+        {"output_padding": np.zeros(2, int)},
+        {"output_padding": "0"},
+    ],
+)
+def test_a_default_may_be_spelled_in_any_way(settings):
+    assert conv([[1, 2]], [[3]], bias=1, **settings).tolist() == [[4, 7]]
+
+
+@pytest.mark.parametrize("size", [(2,), (1, 2, 3)])
+def test_the_pooling_class_takes_any_rank(random, size):
+    x, layer = random.normal(size=(2, 3, *[6] * len(size))), Pooling(size, stride=size)
+    out = layer.forward(x)
+    assert_array_equal(out, max_pool(x, size, mode="max"))
+    assert_array_equal(np.sort(x[layer.backward(np.ones_like(out)) == 1]), np.sort(out, None))
+    assert out.shape[2:] == tuple(6 // side for side in size) and layer.arg_max.shape == (out.size,)
+
+
+@pytest.mark.parametrize("epsilon", ["inf", "nan", "-0.5"])
+def test_epsilon_is_finite_and_not_negative(cli, epsilon):
+    assert "--epsilon must be" in cli.error(f"run 1,2 --layer 'batchnorm --epsilon={epsilon}'")
+
+
+@pytest.mark.parametrize(("stride", "extra"), [("2", "1"), ("3", "1"), ("2,1", "1,0")])
+def test_a_missing_output_padding_is_the_first_cause(cli, random, stride, extra):
+    saved(x=random.normal(size=(5, 5)), w=random.normal(size=(3, 3)))
+    line = f"conv x.npy -k w.npy --transposed --stride {stride} --pad 1"
+    saved(theirs=cli.array(f"{line} --output-padding {extra}"))
+    report = cli.run(f"{line} --check theirs.npy --json")[1]
+    assert json.loads(report)["check"]["causes"][0]["flags"] == ["--output-padding", extra] and "OpenCV" not in report
 
 
 def test_only_the_command_line_knows_flags():

@@ -27,7 +27,13 @@ def padding(layer: Sliding) -> Iterator[Change]:
     for change in _paddings(layer):
         if (pad := _sides(layer, change.settings["pad"])) not in seen:
             seen.add(pad)
-            yield change
+            yield _for_transposed(change) if layer.description.transposed else change
+
+
+def _for_transposed(change: Change) -> Change:
+    """The tools that pad in these ways have no such layers. An output padding is the likelier cause."""
+    is_unusual = change.settings["pad"] in ("same-lower", "full", "causal")
+    return change._replace(tools="", cost=LESS_COMMON) if is_unusual else change
 
 
 def _paddings(layer: Sliding) -> Iterator[Change]:
@@ -81,9 +87,17 @@ def sliding(layer: Sliding) -> Iterator[Change]:
         if values != values[::-1]:
             yield Change(f"the {name}s of {_ends(layer)} are swapped", {name: values[::-1]}, cost=RARE)
     if layer.description.transposed:
-        given = max(notation.sizes(layer.description.output_padding, "output padding", least=0))
-        for extra in sorted({0, max(strides) - 1} - {given}):
-            yield Change(f"the output padding is {extra}", {"output_padding": extra})
+        yield from _output_paddings(layer, strides)
+
+
+def _output_paddings(layer: Sliding, strides: Shape) -> Iterator[Change]:
+    """The same along every axis that has room for it."""
+    given = notation.per_axis(layer.description.output_padding, "output padding", len(strides), least=0)
+    for most in sorted({min(cells, max(strides) - 1) for cells in (0, 1, 2, max(strides))}):
+        if (extra := tuple(min(most, stride - 1) for stride in strides)) != given:
+            words = notation.one_or_each(extra)
+            settings = {"output_padding": extra if len(set(extra)) > 1 else most}
+            yield Change(f"the output padding is {words}", settings, "PyTorch's and Keras's output_padding")
 
 
 def rounding(layer: Pool) -> Iterator[Change]:
