@@ -153,18 +153,26 @@ class Network:
         self, regions: dict[int, Tile], first: Value, compute: Callable[[int, list[Value], Tile], Value]
     ) -> Value:
         """Make a value for each of these layers from those of its sources. Each is let go after its last use."""
+        if not regions:
+            return first
+        last, inputs = max(regions), self.sweep_to_last(regions, first, compute)
+        with self.about(last):
+            return compute(last, inputs, regions[last])
+
+    def sweep_to_last(
+        self, regions: dict[int, Tile], first: Value, compute: Callable[[int, list[Value], Tile], Value]
+    ) -> list[Value]:
+        """A `sweep` that stops before the last of these layers, and gives the values of its sources."""
         last_use = {source: number for number in regions for source in self.sources[number - 1]}
-        held, value = {0: first}, first
-        for number, region in regions.items():
+        held, (*earlier, last) = {0: first}, sorted(regions)
+        for number in earlier:
             sources = self.sources[number - 1]
             with self.about(number):
-                value = compute(number, [held[source] for source in sources], region)
-            if number in last_use:
-                held[number] = value
-            for source in set(sources):
-                if last_use[source] == number:
-                    del held[source]
-        return value
+                held[number] = compute(number, [held[source] for source in sources], regions[number])
+            for used in {number, *sources}:
+                if last_use.get(used, number) == number:
+                    del held[used]
+        return [held[source] for source in self.sources[last - 1]]
 
     def penalty(self, tensors: list[Readable]) -> float | None:
         outputs = [tensor if isinstance(tensor, np.ndarray) else None for tensor in tensors[1:]]

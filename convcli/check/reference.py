@@ -21,17 +21,13 @@ _MOST_UNCERTAINTY = 2**-9
 def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callable[[Tile], Span]:
     """What is expected for each tile of `region`. Only the last layer's inputs are held, as far as they are needed."""
     last, most = len(network.layers), _MOST_UNCERTAINTY
-    last_inputs: list[Bounded] = []
 
     def compute(number: int, inputs: list[Bounded], needed: Tile) -> Bounded:
         nonlocal most
-        if number == last:
-            last_inputs.extend(inputs)
-            return inputs[0]
         found, most = _whole_layer(network.layers[number - 1], inputs, needed, arithmetic, most)
         return found
 
-    network.sweep(network.regions(last, region), _input(network, arithmetic), compute)
+    last_inputs = network.sweep_to_last(network.regions(last, region), _input(network, arithmetic), compute)
     layer = network.layers[-1]
     return lambda tile: finished(layer, sums_of(layer, last_inputs, tile, arithmetic)[0], arithmetic)
 

@@ -22,7 +22,7 @@ TOPICS = {
     "input": (
         "Words after a file's name say what it holds: an array's name, a shape, a type, hex, binary, raw, "
         "big-endian, header, no-header or decimal-comma, as in x.bin:int8:1x49x10x1. A layout may leave out n, or "
-        "n and c."
+        "n and c, and CONVCLI_LAYOUT sets its default."
     ),
     "output": (
         "The ending of -o picks the format. Several inputs need a folder. The status is 0 when done, 1 when "

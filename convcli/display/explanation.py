@@ -62,17 +62,17 @@ def _tables(found: Explanation) -> Iterator[Section]:
             if terms.weights is None
             else [f" × {figure(each)}" for each in terms.weights.tolist()]
         )
-        lines = zip(terms.sources, terms.values.tolist(), weights, strict=True)
-        yield Section(facts=[(source, figure(value) + weight) for source, value, weight in lines])
+        lines = zip(terms.labels, terms.values.tolist(), weights, strict=True)
+        yield Section(facts=[(label, figure(value) + weight) for label, value, weight in lines])
     elif not terms.cells and terms.weights is not None:
         rows = {"input": terms.values, "× weights": terms.weights, "= products": found.products}
         yield Section(matrices=[_table(values, title) for title, values in rows.items()], alike=False)
-    for index, source in enumerate(terms.sources[:_CHANNELS_SHOWN] if terms.cells else ()):
+    for index, label in enumerate(terms.labels[:_CHANNELS_SHOWN] if terms.cells else ()):
         tables, lines_below = [_window(found, terms.values[index])], []
         if terms.weights is not None:
             tables += [_table(terms.weights[index], "× weights"), _table(found.products[index], "= products")]
             lines_below = [f"sum: {_sum(found.products[index].flat[: _TERMS_SHOWN + 1].tolist(), found.sums[index])}"]
-        yield Section(source, matrices=tables, alike=False, lines=lines_below)
+        yield Section(label, matrices=tables, alike=False, lines=lines_below)
 
 
 def _working(found: Explanation) -> Iterator[tuple[str, str]]:
@@ -90,10 +90,10 @@ def _working(found: Explanation) -> Iterator[tuple[str, str]]:
             _sum(found.sums, found.total) + f" ({hidden} not shown above)" * (hidden > 0),
         )
     if found.bias is not None:
-        yield "bias", _sum([found.total, found.bias], found.activated)
+        yield "bias", _sum([found.total, found.bias], found.before_activation)
     if activation.name != LINEAR.name:
         among = ", among this position's channels," if activation.mixes_channels else ""
-        yield "activation", f"{activation.name} of {figure(found.activated)}{among} is {figure(found.value)}"
+        yield "activation", f"{activation.name} of {figure(found.before_activation)}{among} is {figure(found.value)}"
 
 
 def _table(values: Array, title: str) -> Matrix:

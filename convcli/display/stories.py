@@ -9,7 +9,6 @@ from convcli.display.document import Matrix, Section
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.source import Source
 from convcli.errors import setting
-from convcli.layers.activations import LINEAR
 from convcli.layers.conv import Conv
 from convcli.layers.layer import Gradients, Layer
 from convcli.layers.pool import Pool
@@ -18,6 +17,8 @@ from convcli.layout import Layout, window_letters
 from convcli.pictures.alpha import is_weighted
 from convcli.trace import matrices as trace
 from convcli.trace.matrices import Grid
+
+_STEPS = ("plus b", "through {}")
 
 
 class Scene(NamedTuple):
@@ -72,19 +73,21 @@ def _convolution(layer: Conv, scene: Scene) -> Iterator[Section]:
     yield Section(title, f"{product.shape}: each {what} times each filter, summed", matrices=[product])
     yield from _bias(layer, "added to every row")
     folded = ["folded back into rows and columns"] if layer.plan else []
-    yield scene.output(", ".join(["the product", *["divided by alpha"] * is_weighted(layer), *_then(layer), *folded]))
+    yield scene.output(
+        ", ".join(["the product", *["divided by alpha"] * is_weighted(layer), *layer.after_sums(*_STEPS), *folded])
+    )
 
 
 @backward.register
 def _convolution_backward(layer: Conv, scene: Scene, dout: Readable, found: Gradients) -> Iterator[Section]:
-    source, col_w = layer.source(scene.x), trace.col_w(layer)
+    col_w = trace.col_w(layer)
     rows = trace.rows_of(dout, col_w.shape[1])
     yield Section(
         "dout", f"{rows.shape}: the output's gradient, one row per position", matrices=[_by_filter(layer, rows)]
     )
-    name, dsums = "dout", trace.sums_gradient(layer, scene.x, dout)
-    if dsums is not dout:
-        name, rows = "dz", trace.rows_of(dsums, col_w.shape[1])
+    name, dsums = trace.sums_gradient(layer, scene.x, dout)
+    if name != "dout":
+        rows = trace.rows_of(dsums, col_w.shape[1])
         yield Section(name, f"{rows.shape}: {_back_through(layer)}", matrices=[_by_filter(layer, rows)])
     yield from _parameter_gradients(
         layer, found, f"{'col' if layer.plan else 'input'}.T @ {name}", f"each column of {name}"
@@ -92,9 +95,9 @@ def _convolution_backward(layer: Conv, scene: Scene, dout: Readable, found: Grad
     if not layer.plan:
         yield scene.dx(found, f"{name} @ col_W.T")
         return
-    dcol = trace.with_marks_of(trace.col(source, layer.kernels.shape[1]), trace.times_transposed(rows, col_w))
+    dcol = trace.dcol(layer, scene.x, dsums)
     yield Section(
-        "dcol", f"{dcol.shape}: {name} @ col_W.T", matrices=[matrices.col_matrix(dcol, layer.plan, source.x.shape)]
+        "dcol", f"{dcol.shape}: {name} @ col_W.T", matrices=[matrices.col_matrix(dcol, layer.plan, layer.input.shape)]
     )
     yield scene.dx(found, "col2im(dcol), each cell added to the input cell that it came from")
 
@@ -108,22 +111,21 @@ def _transposed(layer: Transposed, scene: Scene) -> Iterator[Section]:
     yield Section("x", f"{rows.shape}: one row per input position", matrices=[as_rows], lines=_group_notes(layer))
     note = f"{col_w.shape}: one column per input channel, holding its stamp"
     yield Section("col_W", note, matrices=[_like_col_w(layer, col_w)])
-    stamps = trace.with_marks_of(trace.landing_places(layer), trace.times_transposed(rows, col_w))
+    stamps = trace.stamps(layer, scene.x)
     note = f"{stamps.shape}: x @ col_W.T, the stamp that each input position lays on the output"
     yield Section("col", note, matrices=[_stamps(layer, stamps)])
     yield from _bias(layer, "added to every cell")
     cropped = ["less the padding"] if any(layer.plan.pad) else []
-    yield scene.output(", ".join(["col2im(col), adding where stamps overlap", *cropped, *_then(layer)]))
+    yield scene.output(", ".join(["col2im(col), adding where stamps overlap", *cropped, *layer.after_sums(*_STEPS)]))
 
 
 @backward.register
 def _transposed_backward(layer: Transposed, scene: Scene, dout: Readable, found: Gradients) -> Iterator[Section]:
     yield matrices.planes("dout", f"{shape_note(dout, scene.output_layout)}: the output's gradient", dout)
-    name, dsums = "dout", trace.sums_gradient(layer, scene.x, dout)
-    if dsums is not dout:
-        name = "dz"
+    name, dsums = trace.sums_gradient(layer, scene.x, dout)
+    if name != "dout":
         yield matrices.planes(name, f"{shape_note(dout, scene.output_layout)}: {_back_through(layer)}", dsums)
-    dcol = trace.col(Source(dsums, layer.plan, dsums.dtype), layer.filters // layer.groups)
+    dcol = trace.under_stamps(layer, dsums)
     yield Section(
         "dcol", f"{dcol.shape}: im2col({name}), the gradient under each stamp", matrices=[_stamps(layer, dcol)]
     )
@@ -167,10 +169,6 @@ def _bias(layer: Conv, how: str) -> Iterator[Section]:
     if layer.biased and layer.bias is not None:
         bias = layer.bias[: layer.output.data_channels]
         yield Section("b", f"{bias.shape}: {how}", matrices=[_row(bias, "f")])
-
-
-def _then(layer: Layer) -> list[str]:
-    return ["plus b"] * layer.biased + [f"through {layer.activation.name}"] * (layer.activation.name != LINEAR.name)
 
 
 def _back_through(layer: Layer) -> str:

@@ -8,14 +8,15 @@ import numpy as np
 from convcli import limits, notation
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.engine import fast
-from convcli.engine.arrays import Allocate, Array, Readable, memory_order, ordered
+from convcli.engine.arrays import Allocate, Array, Computed, Readable, memory_order, ordered
 from convcli.engine.convolution import Filters
 from convcli.engine.overflow import without_overflow
 from convcli.engine.path import Path
 from convcli.engine.source import Source
-from convcli.engine.tiles import Tile
+from convcli.engine.tiles import Index, Tile
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Plan, Shape
+from convcli.layers import unfolding
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
 from convcli.layers.layer import ArrayInfo, Gradients, Terms, limit_result
@@ -87,7 +88,7 @@ class Conv(Sliding):
             "normalized": given.normalize_kernel,
         }
         return ", ".join(
-            [what, self.describe_window(), *(words for words, made in changes.items() if made), *self._then()]
+            [what, self.describe_window(), *(words for words, made in changes.items() if made), *self.after_sums()]
         )
 
     def for_engine(self, kernels: Array) -> Array:
@@ -111,6 +112,28 @@ class Conv(Sliding):
             return path_for(source)
         return without_overflow(path_for, source, self._seen_needs, self._gain)
 
+    @property
+    def matrix_axes(self) -> dict[str, str]:
+        rows, cells = " ".join(["n", *self._axis_names("o")]), " ".join(["c", *self._axis_names()])
+        return {"col": f"({rows}) by ({cells})", "col_W": f"({cells}) by filter"}
+
+    def col(self, x: Readable, allocate: Allocate) -> Array:
+        source = self.source(x)
+        return unfolding.im2col(unfolding.in_own_type(source) if self.types.exact else source, allocate)
+
+    def col_w(self) -> Readable:
+        """With zeros outside each filter's group, so that it is one matrix for any layer. Those are never held."""
+        blocks = self._blocks(self.types.of_weights(self.kernels.dtype))
+        groups, per_group, cells = blocks.shape
+
+        def read(index: Index) -> Array:
+            group, cell = np.divmod(np.arange(groups * cells)[index[0]], cells)
+            rows = np.zeros((len(group), groups, per_group), blocks.dtype)
+            rows[np.arange(len(group)), group] = blocks[group, :, cell]
+            return rows.reshape(len(rows), -1)[:, index[1]]
+
+        return Computed((groups * cells, groups * per_group), blocks.dtype, (0, 1), read)
+
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         filters, cells = self.engine_filters(self._exact_types()), self.window_cells(cell)
         channels = filters.inputs_of(cell).channels
@@ -122,6 +145,11 @@ class Conv(Sliding):
         twin = super().in_float64(weights, constants)
         twin.kernels = weights(self.kernels.astype(FLOAT64))
         return twin
+
+    def _blocks(self, dtype: np.dtype) -> Array:
+        """Each group's `col_W`, transposed."""
+        filters = self.engine_filters(Types(dtype, dtype))
+        return filters.weights.reshape(filters.groups, filters.per_group, -1)
 
     def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
         return fast.forward(source, filters, region)

@@ -34,7 +34,7 @@ class Dense(Conv):
 
     def describe(self) -> str:
         what = f"{counted(self.filters, 'unit')} over {counted(self.input.shape[1], 'value')}"
-        return ", ".join([what, f"weights as {spelled(self.weights.axes)}", *self._then()])
+        return ", ".join([what, f"weights as {spelled(self.weights.axes)}", *self.after_sums()])
 
     def seen(self, x: Readable) -> Readable:
         """Without any axes of size 1, such as global pooling leaves."""

@@ -69,8 +69,9 @@ class Terms(NamedTuple):
     """What one sum is made of."""
 
     values: Array
-    """(sources, window cells...)."""
-    sources: Sequence[str]
+    """(labels, window cells...)."""
+    labels: Sequence[str]
+    """What each part of `values` is, such as "channel 2"."""
     weights: Array | None = None
     cells: tuple[Sequence[int], ...] = ()
     """Where the window's cells lie along each axis of the input."""
@@ -128,6 +129,17 @@ class Layer(ABC):
     @property
     def biased(self) -> bool:
         return self.bias is not None and bool(self.bias.any())
+
+    @property
+    def matrix_axes(self) -> dict[str, str]:
+        """Which of `col` and `col_W` it has, each with what its rows and its columns count."""
+        return {}
+
+    def col(self, x: Readable, allocate: Allocate) -> Array:
+        raise NotImplementedError
+
+    def col_w(self) -> Readable:
+        raise NotImplementedError
 
     def needs(self, region: Tile) -> list[Tile]:
         """The block of each input that a region of the output depends on."""
@@ -233,9 +245,10 @@ class Layer(ABC):
             shape=shape, dtype=np.dtype(self.types.result), magnitude=self.types.magnitude, is_row=is_row, extra=None
         )
 
-    def _then(self) -> list[str]:
-        """What follows the sums, in words."""
-        return ["bias"] * self.biased + ([] if self.activation.name == LINEAR.name else [self.activation.name])
+    def after_sums(self, bias: str = "bias", activation: str = "{}") -> list[str]:
+        """What follows the sums, in these words."""
+        is_activated = self.activation.name != LINEAR.name
+        return [bias] * self.biased + [activation.format(self.activation.name)] * is_activated
 
 
 def limit_result(shape: Shape, dtype: np.dtype) -> None:

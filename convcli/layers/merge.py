@@ -31,7 +31,9 @@ class Add(Layer):
         self._set_output(self.input.shape)
 
     def describe(self) -> str:
-        return ", ".join([f"the sum of {len(self.inputs)} inputs", *self._then()] if self.sum_length else self._then())
+        return ", ".join(
+            [f"the sum of {len(self.inputs)} inputs", *self.after_sums()] if self.sum_length else self.after_sums()
+        )
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         def total(tile: Tile) -> Array:
@@ -59,7 +61,7 @@ class Concat(Layer):
 
     def describe(self) -> str:
         counts = " + ".join(str(each.shape[1]) for each in self.inputs)
-        return ", ".join([f"{counts} = {counted(self.starts[-1], 'channel')}", *self._then()])
+        return ", ".join([f"{counts} = {counted(self.starts[-1], 'channel')}", *self.after_sums()])
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         def joined(tile: Tile) -> Array:

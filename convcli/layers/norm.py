@@ -56,7 +56,7 @@ class BatchNorm(Layer):
 
     def describe(self) -> str:
         statistics = "stored statistics" if self.description.weights else "mean 0 and variance 1"
-        return ", ".join([f"with {statistics}, epsilon {self.epsilon:g}", *self._then()])
+        return ", ".join([f"with {statistics}, epsilon {self.epsilon:g}", *self.after_sums()])
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         work = self.types.work

@@ -35,6 +35,16 @@ class Types(NamedTuple):
         widest = max(-low, high)
         return widest if self.bound is None else min(widest, self.bound)
 
+    @property
+    def sums(self) -> np.dtype:
+        """The type to show sums in. Exact ones are integers, though floats may do the work."""
+        return self.work if self.bound is None else whole_type(self.bound)
+
+    def of_weights(self, given: np.dtype) -> np.dtype:
+        """The type to show weights in. Whole ones that came as a narrow type keep it."""
+        is_narrow = self.exact and given.kind != "f" and given.itemsize < 8
+        return given.newbyteorder("=") if is_narrow else self.sums
+
     def checked(self, values: Array) -> Array:
         """`values`, ready to be stored in the result's type without a silent change."""
         if self.result == values.dtype:
@@ -95,12 +105,17 @@ def precision(dtype: np.dtype) -> np.dtype:
     return FLOAT64 if dtype.itemsize >= (8 if dtype.kind == "f" else 4) else FLOAT32
 
 
+def whole_type(bound: int) -> np.dtype:
+    """The usual type for exact results up to this size."""
+    return np.dtype(np.int32 if bound < 2**31 else np.int64)
+
+
 def choose_types(dtype: np.dtype, bound: int | None, wanted: np.dtype | None = None) -> Types:
     """`bound` limits the absolute value of every partial sum if all of them are whole, and is None otherwise."""
     if bound is not None and bound < 2**63:
         # Floats hold whole numbers exactly up to these sizes, and only floats go through BLAS.
         work = FLOAT32 if bound <= 2**24 else FLOAT64 if bound <= 2**53 else np.dtype(np.int64)
-        return Types(work, np.dtype(np.int32 if bound < 2**31 else np.int64) if wanted is None else wanted, bound)
+        return Types(work, whole_type(bound) if wanted is None else wanted, bound)
     if bound is not None and (wanted is None or wanted.kind != "f"):
         message = f"exact sums could reach {min(bound, 10**308):.3g}, which is past int64"
         raise ConvError(message, f"Add {setting('dtype', 'float64')} to accept rounding.")

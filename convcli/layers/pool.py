@@ -7,13 +7,14 @@ import numpy as np
 from convcli import limits
 from convcli.costs import Costs
 from convcli.engine import fast, pooling
-from convcli.engine.arrays import Allocate, Readable, Scratch, memory_order, ordered
+from convcli.engine.arrays import Allocate, Array, Readable, Scratch, memory_order, ordered
 from convcli.engine.overflow import without_overflow
 from convcli.engine.path import Path
 from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
+from convcli.layers import unfolding
 from convcli.layers.description import Description
 from convcli.layers.layer import ArrayInfo, Gradients, Terms
 from convcli.layers.numbers import FLOAT64, Types, choose_types, fits, is_whole, magnitude, precision
@@ -66,6 +67,13 @@ class Pool(Sliding):
         if self.average and self.input.dtype.kind == "f":
             return without_overflow(path_for, pooled.source, pooled.source.needs, lambda: self.plan.taps)
         return path_for(pooled.source)
+
+    @property
+    def matrix_axes(self) -> dict[str, str]:
+        return {"col": f"(n {' '.join(self._axis_names('o'))} c) by ({' '.join(self._axis_names())})"}
+
+    def col(self, x: Readable, allocate: Allocate) -> Array:
+        return unfolding.im2col(self.source(x), allocate).reshape(-1, self.plan.taps)
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         pooled, cells = self.pooled(xs[0]), self.window_cells(cell)

@@ -14,6 +14,7 @@ from convcli.geometry import Plan, Shape
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
 from convcli.layers.layer import ArrayInfo, Layer
+from convcli.layout import window_letters
 from convcli.notation import Sizes
 
 
@@ -58,6 +59,9 @@ class Sliding(Layer):
     def size_of(self, size: Sizes) -> Shape:
         """One number is a square, but on an input of one row it lies along that row."""
         return notation.per_axis(size, "size", self.input.rank, along_row=self.input.is_row)
+
+    def _axis_names(self, prefix: str = "") -> list[str]:
+        return [prefix + letter for letter in window_letters(len(self.plan))]
 
     def col_row(self, cell: Tile) -> int:
         """The row of `col` for an output's position."""

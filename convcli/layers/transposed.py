@@ -3,10 +3,12 @@
 Its `plan` is that of the convolution that it is the adjoint of, which slides over this layer's output.
 """
 
-from convcli.engine import fast
+import numpy as np
+
+from convcli.engine import fast, im2col
 from convcli.engine.arrays import Allocate, Array, Readable, memory_order, ordered
 from convcli.engine.convolution import Filters
-from convcli.engine.path import Path, fill
+from convcli.engine.path import Path, fill, stored
 from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
 from convcli.layers.conv import Conv
@@ -29,6 +31,20 @@ class Transposed(Conv):
     def needs(self, region: Tile) -> list[Tile]:
         touching = (axis.outputs_touching(cells) for axis, cells in zip(self.plan, region.sides, strict=True))
         return [Tile((region.images, range(self.input.shape[1]), *(side or range(1) for side in touching)))]
+
+    @property
+    def matrix_axes(self) -> dict[str, str]:
+        axes = " ".join(self._axis_names())
+        return {"col": f"(n {axes}) by (filter {axes})", "col_W": f"(filter {axes}) by c"}
+
+    def col(self, x: Readable, allocate: Allocate) -> Array:
+        """The stamps, whose col2im is the sums."""
+        blocks = self._blocks(self.types.sums)
+        rows = im2col.as_rows(stored(self.seen(x), allocate, blocks.dtype))
+        rows = rows.reshape(len(rows), self.groups, -1)
+        stamps = allocate((len(rows), self.groups, blocks.shape[2]), blocks.dtype)
+        np.matmul(rows.swapaxes(0, 1), blocks, out=stamps.swapaxes(0, 1))
+        return stamps.reshape(len(rows), -1)
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         """The inputs whose stamps cover the cell, each with the weight that it lays there."""

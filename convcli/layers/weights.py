@@ -83,7 +83,7 @@ def turned(weights: Weights, description: Description) -> Array:
     """`standard`, reflattened, transposed and flipped as far as the description says so."""
     standard = weights.standard
     if orders := description.parsed("reflatten"):
-        standard = _reflattened(standard, *orders, weights.groups if description.transposed else 1)
+        standard = _reflattened(standard, orders[0], orders[1], weights.groups if description.transposed else 1)
     return _flipped(_transposed(standard, description), description)
 
 

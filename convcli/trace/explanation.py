@@ -21,11 +21,10 @@ class Explanation(NamedTuple):
     terms: Terms
     products: Array
     sums: list[float]
-    """Of each source's products."""
+    """Of the products under each of the terms' labels."""
     total: float
     bias: float | None
-    activated: float
-    """What goes into the activation."""
+    before_activation: float
     value: float
 
 

@@ -64,10 +64,23 @@ def col(source: Source, channels: int) -> Grid:
     return Grid(plan.col_shape(images, channels), cell)
 
 
-def landing_places(layer: Conv) -> Grid:
-    """For a transposed layer's first group: the marks of the cells of its stamps that are cropped away."""
-    empty = np.broadcast_to(np.uint8(0), layer.output.shape)
-    return col(Source(empty, layer.plan, empty.dtype), layer.filters // layer.groups)
+def dcol(layer: Conv, x: Readable, dsums: Readable) -> Grid:
+    """`dsums @ col_W.T` for the first group, with the marks of `col`."""
+    weights = col_w(layer)
+    values = times_transposed(rows_of(dsums, weights.shape[1]), weights)
+    return with_marks_of(col(layer.source(x), layer.kernels.shape[1]), values)
+
+
+def stamps(layer: Conv, x: Readable) -> Grid:
+    """`x @ col_W.T` for a transposed layer's first group. The cells that are cropped away are marked."""
+    weights = col_w(layer)
+    values = times_transposed(rows_of(layer.seen(x), weights.shape[1]), weights)
+    return with_marks_of(under_stamps(layer, np.broadcast_to(np.uint8(0), layer.output.shape)), values)
+
+
+def under_stamps(layer: Conv, maps: Readable) -> Grid:
+    """The cells that each of those stamps covers, in an array of the output's shape."""
+    return col(Source(maps, layer.plan, maps.dtype), layer.filters // layer.groups)
 
 
 def with_marks_of(marked: Grid, values: Grid) -> Grid:
@@ -117,8 +130,10 @@ def sums(layer: Conv, x: Readable, filters: int) -> Grid:
     return as_rows(layer.output.shape, filters, lambda position: layer.window_sums([x], position))
 
 
-def sums_gradient(layer: Conv, x: Readable, dout: Readable) -> Readable:
-    return layer.sums_gradient([x], dout, FLOAT64)
+def sums_gradient(layer: Conv, x: Readable, dout: Readable) -> tuple[str, Readable]:
+    """With its name, which is dz once anything lies between the sums and the output."""
+    dsums = layer.sums_gradient([x], dout, FLOAT64)
+    return "dout" if dsums is dout else "dz", dsums
 
 
 def shown_source(layer: Pool, x: Readable) -> Source:

@@ -6,16 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.engine import im2col
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.path import stored
 from convcli.formats.outbox import anywhere
-from convcli.layers import unfolding
-from convcli.layers.conv import Conv
 from convcli.layers.layer import Gradients, Layer
-from convcli.layers.numbers import Types
-from convcli.layers.pool import Pool
-from convcli.layout import Layout, window_letters
+from convcli.layout import Layout
 from convcli.network import Backward, Network
 
 
@@ -26,6 +21,8 @@ class Stage(NamedTuple):
     axes: str
     size: int
     values: Callable[[], Array]
+    by_rows: Readable | None = None
+    """The same values, for a matrix that may be far larger than what it is made from."""
 
 
 def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]:
@@ -86,54 +83,13 @@ def _parameter_gradients(layer: Layer, found: Callable[[], Gradients], rate: flo
 
 
 def _matrices(layer: Layer, x: Readable) -> Iterator[Stage]:
-    """`col` and `col_W`, for the layers that have them."""
-    if not isinstance(layer, Conv | Pool):
-        return
-    letters, size, transposed = (
-        window_letters(len(layer.plan)),
-        prod(layer.costs.col_shape or ()),
-        layer.description.transposed,
-    )
-    rows = " ".join(["n", *(letter if transposed else f"o{letter}" for letter in letters)])
-    if isinstance(layer, Pool):
-        axes = f"({rows} c) by ({' '.join(letters)})"
-        yield Stage("col", axes, size, lambda: unfolding.im2col(layer.source(x), anywhere).reshape(-1, layer.plan.taps))
-        return
-    cells = " ".join(["filter" if transposed else "c", *letters])
-    yield Stage("col", f"({rows}) by ({cells})", size, lambda: _stamps(layer, x) if transposed else _col(layer, x))
-    weights = layer.filters * layer.input.shape[1] * layer.plan.taps
-    yield Stage("col_W", f"({cells}) by {'c' if transposed else 'filter'}", weights, lambda: _col_w(layer))
-
-
-def _col(layer: Conv, x: Readable) -> Array:
-    source = layer.source(x)
-    return unfolding.im2col(unfolding.in_own_type(source) if layer.types.exact else source, anywhere)
-
-
-def _stamps(layer: Conv, x: Readable) -> Array:
-    """A transposed layer's `col`, whose col2im is its sums."""
-    dtype = (
-        np.dtype(np.int32 if (layer.types.bound or 0) < 2**31 else np.int64) if layer.types.exact else layer.types.work
-    )
-    rows, col_w = im2col.as_rows(stored(layer.seen(x), anywhere, dtype)), _col_w(layer).astype(dtype)
-    return np.matmul(rows, col_w.T, out=anywhere((len(rows), len(col_w)), dtype))
-
-
-def _col_w(layer: Conv) -> Array:
-    """With zeros outside each filter's group, so that it is one matrix for any layer."""
-    dtype = layer.kernels.dtype
-    filters = layer.engine_filters(Types(dtype, dtype))
-    blocks = filters.weights.reshape(filters.groups, filters.per_group, -1)
-    matrix = np.zeros((filters.groups, blocks.shape[2], *blocks.shape[:2]), dtype)
-    for group, block in enumerate(blocks):
-        matrix[group, :, group] = block.T
-    return _in_work_type(layer, matrix.reshape(-1, len(filters.weights)))
+    axes = layer.matrix_axes
+    if "col" in axes:
+        yield Stage("col", axes["col"], prod(layer.costs.col_shape or ()), lambda: layer.col(x, anywhere))
+    if "col_W" in axes:
+        col_w = layer.col_w()
+        yield Stage("col_W", axes["col_W"], prod(col_w.shape), lambda: col_w[:, :], col_w)
 
 
 def _in_work_type(layer: Layer, values: Array) -> Array:
-    """Whole weights that came as a narrow type keep it."""
-    if not layer.types.exact:
-        return values.astype(layer.types.work)
-    if values.dtype.kind != "f" and values.itemsize < 8:
-        return values.astype(values.dtype.newbyteorder("="))
-    return values.astype(np.int32 if (layer.types.bound or 0) < 2**31 else np.int64)
+    return values.astype(layer.types.of_weights(values.dtype))

@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -121,3 +122,19 @@ def test_the_sample_networks(cli, samples):
         112 * 112 * 9408,
         [11, 11],
     )
+
+
+@pytest.mark.parametrize("ending", ["npy", "bin"])
+def test_the_zeros_of_a_depthwise_col_w_are_never_held(cli, random, ending):
+    channels = 1024
+    np.save("x.npy", np.ones((1, channels, 3, 3), np.float32))
+    np.save("w.npy", w := random.normal(size=(channels, 1, 3, 3)).astype(np.float32))
+    tracemalloc.start()
+    try:
+        cli.ok(f"conv x.npy --layout nchw -k w.npy --depthwise --dump d --format {ending} -q")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    col_w = np.load("d/col_W.npy") if ending == "npy" else np.fromfile("d/col_W.bin", "<f4").reshape(-1, channels)
+    assert col_w.shape == (9 * channels, channels) and np.count_nonzero(col_w) == w.size and peak < col_w.nbytes / 2
+    assert_array_equal(np.einsum("ctc->ct", col_w.reshape(channels, 9, channels)), w.reshape(channels, 9))

@@ -12,12 +12,14 @@ from convcli.cli.jobs.targets import Guard
 from convcli.engine.arrays import Array, Readable
 from convcli.errors import ConvError, about
 from convcli.formats import reading
+from convcli.formats.arrays import write_npy_header
 from convcli.formats.outbox import Outbox, is_stream, require_disk
 from convcli.formats.shape_line import describe
 from convcli.formats.writing import TENSOR_FORMATS, Destination, TensorFile
 from convcli.network import Backward, Network
 from convcli.trace.stages import Stage, forward_stages, gradient_stages, tensor_stage
 
+_STREAMED_VALUES = 2**20
 _STAGE_FILE = rf"(\d+\.)?(x|out|W|b|col|col_W|dout|dx|dW|db)\.({'|'.join(TENSOR_FORMATS)})"
 
 
@@ -72,14 +74,32 @@ def dump(
     assert folder.path is not None
     described, in_other_formats = {}, _earlier_files(folder, guard)
     for stage in _stages(network, tensors, backward):
-        path, values = folder.path / f"{stage.name}.{folder.format}", stage.values()
-        _refuse_leftovers([each for each in in_other_formats if each.stem == stage.name and not _holds(each, values)])
-        TensorFile(outbox, folder._replace(path=path)).save(values, stage.axes)
+        path = folder.path / f"{stage.name}.{folder.format}"
+        earlier = [each for each in in_other_formats if each.stem == stage.name]
+        _refuse_leftovers([each for each in earlier if not _holds(each, stage.values())])
+        if stage.by_rows is not None and folder.format in ("npy", "bin"):
+            _stream(stage.by_rows, folder._replace(path=path), outbox)
+            values = np.broadcast_to(np.zeros((), stage.by_rows.dtype), stage.by_rows.shape)
+        else:
+            values = stage.values()
+            TensorFile(outbox, folder._replace(path=path)).save(values, stage.axes)
         described[stage.name] = f"{path.name}: {describe(values, stage.axes)}\n"
     if folder.format == "bin":  # Raw files have no room for a comment.
         with outbox.open(folder.path / "shapes.txt") as file:
             file.write("".join(["All files are little-endian.\n", *described.values()]).encode())
     return "dump", f"{', '.join(described)} -> {folder.path} as {folder.format}"
+
+
+def _stream(matrix: Readable, destination: Destination, outbox: Outbox) -> None:
+    """Write a .npy or .bin file a few rows at a time."""
+    destination.require_room(matrix.shape, matrix.dtype)
+    (rows, columns), dtype = matrix.shape, matrix.dtype.newbyteorder("<")
+    step = max(1, _STREAMED_VALUES // columns)
+    with outbox.open(destination.path) as file:
+        if destination.format == "npy":
+            write_npy_header(file, matrix.shape, dtype)
+        for start in range(0, rows, step):
+            file.write(np.ascontiguousarray(matrix[start : start + step, :], dtype).data)
 
 
 def _stages(network: Network, tensors: list[Readable], backward: Backward | None) -> Iterator[Stage]:
