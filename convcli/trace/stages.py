@@ -13,6 +13,8 @@ from convcli.layers.layer import Gradients, Layer
 from convcli.layout import Layout
 from convcli.network import Backward, Network
 
+_ORDER = ("col", "W", "col_W", "b")  # A dump's shapes.txt lists them so.
+
 
 class Stage(NamedTuple):
     """Its name and size are known before any work, and its values are made only when they are asked for."""
@@ -29,6 +31,7 @@ def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]
     yield tensor_stage("x", tensors[0], network.layout)
     for number, (layer, sources) in enumerate(zip(network.layers, network.sources, strict=True), 1):
         stages = [*_matrices(layer, tensors[sources[0]]), *_parameters(layer)]
+        stages.sort(key=lambda stage: _ORDER.index(stage.name))
         if network.numbered:
             stages.append(tensor_stage("out", tensors[number], network.layout))
         yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)

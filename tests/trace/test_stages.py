@@ -124,6 +124,12 @@ def test_the_sample_networks(cli, samples):
     )
 
 
+def test_a_raw_dump_lists_its_stages_in_the_order_of_the_work(cli):
+    cli.ok("conv 1,2 -k 1 --dump d --format bin")
+    names = [line.partition(".")[0] for line in Path("d/shapes.txt").read_text().splitlines()[1:]]
+    assert names == ["x", "col", "W", "col_W", "b", "out"]
+
+
 @pytest.mark.parametrize("ending", ["npy", "bin"])
 def test_the_zeros_of_a_depthwise_col_w_are_never_held(cli, random, ending):
     channels = 1024
