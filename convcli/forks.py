@@ -6,12 +6,15 @@ stay shut for ever.
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _door = threading.Lock()  # Held from before a fork until after it, so that new calls cannot keep it waiting.
 _left = threading.Condition()
 _inside: set[int] = set()
+
+before_next: list[Callable[[], object]] = []
+"""What to do once all have left, such as ending idle threads."""
 
 
 @contextmanager
@@ -34,6 +37,8 @@ def _before() -> None:
     _door.acquire()
     _left.acquire()
     _left.wait_for(lambda: _inside <= {threading.get_ident()})
+    while before_next:
+        before_next.pop()()
 
 
 def _after() -> None:

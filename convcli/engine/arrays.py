@@ -82,11 +82,19 @@ def ordered(shape: Shape, dtype: DTypeLike, order: Shape, allocate: Allocate = i
     return stored.transpose([order.index(axis) for axis in range(len(order))])
 
 
+def aligned(shape: Shape, dtype: np.dtype) -> Array:
+    """A new array that starts on a cache line. NumPy's own do not, and a vector across two lines costs double."""
+    raw = in_memory((prod(shape) * dtype.itemsize + _CACHE_LINE,), np.dtype(np.uint8))
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
+
+
 class Scratch:
     """One worker's buffers, reused from tile to tile so that they stay in its cache."""
 
     def __init__(self) -> None:
         self._buffers: dict[str, Array] = {}
+        self.known_finite = False
+        """Set by a path that saw no NaN and no infinity in the tile that it has just computed."""
 
     @property
     def nbytes(self) -> int:
@@ -98,8 +106,7 @@ class Scratch:
         size = prod(shape) * np.dtype(dtype).itemsize
         buffer = self._buffers.get(name)
         if buffer is None or buffer.size < size:
-            raw = np.empty(size + _CACHE_LINE, np.uint8)
-            buffer = self._buffers[name] = raw[-raw.ctypes.data % _CACHE_LINE :]
+            buffer = self._buffers[name] = aligned((size,), np.dtype(np.uint8))
         return np.ndarray(shape, dtype, buffer)
 
 

@@ -90,7 +90,7 @@ def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: 
 
 
 def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
-    """The input's gradient as a layer of its own. `filters` and `plan` are those of the convolution that it is the adjoint of."""
+    """The input's gradient as a layer of its own: the adjoint of the convolution with these `filters` and `plan`."""
     dtype, channels = filters.weights.dtype, filters.weights.shape[1]
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:

@@ -24,8 +24,9 @@ def without_overflow(
         return max(-low, high, abs(source.fill)) * gain() > float(np.finfo(path.dtype).max) / 2
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        scratch.known_finite = False
         values = path.compute(tile, scratch, target)
-        if not np.isfinite(values.max() - values.min()) and may_overflow(tile):
+        if not scratch.known_finite and not np.isfinite(values.max() - values.min()) and may_overflow(tile):
             x = mapped(source.x, lambda cells: cells.astype(path.dtype) * _SHRINK, path.dtype)
             shrunk = path_for(source._replace(x=x, fill=source.fill * _SHRINK)).compute(tile, Scratch(), None)
             np.divide(shrunk, _SHRINK, out=values, where=~np.isfinite(values))

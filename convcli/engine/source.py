@@ -1,6 +1,6 @@
 """Reading padded patches of the input, and the adjoint: adding a patch's gradient back to its sources."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ class Source(NamedTuple):
     dtype: np.dtype
     mode: str = "zeros"
     fill: float = 0
+    copy: Callable[[Array, Array], None] = copy_into
 
     def patch(self, tile: Tile, scratch: Scratch, order: Shape | None = None) -> tuple[Array, Plan]:
         """What the windows of a tile of outputs read, and the plan of those windows on it."""
@@ -56,10 +57,19 @@ class Source(NamedTuple):
         shape = (*tile.shape[:2], *(sum(map(len, side)) for side in cells))
         patch = scratch.array("patch", shape, self.dtype, order)
         if not inside and self.mode == "zeros":
-            patch.fill(self.fill)
+            self._fill_padding(patch, cells)
         for target, source in _blocks(cells, lengths, self.mode):
-            copy_into(patch[:, :, *target], self.x[*planes, *source])
+            self.copy(patch[:, :, *target], self.x[*planes, *source])
         return patch
+
+    def _fill_padding(self, patch: Array, cells: Cells) -> None:
+        for axis, (side, length) in enumerate(zip(cells, self.x.shape[2:], strict=True), 2):
+            shown = [target for target, _ in runs(side, length, "zeros")]
+            if len(shown) != 1:
+                patch.fill(self.fill)
+                return
+            for padding in (slice(shown[0].start), slice(shown[0].stop, None)):
+                patch[(slice(None),) * axis + (padding,)] = self.fill
 
 
 def packed(plan: Plan, tile: Tile) -> tuple[Cells, Plan]:

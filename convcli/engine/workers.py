@@ -1,22 +1,28 @@
 """Running tiles, or whole files, on all cores."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from threading import Event
-from typing import Any, TypeVar
+from functools import cache
+from threading import Condition, Event
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from convcli import forks
 from convcli.engine.arrays import Scratch
 from convcli.engine.blas import single_threaded_blas
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
 Item = TypeVar("Item")
 Progress = Callable[[int, int], None]
+_Outcome = tuple[Any, Exception | None]
 
 WORKING_BYTES = 128 * 2**20
+_MOST_THREADS = 256
 _KEPT_SCRATCH_BYTES = 64 * 2**20  # in all, between calls: fresh memory is slow to touch
 _idle_scratch: list[Scratch] = []
 
@@ -62,32 +68,97 @@ def run(
         with using(threads // size, progress if count == 1 else None), _borrowed_scratch() as scratch:
             return work(item, scratch)
 
-    results = (attempt(item) for item in items) if size == 1 else _side_by_side(attempt, items, size)
+    def deliver(number: int, result: Any) -> None:
+        if collect:
+            collect(result)
+        if progress:
+            progress(number + 1, count)
+
     # NaN and infinity are values here, not events.
-    with single_threaded_blas(), np.errstate(all="ignore"), closing(results):
-        for done, result in enumerate(results, 1):
-            if collect:
-                collect(result)
-            if progress:
-                progress(done, count)
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        if size == 1:
+            for number, item in enumerate(items):
+                deliver(number, attempt(item))
+        else:
+            _side_by_side(lambda number: attempt(items[number]), deliver, count, size)
 
 
-def _side_by_side(attempt: Callable[[Item], Any], items: Sequence[Item], size: int) -> Generator[Any, None, None]:
-    from concurrent.futures import Future, ThreadPoolExecutor
+def prepare(items: Sequence[Item], work: Callable[[Item, Scratch], None], share: bool = True) -> None:
+    """A short step before the real work, which is no progress to show."""
+    with using(available_threads() if share else 1):
+        run(items, work)
 
-    stop, context = Event(), copy_context()
-    context.run(_stops.set, (*_stops.get(), stop))
-    pending: deque[Future[Any]] = deque()
-    with ThreadPoolExecutor(size) as pool:
+
+def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], None], count: int, size: int) -> None:
+    """The caller works too. Whoever finishes the item whose turn it is delivers it, and those that waited for it."""
+    stop, turn = Event(), Condition()
+    numbers, delivered = iter(range(count)), 0
+    finished: dict[int, _Outcome] = {}
+
+    def serve() -> None:
+        nonlocal delivered
+        _stops.set((*_stops.get(), stop))
         try:
-            for item in items:
-                pending.append(pool.submit(context.copy().run, attempt, item))
-                if len(pending) > 2 * size:  # Results wait in memory for their turn.
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            stop.set()
+            for number in numbers:
+                with turn:  # Results wait in memory for their turn, so no worker may run far ahead.
+                    while number > delivered + 2 * size and not stop.is_set():
+                        turn.wait()
+                if stop.is_set():
+                    return
+                outcome = _outcome(attempt, number)
+                with turn:
+                    finished[number] = outcome
+                    while delivered in finished:
+                        result, failure = finished.pop(delivered)
+                        if failure:
+                            raise failure
+                        deliver(delivered, result)
+                        delivered += 1
+                    turn.notify_all()
+        except BaseException as error:
+            failures.append(error)
+            end()
+
+    def end() -> None:
+        stop.set()
+        with turn:
+            turn.notify_all()
+
+    failures: list[BaseException] = []
+    helpers = [_pool().submit(copy_context().run, serve) for _ in range(size - 1)]
+    try:
+        copy_context().run(serve)
+        _wait_for(helpers)
+    except BaseException:
+        end()
+        _wait_for(helpers)
+        raise
+    if failures:
+        raise failures[0]
+
+
+def _outcome(attempt: Callable[[int], Any], number: int) -> _Outcome:
+    """An error waits for its turn too, so that the same one is raised whatever the threads."""
+    try:
+        return attempt(number), None
+    except Exception as error:
+        return None, error
+
+
+def _wait_for(helpers: list["Future[None]"]) -> None:
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+
+
+@cache
+def _pool() -> "ThreadPoolExecutor":
+    """Its threads start as they are needed, and stay: starting one costs as much as a small tile."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(_MOST_THREADS)
+    forks.before_next.extend([pool.shutdown, _pool.cache_clear])
+    return pool
 
 
 @contextmanager

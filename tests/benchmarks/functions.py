@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from convcli import Convolution, conv2d, max_pool2d
-from convcli.formats.kernels import named
+from convcli import Convolution, conv, conv2d, conv_transpose, max_pool2d
+from convcli.layers.kernels import named
 from tests.benchmarks.timing import Case, is_installed
 
 if is_installed("PyTorch"):
@@ -27,7 +27,20 @@ LAYERS = [
     ((8, 256, 14, 14), 256, 3, 1, 1),
     ((8, 512, 7, 7), 512, 3, 1, 1),
     ((8, 256, 56, 56), 64, 1, 1, 1),
+]
+DEPTHWISE = [
     ((8, 128, 56, 56), 128, 3, 1, 128),
+    ((8, 96, 56, 56), 96, 7, 1, 96),
+    ((8, 96, 112, 112), 96, 3, 2, 96),
+    ((8, 512, 14, 14), 512, 3, 1, 512),
+]
+# (function, input, weights, settings)
+RANKS = [
+    ("conv1d", (16, 64, 2000), (128, 64, 5), {"padding": 2}),
+    ("conv1d", (8, 1, 64000), (64, 1, 10), {"stride": 5}),
+    ("conv3d", (2, 32, 16, 32, 32), (32, 32, 3, 3, 3), {"padding": 1}),
+    ("conv_transpose2d", (8, 128, 28, 28), (128, 64, 4, 4), {"stride": 2, "padding": 1}),
+    ("conv_transpose2d", (4, 128, 64, 64), (128, 64, 2, 2), {"stride": 2}),
 ]
 OTHER_LAYERS = [
     ((250, 1, 28, 28), 16, 3, 1, 1),
@@ -37,7 +50,20 @@ OTHER_LAYERS = [
     ((12, 320, 10, 10), 320, 3, 1, 1),
     ((2, 448, 17, 17), 384, 3, 1, 1),
     ((6, 96, 38, 38), 384, 1, 1, 1),
+]
+OTHER_DEPTHWISE = [
     ((4, 144, 75, 75), 144, 5, 1, 144),
+    ((6, 192, 38, 38), 192, 3, 1, 192),
+    ((3, 72, 150, 150), 72, 5, 2, 72),
+    ((10, 384, 19, 19), 384, 7, 1, 384),
+]
+OTHER_RANKS = [
+    ("conv1d", (10, 80, 3000), (192, 80, 3), {"padding": 1}),
+    ("conv1d", (6, 96, 4000), (96, 96, 7), {"dilation": 3}),
+    ("conv3d", (1, 48, 20, 40, 36), (48, 48, 3, 3, 3), {"padding": 1}),
+    ("conv3d", (2, 3, 16, 90, 90), (64, 3, 3, 7, 7), {"stride": 2}),
+    ("conv_transpose2d", (5, 160, 23, 31), (160, 96, 3, 3), {"stride": 2, "padding": 1}),
+    ("conv_transpose1d", (4, 192, 900), (192, 96, 16), {"stride": 8, "padding": 4}),
 ]
 
 
@@ -79,8 +105,8 @@ def torch_call(name, *arrays, layout="nchw", channels_last=False, **settings):
     x = x.permute(0, 3, 1, 2) if layout == "nhwc" else x
     if channels_last:
         x, *rest = (each.contiguous(memory_format=torch.channels_last) for each in (x, *rest))
-    axes = (0, 2, 3, 1) if layout == "nhwc" else (0, 1, 2, 3)
-    return lambda: getattr(torch.nn.functional, name)(x, *rest, **settings).numpy().transpose(axes)
+    axes = (0, 2, 3, 1) if layout == "nhwc" else None
+    return lambda: getattr(torch.nn.functional, name)(x, *rest, **settings).numpy().transpose(axes or range(x.ndim))
 
 
 def layer_arrays(shape, filters, size, stride, groups, dtype=np.float32):
@@ -100,7 +126,6 @@ def layers(table):
         peers = {
             "PyTorch": peer(),
             "textbook": partial(textbook, x, w, stride, size // 2, groups),
-            "PyTorch, channels last": peer(channels_last=True),
         }
         yield Case(name, partial(conv2d, x, w, stride=stride, pad=size // 2, groups=groups), peers, agree, macs)
 
@@ -115,7 +140,7 @@ def nhwc_layers(table):
         peer = torch_call(
             "conv2d", x, w, layout="nhwc", channels_last=True, stride=stride, padding=size // 2, groups=groups
         )
-        yield Case(name, ours, {"PyTorch, channels last": peer}, agree, macs)
+        yield Case(name, ours, {"PyTorch": peer}, agree, macs)
 
 
 def variations(table):
@@ -131,13 +156,26 @@ def variations(table):
         "1x1, stride 2": ((x, w[:, :, :1, :1].copy()), {"stride": 2}),
         "one image": ((x[:1], w), {}),
         "ten times the batch": ((x.repeat(10, axis=0), w), {}),
-        "tiny: 8x8, 4 channels": ((x[:1, :4, :8, :8].copy(), w[:4, :4].copy()), {}),
     }
     for name, (arrays, settings) in cases.items():
         theirs = [array.astype(np.float32) if array.dtype.kind == "i" else array for array in arrays]
         yield Case(
             name, partial(conv2d, *arrays, **settings), {"PyTorch": torch_call("conv2d", *theirs, **settings)}, agree
         )
+
+
+def ranks(table):
+    for function, shape, w_shape, settings in table:
+        x, w = floats(*shape), floats(*w_shape)
+        own = {"pad" if name == "padding" else name: value for name, value in settings.items()}
+        ours = partial(conv_transpose if "transpose" in function else conv, x, w, **own)
+        yield Case(f"{function} {shape}, {w_shape}", ours, {"PyTorch": torch_call(function, x, w, **settings)}, agree)
+
+
+def tiny(shapes):
+    for shape, w_shape in shapes:
+        x, w = floats(*shape), floats(*w_shape)
+        yield Case(f"{shape}, {w_shape}", partial(conv2d, x, w), {"PyTorch": torch_call("conv2d", x, w)}, agree)
 
 
 def training(table):
@@ -150,7 +188,7 @@ def training(table):
         out.backward(torch.from_numpy(dout))
         return out.detach().numpy(), *(tensor.grad.numpy() for tensor in tensors)
 
-    for shape, filters, size, stride, groups in table[:-1]:
+    for shape, filters, size, stride, groups in table:
         name, x, w, macs = layer_arrays(shape, filters, size, stride, groups)
         layer = Convolution(w, floats(filters), stride, size // 2)
         dout = floats(*layer.forward(x).shape)
@@ -212,14 +250,21 @@ def blurs(shape):
         yield Case(f"box{size}", ours, {"OpenCV": lambda box=box: cv2.blur(x, box, borderType=0)}, agree)
 
 
-def pools(table):
+def colour_blurs(shape):
+    x = floats(*shape, 3)
+    for size in (5, 15, 31, 61):
+        sigma, ours = 0.15 * size + 0.35 if size > 5 else 0, partial(conv2d, x, named(f"gaussian{size}"), layout="hwc")
+        peer = partial(lambda box, sigma: cv2.GaussianBlur(x, box, sigma, borderType=0), (size, size), sigma)
+        yield Case(f"gaussian{size}", partial(ours, pad="same"), {"OpenCV": peer}, agree)
+
+
+def pools(table, layout):
     for shape, size, stride, pad in table:
-        x = floats(*shape)
-        peer = partial(torch_call, "max_pool2d", x, kernel_size=size, stride=stride, padding=pad)
-        peers = {"PyTorch": peer(), "PyTorch, channels last": peer(channels_last=True)}
+        x = floats(*(shape["nchw".index(axis)] for axis in layout))
+        peers = {"PyTorch": torch_call("max_pool2d", x, layout=layout, kernel_size=size, stride=stride, padding=pad)}
         yield Case(
             f"{'x'.join(map(str, shape))}, {size}x{size} /{stride}",
-            partial(max_pool2d, x, size, stride=stride, pad=pad),
+            partial(max_pool2d, x, size, stride=stride, pad=pad, layout=layout),
             peers,
             agree,
         )
@@ -239,13 +284,21 @@ def groups(other):
         ((64, 32, 32, 32), 2, 2, 0),
         ((4, 512, 20, 20), 5, 1, 2),
     ]
+    depthwise, pool_table = (OTHER_DEPTHWISE, other_pools) if other else (DEPTHWISE, pool_table)
+    tiny_table = [((2, 3, 10, 12), (5, 3, 3, 3)), ((1, 1, 28, 28), (6, 1, 5, 5))] if other else [((1, 4, 8, 8), (4, 4, 3, 3))]
     return {
-        "conv2d: layers": layers(table),
-        "conv2d: nhwc": nhwc_layers(table),
-        "conv2d: variations of a 3x3 layer": variations(table),
-        "Convolution: forward and backward": training(table),
-        "conv2d: one plane": planes(plane, [3, 5, 9, 13, 21, 45, 63] if other else [3, 5, 7, 11, 15, 31, 63]),
-        "conv2d: variations of a 5x5 filter": other_planes(plane),
-        "conv2d: blurs": blurs(plane),
-        "max_pool2d": pools(other_pools if other else pool_table),
+        "layers, nchw": layers(table),
+        "layers, nhwc": nhwc_layers(table),
+        "depthwise, nchw": layers(depthwise),
+        "depthwise, nhwc": nhwc_layers(depthwise),
+        "variations of a 3x3 layer": variations(table),
+        "forward and backward": training(table),
+        "1-D, 3-D and transposed": ranks(OTHER_RANKS if other else RANKS),
+        "max pooling, nchw": pools(pool_table, "nchw"),
+        "max pooling, nhwc": pools(pool_table, "nhwc"),
+        "a tiny call, repeated": tiny(tiny_table),
+        "one plane": planes(plane, [3, 5, 9, 13, 21, 45] if other else [3, 5, 7, 11, 15, 31, 41]),
+        "variations of a 5x5 filter": other_planes(plane),
+        "blurs of a plane": blurs(plane),
+        "blurs of interleaved RGB": colour_blurs((1733, 2311) if other else (1536, 2048)),
     }

@@ -3,12 +3,16 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from convcli.binding import bind
 from convcli.cli.building import Builder, as_input
 from convcli.cli.jobs import targets
 from convcli.cli.jobs.inputs import InputFiles
+from convcli.cli.jobs.rehearsal import rehearse
 from convcli.cli.options.files import InputOptions, OutputOptions
 from convcli.cli.signals import end_cleanly_on_bus_error
 from convcli.cli.status import Status
@@ -18,12 +22,15 @@ from convcli.display.progress import ProgressBar
 from convcli.display.terminal import complain, show, show_json
 from convcli.engine import workers
 from convcli.engine.arrays import Scratch
+from convcli.engine.fast import policy
 from convcli.errors import ConvError, about, one_of
 from convcli.formats.outbox import Outbox
+from convcli.formats.pictures.samples import size_listener
 from convcli.formats.tensor import Tensor
-from convcli.formats.watch import file_of
+from convcli.formats.watch import Watch, file_of
 from convcli.formats.writing import METADATA_LEVELS, RANGES, Destination, PictureStyle
 from convcli.inputs import Input
+from convcli.layers.description import Description
 from convcli.network import Network
 
 
@@ -49,6 +56,10 @@ def shape_facts(network: Network) -> dict[str, Any]:
 
 
 class Job(ABC):
+    descriptions: Sequence[Description] = ()
+    is_reference = False
+    """Others' results are compared with this one's."""
+
     def __init__(self, input_options: InputOptions, options: OutputOptions) -> None:
         end_cleanly_on_bus_error()
         self.input_options, self.options, self.builder = input_options, options, Builder()
@@ -91,7 +102,8 @@ class Job(ABC):
         self._bar = ProgressBar(f"{len(inputs)} files" if len(inputs) > 1 else "working", not self.options.quiet)
         self._status, self._named, self._reported = Status.DONE, len(inputs) > 1, 0
         try:
-            with Outbox() as outbox, workers.using(self.options.threads, self._bar.update):
+            rules = policy.Policy(len(inputs), winograd=not self.is_reference)
+            with Outbox() as outbox, workers.using(self.options.threads, self._bar.update), policy.following(rules):
                 if (folder := targets.output_folder(self.options)) is not None:
                     outbox.make_folder(folder)
                 workers.run(work, self._attempt, self._deliver)
@@ -104,7 +116,7 @@ class Job(ABC):
     def _attempt(self, item: tuple[str, Destination | None], scratch: Scratch) -> Report | ConvError:
         name, destination = item
         try:
-            tensor, watch = self._files.read(name)
+            tensor, watch = copy_context().run(self._read, name)
             with about(name if self._named else ""), Outbox() as outbox:
                 report = self.process(name.strip(), tensor, destination, outbox)
                 watch.require_unchanged()
@@ -113,6 +125,11 @@ class Job(ABC):
             return report._replace(facts={"input": name.strip(), **written, **report.facts})
         except ConvError as error:
             return error
+
+    def _read(self, name: str) -> tuple[Tensor, Watch]:
+        if self.descriptions and not self._named and not self.shows_steps:
+            size_listener.set(partial(rehearse, lambda blank: bind(self.input_of(blank), self.descriptions[:1])))
+        return self._files.read(name)
 
     def _deliver(self, outcome: Report | ConvError) -> None:
         self._bar.clear()

@@ -1,95 +1,163 @@
-"""Quicker ways than plain im2col to compute a forward convolution, and the rule that picks one."""
+"""The rules that pick a path for each product. The compiled ones are imported only where they are taken."""
 
+from collections.abc import Callable
 from math import prod
-from typing import Any
 
 import numpy as np
 
 from convcli.engine import convolution, pooling
-from convcli.engine.arrays import Array, Computed, Readable, Scratch, memory_order
+from convcli.engine.arrays import Array, Readable, Scratch
 from convcli.engine.convolution import Filters
-from convcli.engine.fast.columns import Columns
-from convcli.engine.fast.fft import Spectral
-from convcli.engine.fast.lanes import Lanes
-from convcli.engine.fast.planes import INTERLEAVED, PLANAR, Planes
-from convcli.engine.fast.rows import Rows
-from convcli.engine.fast.separable import Separable, factors
-from convcli.engine.path import Path
+from convcli.engine.fast import fft, policy
+from convcli.engine.fast.one_row import as_two_axes
+from convcli.engine.fast.separable import factors
+from convcli.engine.path import Path, fill
 from convcli.engine.source import Source
-from convcli.engine.tiles import Tile, planar
-from convcli.geometry import Axis, Plan
+from convcli.engine.tiles import MOST_WORKER_BYTES, Tile
+from convcli.geometry import Plan, Shape
 
-_SMALL_JOB_MACS = 2**16
-_SEPARABLE_TAPS = range(20, 400**2)
-_COLUMNS_FROM_TAPS = 64
-_FFT_FROM_TAPS = 330  # An FFT costs about this many multiply-adds per input cell.
+_SEPARABLE_TAPS = range(25, 400**2)
+_FFT_FROM_TAPS = 1400  # An FFT costs about this many compiled multiply-adds per input cell,
+_FFT_FROM_PLAIN_TAPS = 40  # or this many of plain im2col.
+_MOST_POOLED_TAPS = 32**2
+_LEAST_COLUMNS = 2
+_LEAST_ROWS = 16  # With fewer, packing the weights would be most of the work.
 
 
 def forward(source: Source, filters: Filters, region: Tile) -> Path:
-    """A layer is one matrix product. With one filter per channel that product is thin, and other paths pay."""
-    plan, plain = source.plan, convolution.forward(source, filters, region)
-    per_channel = len(filters.weights) == filters.groups == source.x.shape[1]
-    small = prod(region.shape) * plan.taps < _SMALL_JOB_MACS
-    skips_cells = any(axis.stride > axis.kernel for axis in plan)
-    if filters.plain or not per_channel or small or skips_cells or source.dtype.kind != "f" or len(plan) > 2:
-        return plain
-    if len(plan) == 1:
-        return _as_one_row(source, filters, region)
-    rows, columns = plan
-    job = Planes(source, filters.weights, filters.exact, filters.whole_channels)
-    if rows.dilation > 1 or columns.dilation > 1:
-        return _by_columns(job, region) or plain
-    direct = _direct_path(job, region) or plain
-    is_long_line = min(plan.size) == 1 and plan.taps > _FFT_FROM_TAPS
-    pair = factors(job) if plan.taps in _SEPARABLE_TAPS and not is_long_line else None
-    if pair and (separable := Separable(job, region, *pair, direct)).pays:
-        return _path(separable)
-    cells_read = len(rows.cells(region[2])) * len(columns.cells(region[3]))
-    if plan.taps * prod(region.shape[2:]) > _FFT_FROM_TAPS * cells_read and np.isfinite(job.weights).all():
-        return _path(Spectral(job, region, direct))
-    return direct
+    plan, found = source.plan, None
+    if _is_per_channel(filters) and len(plan) in (1, 2) and source.dtype.kind == "f" and not filters.plain:
+        found = as_two_axes(source, region, lambda source, region: _per_channel(source, filters, region))
+    elif filters.per_group >= _LEAST_COLUMNS and _compiles(plan, filters, region.shape):
+        from convcli.engine.compiled import layer, winograd
+
+        if policy.current().winograd and winograd.pays(source, filters, region):
+            found = winograd.forward(source, filters, region)
+        found = found or layer.forward(source, filters, region)
+    return _bounded(found) or convolution.forward(source, filters, region)
 
 
-transposed, weights_gradient, pool = convolution.transposed, convolution.weights_gradient, pooling.forward
+def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
+    """`filters` and `plan` are those of the convolution that this is the adjoint of."""
+    found, channels = None, filters.weights.shape[1]
+    touched = (len(axis.outputs_touching(cells)) for axis, cells in zip(plan, region.sides, strict=True))
+    if _compiles(plan, filters, (len(region.images), len(region.channels) // channels * filters.per_group, *touched)):
+        from convcli.engine.compiled import layer
+
+        has_wide_vectors = channels >= 16 or _is_per_channel(filters)
+        # Padding must add nothing, and zero times infinity is not nothing.
+        if has_wide_vectors and all(axis.stride == 1 for axis in plan) and np.isfinite(filters.weights.sum()):
+            return forward(Source(x, _reversed(plan), filters.weights.dtype), _mirrored(filters), region)
+        if not _is_per_channel(filters):
+            found = layer.transposed(x, filters, plan, region)
+    return _bounded(found) or convolution.transposed(x, filters, plan, region)
 
 
 def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: Array) -> None:
-    convolution.input_gradient(dout, filters, plan, mode, dx, Tile.whole(dout.shape))
+    if (mode == "zeros" or not any(plan.pad)) and _compiles(plan, filters, dout.shape):
+        fill(dx, Tile.whole(dx.shape), transposed(dout, filters, plan, Tile.whole(dx.shape)))
+    else:
+        convolution.input_gradient(dout, filters, plan, mode, dx, Tile.whole(dout.shape))
 
 
-def _as_one_row(source: Source, filters: Filters, region: Tile) -> Path:
-    def lifted(tile: Tile) -> Tile:
-        return Tile((*tile[:2], range(1), tile[2]))
+def weights_gradient(source: Source, dout: Readable, filters: Filters) -> Array:
+    if filters.per_group >= _LEAST_COLUMNS and _compiles(source.plan, filters, dout.shape):
+        from convcli.engine.compiled import layer
 
-    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        row = None if target is None else target[:, :, None]
-        values = path.compute(lifted(tile), scratch, row)
-        return target if target is not None and values is row else values[:, :, 0]
-
-    x, order = source.x, PLANAR if memory_order(source.x) == planar(3) else INTERLEAVED
-    rows = Computed((*x.shape[:2], 1, x.shape[2]), x.dtype, order, lambda index: x[*index[:2], index[3]][:, :, None])
-    source = source._replace(x=rows, plan=Plan((Axis(1, 1, 1, 1, 0, 0, 1), *source.plan)))
-    path = forward(source, filters._replace(weights=filters.weights[:, :, None]), lifted(region))
-    return path._replace(compute=compute, most=(*path.most[:2], path.most[3]))
+        if layer.tile_shape(source.plan, filters, dout.shape)[1] <= MOST_WORKER_BYTES:
+            return layer.weights_gradient(source, dout, filters)
+    return convolution.weights_gradient(source, dout, filters)
 
 
-def _direct_path(job: Planes, region: Tile) -> Path | None:
-    """The best of the paths that touch only each window's own cells."""
-    few_taps = job.source.plan.taps < _COLUMNS_FROM_TAPS
-    if not few_taps and (by_columns := _by_columns(job, region)):
-        return by_columns
-    by_rows = Rows(job, region)
-    if memory_order(job.source.x) == INTERLEAVED != by_rows.order and len(job.weights) >= 16 and few_taps:
-        return _path(Lanes(job, region))
-    return _path(by_rows) if by_rows.pays else None
+def pool(pooled: pooling.Pooled, region: Tile, whole_channels: bool) -> Path:
+    source, plan, found = pooled.source, pooled.source.plan, None
+    overhangs = any(axis.cells(range(axis.outputs)).stop > axis.length + axis.after for axis in plan)
+    is_plain = source.dtype.kind == "f" and len(plan) <= 2 and not (overhangs and pooled.padding_counts)
+    slides = plan.taps <= _MOST_POOLED_TAPS and plan[-1].outputs > 1 and not _skips_cells(plan)
+    if is_plain and slides and policy.current().compiles(prod(region.shape) * plan.taps // 4, 0, exact=False):
+        from convcli.engine.compiled import planes
+
+        def path_for(source: Source, region: Tile) -> Path | None:
+            has_two_passes = min(source.plan.size) > 1 and plan.taps > 4
+            column = np.zeros(source.plan[0].kernel, source.dtype) if has_two_passes else None
+            stencil = planes.Stencil("sum" if pooled.average else "max", None, column)
+            return planes.forward("compiled lines", source, stencil, region, whole_channels)
+
+        found = _bounded(as_two_axes(source, region, path_for))
+    if found and pooled.average:
+        return _then(found, lambda sums, tile: np.divide(sums, pooled.divisors(tile, sums.dtype), out=sums))
+    return found or pooling.forward(pooled, region, whole_channels)
 
 
-def _by_columns(job: Planes, region: Tile) -> Path | None:
-    if job.source.plan[1].stride > 1:
+def _per_channel(source: Source, filters: Filters, region: Tile) -> Path | None:
+    """One filter on each plane. As a matrix product that is too thin to be fast."""
+    plan, (rows, columns) = source.plan, source.plan
+    filters = filters._replace(weights=filters.weights.reshape(-1, 1, *plan.size))
+    macs = prod(region.shape) * plan.taps
+    if _skips_cells(plan) or not policy.Policy().compiles(macs, macs, filters.exact):
         return None
-    columns = Columns(job, region)
-    return _path(columns) if columns.pays else None
+    kernels, direct = filters.weights[:, 0], None
+    kernels = kernels[:1] if kernels.strides[0] == 0 or (kernels == kernels[0]).all() else kernels
+    if compiles := policy.current().compiles(macs, macs, filters.exact):
+        from convcli.engine.compiled import planes
+
+        direct = planes.forward(
+            "compiled lines", source, planes.Stencil("weight", kernels), region, filters.whole_channels
+        )
+        may_separate = len(kernels) == 1 and min(plan.size) > 1 and plan.taps in _SEPARABLE_TAPS
+        if may_separate and (pair := factors(kernels[0], filters.exact)):
+            stencil = planes.Stencil("weight", pair[1][None, None], pair[0])
+            if separable := _bounded(planes.forward("separable", source, stencil, region, filters.whole_channels)):
+                return separable
+    direct = _bounded(direct)
+    cells_read = prod(region.shape[:2]) * len(rows.cells(region[2])) * len(columns.cells(region[3]))
+    is_large = macs > (_FFT_FROM_TAPS if compiles and direct else _FFT_FROM_PLAIN_TAPS) * cells_read
+    if is_large and rows.dilation == columns.dilation == 1 and np.isfinite(kernels).all():
+        return fft.forward(source, filters, kernels, region, direct or convolution.forward(source, filters, region))
+    return direct
 
 
-def _path(way: Any) -> Path:
-    return Path(way.name, way.dtype, way.compute, way.most, way.worker_bytes)
+def _compiles(plan: Plan, filters: Filters, shape: Shape) -> bool:
+    """For a convolution with this shape of outputs."""
+    rows, depth = prod(shape) // shape[1], filters.weights[0].size
+    if filters.plain or filters.weights.dtype.kind != "f" or not plan or rows < _LEAST_ROWS:
+        return False
+    return policy.current().compiles(rows * depth * filters.groups, prod(shape) * depth, filters.exact)
+
+
+def _is_per_channel(filters: Filters) -> bool:
+    return filters.per_group == filters.weights.shape[1] == 1
+
+
+def _skips_cells(plan: Plan) -> bool:
+    return any(axis.stride > axis.span for axis in plan)
+
+
+def _bounded(path: Path | None) -> Path | None:
+    return path if path and path.worker_bytes <= MOST_WORKER_BYTES else None
+
+
+def _then(path: Path, change: Callable[[Array, Tile], Array]) -> Path:
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        return change(path.compute(tile, scratch, target), tile)
+
+    return path._replace(compute=compute)
+
+
+def _reversed(plan: Plan) -> Plan:
+    """At stride 1, the adjoint is itself a convolution: of the outputs, with the mirrored filters."""
+    return Plan(
+        axis._replace(
+            length=axis.outputs,
+            outputs=axis.length,
+            before=axis.span - 1 - axis.before,
+            after=axis.span - 1 - axis.after,
+        )
+        for axis in plan
+    )
+
+
+def _mirrored(filters: Filters) -> Filters:
+    weights = filters.weights.reshape(filters.groups, -1, *filters.weights.shape[1:]).swapaxes(1, 2)
+    flipped = np.flip(weights, tuple(range(3, weights.ndim)))
+    return filters._replace(weights=flipped.reshape(-1, *flipped.shape[2:]))

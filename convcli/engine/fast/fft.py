@@ -10,8 +10,9 @@ from math import prod, sqrt
 import numpy as np
 
 from convcli.engine.arrays import Array, Scratch
-from convcli.engine.fast.planes import PLANAR, Planes
+from convcli.engine.convolution import Filters
 from convcli.engine.path import Path, fill
+from convcli.engine.source import Source
 from convcli.engine.tiles import Tile, block, pieces_of
 from convcli.geometry import Axis
 
@@ -33,32 +34,35 @@ def _fft_length(axis: Axis, outputs: range) -> int:
     return next(length for length in _FAST_LENGTHS if length >= wanted)
 
 
-class Spectral:
-    name = "fft"
+def forward(source: Source, filters: Filters, kernels: Array, region: Tile, direct: Path) -> Path:
+    """`kernels` is (C, FH, FW), or (1, FH, FW) for all channels."""
+    spectral, least = _Spectral(source, kernels, filters.exact, region, direct), direct.channel_unit
+    least = len(region.channels) if filters.whole_channels else least
+    cells = prod(spectral.lengths)
+    sides = [
+        (length - min(axis.kernel, _MOST_TAPS)) // axis.stride + 1
+        for axis, length in zip(source.plan, spectral.lengths, strict=True)
+    ]
+    most = (*block(region.shape[:2], _LENGTH**2 // cells, least=(1, least)), *sides)
+    return Path("fft", source.dtype, spectral.compute, most, 64 * cells * least + direct.worker_bytes, least)
 
-    def __init__(self, job: Planes, region: Tile, direct: Path) -> None:
-        self.job, self.direct, self.dtype = job, direct, job.source.dtype
-        self.source = job.source._replace(dtype=np.dtype(np.float64))
-        rows, columns = plan = job.source.plan
+
+class _Spectral:
+    def __init__(self, source: Source, kernels: Array, exact: bool, region: Tile, direct: Path) -> None:
+        self.kernels, self.exact, self.direct, self.dtype = kernels, exact, direct, source.dtype
+        self.source = source._replace(dtype=np.dtype(np.float64))
+        rows, columns = plan = source.plan
         self.lengths = _fft_length(rows, region[2]), _fft_length(columns, region[3])
-        self.kernels = job.distinct_kernels()
         self.gain = float(np.abs(self.kernels).sum((1, 2), dtype=np.float64).max())
         self.noise = np.finfo(np.float64).eps / np.finfo(self.dtype).eps / sqrt(plan.taps)
-        self.worker_bytes = 64 * prod(self.lengths) * job.least_tile[1] + direct.worker_bytes
         self.spectra: dict[Transform, Array] = {}
-        high, wide = (
-            (length - min(axis.kernel, _MOST_TAPS)) // axis.stride + 1
-            for axis, length in zip(plan, self.lengths, strict=True)
-        )
-        planes = block((*region.shape[:2], 1, 1), _LENGTH**2 // prod(self.lengths), PLANAR, self.job.least_tile)
-        self.most = (*planes[:2], high, wide)
 
     def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         sums, peak = self._correlate(tile, scratch, np.asarray)
         out = scratch.array("out", tile.shape, self.dtype) if target is None else target
-        if self.job.exact and peak * self.gain < _EXACT_BELOW:
+        if self.exact and peak * self.gain < _EXACT_BELOW:
             np.add(np.rint(sums, out=sums), 0.0, out=out, casting="unsafe")  # Adding 0 turns -0 into 0.
-        elif not self.job.exact and self._settle(sums, peak * self.gain, tile, scratch):
+        elif not self.exact and self._settle(sums, peak * self.gain, tile, scratch):
             np.copyto(out, sums, casting="unsafe")
         else:
             fill(out, tile, self.direct)

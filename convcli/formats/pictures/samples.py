@@ -1,5 +1,8 @@
 """What every decoder's samples need: room, the right way up, and the full range of levels."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 import numpy as np
 
 from convcli import limits
@@ -9,10 +12,15 @@ from convcli.formats.picture import Picture
 Frames = tuple[Array, Picture]
 """(N, H, W, C) pixels, and their metadata."""
 
+size_listener: ContextVar[Callable[[int, int, int], None] | None] = ContextVar("size listener", default=None)
+"""It is told a picture's height, width and bytes per pixel before the decoding starts."""
+
 
 def require_room(frames: int, height: int, width: int, pixel_bytes: int) -> None:
     limits.enforce(frames * height * width, limits.PICTURE_PIXELS, "pixels")
     limits.require_memory(frames * height * width * pixel_bytes, f"a picture of {width}x{height}")
+    if listener := size_listener.get():
+        listener(height, width, pixel_bytes)
 
 
 def upright(pixels: Array, picture: Picture, orientation: int | None) -> Frames:

@@ -17,7 +17,8 @@ from convcli.formats.picture import Picture
 from convcli.formats.pictures.codecs.png_chunks import SIGNATURE, XMP_KEYWORD, chunk
 from convcli.formats.pictures.metadata.exif import as_block
 
-_LEVEL = 7  # The first at which zlib-ng looks as hard for repeats as zlib does by default.
+_LEVELS = 3, 5, 7  # Each takes two or three times as long. At 7, zlib-ng looks as hard as zlib does by default.
+_WORTH_THE_TIME = 1.08
 _STRIP_BYTES = 2**19
 _WINDOW_BYTES = 2**15
 _SMALL_FRAME_BYTES = 2**14
@@ -26,8 +27,8 @@ _FILTERS = _NONE, _SUB, _UP, _PAETH = 0, 1, 2, 4
 
 class _Recipe(NamedTuple):
     filter: int
-    repeats: bool
-    """Look for repeats, not just for runs: several times slower, and no better on photos."""
+    repeats: int = 0
+    """The level at which to look for repeats, and not just for runs. That is slower, and no better on photos."""
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
@@ -121,12 +122,14 @@ def _choose_recipe(frame: Array) -> _Recipe:
 
     row_bytes, bands = frame[0].nbytes, min(8, 4 + len(frame) // 500)
     tops, rows = [len(frame) * (2 * band + 1) // (2 * bands) for band in range(bands)], 1 + 4096 // row_bytes
-    sizes = {kind: size(_Recipe(kind, False), tops, rows) for kind in _FILTERS}
+    sizes = {kind: size(_Recipe(kind), tops, rows) for kind in _FILTERS}
     kind = min(sizes, key=sizes.__getitem__)
-    if bands * rows * row_bytes / 12 < sizes[kind] <= 1.08 * size(_Recipe(kind, True), tops, rows):
-        return _Recipe(kind, False)
+    if bands * rows * row_bytes / 12 < sizes[kind] <= _WORTH_THE_TIME * size(_Recipe(kind, _LEVELS[-1]), tops, rows):
+        return _Recipe(kind)
     rows = 1 + min(_WINDOW_BYTES // row_bytes, len(frame) // bands)
-    return min((_Recipe(kind, True) for kind in _FILTERS), key=lambda recipe: size(recipe, tops, rows))
+    kind = min(_FILTERS, key=lambda kind: size(_Recipe(kind, _LEVELS[1]), tops, rows))
+    sizes = {level: size(_Recipe(kind, level), tops, rows) for level in _LEVELS}
+    return _Recipe(kind, next(level for level in _LEVELS if sizes[level] <= _WORTH_THE_TIME * sizes[_LEVELS[-1]]))
 
 
 def _pack(frame: Array, top: int, rows: int, recipe: _Recipe, scratch: Scratch) -> tuple[Array, bytes]:
@@ -135,7 +138,7 @@ def _pack(frame: Array, top: int, rows: int, recipe: _Recipe, scratch: Scratch) 
     history, lines = np.split(_filtered(frame, start, top + rows, recipe.filter, scratch), [top - start])
     strategy = zlib_ng.Z_DEFAULT_STRATEGY if recipe.repeats else _quick_strategy(lines)
     dictionary = [history.tobytes()[-_WINDOW_BYTES:]] if history.size else []
-    stream = zlib_ng.compressobj(_LEVEL, zlib_ng.DEFLATED, -15, 9, strategy, *dictionary)
+    stream = zlib_ng.compressobj(recipe.repeats or _LEVELS[-1], zlib_ng.DEFLATED, -15, 9, strategy, *dictionary)
     end = zlib_ng.Z_FINISH if top + rows >= len(frame) else zlib_ng.Z_SYNC_FLUSH
     return lines, stream.compress(lines.data) + stream.flush(end)
 

@@ -1,0 +1,38 @@
+"""When compiling pays. The answer depends on the job alone, never on what was compiled before."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+# In seconds of plain im2col. A program repeats its calls, while a command must win back the compiling at once.
+_FUNCTIONS_FROM = 2e-4
+_COMMANDS_FROM = 6e-2
+_SECONDS_PER_COPY, _SECONDS_PER_MAC = 7e-10, 7e-12
+
+
+class Policy(NamedTuple):
+    files: int = 0
+    """How many inputs the command has. 0 is a call from Python."""
+    winograd: bool = True
+
+    def compiles(self, copies: int, macs: int, exact: bool) -> bool:
+        """For work whose `col` has `copies` cells. Only exact sums may gain from a batch: their path changes no bit."""
+        seconds = copies * _SECONDS_PER_COPY + macs * _SECONDS_PER_MAC
+        return seconds >= (_COMMANDS_FROM / (self.files if exact else 1) if self.files else _FUNCTIONS_FROM)
+
+
+_policy: ContextVar[Policy | None] = ContextVar("policy", default=None)
+
+
+def current() -> Policy:
+    return _policy.get() or Policy()
+
+
+@contextmanager
+def following(policy: Policy) -> Iterator[None]:
+    token = _policy.set(policy)
+    try:
+        yield
+    finally:
+        _policy.reset(token)
