@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli import notation
-from convcli.api.running import batch, one_layer, working
+from convcli.api.running import batch, result, working
 from convcli.binding import bind
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
@@ -100,5 +100,4 @@ def _apply(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any], 
             settings[name] = value
         elif value is not None and not np.array_equal(given, value):
             raise ConvError(f"this call already sets {name}, and the keyword differs", f"Leave out {name}.")
-    with working(settings.pop("threads", None)):
-        return one_layer(kind, x, rank, **settings).result()
+    return result(kind, x, rank, settings)

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli import forks, inputs, notation
+from convcli.api import repeated
 from convcli.binding import bind
 from convcli.engine import workers
 from convcli.engine.arrays import Array
@@ -29,6 +31,32 @@ def working(threads: int | None = None) -> Iterator[None]:
 
 def one_layer(kind: str, x: ArrayLike, rank: int | None, /, **settings: Any) -> Network:
     """Without a layout, `x` is channels first and the window has `rank` axes, or else all that follow (N, C)."""
+    key, arrays = repeated.key_of((kind, rank), x, settings), (settings.get("kernel"), settings.get("bias"))
+    if key is None or not isinstance(x, np.ndarray):
+        return _bound(kind, x, rank, settings)
+    if kept := repeated.find(key):
+        return repeated.with_arrays(kept.network, x, *arrays)
+    repeated.keep(key, network := _bound(kind, x, rank, settings), x, *arrays)
+    return network
+
+
+def result(kind: str, x: Any, rank: int | None, settings: dict[str, Any]) -> Array:
+    """A tiny layer is two gathers and a product: the first time too, so that a call always gives the same bits."""
+    threads = settings.pop("threads", None)
+    key = repeated.key_of((kind, rank), x, settings)
+    if key is not None and not repeated.find(key):
+        with working(threads):
+            one_layer(kind, x, rank, **settings)
+    if (kept := repeated.find(key)) and kept.places and (threads is None or notation.count(threads, "threads")):
+        with forks.held_off():
+            out = repeated.tiny_result(kept, x, settings["kernel"], settings.get("bias"))
+        if out is not None:
+            return out
+    with working(threads):
+        return one_layer(kind, x, rank, **settings).result()
+
+
+def _bound(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) -> Network:
     array, of_input = real_array(x, "x"), {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
     if unknown := settings.keys() - Description._fields[1:]:
         raise TypeError(f"unexpected keyword argument '{min(unknown)}'")

@@ -16,6 +16,7 @@ Extent = tuple[Any, Any]
 Allocate = Callable[[Shape, np.dtype], Array]
 
 _CACHE_LINE = 64
+_ALIGNED_FROM_BYTES = 2**16
 _SHORT_RUN_BYTES = 1024
 
 
@@ -73,7 +74,9 @@ def in_memory(shape: Shape, dtype: np.dtype) -> Array:
     size = prod(shape) * dtype.itemsize
     if size > 2**27:  # Asking the system costs more than a small job does.
         limits.require_memory(size, f"an array of shape {shape}")
-    return np.empty(shape, dtype)
+    if size < _ALIGNED_FROM_BYTES:
+        return np.empty(shape, dtype)
+    return aligned(shape, dtype)
 
 
 def ordered(shape: Shape, dtype: DTypeLike, order: Shape, allocate: Allocate = in_memory) -> Array:
@@ -84,7 +87,7 @@ def ordered(shape: Shape, dtype: DTypeLike, order: Shape, allocate: Allocate = i
 
 def aligned(shape: Shape, dtype: np.dtype) -> Array:
     """A new array that starts on a cache line. NumPy's own do not, and a vector across two lines costs double."""
-    raw = in_memory((prod(shape) * dtype.itemsize + _CACHE_LINE,), np.dtype(np.uint8))
+    raw = np.empty(prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
-from threading import Condition, Event
+from threading import Condition, Event, get_ident
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -24,7 +24,7 @@ _Outcome = tuple[Any, Exception | None]
 WORKING_BYTES = 128 * 2**20
 _MOST_THREADS = 256
 _KEPT_SCRATCH_BYTES = 64 * 2**20  # in all, between calls: fresh memory is slow to touch
-_idle_scratch: list[Scratch] = []
+_idle_scratch: dict[int, Scratch] = {}
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
@@ -163,10 +163,12 @@ def _pool() -> "ThreadPoolExecutor":
 
 @contextmanager
 def _borrowed_scratch() -> Iterator[Scratch]:
-    try:
-        scratch = _idle_scratch.pop()
-    except IndexError:
-        scratch = Scratch()
+    """A thread gets back the buffers that it had, which are still in its core's cache."""
+    scratch = _idle_scratch.pop(get_ident(), None) or Scratch()
     yield scratch
-    if 0 < scratch.nbytes <= _KEPT_SCRATCH_BYTES - sum(idle.nbytes for idle in tuple(_idle_scratch)):
-        _idle_scratch.append(scratch)
+    if 0 < scratch.nbytes <= _KEPT_SCRATCH_BYTES:
+        _idle_scratch[get_ident()] = scratch
+        idle = _idle_scratch.copy()
+        while sum(each.nbytes for each in idle.values()) > _KEPT_SCRATCH_BYTES:
+            del idle[oldest := next(iter(idle))]
+            _idle_scratch.pop(oldest, None)

@@ -1,5 +1,6 @@
 """Convolution: one kernel for each channel on its own, or a layer of filters that sum channels."""
 
+from copy import copy
 from math import prod
 from typing import Self
 
@@ -150,6 +151,15 @@ class Conv(Sliding):
         """Each group's `col_W`, transposed."""
         filters = self.engine_filters(Types(dtype, dtype))
         return filters.weights.reshape(filters.groups, filters.per_group, -1)
+
+    def with_values(self, kernel: Array, bias: Array | None) -> Self:
+        """The same layer for other floats of the same shapes and type, which would bind in the same way."""
+        twin = copy(self)
+        twin.description = self.description._replace(kernel=kernel, bias=bias)
+        twin.weights = self.weights._replace(values=kernel.reshape(self.weights.values.shape))
+        twin.kernels = turned(twin.weights, twin.description)
+        twin.bias = self.bias if bias is None else twin._given_bias()
+        return twin
 
     def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
         return fast.forward(source, filters, region)

@@ -285,7 +285,9 @@ def groups(other):
         ((4, 512, 20, 20), 5, 1, 2),
     ]
     depthwise, pool_table = (OTHER_DEPTHWISE, other_pools) if other else (DEPTHWISE, pool_table)
-    tiny_table = [((2, 3, 10, 12), (5, 3, 3, 3)), ((1, 1, 28, 28), (6, 1, 5, 5))] if other else [((1, 4, 8, 8), (4, 4, 3, 3))]
+    tiny_table = (
+        [((2, 3, 10, 12), (5, 3, 3, 3)), ((1, 1, 28, 28), (6, 1, 5, 5))] if other else [((1, 4, 8, 8), (4, 4, 3, 3))]
+    )
     return {
         "layers, nchw": layers(table),
         "layers, nhwc": nhwc_layers(table),

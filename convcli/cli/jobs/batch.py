@@ -3,8 +3,6 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from contextvars import copy_context
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,9 +23,8 @@ from convcli.engine.arrays import Scratch
 from convcli.engine.fast import policy
 from convcli.errors import ConvError, about, one_of
 from convcli.formats.outbox import Outbox
-from convcli.formats.pictures.samples import size_listener
 from convcli.formats.tensor import Tensor
-from convcli.formats.watch import Watch, file_of
+from convcli.formats.watch import file_of
 from convcli.formats.writing import METADATA_LEVELS, RANGES, Destination, PictureStyle
 from convcli.inputs import Input
 from convcli.layers.description import Description
@@ -116,7 +113,9 @@ class Job(ABC):
     def _attempt(self, item: tuple[str, Destination | None], scratch: Scratch) -> Report | ConvError:
         name, destination = item
         try:
-            tensor, watch = copy_context().run(self._read, name)
+            if self.descriptions and not self.shows_steps and (size := self._files.coming_size()):
+                rehearse(lambda blank: bind(self.input_of(blank), self.descriptions[:1]), *size)
+            tensor, watch = self._files.read(name)
             with about(name if self._named else ""), Outbox() as outbox:
                 report = self.process(name.strip(), tensor, destination, outbox)
                 watch.require_unchanged()
@@ -125,11 +124,6 @@ class Job(ABC):
             return report._replace(facts={"input": name.strip(), **written, **report.facts})
         except ConvError as error:
             return error
-
-    def _read(self, name: str) -> tuple[Tensor, Watch]:
-        if self.descriptions and not self._named and not self.shows_steps:
-            size_listener.set(partial(rehearse, lambda blank: bind(self.input_of(blank), self.descriptions[:1])))
-        return self._files.read(name)
 
     def _deliver(self, outcome: Report | ConvError) -> None:
         self._bar.clear()

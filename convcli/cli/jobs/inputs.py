@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from importlib import import_module
-from threading import Thread
+from threading import Event, Thread
 
 from convcli.errors import ConvError
 from convcli.formats import reading
@@ -23,11 +23,19 @@ class InputFiles:
             arguments = [name for argument in arguments for name in _matches(argument)]
         self.arguments = arguments
         self._early: list[tuple[Tensor, Watch]] = []
+        self._size: tuple[int, int, int] | None = None
+        self._has_size = Event()
         self._reader = Thread(target=copy_context().run, args=[self._read_early], daemon=True)
         if len(arguments) == 1 and threads != 1 and _is_large_picture(arguments[0]):
             # Loaded here, it does not hold the decoder up by competing with our imports.
             import_module("convcli.formats.pictures.reading")
             self._reader.start()
+
+    def coming_size(self) -> tuple[int, int, int] | None:
+        """The height, width and bytes per pixel of the picture that is being decoded."""
+        if self._reader.ident:
+            self._has_size.wait()
+        return self._size if self._reader.is_alive() else None
 
     def read(self, argument: str) -> tuple[Tensor, Watch]:
         if self._reader.ident:
@@ -35,8 +43,18 @@ class InputFiles:
         return self._early.pop() if self._early else _watched(argument)
 
     def _read_early(self) -> None:
-        with suppress(ConvError):  # `read` meets it again, in its turn.
-            self._early.append(_watched(self.arguments[0]))
+        from convcli.formats.pictures.samples import size_listener
+
+        size_listener.set(self._note_size)
+        try:
+            with suppress(ConvError):  # `read` meets it again, in its turn.
+                self._early.append(_watched(self.arguments[0]))
+        finally:
+            self._has_size.set()
+
+    def _note_size(self, height: int, width: int, pixel_bytes: int) -> None:
+        self._size = height, width, pixel_bytes
+        self._has_size.set()
 
 
 def _watched(argument: str) -> tuple[Tensor, Watch]:

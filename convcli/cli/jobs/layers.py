@@ -39,6 +39,7 @@ class LayerJob(Job):
         self.inspect, self.numbered, self.layer_file = inspect, numbered, layer_file
         self.descriptions = self.builder.descriptions(lines, numbered)
         self.asks_question = inspect.explain is not None or bool(inspect.check)
+        self.is_reference = bool(inspect.check)
         self.exports = inspect.grads is not None or inspect.dump is not None
         self.prints_values = options.json and options.output is None and not self.asks_question
         if options.steps is None:  # An answer takes the tables' place, and a network shows only its result.

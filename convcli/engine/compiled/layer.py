@@ -155,7 +155,7 @@ def converted(maps: Array, dtype: np.dtype, scratch: Scratch) -> Array:
     """With channels last, in the type of the work."""
     if maps.dtype == dtype and maps.flags.aligned and maps.strides[1] == maps.itemsize:
         return maps
-    made = scratch.array("patch", maps.shape, dtype, interleaved(maps.ndim))
+    made = scratch.array("converted", maps.shape, dtype, interleaved(maps.ndim))
     transpose.copy(made, maps)
     return made
 

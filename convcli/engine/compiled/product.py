@@ -98,12 +98,20 @@ def _vectors(shape: Shape, steps: Shape, block: Block) -> tuple[Table, tuple[int
 
 
 def block_sums(
-    code: Code, block: Block, rows: list[Memory], offset: Callable[[Value], Value], panel: Memory, depth: list[Value]
+    code: Code,
+    block: Block,
+    rows: list[Memory],
+    offset: Callable[[Value], Value],
+    panel: Memory,
+    depth: list[Value],
+    coming: Memory | None = None,
 ) -> list[list[Value]]:
     """The innermost loop, from `depth[0]` to `depth[1]`. It gives a list of vectors for each row."""
     sums = {(row, vector): code.constant(0) for row in range(block.rows) for vector in range(block.vectors)}
     for k in code.loop(depth[0], depth[1], carrying=sums):
         at, line = offset(k), panel + k * block.width
+        if coming:  # The next rows arrive from memory while these are worked on.
+            coming.prefetch(k * block.rows)
         factors = [line.vector(vector * block.lanes) for vector in range(block.vectors)]
         for row, cells in enumerate(rows):
             cell = cells.splat(at)
@@ -129,8 +137,11 @@ def _multiply(
 ) -> None:
     def add_block(a: Memory, panel: Memory, out: Memory, top: Value, first_vector: Value, start: Value) -> None:
         numbers = [(top + row).min(rows.count - 1) for row in range(block.rows)]
+        coming = a + rows[(top + 2 * block.rows).min(rows.count - 1)]
         stop = (start + DEPTH_AT_ONCE).min(depth.count)
-        sums = block_sums(code, block, [a + rows[row] for row in numbers], depth.__getitem__, panel, [start, stop])
+        sums = block_sums(
+            code, block, [a + rows[row] for row in numbers], depth.__getitem__, panel, [start, stop], coming
+        )
         for is_first in code.either(start + adds < 1):
             for vector in range(block.vectors):
                 place, count = vectors.row(first_vector + vector)

@@ -1,5 +1,6 @@
 """Copying between arrays whose cells lie in different orders, a square of vectors at a time."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 from convcli.engine.arrays import Array, copy_into
@@ -20,7 +21,7 @@ def copy(target: Array, values: Array) -> None:
     others, rows, columns = tables
     values = inside(values, others.reaches[0], rows.reach, run_of(columns.count))
     target = inside(target, others.reaches[1], columns.reach, run_of(rows.count))
-    _transpose(target.dtype, values, target, others, rows, columns)
+    _transpose(target.dtype, values, target, others, rows, columns, is_tall=rows.count > columns.count)
 
 
 @lru_cache(64)
@@ -47,18 +48,27 @@ def _tables(shape: Shape, source: Shape, target: Shape) -> tuple[Table, Table, T
 
 
 @kernel
-def _transpose(code: Code, source: Memory, target: Memory, others: Rows, rows: Rows, columns: Rows) -> None:
+def _transpose(
+    code: Code, source: Memory, target: Memory, others: Rows, rows: Rows, columns: Rows, *, is_tall: bool
+) -> None:
     side, last_row, last_column = code.lanes, rows.count - 1, columns.count - 1
     for source_at, target_at in others:
-        for band in code.loop(0, columns.count, _BAND):
-            for top in code.loop(0, rows.count, side):
-                for left in code.loop(band, (band + _BAND).min(columns.count), side):
-                    read, written = source + (source_at + left), target + (target_at + top)
-                    for across, down in code.masks(columns.count - left, rows.count - top):
-                        square = [read.vector(rows[(top + row).min(last_row)], across) for row in range(side)]
-                        # Columns past the end land on the last one, which is therefore stored after them.
-                        for column, vector in reversed(list(enumerate(_transposed(square)))):
-                            written.store(columns[(left + column).min(last_column)], vector, down)
+        for top, left in _squares(code, rows.count, columns.count, is_tall):
+            read, written = source + (source_at + left), target + (target_at + top)
+            for across, down in code.masks(columns.count - left, rows.count - top):
+                square = [read.vector(rows[(top + row).min(last_row)], across) for row in range(side)]
+                # Columns past the end land on the last one, which is therefore stored after them.
+                for column, vector in reversed(list(enumerate(_transposed(square)))):
+                    written.store(columns[(left + column).min(last_column)], vector, down)
+
+
+def _squares(code: Code, rows: Value, columns: Value, is_tall: bool) -> Iterator[tuple[Value, Value]]:
+    """Along the longer side first, where memory is read or written in a few long streams."""
+    long, short = (rows, columns) if is_tall else (columns, rows)
+    for band in code.loop(0, long, _BAND):
+        for across in code.loop(0, short, code.lanes):
+            for along in code.loop(band, (band + _BAND).min(long), code.lanes):
+                yield (along, across) if is_tall else (across, along)
 
 
 def _transposed(square: list[Value]) -> list[Value]:
