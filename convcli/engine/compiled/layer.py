@@ -1,4 +1,4 @@
-"""A layer's three products, a tile at a time, on the kernel of product.py. Inside a tile, channels lie last."""
+"""A layer's three products, a tile at a time, on the kernel of product.py. Its sums come with channels last."""
 
 from math import prod
 
@@ -59,7 +59,7 @@ def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
         dx.fill(0)
         if all(sides):
             read = Tile((tile.images, range(groups.start * filters.per_group, groups.stop * filters.per_group), *sides))
-            dout = grouped(converted(x[read.slices], dtype, scratch), len(groups))
+            dout = grouped(readable(x[read.slices], dtype, scratch), len(groups))
             local = Plan(axis._replace(outputs=len(side)) for axis, side in zip(plan, sides, strict=True))
             dcol = windows(dx[Tile((*tile[:2], *reached)).within(room)], local, len(groups))
             dcol = dcol.reshape(*dcol.shape[: -2 if run > channels else -1], run, copy=False)
@@ -145,17 +145,18 @@ def packed(matrices: Array, shape: Block) -> Array:
     return panels
 
 
-def patch(source: Source, tile: Tile, scratch: Scratch) -> tuple[Array, Plan]:
-    order = interleaved(len(tile)) if len(tile.channels) >= 8 else memory_order(source.x)
-    x, plan = source._replace(copy=transpose.copy).patch(tile, scratch, order)
-    return x if x.flags.aligned else x.copy("K"), plan
+def patch(source: Source, tile: Tile, scratch: Scratch, order: Shape | None = None) -> tuple[Array, Plan]:
+    x, plan = source._replace(copy=transpose.copy).patch(tile, scratch, order or memory_order(source.x))
+    return readable(x, source.dtype, scratch, order is not None), plan
 
 
-def converted(maps: Array, dtype: np.dtype, scratch: Scratch) -> Array:
-    """With channels last, in the type of the work."""
-    if maps.dtype == dtype and maps.flags.aligned and maps.strides[1] == maps.itemsize:
+def readable(maps: Array, dtype: np.dtype, scratch: Scratch, needs_channels_last: bool = False) -> Array:
+    """The kernel reads any layout, but planes that lie a round number of bytes apart would crowd the cache."""
+    is_crowded = maps.shape[1] > 8 and maps.strides[1] % 1024 == 0
+    is_misplaced = maps.strides[1] != maps.itemsize and (is_crowded or needs_channels_last)
+    if maps.dtype == dtype and maps.flags.aligned and not is_misplaced:
         return maps
-    made = scratch.array("converted", maps.shape, dtype, interleaved(maps.ndim))
+    made = scratch.array("readable", maps.shape, dtype, interleaved(maps.ndim))
     transpose.copy(made, maps)
     return made
 

@@ -18,7 +18,7 @@ from convcli.engine.compiled.tables import Table, grid, inside, offsets, run_of,
 from convcli.engine.compiled.watch import note, watching
 from convcli.geometry import Shape
 
-DEPTH_AT_ONCE = 192  # Sums are made in blocks, which keeps their error small and a panel in the cache.
+_DEPTH_AT_ONCE = 192  # Sums are made in blocks, which keeps their error small and a panel in the cache.
 _ROW_BLOCKS_AT_ONCE = 24
 
 
@@ -84,6 +84,7 @@ def multiply(a: Array, panels: Array, out: Array, row_axes: int, block: Block, s
             vectors,
             int(adds),
             block=block,
+            is_planar=abs(a_steps[-1]) > 1,
         )
 
 
@@ -98,20 +99,12 @@ def _vectors(shape: Shape, steps: Shape, block: Block) -> tuple[Table, tuple[int
 
 
 def block_sums(
-    code: Code,
-    block: Block,
-    rows: list[Memory],
-    offset: Callable[[Value], Value],
-    panel: Memory,
-    depth: list[Value],
-    coming: Memory | None = None,
+    code: Code, block: Block, rows: list[Memory], offset: Callable[[Value], Value], panel: Memory, depth: list[Value]
 ) -> list[list[Value]]:
     """The innermost loop, from `depth[0]` to `depth[1]`. It gives a list of vectors for each row."""
     sums = {(row, vector): code.constant(0) for row in range(block.rows) for vector in range(block.vectors)}
     for k in code.loop(depth[0], depth[1], carrying=sums):
         at, line = offset(k), panel + k * block.width
-        if coming:  # The next rows arrive from memory while these are worked on.
-            coming.prefetch(k * block.rows)
         factors = [line.vector(vector * block.lanes) for vector in range(block.vectors)]
         for row, cells in enumerate(rows):
             cell = cells.splat(at)
@@ -134,14 +127,20 @@ def _multiply(
     adds: Value,
     *,
     block: Block,
+    is_planar: bool,
 ) -> None:
     def add_block(a: Memory, panel: Memory, out: Memory, top: Value, first_vector: Value, start: Value) -> None:
         numbers = [(top + row).min(rows.count - 1) for row in range(block.rows)]
-        coming = a + rows[(top + 2 * block.rows).min(rows.count - 1)]
-        stop = (start + DEPTH_AT_ONCE).min(depth.count)
-        sums = block_sums(
-            code, block, [a + rows[row] for row in numbers], depth.__getitem__, panel, [start, stop], coming
-        )
+        coming = a + rows[(top + (8 if is_planar else 2) * block.rows).min(rows.count - 1)]
+
+        def offset(k: Value) -> Value:
+            """Later rows arrive from memory while these are worked on."""
+            at = depth[k]
+            coming.prefetch(at if is_planar else k * block.rows)
+            return at
+
+        stop = (start + _DEPTH_AT_ONCE).min(depth.count)
+        sums = block_sums(code, block, [a + rows[row] for row in numbers], offset, panel, [start, stop])
         for is_first in code.either(start + adds < 1):
             for vector in range(block.vectors):
                 place, count = vectors.row(first_vector + vector)
@@ -160,6 +159,6 @@ def _multiply(
         for first_row in code.loop(0, rows.count, at_once):
             for first_vector in code.loop(0, vectors.count, block.vectors):
                 panel = panels + (panels_at + first_vector * block.lanes * depth.count)
-                for start in code.loop(0, depth.count, DEPTH_AT_ONCE):
+                for start in code.loop(0, depth.count, _DEPTH_AT_ONCE):
                     for top in code.loop(first_row, (first_row + at_once).min(rows.count), block.rows):
                         add_block(a + a_at, panel, out + out_at, top, first_vector, start)

@@ -21,7 +21,7 @@ from convcli.engine.compiled.tables import Table, grid, inside, offsets, run_of,
 from convcli.engine.convolution import Filters
 from convcli.engine.path import Path
 from convcli.engine.source import Source
-from convcli.engine.tiles import Tile
+from convcli.engine.tiles import Tile, interleaved
 from convcli.geometry import Shape
 
 _SQUARES_AT_ONCE = 54
@@ -52,7 +52,7 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path | None:
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         even = Tile((*tile[:2], *(range(side.start, side.stop + len(side) % 2) for side in tile.sides)))
-        x, _ = layer.patch(source, filters.inputs_of(even), scratch)
+        x, _ = layer.patch(source, filters.inputs_of(even), scratch, interleaved(4))
         out = layer.channels_last(target, tile.shape, source.dtype, scratch)
         unsafe = _convolve(x, kernels, out, block, scratch)
         scratch.known_finite = not unsafe.any()
@@ -95,9 +95,6 @@ def _convolve(x: Array, kernels: Array, out: Array, block: Block, scratch: Scrat
     """Fill `out`, and say which rows of squares of each image are unsafe."""
     (images, filters, high, wide), channels, lanes = out.shape, x.shape[1], block.lanes
     x_steps, out_steps = steps(x), steps(out)
-    if x_steps[1] != 1:
-        x = layer.converted(x, x.dtype, scratch)
-        x_steps = steps(x)
     squares = _squares((images, high, wide), (x_steps[0], *x_steps[2:]), (out_steps[0], *out_steps[2:]))
     rounds = -(-squares.count // _SQUARES_AT_ONCE)
     at_once = -(-squares.count // (rounds * block.rows)) * block.rows
