@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from convcli.api.running import gradients, one_layer
+from convcli.engine.tiles import Tile
 from convcli.layers.activations import ACTIVATIONS
 
 ACTIVATION_NAMES = [name.replace("threshold", "threshold(0.3, -2)") for name in ACTIVATIONS]
@@ -14,9 +15,11 @@ MODES = ["zeros", "edge", "reflect", "symmetric", "wrap"]
 TILE_SIZES = {
     "convcli.engine.tiles._TILE_BYTES": (300, 300),
     "convcli.engine.convolution._TRANSPOSED_TILE_BYTES": 100,
-    "convcli.engine.fast.separable._TILE_BYTES": 20000,
-    "convcli.engine.fast.fft._LENGTH": 96,
-    "convcli.engine.fast.fft._MOST_TAPS": 20,
+    "convcli.engine.compiled.layer._TILE_BYTES": 3000,
+    "convcli.engine.compiled.planes._TILE_BYTES": 20000,
+    "convcli.engine.compiled.planes._RING_BYTES": 4000,
+    "convcli.engine.compiled.fft._LENGTH": 96,
+    "convcli.engine.compiled.fft._MOST_TAPS": 20,
     "convcli.engine.unfolding._TILE_CELLS": 30,
     "convcli.engine.pooling._PATCH_BYTES": 100,
     "convcli.engine.pooling._BACKWARD_CELLS": 100,
@@ -70,6 +73,11 @@ def network_of(kind, x, layout="channels_first", **settings):
     return one_layer(kind, to_layout(x, layout), None, layout=layout, **settings)
 
 
+def path_of(x, layout="channels_first", kind="conv", **settings):
+    network = network_of(kind, x, layout, **settings)
+    return network.layers[0].path([network.x], Tile.whole(network.output.shape)).name
+
+
 def forward(network):
     """As (N, C, ...)."""
     return network.output_layout.to_engine(network.result())
@@ -79,6 +87,15 @@ def backward(network, dout):
     """dx, dW and db. `dout` and dx are (N, C, ...)."""
     dx, found = gradients(network, network.output_layout.from_engine(dout))
     return network.layout.to_engine(dx), found.dW, found.db
+
+
+@contextmanager
+def always_compiled():
+    with (
+        mock.patch.multiple("convcli.engine.fast.policy", _FUNCTIONS_FROM=0, _COMMANDS_FROM=0),
+        mock.patch("convcli.engine.fast._LEAST_ROWS", 1),
+    ):
+        yield
 
 
 @contextmanager

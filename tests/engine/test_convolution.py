@@ -17,6 +17,7 @@ from tests.cases import (
     network_of,
     our_settings,
     pairs,
+    path_of,
     randoms,
     tiny_tiles,
     to_layout,
@@ -105,28 +106,23 @@ def test_a_transposed_layer_of_many_tiles(random):
     assert_array_equal(conv_transpose(x, w, stride=2)[0, 0], expected)
 
 
-@pytest.mark.parametrize(("taps", "path"), [(5, "rows"), (2000, "fft")])
+@pytest.mark.parametrize(("taps", "path"), [(5, "compiled lines"), (2000, "fft")])
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 def test_long_signals_take_the_fast_paths(random, taps, path, layout):
-    x, w = random.integers(-99, 99, (1, 2, 30000), np.int16), random.integers(-9, 9, taps)
+    x, w = random.integers(-99, 99, (1, 2, 40000), np.int16), random.integers(-9, 9, taps)
     assert path_of(x, layout, kernel=w) == path
     out = from_layout(conv(to_layout(x, layout), w, pad="causal", layout=layout), layout)
-    assert_array_equal(out[0], [np.convolve(signal, w[::-1])[:30000] for signal in x[0]])
-
-
-def path_of(x, layout="channels_first", **ours):
-    network = network_of("conv", x, layout, **ours)
-    return network.layers[0].path([network.x], Tile.whole(network.output.shape)).name
+    assert_array_equal(out[0], [np.convolve(signal, w[::-1])[:40000] for signal in x[0]])
 
 
 def kernel_for(path, random, channels):
     if path == "separable":
         return np.outer(random.integers(1, 9, 5), random.integers(-9, -1, 7))[None, None].repeat(channels, 0)
-    size = {"fft": (41, 44), "columns": (9, 8)}.get(path, random.integers(3, 6, 2))
+    size = (63, 66) if path == "fft" else random.integers(3, 6, 2)
     return random.integers(-9, 9, (channels, 1, *size))
 
 
-@pytest.mark.parametrize("path", ["rows", "columns", "lanes", "separable", "fft"])
+@pytest.mark.parametrize("path", ["compiled lines", "separable", "fft"])
 @settings(max_examples=20)
 @given(
     random=randoms,
@@ -140,14 +136,10 @@ def kernel_for(path, random, channels):
     tiny=st.booleans(),
 )
 def test_fast_paths_match_the_loops(path, random, layout, dtype, stride, pad, mode, channels, shared, tiny):
-    if path == "lanes":
-        layout, channels, shared = "channels_last", channels + 16, False
-    stride = (stride[0], 1) if path == "columns" else stride
+    stride = (1, 1) if path == "fft" else stride
     w = kernel_for(path, random, channels)
     w = w[:1].repeat(channels, 0) if shared else w
-    x = random.integers(0, 65536 if dtype != "uint8" else 256, (1, channels, 120 if channels < 4 else 55, 290)).astype(
-        dtype
-    )
+    x = random.integers(0, 65536 if dtype != "uint8" else 256, (1, channels, 120, 290)).astype(dtype)
     if x.dtype.kind == "f":
         x, w = x / 7, w / 3
         x[0, 0, 50, 100], x[0, -1, 0, 0] = random.choice([np.nan, np.inf, 1e30, 1.0], 2)
@@ -177,7 +169,7 @@ def test_dilated_filters_and_batches_of_narrow_images(random, layout, dilation, 
     assert_array_equal(out, reference.conv_by_taps(x, spread, stride, ((2, 2), (2, 2))))
 
 
-@pytest.mark.parametrize("kernel", [np.ones((5, 5)), np.ones((9, 9)), np.tri(25)])
+@pytest.mark.parametrize("kernel", [np.ones((5, 5)), np.ones((9, 9)), np.tri(40)])
 @pytest.mark.parametrize("channels", [3, 6])
 def test_a_tile_with_a_nan_is_redone_directly_in_interleaved_channels(kernel, channels, random):
     x = random.normal(size=(1, channels, 420, 400))
@@ -190,10 +182,10 @@ def test_a_tile_with_a_nan_is_redone_directly_in_interleaved_channels(kernel, ch
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_fft_leaves_empty_areas_exactly_zero_and_faint_ones_accurate(dtype):
-    w = np.random.default_rng(0).random((25, 25)) + 0.1
+    w = np.random.default_rng(0).random((51, 51)) + 0.1
     for faint in (0, 1e-25):
         x = np.zeros((150, 150), dtype)
-        x[30, 30], x[110, 110] = 1000, faint
+        x[20, 20], x[110, 110] = 1000, faint
         assert path_of(x, kernel=w) == "fft"
         assert_allclose(conv2d(x, w), reference.conv_by_taps(x[None, None], w[None, None])[0, 0], rtol=1e-6)
 

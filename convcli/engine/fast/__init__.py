@@ -8,7 +8,7 @@ import numpy as np
 from convcli.engine import convolution, pooling
 from convcli.engine.arrays import Array, Readable, Scratch
 from convcli.engine.convolution import Filters
-from convcli.engine.fast import fft, policy
+from convcli.engine.fast import policy
 from convcli.engine.fast.one_row import as_two_axes
 from convcli.engine.fast.separable import factors
 from convcli.engine.path import Path, fill
@@ -17,8 +17,7 @@ from convcli.engine.tiles import MOST_WORKER_BYTES, Tile
 from convcli.geometry import Plan, Shape
 
 _SEPARABLE_TAPS = range(25, 400**2)
-_FFT_FROM_TAPS = 1400  # An FFT costs about this many compiled multiply-adds per input cell,
-_FFT_FROM_PLAIN_TAPS = 40  # or this many of plain im2col.
+_FFT_FROM_TAPS = 1200  # An FFT costs about this many multiply-adds per input cell.
 _MOST_POOLED_TAPS = 32**2
 _LEAST_COLUMNS = 2
 _LEAST_ROWS = 16  # With fewer, packing the weights would be most of the work.
@@ -93,25 +92,21 @@ def _per_channel(source: Source, filters: Filters, region: Tile) -> Path | None:
     """One filter on each plane. As a matrix product that is too thin to be fast."""
     plan, (rows, columns) = source.plan, source.plan
     filters = filters._replace(weights=filters.weights.reshape(-1, 1, *plan.size))
-    macs = prod(region.shape) * plan.taps
-    if _skips_cells(plan) or not policy.Policy().compiles(macs, macs, filters.exact):
+    macs, whole = prod(region.shape) * plan.taps, filters.whole_channels
+    if _skips_cells(plan) or not policy.current().compiles(macs, macs, filters.exact):
         return None
-    kernels, direct = filters.weights[:, 0], None
-    kernels = kernels[:1] if kernels.strides[0] == 0 or (kernels == kernels[0]).all() else kernels
-    if compiles := policy.current().compiles(macs, macs, filters.exact):
-        from convcli.engine.compiled import planes
+    from convcli.engine.compiled import fft, planes
 
-        direct = planes.forward(
-            "compiled lines", source, planes.Stencil("weight", kernels), region, filters.whole_channels
-        )
-        may_separate = len(kernels) == 1 and min(plan.size) > 1 and plan.taps in _SEPARABLE_TAPS
-        if may_separate and (pair := factors(kernels[0], filters.exact)):
-            stencil = planes.Stencil("weight", pair[1][None, None], pair[0])
-            if separable := _bounded(planes.forward("separable", source, stencil, region, filters.whole_channels)):
-                return separable
-    direct = _bounded(direct)
+    kernels = filters.weights.reshape(-1, *plan.size)
+    kernels = kernels[:1] if kernels.strides[0] == 0 or (kernels == kernels[0]).all() else kernels
+    may_separate = len(kernels) == 1 and min(plan.size) > 1 and plan.taps in _SEPARABLE_TAPS
+    if may_separate and (pair := factors(kernels[0], filters.exact)):
+        two_passes = planes.Stencil("weight", pair[1][None, None], pair[0])
+        if separable := _bounded(planes.forward("separable", source, two_passes, region, whole)):
+            return separable
+    direct = _bounded(planes.forward("compiled lines", source, planes.Stencil("weight", kernels), region, whole))
     cells_read = prod(region.shape[:2]) * len(rows.cells(region[2])) * len(columns.cells(region[3]))
-    is_large = macs > (_FFT_FROM_TAPS if compiles and direct else _FFT_FROM_PLAIN_TAPS) * cells_read
+    is_large = macs > _FFT_FROM_TAPS * cells_read
     if is_large and rows.dilation == columns.dilation == 1 and np.isfinite(kernels).all():
         return fft.forward(source, filters, kernels, region, direct or convolution.forward(source, filters, region))
     return direct

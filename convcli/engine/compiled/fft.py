@@ -10,6 +10,7 @@ from math import prod, sqrt
 import numpy as np
 
 from convcli.engine.arrays import Array, Scratch
+from convcli.engine.compiled import butterflies
 from convcli.engine.convolution import Filters
 from convcli.engine.path import Path, fill
 from convcli.engine.source import Source
@@ -18,7 +19,8 @@ from convcli.geometry import Axis
 
 _MOST_TAPS = 512  # Longer kernels are applied in pieces, which bounds the memory.
 _LENGTH = 384
-_FAST_LENGTHS = sorted(odd << power for odd in (1, 3, 5) for power in range(2, 11))
+_HEIGHTS = [2**power for power in range(11)]
+_WIDTHS = sorted(odd << power for odd in (1, 3, 5) for power in range(2, 11))
 _EXACT_BELOW = 2.0**44  # Up to here the error is far below one half.
 
 Transform = Callable[[Array], Array]
@@ -28,10 +30,10 @@ def _nonzero(values: Array) -> Array:
     return np.asarray(values != 0, np.float64)
 
 
-def _fft_length(axis: Axis, outputs: range) -> int:
+def _fft_length(axis: Axis, outputs: range, lengths: list[int]) -> int:
     taps = min(axis.kernel, _MOST_TAPS)
     wanted = min(len(axis.cells(outputs)) - axis.kernel + taps, max(_LENGTH, min(7 * taps, 2 * _MOST_TAPS)))
-    return next(length for length in _FAST_LENGTHS if length >= wanted)
+    return next(length for length in lengths if length >= wanted)
 
 
 def forward(source: Source, filters: Filters, kernels: Array, region: Tile, direct: Path) -> Path:
@@ -50,9 +52,9 @@ def forward(source: Source, filters: Filters, kernels: Array, region: Tile, dire
 class _Spectral:
     def __init__(self, source: Source, kernels: Array, exact: bool, region: Tile, direct: Path) -> None:
         self.kernels, self.exact, self.direct, self.dtype = kernels, exact, direct, source.dtype
-        self.source = source._replace(dtype=np.dtype(np.float64))
+        self.source = source
         rows, columns = plan = source.plan
-        self.lengths = _fft_length(rows, region[2]), _fft_length(columns, region[3])
+        self.lengths = _fft_length(rows, region[2], _HEIGHTS), _fft_length(columns, region[3], _WIDTHS)
         self.gain = float(np.abs(self.kernels).sum((1, 2), dtype=np.float64).max())
         self.noise = np.finfo(np.float64).eps / np.finfo(self.dtype).eps / sqrt(plan.taps)
         self.spectra: dict[Transform, Array] = {}
@@ -88,13 +90,18 @@ class _Spectral:
         spectrum = scratch.array("spectrum", (*tile.shape[:2], high, wide // 2 + 1), np.complex128)
         down, across = plan = self.source.plan
         for taps in pieces_of(plan.size, (_MOST_TAPS, _MOST_TAPS)):
-            patch = transform(self.source._replace(plan=plan.with_taps(taps)).under(tile, scratch))
-            peak = np.max([peak, patch.max(), -patch.min()])
-            np.fft.rfft(patch, wide, out=spectrum[:, :, : patch.shape[2]])
+            cells = self.source._replace(plan=plan.with_taps(taps)).under(tile, scratch)
+            # NumPy transforms several rows at once only if they have their full length.
+            padded = scratch.array("padded", (*cells.shape[:3], wide), np.float64)
+            padded[..., cells.shape[3] :] = 0
+            patch = padded[..., : cells.shape[3]]
+            patch[...] = cells
+            if transform is not np.asarray:
+                patch[...] = transform(patch)
+            peak = np.max([peak, padded.max(), -padded.min()])
+            np.fft.rfft(padded, out=spectrum[:, :, : patch.shape[2]])
             spectrum[:, :, patch.shape[2] :] = 0
-            np.fft.fft(spectrum, axis=2, out=spectrum)
-            spectrum *= self._kernel_spectrum(tile, taps, transform)
-            np.fft.ifft(spectrum, axis=2, out=spectrum)
+            butterflies.filter_columns(spectrum, self._kernel_spectrum(tile, taps, transform), scratch)
             wanted = spectrum[:, :, :: down.stride][:, :, :rows]
             values = np.fft.irfft(wanted, wide)[..., :: across.stride][..., :columns]
             sums = values if sums is None else np.add(sums, values, out=sums)
@@ -106,7 +113,7 @@ class _Spectral:
             return self.spectra[transform]
         kernels = self.kernels if len(self.kernels) == 1 else self.kernels[tile.slices[1]]
         piece = kernels[:, *taps.slices].astype(np.float64)
-        spectrum: Array = np.fft.rfft2(transform(piece), self.lengths).conj()
+        spectrum = butterflies.prepared(np.fft.rfft2(transform(piece), self.lengths).conj())
         if piece.shape == self.kernels.shape:
             self.spectra[transform] = spectrum
         return spectrum

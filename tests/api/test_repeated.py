@@ -1,0 +1,57 @@
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from convcli import ConvError, conv, conv2d, max_pool2d
+from tests import reference
+
+
+@pytest.mark.parametrize("side", [6, 70])
+@pytest.mark.parametrize(
+    "ours",
+    [
+        {},
+        {"pad": 2, "stride": (2, 1), "flip": True},
+        {"pad": "same", "pad_mode": "reflect", "dilation": 2, "activation": "relu"},
+        {"layout": "nhwc", "kernel_layout": "oihw", "pad": 1},
+        {"transposed": True},
+    ],
+)
+def test_each_call_uses_its_own_arrays(ours, side, random):
+    for _ in range(3):
+        shape = (2, side, side, 3) if "layout" in ours else (2, 3, side, side)
+        x, w, b = (random.integers(-9, 9, each) for each in (shape, (3, 3, 2, 3), 3))
+        floats = [np.asfortranarray(each, np.float32) for each in (x, w, b)]
+        out = conv2d(*floats, **ours)
+        assert_array_equal(out, conv2d(x, w, b, **ours))
+        assert out.dtype == np.float32 and out.flags.c_contiguous
+
+
+def test_a_tiny_call_gives_the_same_bits_each_time(random):
+    x, w = random.standard_normal((1, 5, 23), np.float32), random.standard_normal((7, 5, 3), np.float32)
+    first = conv(x, w)
+    assert first.tobytes() == conv(x, w).tobytes()
+    assert_allclose(first, reference.conv(x, w, stride=(1,), dilation=(1,), pad=((0, 0),)), atol=1e-5)
+
+
+def test_a_tiny_call_avoids_an_overflow_too():
+    x, w = np.full((1, 1, 3), 3e38, np.float32), np.float32([[[1, 1, -1]]])
+    assert [conv(x, w).item() for _ in range(2)] == [x[0, 0, 0]] * 2
+
+
+def test_settings_that_are_equal_but_not_alike_are_not_confused():
+    x = np.zeros((1, 1, 4, 4), np.float32)
+    assert max_pool2d(x, 2, stride=1).shape == (1, 1, 3, 3)
+    with pytest.raises(ConvError):
+        max_pool2d(x, 2, stride=1, threads=0)
+    assert max_pool2d(x, 2, stride=2).shape == (1, 1, 2, 2)
+
+
+def test_no_array_is_kept_alive():
+    arrays = [np.ones(shape, np.float32) for shape in ((1, 2, 9, 7), (4, 2, 3, 3), 4)]
+    conv2d(*arrays)
+    references = [weakref.ref(each) for each in arrays]
+    del arrays
+    assert [each() for each in references] == [None] * 3

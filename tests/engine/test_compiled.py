@@ -1,0 +1,307 @@
+"""The compiled kernels, on every vector width, with each array ending where memory does."""
+
+import ctypes
+import mmap
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from math import prod
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+from convcli import conv, conv2d
+from convcli.engine import workers
+from convcli.engine.arrays import Scratch, ordered
+from convcli.engine.compiled import llvm, transpose
+from convcli.engine.compiled.tables import inside, run_of
+from convcli.engine.fast import policy
+from tests import reference
+from tests.cases import (
+    always_compiled,
+    backward,
+    forward,
+    from_layout,
+    layouts,
+    network_of,
+    our_settings,
+    path_of,
+    randoms,
+    tiny_tiles,
+    to_layout,
+    torch_order,
+    windows,
+)
+
+HOST = llvm.host()
+PROCESSORS = {"host": HOST, "128 bits": HOST._replace(vector_bytes=16)}
+if platform.machine() in ("x86_64", "AMD64"):
+    PROCESSORS["128 bits"] = llvm.Processor("x86-64", "", 16, 16)
+    if HOST.vector_bytes == 64:
+        PROCESSORS["AVX2"] = llvm.Processor("x86-64-v3", "", 32, 16)
+
+every_processor = pytest.mark.parametrize("processor", PROCESSORS)
+few = settings(max_examples=25)
+
+
+def guarded(shape, dtype):
+    """An array followed by a page that may not be touched."""
+    size = prod(shape) * np.dtype(dtype).itemsize
+    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), np.uint8)
+    if sys.platform != "win32":
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + room), mmap.PAGESIZE, 0) == 0
+    return np.ndarray(shape, dtype, memory, room - size)
+
+
+def at_a_guard(array):
+    copy = guarded(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+@contextmanager
+def on(processor, tiny=False):
+    def buffer(scratch, name, shape, dtype, order=None):
+        made = ordered(shape, dtype, order or tuple(range(len(shape))), guarded)
+        made[...] = np.nan if made.dtype.kind in "fc" else 99
+        return made
+
+    with (
+        mock.patch.object(llvm, "host", lambda: PROCESSORS[processor]),
+        mock.patch.object(Scratch, "array", buffer),
+        mock.patch("convcli.engine.compiled.layer.aligned", guarded),
+        mock.patch("convcli.engine.compiled.winograd.aligned", guarded),
+        always_compiled(),
+        tiny_tiles(tiny),
+    ):
+        yield
+
+
+def guarded_result(kind, x, layout, **ours):
+    """The network, and its result as (N, C, ...)."""
+    x = from_layout(at_a_guard(to_layout(x, layout)), layout)
+    network = network_of(kind, x, layout, **ours)
+    return network, network.output_layout.to_engine(network.result(guarded))
+
+
+@every_processor
+@few
+@given(windows(), layouts, st.sampled_from([(1, 2), (3, 5), (2, 19)]), st.integers(1, 2), st.booleans(), randoms)
+def test_layers_match_the_loops_both_ways(processor, case, layout, sizes, groups, tiny, random):
+    (lengths, size, window), (channels, filters) = case, random.permutation(sizes)
+    x = random.integers(-99, 99, (2, channels * groups, *lengths)).astype(random.choice(["int8", "float32"]))
+    w = at_a_guard(random.integers(-9, 9, (filters * groups, channels, *size)).astype(np.float32))
+    ours = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window)
+    with on(processor, tiny):
+        network, out = guarded_result("conv", x, layout, **ours)
+        dout = at_a_guard(random.integers(-5, 5, out.shape).astype(np.float32))
+        found = backward(network, dout)
+    assert_array_equal(out, reference.conv(x, w, groups=groups, **window))
+    for own, expected in zip(found, reference.conv_gradients(x, w, dout, groups=groups, **window), strict=True):
+        assert_array_equal(own, expected)
+
+
+@every_processor
+@few
+@given(windows(most_pad=2), layouts, st.sampled_from([3, 17]), st.integers(1, 2), st.booleans(), randoms)
+def test_transposed_layers_match_the_loops(processor, case, layout, filters, groups, tiny, random):
+    lengths, size, window = case
+    window = {name: value for name, value in window.items() if name != "mode"} | {"output_padding": [0] * len(size)}
+    x = random.integers(-99, 99, (2, 2 * groups, *np.minimum(lengths, 3))).astype(np.float64)
+    w = random.integers(-9, 9, (2 * groups, filters, *size))
+    shape = reference.stamps(x, w, groups, **window)[0]
+    assume(min(shape) > 0)
+    ours = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size), "io"), "transposed": True}
+    with on(processor, tiny):
+        out = guarded_result("conv", x, layout, **ours, **window)[1]
+    assert_array_equal(out, reference.conv_transpose(x, w, np.zeros(shape), groups=groups, **window)[0])
+
+
+@every_processor
+@few
+@given(windows(), layouts, st.sampled_from([1, 3, 9, 20]), st.booleans(), st.booleans(), randoms)
+def test_filters_per_channel_match_the_loops(processor, case, layout, channels, shared, tiny, random):
+    lengths, size, window = case
+    assume(len(size) < 3)
+    shape = (1, channels, *lengths[:-1], lengths[-1] + random.integers(70 // channels))
+    x = random.integers(0, 99, shape).astype(random.choice(["uint8", "int16", "float32", "float64"]))
+    w = random.integers(-9, 9, (1 if shared else channels, 1, *size)).repeat(channels if shared else 1, 0)
+    ours = {"kernel": w, "groups": channels, "kernel_layout": torch_order(len(size))} | our_settings(window)
+    with on(processor, tiny):
+        out = guarded_result("conv", x, layout, **ours)[1]
+    assert_array_equal(out, reference.conv(x, w, groups=channels, **window))
+
+
+@every_processor
+@few
+@given(
+    layouts, st.sampled_from([1, 3, 20]), st.integers(1, 4), st.integers(1, 3), st.sampled_from(["max", "avg"]), randoms
+)
+def test_pooling_matches_numpy(processor, layout, channels, size, stride, mode, random):
+    assume(stride <= size)
+    x = random.normal(size=(2, channels, *random.integers(7, 40, 2))).astype(np.float32)
+    x.flat[random.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
+    with on(processor):
+        assert path_of(x, layout, "pool", size=size, stride=stride, mode=mode) == "compiled lines"
+        out = guarded_result("pool", x, layout, size=size, stride=stride, mode=mode)[1]
+    cells = np.lib.stride_tricks.sliding_window_view(x, (size, size), (2, 3))[:, :, ::stride, ::stride]
+    with np.errstate(invalid="ignore"):
+        assert_allclose(out, cells.max((4, 5)) if mode == "max" else cells.mean((4, 5)), atol=1e-6 * (mode == "avg"))
+
+
+@every_processor
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(("path", "size"), [("separable", (21, 6)), ("compiled lines", (19, 4)), ("fft", (61, 64))])
+def test_high_kernels(processor, layout, path, size, random):
+    x = random.integers(0, 256, (1, 2, 190, 203), np.uint8)
+    w = np.outer(*(random.integers(1, 4, side) for side in size))
+    w[0, 0] += path != "separable"
+    with on(processor):
+        assert path_of(x, layout, kernel=w) == path
+        out = guarded_result("conv", x, layout, kernel=w)[1]
+    assert_array_equal(out, reference.conv_by_taps(x.astype(int), w[None, None]))
+
+
+@every_processor
+@settings(max_examples=40)
+@given(st.lists(st.integers(1, 21), min_size=2, max_size=4), st.sampled_from(["float32", "float64"]), randoms)
+def test_copies_between_any_two_orders(processor, shape, dtype, random):
+    values, target = (ordered(shape, dtype, tuple(random.permutation(len(shape))), guarded) for _ in range(2))
+    values[...] = random.normal(size=shape)
+    with on(processor):
+        transpose.copy(target, values)
+    assert_array_equal(target, values)
+
+
+def test_a_call_that_would_leave_its_array_is_refused():
+    array = np.zeros((4, 5))
+    assert inside(array, run_of(4, 5), run_of(5)) is array
+    for view, reaches in [(array, [run_of(4, 5), run_of(6)]), (array, [run_of(2, -1)]), (array[::-1], [run_of(2, 5)])]:
+        with pytest.raises(IndexError):
+            inside(view, *reaches)
+
+
+def exact_layer(x, w):
+    cells = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x.astype(float), [(0, 0)] * 2 + [(1, 1)] * 2), (3, 3), (2, 3)
+    )
+    return np.einsum("nchwij,fcij->nfhw", cells, w.astype(float), optimize=True)
+
+
+@every_processor
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(("shape", "filters", "tiny"), [((2, 37, 11, 13), 50, True), ((1, 130, 16, 18), 33, False)])
+def test_winograd_keeps_nan_and_infinity_in_their_windows(processor, layout, shape, filters, tiny, random):
+    x, w = random.standard_normal(shape, np.float32), random.standard_normal((filters, shape[1], 3, 3), np.float32)
+    expected = exact_layer(x, w)
+    x[0, 3, 5, 4], x[-1, -1, -1, -1] = np.nan, np.inf
+    expected[0, :, 4:7, 3:6], expected[-1, :, -2:, -2:] = np.nan, np.inf * w[:, -1, :0:-1, :0:-1]
+    ours = {"kernel": at_a_guard(w), "pad": 1, "kernel_layout": "oihw"}
+    with on(processor, tiny):
+        assert path_of(x, layout, **ours) == "winograd"
+        assert_allclose(guarded_result("conv", x, layout, **ours)[1], expected, atol=1e-4)
+
+
+def with_spikes(values, random):
+    return values * np.where(random.random(values.shape) < 2e-4, 1e9, 1)
+
+
+INPUTS = {
+    "normal": lambda x, random: x,
+    "positive": lambda x, random: np.maximum(x, 0),
+    "offset": lambda x, random: x + 1000,
+    "spikes": with_spikes,
+    "eight decades": lambda x, random: x * 10 ** random.uniform(-4, 4, x.shape),
+    "loud pixels": lambda x, random: x * 10 ** random.uniform(-6, 6, (len(x), 1, *x.shape[2:])),
+    "loud channels": lambda x, random: x * 10 ** random.uniform(-6, 6, (1, x.shape[1], 1, 1)),
+}
+WEIGHTS = {
+    "normal": lambda w, random: w,
+    "pruned": lambda w, random: w * (random.random(w.shape) < 0.3),
+    "strong centre": lambda w, random: w * np.pad([[1]], 1, constant_values=0.01),
+    "mild centre": lambda w, random: w * np.pad([[1]], 1, constant_values=0.6),
+    "eight decades": lambda w, random: w * 10 ** random.uniform(-4, 4, w.shape),
+    "four decades": lambda w, random: w * 10 ** random.uniform(-2, 2, w.shape),
+}
+
+
+@pytest.mark.parametrize("inputs", INPUTS)
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("channels", [32, 300])
+def test_the_error_stays_within_twice_that_of_im2col(inputs, weights, channels, random):
+    x = INPUTS[inputs](random.normal(size=(2, channels, 20, 20)), random).astype(np.float32)
+    w = WEIGHTS[weights](random.normal(size=(48, channels, 3, 3)), random).astype(np.float32)
+    exact, size = exact_layer(x, w), exact_layer(np.abs(x), np.abs(w))
+
+    def error(**ours):
+        """Each against the size of its own terms, so that the large outputs do not hide the small."""
+        return np.sqrt(np.mean(((conv2d(x, w, pad=1, **ours) - exact) / size) ** 2))
+
+    assert error() <= 2 * error(algorithm="im2col")
+
+
+def test_check_never_takes_winograd(cli, random):
+    np.save("x.npy", random.standard_normal((2, 40, 20, 20), np.float32))
+    np.save("w.npy", random.standard_normal((40, 40, 3, 3), np.float32))
+    with always_compiled():
+        assert cli.json("conv x.npy -k w.npy --layout nchw -o y.npy")["path"] == "winograd"
+        assert cli.json("conv x.npy -k w.npy --layout nchw --check y.npy -o z.npy")["path"] == "compiled im2col"
+
+
+@pytest.mark.parametrize("w_shape", [(1, 1, 1, 3), (20, 1, 1, 3)])
+def test_a_sum_that_overflows_on_the_way_is_redone(w_shape):
+    x, w = np.full((1, 1, 40, 50), 3e38, np.float32), np.ones(w_shape, np.float32) * np.float32([1, 1, -1])
+    with always_compiled():
+        assert_array_equal(conv2d(x, w), x[0, 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "ours"),
+    [
+        ("conv", (3, 40, 33, 31), {"filters": 40, "size": 3, "seed": 1}),
+        ("conv", (3, 20, 33, 31), {"filters": 40, "size": 4, "stride": 2, "transposed": True, "seed": 1}),
+        ("conv", (1, 3, 301, 400), {"kernel": "gaussian(3)"}),
+        ("pool", (3, 20, 101, 100), {"size": 3, "mode": "avg"}),
+    ],
+)
+def test_results_depend_on_neither_threads_nor_callers(kind, shape, ours, random):
+    x = random.standard_normal(shape, np.float32)
+
+    def result(threads):
+        with workers.using(threads):
+            return forward(network_of(kind, x, **ours)).tobytes()
+
+    with ThreadPoolExecutor(4) as callers:
+        assert len(set(callers.map(result, [1, 2, 3, 7] * 2))) == 1
+
+
+def test_unaligned_arrays(random):
+    x, w = random.integers(-9, 9, (2, 33, 30, 31)), random.integers(1, 9, (34, 33, 3, 3))
+    odd_x, odd_w = (np.frombuffer(b"." + a.astype("f4").tobytes(), "f4", offset=1).reshape(a.shape) for a in (x, w))
+    with always_compiled():
+        for kernel in (np.s_[:], np.s_[..., :2], np.s_[0, 0]):
+            assert_array_equal(conv(odd_x, odd_w[kernel]), conv(x, w[kernel], algorithm="im2col"))
+
+
+def test_only_exact_sums_let_the_number_of_files_choose_the_path():
+    one, many = policy.Policy(files=1), policy.Policy(files=150)
+    assert [rules.compiles(10**7, 10**7, exact) for rules in (one, many) for exact in (False, True)] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(("size", "loads"), [((480, 640), False), ((2000, 2200), True)])
+def test_only_large_commands_load_the_compiler(cli, random, size, loads):
+    pixels = random.integers(0, 256, (*size, 3), np.uint8)
+    Image.fromarray(pixels).save("in.bmp")
+    script = "import sys; from convcli.cli.main import run; run(sys.argv[1:]); print('llvmlite' in sys.modules)"
+    words = ["conv", "in.bmp", "-k", "sobel-x", "-q", "-o", "out.npy"]
+    assert subprocess.check_output([sys.executable, "-c", script, *words], text=True).strip() == str(loads)
+    across = pixels[:, 2:].astype(int) - pixels[:, :-2]
+    assert_array_equal(np.load("out.npy"), across[:-2] + 2 * across[1:-1] + across[2:])
