@@ -111,7 +111,7 @@ def test_how_much_is_printed(cli):
 
 
 def test_the_plain_path_can_be_forced(cli, samples):
-    line = f"conv {samples}/photo.jpg --kernel ones5x5"
+    line = f"conv {samples}/photo.jpg --kernel ones31x31"
     assert [cli.json(f"{line} {flag} -o y.npy")["path"] for flag in ("", "--algorithm im2col")] == [
         "separable",
         "im2col",

@@ -10,6 +10,7 @@ from convcli.engine.tiles import Tile
 from tests import reference
 from tests.cases import (
     MODES,
+    always_compiled,
     backward,
     forward,
     from_layout,
@@ -144,8 +145,8 @@ def test_fast_paths_match_the_loops(path, random, layout, dtype, stride, pad, mo
         x, w = x / 7, w / 3
         x[0, 0, 50, 100], x[0, -1, 0, 0] = random.choice([np.nan, np.inf, 1e30, 1.0], 2)
     ours = {"kernel": w, "stride": stride, "pad": pad, "pad_mode": mode, "groups": channels, "kernel_layout": "oihw"}
-    assert path_of(x, layout, **ours) == path
-    with tiny_tiles(tiny):
+    with tiny_tiles(tiny), always_compiled():
+        assert path_of(x, layout, **ours) == path
         out = forward(network_of("conv", x, layout, **ours))
     expected = reference.conv_by_taps(x.astype(np.result_type(x, w)), w, stride, pad, mode)
     if x.dtype.kind != "f":
@@ -184,7 +185,7 @@ def test_a_tile_with_a_nan_is_redone_directly_in_interleaved_channels(kernel, ch
 def test_fft_leaves_empty_areas_exactly_zero_and_faint_ones_accurate(dtype):
     w = np.random.default_rng(0).random((51, 51)) + 0.1
     for faint in (0, 1e-25):
-        x = np.zeros((150, 150), dtype)
+        x = np.zeros((200, 200), dtype)
         x[20, 20], x[110, 110] = 1000, faint
         assert path_of(x, kernel=w) == "fft"
         assert_allclose(conv2d(x, w), reference.conv_by_taps(x[None, None], w[None, None])[0, 0], rtol=1e-6)

@@ -63,37 +63,42 @@ def _filter_columns(
     height: Value,
     width: Value,
 ) -> None:
-    lanes = range(code.lanes)
-
-    def swapped(vector: Value) -> Value:
-        return vector.pick([lane ^ 1 for lane in lanes])
-
-    def stage(number: Value, is_forward: bool) -> None:
-        span, step = stages.row(number)
-        for first in code.loop(0, span, code.lanes):
-            cosine, sine = roots.vector(first * step), roots.vector(first * step + code.lanes)
-            for at in code.loop(first, height * code.lanes, span * 2):
-                a, b = strip.vector(at), strip.vector(at + span)
-                if is_forward:
-                    a, b = a + b, ((a - b) * cosine).plus_product(swapped(a - b), sine)
-                else:
-                    turned = b * cosine - swapped(b) * sine
-                    a, b = a + turned, a - turned
-                strip.store(at, a)
-                strip.store(at + span, b)
-
+    lanes = code.lanes
     for cells_at, factors_at in planes:
-        for left in code.loop(0, width, code.lanes):
-            mask, column, own = code.mask(width - left), cells + (cells_at + left), factors + (factors_at + left)
-            for row in code.loop(0, height):
-                strip.store(row * code.lanes, column.vector(row * width, mask))
-            for number in code.loop(0, stages.count):
-                stage(number, is_forward=True)
-            for row in code.loop(0, height):
-                value, factor = strip.vector(row * code.lanes), own.vector(row * width, mask)
-                real, imaginary = factor.pick([lane & ~1 for lane in lanes]), factor.pick([lane | 1 for lane in lanes])
-                strip.store(row * code.lanes, (value * real).plus_product(swapped(value), imaginary * signs.vector()))
-            for number in code.loop(0, stages.count):
-                stage(stages.count - number - 1, is_forward=False)
-            for row in code.loop(0, height):
-                column.store(row * width, strip.vector(row * code.lanes), mask)
+        for left in code.loop(0, width, lanes):
+            column, own = cells + (cells_at + left), factors + (factors_at + left)
+            for (mask,) in code.masks(width - left):
+                for row in code.loop(0, height):
+                    strip.store(row * lanes, column.vector(row * width, mask))
+                for number in code.loop(0, stages.count):
+                    _stage(code, strip, height, roots, stages.row(number), is_forward=True)
+                for row in code.loop(0, height):
+                    value, factor = strip.vector(row * lanes), own.vector(row * width, mask)
+                    real, imaginary = (factor.pick([lane & ~1 | part for lane in range(lanes)]) for part in (0, 1))
+                    strip.store(
+                        row * lanes, (value * real).plus_product(_swapped(code, value), imaginary * signs.vector())
+                    )
+                for number in code.loop(0, stages.count):
+                    _stage(code, strip, height, roots, stages.row(stages.count - number - 1), is_forward=False)
+                for row in code.loop(0, height):
+                    column.store(row * width, strip.vector(row * lanes), mask)
+
+
+def _stage(code: Code, strip: Memory, height: Value, roots: Memory, stage: list[Value], is_forward: bool) -> None:
+    span, step = stage
+    for first in code.loop(0, span, code.lanes):
+        cosine, sine = roots.vector(first * step), roots.vector(first * step + code.lanes)
+        for at in code.loop(first, height * code.lanes, span * 2):
+            a, b = strip.vector(at), strip.vector(at + span)
+            if is_forward:
+                a, b = a + b, ((a - b) * cosine).plus_product(_swapped(code, a - b), sine)
+            else:
+                turned = b * cosine - _swapped(code, b) * sine
+                a, b = a + turned, a - turned
+            strip.store(at, a)
+            strip.store(at + span, b)
+
+
+def _swapped(code: Code, numbers: Value) -> Value:
+    """Each real part changes places with its imaginary part."""
+    return numbers.pick([lane ^ 1 for lane in range(code.lanes)])

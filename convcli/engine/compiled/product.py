@@ -4,7 +4,7 @@ Cell (row, k) of `col` is at `rows[row] + depth[k]` in the input. Two such table
 and layout, and exchanging them gives `col.T`. Only the other factor is packed, into panels a few vectors wide.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -141,18 +141,11 @@ def _multiply(
 
         stop = (start + _DEPTH_AT_ONCE).min(depth.count)
         sums = block_sums(code, block, [a + rows[row] for row in numbers], offset, panel, [start, stop])
+        targets = [out + rows.row(number)[1] for number in numbers]
         for is_first in code.either(start + adds < 1):
-            for vector in range(block.vectors):
-                place, count = vectors.row(first_vector + vector)
-                for (mask,) in code.masks(count):
-                    totals = []
-                    for row, number in enumerate(numbers):
-                        target, total = out + (place + rows.row(number)[1]), sums[row][vector]
-                        if not is_first:  # Rows past the end repeat the last, which must not be added twice.
-                            total = target.vector(0, mask) + (top + row < rows.count).choose(total, 0)
-                        target.store(0, total, mask)
-                        totals.append(total)
-                    note(code, watch, totals)
+            for vector, column in enumerate(zip(*sums, strict=True)):
+                rows_left = None if is_first else rows.count - top
+                _store(code, column, targets, vectors.row(first_vector + vector), rows_left, watch)
 
     at_once = _ROW_BLOCKS_AT_ONCE * block.rows
     for a_at, panels_at, out_at in groups:
@@ -162,3 +155,17 @@ def _multiply(
                 for start in code.loop(0, depth.count, _DEPTH_AT_ONCE):
                     for top in code.loop(first_row, (first_row + at_once).min(rows.count), block.rows):
                         add_block(a + a_at, panel, out + out_at, top, first_vector, start)
+
+
+def _store(
+    code: Code, sums: Sequence[Value], rows: list[Memory], vector: list[Value], rows_left: Value | None, watch: Memory
+) -> None:
+    """With `rows_left`, sums are added. Rows past those repeat the last, which must not get its sum twice."""
+    place, count = vector
+    for (mask,) in code.masks(count):
+        totals = list(sums)
+        for number, row in enumerate(rows):
+            if rows_left:
+                totals[number] = row.vector(place, mask) + (code.index(number) < rows_left).choose(sums[number], 0)
+            row.store(place, totals[number], mask)
+        note(code, watch, totals)
