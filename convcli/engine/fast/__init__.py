@@ -32,8 +32,8 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
 
         if policy.current().winograd and winograd.pays(source, filters, region):
             found = winograd.forward(source, filters, region)
-        found = found or layer.forward(source, filters, region)
-    return _bounded(found) or convolution.forward(source, filters, region)
+        found = _bounded(found) or _bounded(layer.forward(source, filters, region))
+    return found or convolution.forward(source, filters, region)
 
 
 def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
