@@ -91,10 +91,7 @@ def backward(network, dout):
 
 @contextmanager
 def always_compiled():
-    with (
-        mock.patch.multiple("convcli.engine.fast.policy", _FUNCTIONS_FROM=0, _COMMANDS_FROM=0),
-        mock.patch("convcli.engine.fast._LEAST_ROWS", 1),
-    ):
+    with mock.patch.multiple("convcli.engine.fast.policy", _FUNCTIONS_FROM=0, _COMMANDS_FROM=0):
         yield
 
 

@@ -90,15 +90,15 @@ def photos(folder, size, kernel_sizes, real):
 
 
 def blurs(folder, size, real):
-    photo(*size, real).save(source := folder / "photo.jpg", quality=92)
-    for sigma in (2, 8):
-        peer = f"vips gaussblur {source} '{folder}/vips/photo.jpg[Q=92,subsample-mode=on]' {sigma} --min-ampl 0.01"
-        yield Case(
-            f"jpg, gaussian({sigma})",
-            ours(folder, source, f"'gaussian({sigma})'"),
-            {"vips gaussblur": peer},
-            pictures_agree(folder, "photo.jpg"),
-        )
+    image = photo(*size, real)
+    for ending, option in (("png", ""), ("jpg", "[Q=92,subsample-mode=on]")):
+        image.save(source := folder / f"photo.{ending}", quality=92)
+        for sigma in (2, 8):
+            peers = {
+                "vips gaussblur": f"vips gaussblur {source} '{folder}/vips/{source.name}{option}' {sigma} --min-ampl 0.01"
+            }
+            command = ours(folder, source, f"'gaussian({sigma})'")
+            yield Case(f"{ending}, gaussian({sigma})", command, peers, pictures_agree(folder, source.name))
 
 
 def batch(folder, count, size, real):

@@ -291,9 +291,8 @@ def test_unaligned_arrays(random):
             assert_array_equal(conv(odd_x, odd_w[kernel]), conv(x, w[kernel], algorithm="im2col"))
 
 
-def test_only_exact_sums_let_the_number_of_files_choose_the_path():
-    one, many = policy.Policy(files=1), policy.Policy(files=150)
-    assert [rules.compiles(10**7, 10**7, exact) for rules in (one, many) for exact in (False, True)] == [0, 0, 0, 1]
+def test_a_batch_shares_the_cost_of_compiling():
+    assert [policy.Policy(files).compiles(10**7, 10**7) for files in (0, 1, 150)] == [True, False, True]
 
 
 @pytest.mark.parametrize(("size", "loads"), [((480, 640), False), ((2000, 2200), True)])

@@ -11,16 +11,15 @@ import numpy as np
 
 from convcli.engine.arrays import Array, Scratch
 from convcli.engine.compiled import butterflies
-from convcli.engine.convolution import Filters
 from convcli.engine.path import Path, fill
 from convcli.engine.source import Source
 from convcli.engine.tiles import Tile, block, pieces_of
-from convcli.geometry import Axis
+from convcli.geometry import Axis, Plan, Shape
 
-_MOST_TAPS = 512  # Longer kernels are applied in pieces, which bounds the memory.
+_MOST_TAPS = 512  # A larger square is applied in pieces, which bounds the memory.
 _LENGTH = 384
 _HEIGHTS = [2**power for power in range(11)]
-_WIDTHS = sorted(odd << power for odd in (1, 3, 5) for power in range(2, 11))
+_WIDTHS = sorted(odd << power for odd in (1, 3, 5) for power in range(2, 21))
 _EXACT_BELOW = 2.0**44  # Up to here the error is far below one half.
 
 Transform = Callable[[Array], Array]
@@ -30,33 +29,38 @@ def _nonzero(values: Array) -> Array:
     return np.asarray(values != 0, np.float64)
 
 
-def _fft_length(axis: Axis, outputs: range, lengths: list[int]) -> int:
-    taps = min(axis.kernel, _MOST_TAPS)
-    wanted = min(len(axis.cells(outputs)) - axis.kernel + taps, max(_LENGTH, min(7 * taps, 2 * _MOST_TAPS)))
-    return next(length for length in lengths if length >= wanted)
+def _lengths(plan: Plan, region: Tile) -> tuple[Shape, Shape]:
+    """The transform's height and width, and the largest piece of the kernel that it takes."""
+
+    def length(axis: Axis, outputs: range, usual: int, most: int, choices: list[int]) -> tuple[int, int]:
+        taps = min(axis.kernel, most // 2)
+        wanted = min(len(axis.cells(outputs)) - axis.kernel + taps, most, max(usual, 4 * taps))
+        return next(choice for choice in choices if choice >= wanted), taps
+
+    down, across = plan
+    high, taps_down = length(down, region[2], min(_LENGTH, 16 * down.kernel), 2 * _MOST_TAPS, _HEIGHTS)
+    most = max(2 * _MOST_TAPS, (2 * _MOST_TAPS) ** 2 // high)
+    wide, taps_across = length(across, region[3], max(_LENGTH, _LENGTH**2 // 4 // high), most, _WIDTHS)
+    return (high, wide), (taps_down, taps_across)
 
 
-def forward(source: Source, filters: Filters, kernels: Array, region: Tile, direct: Path) -> Path:
+def forward(source: Source, kernels: Array, exact: bool, region: Tile, least_channels: int, direct: Path) -> Path:
     """`kernels` is (C, FH, FW), or (1, FH, FW) for all channels."""
-    spectral, least = _Spectral(source, kernels, filters.exact, region, direct), direct.channel_unit
-    least = len(region.channels) if filters.whole_channels else least
+    spectral, least = _Spectral(source, kernels, exact, region, direct), least_channels
     cells = prod(spectral.lengths)
-    sides = [
-        (length - min(axis.kernel, _MOST_TAPS)) // axis.stride + 1
-        for axis, length in zip(source.plan, spectral.lengths, strict=True)
-    ]
+    sizes = zip(source.plan, spectral.lengths, spectral.piece, strict=True)
+    sides = [(length - taps) // axis.stride + 1 for axis, length, taps in sizes]
     most = (*block(region.shape[:2], _LENGTH**2 // cells, least=(1, least)), *sides)
-    return Path("fft", source.dtype, spectral.compute, most, 64 * cells * least + direct.worker_bytes, least)
+    return Path("fft", source.dtype, spectral.compute, most, 64 * cells * least + direct.worker_bytes)
 
 
 class _Spectral:
     def __init__(self, source: Source, kernels: Array, exact: bool, region: Tile, direct: Path) -> None:
         self.kernels, self.exact, self.direct, self.dtype = kernels, exact, direct, source.dtype
         self.source = source
-        rows, columns = plan = source.plan
-        self.lengths = _fft_length(rows, region[2], _HEIGHTS), _fft_length(columns, region[3], _WIDTHS)
+        self.lengths, self.piece = _lengths(source.plan, region)
         self.gain = float(np.abs(self.kernels).sum((1, 2), dtype=np.float64).max())
-        self.noise = np.finfo(np.float64).eps / np.finfo(self.dtype).eps / sqrt(plan.taps)
+        self.noise = np.finfo(np.float64).eps / np.finfo(self.dtype).eps / sqrt(source.plan.taps)
         self.spectra: dict[Transform, Array] = {}
 
     def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
@@ -89,7 +93,7 @@ class _Spectral:
         sums, peak = None, np.float64(0)
         spectrum = scratch.array("spectrum", (*tile.shape[:2], high, wide // 2 + 1), np.complex128)
         down, across = plan = self.source.plan
-        for taps in pieces_of(plan.size, (_MOST_TAPS, _MOST_TAPS)):
+        for taps in pieces_of(plan.size, self.piece):
             cells = self.source._replace(plan=plan.with_taps(taps)).under(tile, scratch)
             # NumPy transforms several rows at once only if they have their full length.
             padded = scratch.array("padded", (*cells.shape[:3], wide), np.float64)

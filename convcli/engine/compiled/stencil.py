@@ -68,10 +68,14 @@ def slide(
     *,
     first: Sweep | None,
     last: Sweep,
+    adds: bool,
 ) -> None:
-    """With two sweeps, the first goes down the columns and leaves its lines `between`. The last goes along them."""
-    down = first or last
-    for x_at, out_at, weights_at in planes:
+    """With two sweeps, the first goes down the columns and leaves its lines `between`. The last goes along them.
+
+    If it `adds`, a filter's later channels add to what its first one stored.
+    """
+    down, watched = first or last, None if last.combine == "max" else watch
+    for x_at, out_at, weights_at, channel in planes:
         done = {"lines": code.index(0)}
         for wanted_top in code.loop(0, height, down.rows, carrying=done):
             top = wanted_top.min(height - down.rows)  # The last block overlaps the one before.
@@ -91,14 +95,13 @@ def slide(
             if first:
                 for _, block in _blocks(code, first, first_vectors):
                     sums = _sums(code, first, block, in_ring, first_weights, None)
-                    _store(code, sums, block, [in_between(code.index(row)) for row in range(first.rows)])
+                    _store(code, sums, block, [in_between(code.index(row)) for row in range(first.rows)], None)
             targets = [out + (out_at + (top + row) * out_step) for row in range(last.rows)]
             for number, block in _blocks(code, last, vectors):
                 _prefetch(coming + number * (code.lanes * last.step), x_step, down, code.lanes * last.step)
                 sums = _sums(code, last, block, in_between if first else in_ring, weights + weights_at, columns)
-                _store(code, sums, block, targets)
-                if last.combine != "max":
-                    note(code, watch, list(sums.values()))
+                for is_later in code.either(code.index(0) < channel) if adds else [False]:
+                    _store(code, sums, block, targets, watched, wanted_top - top if is_later else None)
 
 
 def _stage(code: Code, line: Memory, is_padding: Value, fill: Memory, slot: Memory, runs: Rows) -> None:
@@ -168,7 +171,16 @@ def _joined(sweep: Sweep, a: Value, b: Value) -> Value:
     return a.is_nan().choose(a, a.max(b)) if sweep.combine == "max" else a + b
 
 
-def _store(code: Code, sums: Sums, block: Vectors, targets: list[Memory]) -> None:
+def _store(
+    code: Code, sums: Sums, block: Vectors, targets: list[Memory], watch: Memory | None, repeated: Value | None = None
+) -> None:
+    """With `repeated`, sums are added, but for that many rows at the top: the block before has done those."""
     for masks in code.masks(*(count for _, _, count, _ in block)):
-        for (row, vector), value in sums.items():
-            targets[row].store(block[vector][1], value, masks[vector])
+        totals = []
+        for (row, vector), total in sums.items():
+            if repeated:
+                total = targets[row].vector(block[vector][1], masks[vector]) + (repeated < row + 1).choose(total, 0)
+            targets[row].store(block[vector][1], total, masks[vector])
+            totals.append(total)
+        if watch:
+            note(code, watch, totals)

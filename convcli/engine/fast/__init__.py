@@ -6,28 +6,30 @@ from math import prod
 import numpy as np
 
 from convcli.engine import convolution, pooling
-from convcli.engine.arrays import Array, Readable, Scratch
+from convcli.engine.arrays import Array, Readable, Scratch, memory_order
 from convcli.engine.convolution import Filters
 from convcli.engine.fast import policy
 from convcli.engine.fast.one_row import as_two_axes
 from convcli.engine.fast.separable import factors
 from convcli.engine.path import Path, fill
 from convcli.engine.source import Source
-from convcli.engine.tiles import MOST_WORKER_BYTES, Tile
+from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, planar
 from convcli.geometry import Plan, Shape
 
 _SEPARABLE_TAPS = range(25, 400**2)
 _FFT_FROM_TAPS = 1200  # An FFT costs about this many multiply-adds per input cell.
 _MOST_POOLED_TAPS = 32**2
-_LEAST_COLUMNS = 2
-_LEAST_ROWS = 16  # With fewer, packing the weights would be most of the work.
+_FEW_FILTERS = 4  # They would leave most of a vector empty.
+_ROWS_PER_PACKED_MEGABYTE, _MOST_ROWS_NEEDED = 256, 128  # With fewer, packing the weights is most of the work.
 
 
 def forward(source: Source, filters: Filters, region: Tile) -> Path:
     plan, found = source.plan, None
-    if _is_per_channel(filters) and len(plan) in (1, 2) and source.dtype.kind == "f" and not filters.plain:
-        found = as_two_axes(source, region, lambda source, region: _per_channel(source, filters, region))
-    elif filters.per_group >= _LEAST_COLUMNS and _compiles(plan, filters, region.shape):
+    is_planar = memory_order(source.x) == planar(len(region))
+    is_thin = _is_per_channel(filters) or (is_planar and filters.per_group <= _FEW_FILTERS)
+    if is_thin and len(plan) in (1, 2) and source.dtype.kind == "f" and not filters.plain:
+        found = as_two_axes(source, region, lambda source, region: _by_planes(source, filters, region))
+    elif filters.per_group > 1 and _compiles(plan, filters, region.shape):
         from convcli.engine.compiled import layer, winograd
 
         if policy.current().winograd and winograd.pays(source, filters, region):
@@ -60,7 +62,7 @@ def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: 
 
 
 def weights_gradient(source: Source, dout: Readable, filters: Filters) -> Array:
-    if filters.per_group >= _LEAST_COLUMNS and _compiles(source.plan, filters, dout.shape):
+    if filters.per_group > 1 and _compiles(source.plan, filters, dout.shape):
         from convcli.engine.compiled import layer
 
         if layer.tile_shape(source.plan, filters, dout.shape)[1] <= MOST_WORKER_BYTES:
@@ -73,14 +75,16 @@ def pool(pooled: pooling.Pooled, region: Tile, whole_channels: bool) -> Path:
     overhangs = any(axis.cells(range(axis.outputs)).stop > axis.length + axis.after for axis in plan)
     is_plain = source.dtype.kind == "f" and len(plan) <= 2 and not (overhangs and pooled.padding_counts)
     slides = plan.taps <= _MOST_POOLED_TAPS and plan[-1].outputs > 1 and not _skips_cells(plan)
-    if is_plain and slides and policy.current().compiles(prod(region.shape) * plan.taps // 4, 0, exact=False):
+    if is_plain and slides and policy.current().compiles(prod(region.shape) * plan.taps // 4, 0):
         from convcli.engine.compiled import planes
 
         def path_for(source: Source, region: Tile) -> Path | None:
             has_two_passes = min(source.plan.size) > 1 and plan.taps > 4
             column = np.zeros(source.plan[0].kernel, source.dtype) if has_two_passes else None
             stencil = planes.Stencil("sum" if pooled.average else "max", None, column)
-            return planes.forward("compiled lines", source, stencil, region, whole_channels)
+            return planes.forward(
+                "compiled lines", source, stencil, region, _least(region, whole_channels), _line_order(source, region)
+            )
 
         found = _bounded(as_two_axes(source, region, path_for))
     if found and pooled.average:
@@ -88,36 +92,56 @@ def pool(pooled: pooling.Pooled, region: Tile, whole_channels: bool) -> Path:
     return found or pooling.forward(pooled, region, whole_channels)
 
 
-def _per_channel(source: Source, filters: Filters, region: Tile) -> Path | None:
-    """One filter on each plane. As a matrix product that is too thin to be fast."""
+def _by_planes(source: Source, filters: Filters, region: Tile) -> Path | None:
+    """As a matrix product, this would be too thin to be fast."""
     plan, (rows, columns) = source.plan, source.plan
-    filters = filters._replace(weights=filters.weights.reshape(-1, 1, *plan.size))
-    macs, whole = prod(region.shape) * plan.taps, filters.whole_channels
-    if _skips_cells(plan) or not policy.current().compiles(macs, macs, filters.exact):
+    macs = prod(region.shape) * filters.weights[0].size
+    if _skips_cells(plan) or not policy.current().compiles(macs // filters.per_group, macs):
         return None
     from convcli.engine.compiled import fft, planes
 
-    kernels = filters.weights.reshape(-1, *plan.size)
+    kernels, least = (
+        filters.weights.reshape(len(filters.weights), -1, *plan.size),
+        _least(region, filters.whole_channels),
+    )
+
+    def path(name: str, stencil: planes.Stencil, order: Shape) -> Path | None:
+        return _bounded(planes.forward(name, source, stencil, region, least, order))
+
+    if not _is_per_channel(filters):
+        return path("compiled lines", planes.Stencil("weight", kernels, None, filters.per_group), planar(4))
     kernels = kernels[:1] if kernels.strides[0] == 0 or (kernels == kernels[0]).all() else kernels
+    stencil, order = planes.Stencil("weight", kernels), _line_order(source, region)
     may_separate = len(kernels) == 1 and min(plan.size) > 1 and plan.taps in _SEPARABLE_TAPS
-    if may_separate and (pair := factors(kernels[0], filters.exact)):
-        two_passes = planes.Stencil("weight", pair[1][None, None], pair[0])
-        if separable := _bounded(planes.forward("separable", source, two_passes, region, whole)):
-            return separable
-    direct = _bounded(planes.forward("compiled lines", source, planes.Stencil("weight", kernels), region, whole))
+    if may_separate and (pair := factors(kernels[0, 0], filters.exact)):
+        two_passes = planes.Stencil("weight", pair[1][None, None, None], pair[0])
+        if found := path("separable", two_passes, order) or path("separable", two_passes, planar(4)):
+            return found
     cells_read = prod(region.shape[:2]) * len(rows.cells(region[2])) * len(columns.cells(region[3]))
     is_large = macs > _FFT_FROM_TAPS * cells_read
     if is_large and rows.dilation == columns.dilation == 1 and np.isfinite(kernels).all():
-        return fft.forward(source, filters, kernels, region, direct or convolution.forward(source, filters, region))
-    return direct
+        plain = filters._replace(weights=filters.weights.reshape(-1, 1, *plan.size))
+        direct = path("compiled lines", stencil, planar(4)) or convolution.forward(source, plain, region)
+        return fft.forward(source, kernels[:, 0], filters.exact, region, least, direct)
+    return path("compiled lines", stencil, order) or path("compiled lines", stencil, planar(4))
+
+
+def _line_order(source: Source, region: Tile) -> Shape:
+    """Interleaved channels are simply a longer line, if all of them are wanted."""
+    return memory_order(source.x) if len(region.channels) == source.x.shape[1] else planar(4)
+
+
+def _least(region: Tile, whole_channels: bool) -> int:
+    return len(region.channels) if whole_channels else 1
 
 
 def _compiles(plan: Plan, filters: Filters, shape: Shape) -> bool:
     """For a convolution with this shape of outputs."""
     rows, depth = prod(shape) // shape[1], filters.weights[0].size
-    if filters.plain or filters.weights.dtype.kind != "f" or not plan or rows < _LEAST_ROWS:
+    rows_needed = min(_MOST_ROWS_NEEDED, _ROWS_PER_PACKED_MEGABYTE * filters.weights.nbytes >> 20)
+    if filters.plain or filters.weights.dtype.kind != "f" or not plan or rows <= rows_needed:
         return False
-    return policy.current().compiles(rows * depth * filters.groups, prod(shape) * depth, filters.exact)
+    return policy.current().compiles(rows * depth * filters.groups, prod(shape) * depth)
 
 
 def _is_per_channel(filters: Filters) -> bool:

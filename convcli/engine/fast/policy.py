@@ -16,10 +16,10 @@ class Policy(NamedTuple):
     """How many inputs the command has. 0 is a call from Python."""
     winograd: bool = True
 
-    def compiles(self, copies: int, macs: int, exact: bool) -> bool:
-        """For work whose `col` has `copies` cells. Only exact sums may gain from a batch: their path changes no bit."""
+    def compiles(self, copies: int, macs: int) -> bool:
+        """For work whose `col` has `copies` cells."""
         seconds = copies * _SECONDS_PER_COPY + macs * _SECONDS_PER_MAC
-        return seconds >= (_COMMANDS_FROM / (self.files if exact else 1) if self.files else _FUNCTIONS_FROM)
+        return seconds >= _FUNCTIONS_FROM and (not self.files or seconds * self.files >= _COMMANDS_FROM)
 
 
 _policy: ContextVar[Policy | None] = ContextVar("policy", default=None)
