@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TextIO
 
-from rich import box
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
+from rich.console import Console, RenderableType
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from convcli.display.document import Listing, Matrix, Section, printable
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 Words = tuple[str, str]
 """A text and its style."""
 Cells = dict[tuple[int, int], "Cell"]
-Drawing = tuple[RenderableType, int]
-"""And its width."""
+Drawing = tuple[list[list[Words]], int]
+"""Lines of one width, and that width."""
 Colour = tuple[int, int, int]
 
 _ALL_UP_TO, _CUT_ROWS, _CUT_COLUMNS = 16, 6, 12
@@ -50,11 +51,7 @@ def draw(section: Section, stream: TextIO, width: int, colour: bool) -> list[str
         for matrix, cells in zip(section.matrices, corners, strict=True)
     ]
     for shelf in _shelves(tables, width):
-        side_by_side = Table.grid(padding=(0, _TABLE_GAP))
-        for _, own_width in shelf:
-            side_by_side.add_column(width=own_width)
-        side_by_side.add_row(*(table for table, _ in shelf))
-        show(side_by_side if len(shelf) > 1 else shelf[0][0], shelf[0][1])
+        show(_side_by_side(shelf), shelf[0][1])
     legend = [words for mark, words in _LEGEND.items() if any(mark == cell[1] for cell in everything)]
     return [" ".join(legend)] if legend else []
 
@@ -102,15 +99,15 @@ def _table(matrix: Matrix, cells: Cells, paint: Callable[["Cell"], Words], room:
         if (width := sum(widths) + _COLUMN_GAP * (len(shown) - 1)) <= room:
             break
     groups = [each[0][0] for each in shown]
-    table = Table.grid(padding=(0, _COLUMN_GAP))
-    texts = []
+    lines: list[list[Words]] = [[] for _ in labels]
     for index, words in enumerate(shown):
-        table.add_column(justify="right", width=widths[index], no_wrap=True)
         is_new_group = index and groups[index] != groups[index - 1]  # A group is named once, above its first column.
-        lines = [words[0] if is_new_group else ("", ""), *words[1:]] if any(groups) else words[1:]
-        texts.append(Text("\n").join(Text.assemble(each) for each in lines))
-    table.add_row(*texts)  # One cell per column: rich takes as long over a cell as over a whole column of lines.
-    return Group(Text(matrix.title, "italic"), table) if matrix.title else table, max(width, len(matrix.title))
+        room = widths[index] + _COLUMN_GAP * bool(index)
+        for line, (text, style) in zip(lines, [words[0] if is_new_group else ("", ""), *words[1:]], strict=True):
+            line += (" " * (room - len(text)), ""), (text, style)
+    lines = [[(matrix.title, "italic")]] * bool(matrix.title) + (lines if any(groups) else lines[1:])
+    width = max(width, len(matrix.title))
+    return [[*line, (" " * (width - sum(len(text) for text, _ in line)), "")] for line in lines], width
 
 
 def _shelves(tables: list[Drawing], room: int) -> Iterator[list[Drawing]]:
@@ -124,7 +121,21 @@ def _shelves(tables: list[Drawing], room: int) -> Iterator[list[Drawing]]:
         yield shelf
 
 
-def _listing(listing: Listing) -> Table:
+def _side_by_side(shelf: list[Drawing]) -> Segments:
+    """The widths are known, and a rich table would take longer to find them again than the rest of a command."""
+    pieces = []
+    for lines in zip_longest(*(lines for lines, _ in shelf)):
+        for index, (line, (_, width)) in enumerate(zip(lines, shelf, strict=True)):
+            pieces.append(Segment(" " * _TABLE_GAP * bool(index)))
+            pieces += [Segment(text, Style.parse(style or "none")) for text, style in line or [(" " * width, "")]]
+        pieces.append(Segment.line())
+    return Segments(pieces)
+
+
+def _listing(listing: Listing) -> RenderableType:
+    from rich import box
+    from rich.table import Table
+
     table = Table(
         box=box.SIMPLE_HEAD,
         show_edge=False,

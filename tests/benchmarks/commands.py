@@ -53,7 +53,8 @@ def write_kernel(folder, size):
 def pictures_agree(folder, name):
     def agree(peer, *_):
         ours, theirs = (np.asarray(Image.open(folder / each / name), int) for each in ("ours", peer.split()[0]))
-        assert np.abs(ours - theirs).mean() < (1 if name.endswith("png") else 2.5), peer
+        is_rough = name.endswith("jpg") or peer == "vips gaussblur"  # Its weights are small whole numbers.
+        assert np.abs(ours - theirs).mean() < (2.5 if is_rough else 1), peer
         if name.endswith("png"):
             Image.open(folder / "ours" / name).save(default := io.BytesIO(), "PNG")
             assert (folder / "ours" / name).stat().st_size <= 1.15 * default.tell(), "our PNG is too large"
@@ -94,9 +95,8 @@ def blurs(folder, size, real):
     for ending, option in (("png", ""), ("jpg", "[Q=92,subsample-mode=on]")):
         image.save(source := folder / f"photo.{ending}", quality=92)
         for sigma in (2, 8):
-            peers = {
-                "vips gaussblur": f"vips gaussblur {source} '{folder}/vips/{source.name}{option}' {sigma} --min-ampl 0.01"
-            }
+            target = f"'{folder}/vips/{source.name}{option}'"
+            peers = {"vips gaussblur": f"vips gaussblur {source} {target} {sigma} --min-ampl 0.01"}
             command = ours(folder, source, f"'gaussian({sigma})'")
             yield Case(f"{ending}, gaussian({sigma})", command, peers, pictures_agree(folder, source.name))
 
