@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from math import ceil
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Plan, Shape
 from convcli.notation import counted
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 
 class Costs(NamedTuple):
@@ -63,13 +66,18 @@ def conv_costs(
     return Costs("conv", output, plan, col_shape, weights + filters * bias, weights * col_shape[0], transposed)
 
 
+def _divided(jump: "int | Fraction", stride: int) -> "Fraction":
+    """A transposed layer's outputs lie between its inputs."""
+    from fractions import Fraction
+
+    return Fraction(jump, stride)
+
+
 def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Shape]:
     """How many input cells along each axis one output of each layer can see."""
-    from fractions import Fraction  # A transposed layer's outputs lie between its inputs.
-
     rank = len(input_shape) - 2
-    fields = [[Fraction(1)] * rank]
-    jumps = [[Fraction(1)] * rank]
+    fields: list[list[int | Fraction]] = [[1] * rank]
+    jumps: list[list[int | Fraction]] = [[1] * rank]
     shapes = [input_shape, *(layer.output for layer in layers)]
     for layer in layers:
         numbers = layer.sources
@@ -78,7 +86,7 @@ def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Sh
         for index, axis in enumerate(layer.plan):
             if layer.transposed:
                 field[index] += (axis.span - 1) // axis.stride * jump[index]
-                jump[index] /= axis.stride
+                jump[index] = _divided(jump[index], axis.stride)
             else:
                 field[index] += (axis.span - 1) * jump[index]
                 jump[index] *= axis.stride

@@ -24,10 +24,11 @@ _Outcome = tuple[Any, Exception | None]
 WORKING_BYTES = 128 * 2**20
 _MOST_THREADS = 256
 _KEPT_SCRATCH_BYTES = 64 * 2**20  # in all, between calls: fresh memory is slow to touch
-_idle_scratch: dict[int, Scratch] = {}
+_idle_scratch: dict[tuple[int, int], Scratch] = {}
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
+_depth: ContextVar[int] = ContextVar("depth", default=0)
 _stops: ContextVar[tuple[Event, ...]] = ContextVar("stops", default=())
 """One for each parallel run that this work is part of."""
 
@@ -163,11 +164,15 @@ def _pool() -> "ThreadPoolExecutor":
 
 @contextmanager
 def _borrowed_scratch() -> Iterator[Scratch]:
-    """A thread gets back the buffers that it had, which are still in its core's cache."""
-    scratch = _idle_scratch.pop(get_ident(), None) or Scratch()
-    yield scratch
+    """A thread gets back the buffers that it had at this depth of runs, which are still in its core's cache."""
+    owner = get_ident(), _depth.get()
+    scratch, token = _idle_scratch.pop(owner, None) or Scratch(), _depth.set(owner[1] + 1)
+    try:
+        yield scratch
+    finally:
+        _depth.reset(token)
     if 0 < scratch.nbytes <= _KEPT_SCRATCH_BYTES:
-        _idle_scratch[get_ident()] = scratch
+        _idle_scratch[owner] = scratch
         idle = _idle_scratch.copy()
         while sum(each.nbytes for each in idle.values()) > _KEPT_SCRATCH_BYTES:
             del idle[oldest := next(iter(idle))]

@@ -24,7 +24,7 @@ from tests.benchmarks.timing import is_installed, measure
 
 def describe_machine():
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else []
-    blas = next(each for each in threadpool_info() if each["user_api"] == "blas")
+    blas = next(each for each in threadpool_info() if each["user_api"] == "blas" and "numpy" in each["filepath"])
     print(f"{names[0] if names else platform.processor()}, {available_threads()} cores, NumPy {np.__version__}")
     print(f"BLAS: {blas['internal_api']}, kernel {blas.get('architecture')}")
 
