@@ -37,7 +37,7 @@ def run_group(title, cases, peak_rate):
             print(f"  skipped: {name} is not installed")
             del case.peers[name]
         ours, peers = measure(case)
-        line = f"  {case.name:44}{ours.seconds * 1e3:8.1f} ms {ours.megabytes:4.0f} MB"
+        line = f"  {case.name:44}{ours.seconds * 1e3:8.2f} ms {ours.megabytes:4.0f} MB"
         if case.macs:
             line += f" {2 * case.macs / ours.seconds / peak_rate:4.0%} of peak"
         for name, timing in peers.items():

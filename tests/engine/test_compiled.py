@@ -219,6 +219,8 @@ INPUTS = {
     "positive": lambda x, random: np.maximum(x, 0),
     "offset": lambda x, random: x + 1000,
     "spikes": with_spikes,
+    "sparse": lambda x, random: x * (random.random(x.shape) < 0.03),
+    "a fifth": lambda x, random: x * (random.random(x.shape) < 0.2),
     "eight decades": lambda x, random: x * 10 ** random.uniform(-4, 4, x.shape),
     "loud pixels": lambda x, random: x * 10 ** random.uniform(-6, 6, (len(x), 1, *x.shape[2:])),
     "loud channels": lambda x, random: x * 10 ** random.uniform(-6, 6, (1, x.shape[1], 1, 1)),
@@ -239,13 +241,23 @@ WEIGHTS = {
 def test_the_error_stays_within_twice_that_of_im2col(inputs, weights, channels, random):
     x = INPUTS[inputs](random.normal(size=(2, channels, 20, 20)), random).astype(np.float32)
     w = WEIGHTS[weights](random.normal(size=(48, channels, 3, 3)), random).astype(np.float32)
-    exact, size = exact_layer(x, w), exact_layer(np.abs(x), np.abs(w))
+    exact, size = exact_layer(x, w), exact_layer(np.abs(x), np.abs(w)) + 1e-300
 
     def error(**ours):
         """Each against the size of its own terms, so that the large outputs do not hide the small."""
         return np.sqrt(np.mean(((conv2d(x, w, pad=1, **ours) - exact) / size) ** 2))
 
     assert error() <= 2 * error(algorithm="im2col")
+
+
+@pytest.mark.parametrize("share", [0.01, 0.03, 0.06, 0.1])
+def test_winograd_on_sparse_inputs_passes_our_own_check(cli, share, random):
+    x = random.standard_normal((8, 32, 41, 41), np.float32)
+    np.save("x.npy", x * (random.random(x.shape) < share))
+    np.save("w.npy", random.standard_normal((64, 32, 3, 3), np.float32))
+    with always_compiled():
+        assert cli.json("conv x.npy -k w.npy --layout nchw --pad 1 -o y.npy")["path"] == "winograd"
+    assert cli.json("conv x.npy -k w.npy --layout nchw --pad 1 --check y.npy")["check"]["match"]
 
 
 def test_check_never_takes_winograd(cli, random):

@@ -6,8 +6,16 @@ from typing import Annotated
 
 from convcli import notation
 from convcli.cli.groups import option, switch
-from convcli.cli.options.layers import UseBias
-from convcli.cli.options.window import FilterOptions, Json, LayerFile, Layers, Layout, WindowOptions, default_layout
+from convcli.cli.options.window import (
+    FilterOptions,
+    Json,
+    LayerFile,
+    Layers,
+    Layout,
+    UseBias,
+    WindowOptions,
+    default_layout,
+)
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.display import shapes
 from convcli.display.terminal import show, show_json

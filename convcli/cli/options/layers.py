@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from convcli.cli.groups import option, switch
-from convcli.cli.options.window import FilterOptions, Text, WindowOptions
-
-UseBias = Annotated[bool, switch("kernels", "use-bias", "On by default; --no-use-bias drops any bias.")]
+from convcli.cli.options.window import FilterOptions, Text, UseBias, WindowOptions
 
 
 @dataclass(eq=False, repr=False)

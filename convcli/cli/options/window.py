@@ -21,6 +21,7 @@ Layout = Annotated[
         "nchw (PyTorch) or nhwc (Keras); ncw or nwc for 1-D; ncdhw or ndhwc for 3-D.",
     ),
 ]
+UseBias = Annotated[bool, switch("kernels", "use-bias", "On by default; --no-use-bias drops any bias.")]
 Json = Annotated[bool, switch("output", "json", "Print one JSON object per input.")]
 Layers = Annotated[
     list[str] | None, option("layers", "--layer", "TEXT", "A layer, such as 'pool --size 2'. Repeat it.")

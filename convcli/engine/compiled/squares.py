@@ -1,14 +1,14 @@
 """The kernels of winograd.py: its three transforms, and the 16 products between them."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 from convcli.engine.compiled.llvm import Code, Memory, Rows, Value, kernel
 from convcli.engine.compiled.product import Block, block_sums
 
 LARGEST = 1e18  # Products of two such numbers still fit.
 _FAINT = 2.0**-20  # A weight this far below its kernel's largest hides a cell.
-_LARGEST_SHARE = 1 / 8  # of one cell, in the magnitudes of its square
+_LARGEST_SHARE = 1 / 8  # of one cell, in the magnitudes of its window
 _DEPTH_AT_ONCE = 128
 
 Square = list[list[Value]]
@@ -71,42 +71,50 @@ def convolve(
 ) -> None:
     """`inputs` and `sums` each hold 16 matrices, with a row for each of `at_once` squares."""
     width = block.width
-    inputs_apart, sums_apart = at_once * pitch + code.lanes, at_once * width + code.lanes
+    apart, sums_apart = at_once * pitch + code.lanes, at_once * width + code.lanes
     for first in code.loop(0, squares.count, at_once):
         count = at_once.min(squares.count - first)
         for number in code.loop(0, count):
             corner = x + squares[first + number]
             cells = [[corner + (down * row + across * column) for column in range(4)] for row in range(4)]
-            unsafe.store(
-                first + number, _transform_inputs(code, cells, channels, inputs + number * pitch, inputs_apart)
-            )
+            for window, flag in enumerate(_transform_inputs(code, cells, channels, inputs + number * pitch, apart)):
+                unsafe.store((first + number) * 4 + window, flag)
         for first_filter in code.loop(0, filters, width):
             for index in code.loop(0, 16):
                 panel = kernels + (first_filter * 16 + index * width) * channels
-                _multiply(
-                    code, block, inputs + index * inputs_apart, pitch, count, channels, panel, sums + index * sums_apart
-                )
+                _multiply(code, block, inputs + index * apart, pitch, count, channels, panel, sums + index * sums_apart)
             for number in code.loop(0, count):
                 targets = [out + (place + first_filter) for place in squares.row(first + number)[1:]]
                 _transform_sums(code, sums + number * width, sums_apart, (filters - first_filter).min(width), targets)
 
 
-def _transform_inputs(code: Code, cells: list[list[Memory]], channels: Value, target: Memory, apart: Value) -> Value:
-    """It gives 1 if the square is unsafe, and else 0."""
-    zero, one = code.constant(0), code.constant(1)
-    sizes = {"largest": zero, "total": zero}
+def _transform_inputs(
+    code: Code, cells: list[list[Memory]], channels: Value, target: Memory, apart: Value
+) -> list[Value]:
+    """For each of the square's four windows, it gives 1 if that is unsafe, and else 0."""
+    sizes = {(join, window): code.constant(0) for join in (Value.max, Value.__add__) for window in range(4)}
     for wanted in code.loop(0, channels, code.lanes, carrying=sizes):
         channel = wanted.min(channels - code.lanes)  # The last vector overlaps the one before.
         square = [[cell.vector(channel) for cell in row] for row in cells]
         for index, value in enumerate(_both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], square)):
             target.store(channel + apart * index, value)
-        magnitudes = [abs(cell) for row in square for cell in row]
-        sizes["largest"] = reduce(Value.max, magnitudes).max(sizes["largest"])
-        sizes["total"] += reduce(Value.__add__, magnitudes)
-    largest, total = sizes["largest"], sizes["total"]
+        magnitudes = [[abs(cell) for cell in row] for row in square]
+        for join in (Value.max, Value.__add__):
+            for window, size in enumerate(_both_ways(partial(_joined_by_threes, join), magnitudes)):
+                sizes[join, window] = join(size, sizes[join, window])
+    return [_is_unsafe(code, sizes[Value.max, window], sizes[Value.__add__, window]) for window in range(4)]
+
+
+def _joined_by_threes(join: Callable[[Value, Value], Value], a: Value, b: Value, c: Value, d: Value) -> list[Value]:
+    middle = join(b, c)
+    return [join(a, middle), join(middle, d)]
+
+
+def _is_unsafe(code: Code, largest: Value, total: Value) -> Value:
     for power in range(code.lanes.bit_length() - 1):
         partners = [lane ^ 2**power for lane in range(code.lanes)]
         largest, total = largest.max(largest.pick(partners)), total + total.pick(partners)
+    zero, one = code.constant(0), code.constant(1)
     return (total * _LARGEST_SHARE < largest).choose(one, (total < LARGEST).choose(zero, one))
 
 

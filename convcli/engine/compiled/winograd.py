@@ -3,7 +3,7 @@
 Each square of 4x4 inputs and each kernel is transformed to 16 values, 16 matrix products sum the channels, and a last
 transform gives the outputs. A cell is thereby multiplied by the whole kernel, not by its own weight alone, and the rest
 must cancel. That is as accurate as im2col unless a cell that dwarfs the others lies under a weight that is nearly 0.
-So the weights must be even, and a square with such a cell, a NaN or an infinity is computed directly.
+So the weights must be even, and a window with such a cell, a NaN or an infinity is computed directly.
 """
 
 from functools import cache, lru_cache
@@ -95,7 +95,7 @@ def _convolve(x: Array, kernels: Array, out: Array, block: Block, scratch: Scrat
     pitch = -(-channels // lanes) * lanes
     inputs = scratch.array("col", (16, at_once * pitch + lanes), x.dtype)
     sums = scratch.array("sums", (16, at_once * block.width + lanes), x.dtype)
-    unsafe = scratch.array("unsafe", (squares.count + lanes,), x.dtype)
+    unsafe = scratch.array("unsafe", (4 * squares.count + lanes,), x.dtype)
     convolve(
         x.dtype,
         inside(x, squares.reaches[0], run_of(4, x_steps[2]), run_of(4, x_steps[3]), run_of(channels)),
@@ -112,7 +112,12 @@ def _convolve(x: Array, kernels: Array, out: Array, block: Block, scratch: Scrat
         pitch,
         block=block,
     )
-    return np.asarray(unsafe[: squares.count].reshape(images, -(-high // 2), -1).any(2))
+    windows = unsafe[: 4 * squares.count].reshape(images, -(-high // 2), -1, 2, 2)
+    if high % 2:
+        windows[:, -1, :, 1] = 0
+    if wide % 2:
+        windows[:, :, -1, :, 1] = 0
+    return np.asarray(windows.reshape(*windows.shape[:2], -1).any(2))
 
 
 @lru_cache(32)
