@@ -18,6 +18,7 @@ from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _CODEC_FLAGS = re.compile(rb"av1C\x81.(.)", re.DOTALL)
 _COLOUR_SPACE = re.compile(rb"(?<=colrnclx)....", re.DOTALL)
+_EXIF_ITEM = re.compile(rb"\0\0\0(?:\0|\x06Exif\0\0)(?=II\*\0|MM\0\*)")  # An offset, then a TIFF header.
 _DEEP, _TWELVE_BITS = 0x40, 0x20
 
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # It remarks on damaged EXIF.
@@ -32,7 +33,7 @@ def read(data: bytes) -> Frames:
         image = AvifImageFile(io.BytesIO(data))
     tops = {4095 if flags[0] & _TWELVE_BITS else 1023 for flags in _found(_CODEC_FLAGS, data) if flags[0] & _DEEP}
     pixels, picture = _read_deep(data, image, tops) if tops else pillow.frames_of(image)
-    metadata = _with_stored_exif(picture.metadata, image)
+    metadata = _with_stored_exif(picture.metadata, data)
     picture = picture._replace(metadata=metadata._replace(others=(*metadata.others, *others)))
     return pixels, picture if picture.profile else picture._replace(cicp=_colour_space(data))
 
@@ -45,10 +46,10 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
     file.write(data)
 
 
-def _with_stored_exif(metadata: Metadata, image: AvifImageFile) -> Metadata:
+def _with_stored_exif(metadata: Metadata, data: bytes) -> Metadata:
     """To put AVIF's own rotation into it, Pillow writes the EXIF anew, which spoils its text. Only that is taken."""
-    *_, block, _orientation, _xmp = image._decoder.get_info()
-    stored = with_exif(metadata, block).exif if block else None
+    item = _EXIF_ITEM.search(data) if metadata.exif else None
+    stored = with_exif(metadata, data[item.end() :]).exif if item else None
     if not (stored and metadata.exif):
         return metadata
     if ORIENTATION in (rewritten := metadata.exif.directories["main"]):
