@@ -23,7 +23,7 @@ from convcli.engine.source import Source
 from convcli.engine.tiles import Tile, interleaved
 from convcli.geometry import Shape
 
-_SQUARES_AT_ONCE = 54
+_SQUARES_AT_ONCE = 72
 
 
 def pays(source: Source, filters: Filters, region: Tile) -> bool:

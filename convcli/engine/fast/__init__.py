@@ -17,10 +17,10 @@ from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, planar
 from convcli.geometry import Plan, Shape
 
 _SEPARABLE_TAPS = range(25, 400**2)
-_FFT_FROM_TAPS = 1200  # An FFT costs about this many multiply-adds per input cell.
+_FFT_COST = 80  # in multiply-adds of whole vectors, per input cell
 _MOST_POOLED_TAPS = 32**2
 _FEW_FILTERS = 4  # They would leave most of a vector empty.
-_ROWS_PER_PACKED_MEGABYTE, _MOST_ROWS_NEEDED = 256, 128  # With fewer, packing the weights is most of the work.
+_ROWS_PER_PACKED_MEGABYTE, _MOST_ROWS_NEEDED = 256, 256  # With fewer, packing the weights is most of the work.
 
 
 def forward(source: Source, filters: Filters, region: Tile) -> Path:
@@ -98,7 +98,7 @@ def _by_planes(source: Source, filters: Filters, region: Tile) -> Path | None:
     macs = prod(region.shape) * filters.weights[0].size
     if _skips_cells(plan) or not policy.current().compiles(macs // filters.per_group, macs):
         return None
-    from convcli.engine.compiled import fft, planes
+    from convcli.engine.compiled import fft, llvm, planes
 
     kernels, least = (
         filters.weights.reshape(len(filters.weights), -1, *plan.size),
@@ -118,7 +118,7 @@ def _by_planes(source: Source, filters: Filters, region: Tile) -> Path | None:
         if found := path("separable", two_passes, order) or path("separable", two_passes, planar(4)):
             return found
     cells_read = prod(region.shape[:2]) * len(rows.cells(region[2])) * len(columns.cells(region[3]))
-    is_large = macs > _FFT_FROM_TAPS * cells_read
+    is_large = macs > _FFT_COST * llvm.lanes_of(source.dtype) * cells_read
     if is_large and rows.dilation == columns.dilation == 1 and np.isfinite(kernels).all():
         plain = filters._replace(weights=filters.weights.reshape(-1, 1, *plan.size))
         direct = path("compiled lines", stencil, planar(4)) or convolution.forward(source, plain, region)
