@@ -1,6 +1,7 @@
 """From an input and descriptions of layers to a network. A layout comes from evidence, and never from a guess."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from convcli.geometry import Shape
 from convcli.inputs import Input
 from convcli.layers.description import Description
 from convcli.layers.numbers import magnitude
+from convcli.layers.quantizing import QUANTIZING, STORING
 from convcli.layout import Layout, layout_name, window_rank
 from convcli.network import Network
 from convcli.notation import counted, times
@@ -44,6 +46,9 @@ def bind_shape(shape: Shape, descriptions: Sequence[Description], channels_last:
         each._replace(kernel_initializer="zeros", normalize_kernel=False) if each.kind in ("conv", "dense") else each
         for each in descriptions
     ]
+    # These change no size, and some of them would need integers.
+    unset: dict[str, Any] = dict.fromkeys(QUANTIZING | STORING)
+    weightless = [each._replace(**unset) for each in weightless]
     layout = Layout(len(shape) - 2, bool(channels_last), len(shape))
     # Like a picture, these zeros say nothing about the order of the weights unless a layout is given.
     zeros = np.broadcast_to(np.float32(0), layout._replace(channels_last=True).own(shape))

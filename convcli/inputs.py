@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from convcli.engine.arrays import Array, Computed, Readable, along_channels, memory_order
 from convcli.engine.tiles import Index
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.layers.layer import ExtraChannel
 from convcli.layers.numbers import FLOAT64, fits, precision, real_array
@@ -31,6 +32,8 @@ class Input(NamedTuple):
     """What set the `layout`, if that is a standing default that the user may have forgotten."""
     magnitude: int | None = None
     """A bound on its integers, once that is known: finding one reads them all."""
+    word: WordType | None = None
+    """The type that its file declares."""
 
     @property
     def scaling(self) -> list[Array] | None:

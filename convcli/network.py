@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from convcli.costs import Costs
 from convcli.engine.arrays import Allocate, Array, Readable, by_tile, in_memory, memory_order, ordered, placed
 from convcli.engine.path import Finish, copy, stored
+from convcli.engine.requantize import Seen
 from convcli.engine.tiles import Tile, interleaved, planar
 from convcli.errors import ConvError, about, setting
 from convcli.geometry import Shape
@@ -31,6 +32,8 @@ class Forward(NamedTuple):
     tensors: list[Readable]
     """The input, then each layer's output. One that was not kept is computed again where it is read."""
     paths: dict[int, str]
+    seen: dict[int, list[Seen]]
+    """What each layer's tiles showed of accumulators and overflow."""
 
 
 class Backward(NamedTuple):
@@ -88,11 +91,12 @@ class Network:
         self, out: Array, allocate: Allocate = in_memory, keep: bool = False, then: Finish | None = None
     ) -> Forward:
         """Fill `out` with the result, or with what `then` makes of it. If `keep`, every layer's output is held."""
-        done, last = Forward(self.lazily(), {}), len(self.layers)
+        done, last = Forward(self.lazily(), {}, {}), len(self.layers)
 
         def compute(number: int, xs: list[Readable], region: Tile) -> Readable:
             target = out if number == last else self._empty(number, region, allocate)
-            done.paths[number] = self.layers[number - 1].forward(xs, target, region, then if number == last else None)
+            finish, seen = then if number == last else None, done.seen.setdefault(number, [])
+            done.paths[number] = self.layers[number - 1].forward(xs, target, region, finish, seen)
             if (then is None) if number == last else keep:
                 done.tensors[number] = target
             return target
@@ -193,10 +197,12 @@ class Network:
         name = input.layout and layout_name(input.layout)
         has_layout = "c" in name if name else not input.is_picture and layout.ndim > 2
         channels_last = is_channels_last(name) if name else layout.channels_last
+        word = input.word if input.word and input.word.is_narrow and x.dtype.kind != "f" else None
         return ArrayInfo(
             shape=x.shape,
             dtype=x.dtype.newbyteorder("="),
-            magnitude=0 if x.dtype.kind == "f" else input.magnitude or 0,
+            stated=word,
+            magnitude=0 if x.dtype.kind == "f" else max(map(abs, word.extent)) if word else input.magnitude or 0,
             channels_last=channels_last,
             has_layout=has_layout,
             is_row=input.row_is_1d and layout.rank == 2 and layout.ndim <= 2 and x.shape[2] == 1,

@@ -17,7 +17,7 @@ _SHORT_SUM = 8  # Up to here, no order of adding strays past the usual tolerance
 
 def applies(layer: Layer) -> bool:
     is_plain = isinstance(layer, Conv | Pool) and not layer.description.transposed and not layer.output.extra
-    return is_plain and layer.sum_length > _SHORT_SUM
+    return is_plain and not layer.requantization and layer.sum_length > _SHORT_SUM
 
 
 def plain_sums(layer: Layer, x: Readable, region: Tile, dtype: np.dtype, order: str) -> Array:

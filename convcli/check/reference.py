@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from convcli.check.span import Span, finite_size
-from convcli.check.tolerance import Arithmetic, Bounded, finished, sums_of
+from convcli.check.tolerance import Arithmetic, Bounded, finished, requantized, sums_of
 from convcli.engine import workers
 from convcli.engine.arrays import Scratch, mapped, placed
 from convcli.engine.tiles import Tile, Tiling, block
@@ -24,11 +24,16 @@ def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callabl
 
     def compute(number: int, inputs: list[Bounded], needed: Tile) -> Bounded:
         nonlocal most
-        found, most = _whole_layer(network.layers[number - 1], inputs, needed, arithmetic, most)
+        layer = network.layers[number - 1]
+        if layer.requantization:
+            return Bounded(placed(requantized(layer, inputs, needed).values, needed, layer.output.shape))
+        found, most = _whole_layer(layer, inputs, needed, arithmetic, most)
         return found
 
     last_inputs = network.sweep_to_last(network.regions(last, region), _input(network, arithmetic), compute)
     layer = network.layers[-1]
+    if layer.requantization:
+        return lambda tile: requantized(layer, last_inputs, tile)
     return lambda tile: finished(layer, sums_of(layer, last_inputs, tile, arithmetic)[0], arithmetic)
 
 

@@ -1,5 +1,6 @@
 """How far rounding can move one layer's values in a correct implementation."""
 
+from functools import partial
 from math import sqrt
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from convcli.check import loops
 from convcli.check.span import Span, finite_size
 from convcli.engine.arrays import Array, Readable, mapped
+from convcli.engine.rounding import ROUNDINGS
 from convcli.engine.tiles import Tile
 from convcli.layers.activations import LINEAR, Function
 from convcli.layers.layer import Layer
@@ -32,6 +34,17 @@ class Bounded(NamedTuple):
     values: Readable
     radius: Readable | None = None
     """How far each value may be off in a correct implementation."""
+
+
+def requantized(layer: Layer, inputs: list[Bounded], tile: Tile) -> Span:
+    """An integer layer leaves no room for rounding."""
+    xs: list[Readable] = [
+        mapped(each.values, partial(np.asarray, dtype=info.dtype), info.dtype)
+        for each, info in zip(inputs, layer.inputs, strict=True)
+    ]
+    values = np.empty(tile.shape, layer.output.dtype)
+    layer.forward(xs, values, tile)
+    return Span(values, values, values)
 
 
 def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> tuple[Span, Array]:
@@ -69,7 +82,9 @@ def finished(layer: Layer, sums: Span, arithmetic: Arithmetic) -> Span:
         error += float(theirs.smallest_normal)  # Some processors flush smaller numbers to zero.
         low, high = low - error, high + error
     span = Span(values, low, high, sums.terms)
-    return span if layer.output.dtype.kind == "f" or layer.types.exact else _rounded(layer, span)
+    if layer.output.dtype.kind == "f":
+        return span
+    return _overflowed(layer, span if layer.types.exact else _rounded(layer, span))
 
 
 def _through(layer: Layer, weights: Function, constants: Function, xs: list[Readable], tile: Tile) -> Array:
@@ -106,9 +121,19 @@ def _squared(weights: Array) -> Array:
 
 
 def _rounded(layer: Layer, span: Span) -> Span:
-    """A value near a half may go either way, but a half that is computed exactly goes to the even side."""
-    values, low, high = (np.rint(each) for each in span[:3])
+    """A value near the point where rounding jumps may go either way, but one that is computed exactly may not."""
+    values, low, high = (ROUNDINGS[layer.types.rounding].of_floats(each) for each in span[:3])
     if layer.weights is None or is_whole(layer.weights.values * 2.0**16):
-        exact_half = (np.abs(span.values - values) == 0.5) & (span.high - span.low < 2**-6)
-        low, high = np.where(exact_half, values, low), np.where(exact_half, values, high)
+        is_exact = (span.values * 2 == np.rint(span.values * 2)) & (span.high - span.low < 2**-6)
+        low, high = np.where(is_exact, values, low), np.where(is_exact, values, high)
     return Span(values, low, high, span.terms)
+
+
+def _overflowed(layer: Layer, span: Span) -> Span:
+    low, high = map(float, layer.types.word.extent)
+    if layer.types.overflow == "saturate":
+        return span.mapped(lambda values: values.clip(low, high))
+    if layer.types.overflow == "wrap":
+        laps = np.floor((span.values - low) / (high - low + 1)) * (high - low + 1)
+        return Span(span.values - laps, span.low - laps, span.high - laps, span.terms)
+    return span

@@ -10,6 +10,7 @@ from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options.files import InputOptions
 from convcli.cli.options.window import LAYOUT_VARIABLE, default_layout
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.errors import about, one_of
 from convcli.formats import reading
 from convcli.formats.kernels import read_kernel, read_vectors
@@ -17,6 +18,7 @@ from convcli.formats.tensor import Tensor
 from convcli.formats.watch import Watch
 from convcli.inputs import Input
 from convcli.layers.description import Description
+from convcli.layers.quantizing import QUANTIZING
 from convcli.layout import is_channels_last, layout_name, suits_picture
 
 
@@ -57,8 +59,8 @@ class Builder:
         if "kernel" in settings:
             kernel = self._tensor("kernel", settings["kernel"], line.folder)
             settings |= {"kernel": kernel.array, "bias": kernel.bias}
-        if "bias" in line.settings:
-            settings["bias"] = self._tensor("bias", line.settings["bias"], line.folder).array
+        for name in sorted(line.settings.keys() & {"bias", *QUANTIZING}):
+            settings[name] = self._tensor(name, line.settings[name], line.folder).array
         if "weights" in settings:
             self.watch.add(settings["weights"], line.folder)
             with about("--weights"):
@@ -81,7 +83,9 @@ def as_input(tensor: Tensor, settings: dict[str, Any], alpha_is_data: bool = Fal
         from convcli.pictures.alpha import Alpha
 
         extra = Alpha.of(tensor.array)
-    input = Input(tensor.array, is_picture=tensor.picture is not None, extra=extra, row_is_1d=True, **settings)
+    word = WordType.named(tensor.stated_type or "")
+    is_picture = tensor.picture is not None
+    input = Input(tensor.array, is_picture=is_picture, extra=extra, row_is_1d=True, word=word, **settings)
     return input if input.layout else _with_default_layout(input)
 
 

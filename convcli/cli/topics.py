@@ -32,7 +32,11 @@ TOPICS = {
         "Without --pad same a picture shrinks by the kernel's size. The summary says how values became pixels."
     ),
     "integers": (
-        "Whole inputs and weights give exact whole results, as int32 or int64. A value that does not fit is an error."
+        "Whole inputs and weights give exact whole results, as int32 or int64. A value that does not fit is an error. "
+        "In order, an integer layer makes the sums of (x - input zero) * (w - kernel zero), then bias, factor, "
+        "rounding, output zero, activation and overflow. With scales or a multiplier the defaults are double, "
+        "saturate and the input's type; with --right-shift, floor, error and the sums' type. The kernel's scale and "
+        "zero, M, S and N are one value, a list with one per filter, or a file."
     ),
     "checking": ("Add --check to the command that describes what your code should compute."),
     "training": ("--dout runs the backward pass. Initializers, regularizers and constraints are Keras's."),

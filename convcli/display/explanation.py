@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from convcli.display import integers
 from convcli.display.document import Matrix, Section, figure
 from convcli.engine.arrays import Array
 from convcli.formats.vectors import jsonable
@@ -25,6 +26,8 @@ def explanation_facts(found: Explanation) -> dict[str, Any]:
         "col_row": terms.col_row,
         "window": jsonable(terms.values),
     }
+    if found.integers:
+        facts["accumulator"] = int(found.integers.accumulators[found.channel])
     if terms.weights is None:
         return facts | {"winner": terms.winner}
     return facts | {"weights": jsonable(terms.weights), "channel_sums": jsonable(found.sums)}
@@ -32,7 +35,7 @@ def explanation_facts(found: Explanation) -> dict[str, Any]:
 
 def explanation_sections(found: Explanation) -> Iterator[Section]:
     layer, name = found.layer, f"output[{', '.join(map(str, found.place))}]"
-    yield Section(name, f"comes from {_origin(found)}")
+    yield Section(name, f"comes from {_origin(found)}", lines=integers.centring_notes(layer))
     if alpha.is_copied(layer, found.channel):
         yield Section(facts=[("alpha", "is copied from the window's centre"), ("value", figure(found.value))])
         return
@@ -82,7 +85,8 @@ def _working(found: Explanation) -> Iterator[tuple[str, str]]:
         yield "maximum", f"the first of the largest, at cell {cell} of the window"
     elif terms.divisor is not None:
         yield "sum", _sum(terms.values[0][terms.takes_part][: _TERMS_SHOWN + 1].tolist(), found.total)
-        yield "average", f"{figure(found.total)} / {terms.divisor} cells that count"
+        if not found.integers:
+            yield "average", f"{figure(found.total)} / {terms.divisor} cells that count"
     elif len(found.sums) > 1:
         hidden = len(found.sums) - _CHANNELS_SHOWN if terms.cells else 0
         yield (
@@ -91,7 +95,9 @@ def _working(found: Explanation) -> Iterator[tuple[str, str]]:
         )
     if found.bias is not None:
         yield "bias", _sum([found.total, found.bias], found.before_activation)
-    if activation.name != LINEAR.name:
+    if found.integers:
+        yield from integers.working(found.layer, found.integers, found.channel)
+    elif activation.name != LINEAR.name:
         among = ", among this position's channels," if activation.mixes_channels else ""
         yield "activation", f"{activation.name} of {figure(found.before_activation)}{among} is {figure(found.value)}"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import singledispatch
 from typing import NamedTuple
 
-from convcli.display import matrices
+from convcli.display import integers, matrices
 from convcli.display.document import Matrix, Section
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.source import Source
@@ -12,6 +12,7 @@ from convcli.errors import setting
 from convcli.layers.conv import Conv
 from convcli.layers.layer import Gradients, Layer
 from convcli.layers.pool import Pool
+from convcli.layers.sliding import Sliding
 from convcli.layers.transposed import Transposed
 from convcli.layout import Layout, window_letters
 from convcli.pictures.alpha import is_weighted
@@ -22,20 +23,28 @@ _STEPS = ("plus b", "through {}")
 
 
 class Scene(NamedTuple):
-    """A layer's first input and its output, each with the layout that the user knows it in."""
+    """A layer's inputs and its output, each with the layout that the user knows it in."""
 
-    x: Readable
+    xs: list[Readable]
     out: Readable
     layout: Layout
     output_layout: Layout
+
+    @property
+    def x(self) -> Readable:
+        return self.xs[0]
 
     def input(self, source: Source | None = None, remark: str = "") -> Section:
         padded = ", with its padding" if source and any(source.plan.pad) else ""
         shown = source.x if source else self.x
         return matrices.planes("input", shape_note(self.x, self.layout) + padded + remark, shown, source)
 
-    def output(self, how: str) -> Section:
-        return matrices.planes("output", f"{shape_note(self.out, self.output_layout)}: {how}", self.out)
+    def output(self, layer: Layer, how: str) -> Iterator[Section]:
+        """An integer layer has steps of its own from its sums on."""
+        if layer.requantization:
+            yield from integers.sections(layer, self.xs)
+            how = integers.last_steps(layer)
+        yield matrices.planes("output", f"{shape_note(self.out, self.output_layout)}: {how}", self.out)
 
     def dx(self, found: Gradients, how: str) -> Section:
         return matrices.planes("dx", f"{shape_note(found.inputs[0], self.layout)}: {how}", found.inputs[0])
@@ -47,7 +56,7 @@ def shape_note(x: Readable, layout: Layout) -> str:
 
 @singledispatch
 def forward(layer: Layer, scene: Scene) -> Iterator[Section]:
-    yield scene.output(f"{layer.description.kind}, {layer.describe()}")
+    yield from scene.output(layer, f"{layer.description.kind}, {layer.describe()}")
 
 
 @singledispatch
@@ -61,7 +70,7 @@ def backward(layer: Layer, scene: Scene, dout: Readable, found: Gradients) -> It
 @forward.register
 def _convolution(layer: Conv, scene: Scene) -> Iterator[Section]:
     source, col_w = layer.source(scene.x), trace.col_w(layer)
-    yield scene.input(source, ", colour times alpha" if is_weighted(layer) else "")
+    yield _input(layer, scene, source)
     if layer.plan:
         col = trace.col(source, layer.kernels.shape[1])
         yield matrices.col_section(col, layer.plan, source.x.shape)._replace(lines=_group_notes(layer))
@@ -73,8 +82,9 @@ def _convolution(layer: Conv, scene: Scene) -> Iterator[Section]:
     yield Section(title, f"{product.shape}: each {what} times each filter, summed", matrices=[product])
     yield from _bias(layer, "added to every row")
     folded = ["folded back into rows and columns"] if layer.plan else []
-    yield scene.output(
-        ", ".join(["the product", *["divided by alpha"] * is_weighted(layer), *layer.after_sums(*_STEPS), *folded])
+    yield from scene.output(
+        layer,
+        ", ".join(["the product", *["divided by alpha"] * is_weighted(layer), *layer.after_sums(*_STEPS), *folded]),
     )
 
 
@@ -106,7 +116,7 @@ def _convolution_backward(layer: Conv, scene: Scene, dout: Readable, found: Grad
 def _transposed(layer: Transposed, scene: Scene) -> Iterator[Section]:
     col_w = trace.col_w(layer)
     rows = trace.rows_of(layer.seen(scene.x), col_w.shape[1])
-    yield scene.input()
+    yield scene.input()._replace(lines=integers.centring_notes(layer))
     as_rows = matrices.by_position(rows, layer.input.shape[0], layer.plan.outputs, "c{}".format, prefix="")
     yield Section("x", f"{rows.shape}: one row per input position", matrices=[as_rows], lines=_group_notes(layer))
     note = f"{col_w.shape}: one column per input channel, holding its stamp"
@@ -116,7 +126,9 @@ def _transposed(layer: Transposed, scene: Scene) -> Iterator[Section]:
     yield Section("col", note, matrices=[_stamps(layer, stamps)])
     yield from _bias(layer, "added to every cell")
     cropped = ["less the padding"] if any(layer.plan.pad) else []
-    yield scene.output(", ".join(["col2im(col), adding where stamps overlap", *cropped, *layer.after_sums(*_STEPS)]))
+    yield from scene.output(
+        layer, ", ".join(["col2im(col), adding where stamps overlap", *cropped, *layer.after_sums(*_STEPS)])
+    )
 
 
 @backward.register
@@ -136,11 +148,13 @@ def _transposed_backward(layer: Transposed, scene: Scene, dout: Readable, found:
 @forward.register
 def _pooling(layer: Pool, scene: Scene) -> Iterator[Section]:
     col = trace.pooling_grids(layer, scene.x)[0]
-    yield scene.input(trace.shown_source(layer, scene.x), ", colour times alpha" if is_weighted(layer) else "")
+    yield _input(layer, scene, trace.shown_source(layer, scene.x))
     yield Section(
         "col", f"{col.shape}: one row per output value, holding its window", matrices=[_by_window(layer, col)]
     )
-    yield scene.output(f"each row's {'average' if layer.average else 'maximum'}, folded back into rows and columns")
+    yield from scene.output(
+        layer, f"each row's {'average' if layer.average else 'maximum'}, folded back into rows and columns"
+    )
 
 
 @backward.register
@@ -151,6 +165,14 @@ def _pooling_backward(layer: Pool, scene: Scene, dout: Readable, found: Gradient
     how = "shared evenly among its window's cells" if layer.average else "given to the cell that won its window"
     yield Section("dcol", f"{dcol.shape}: each gradient, {how}", matrices=[_by_window(layer, dcol)])
     yield scene.dx(found, "col2im(dcol), each cell added to the input cell that it came from")
+
+
+def _input(layer: Sliding, scene: Scene, source: Source) -> Section:
+    """As it is stored, so with its zero point."""
+    if zero := layer.input_zeros[0]:
+        source = source._replace(x=layer.visible(scene.x), fill=source.fill + zero)
+    section = scene.input(source, ", colour times alpha" if is_weighted(layer) else "")
+    return section._replace(lines=integers.centring_notes(layer))
 
 
 def _parameter_gradients(layer: Conv, found: Gradients, product: str, summed: str) -> Iterator[Section]:

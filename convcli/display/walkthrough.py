@@ -51,7 +51,9 @@ def _is_parameter(name: str) -> bool:
 
 def _scene(network: Network, tensors: list[Readable], number: int) -> Scene:
     output_layout = network.output_layout if number == len(network.layers) else network.layout
-    return Scene(tensors[network.sources[number - 1][0]], tensors[number], network.layout, output_layout)
+    return Scene(
+        [tensors[source] for source in network.sources[number - 1]], tensors[number], network.layout, output_layout
+    )
 
 
 def _numbered(sections: Iterator[Section], network: Network, number: int) -> Iterator[Section]:

@@ -37,6 +37,8 @@ class Pooled(NamedTuple):
     """Its fill must not change the result unless `padding_counts`."""
     average: bool
     padding_counts: bool
+    divides: bool = True
+    """Otherwise an average stops at the sums."""
 
     def counted(self, axis: Axis) -> range:
         """The cells that take part. What `ceil` adds past the padding never does."""
@@ -92,7 +94,7 @@ def forward(pooled: Pooled, region: Tile, whole_channels: bool = False) -> Path:
                 reduced = out if is_last else scratch.array(f"axis {index}", shape, dtype, order)
                 _reduce(combine, values, index, axis, reduced, fresh=number == 0 or not is_last)
                 values = reduced
-        if pooled.average:
+        if pooled.average and pooled.divides:
             out /= pooled.divisors(tile, dtype)
         return out
 

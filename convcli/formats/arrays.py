@@ -14,10 +14,10 @@ from numpy.lib import format as npy
 
 from convcli import limits
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about
 from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
-from convcli.formats.word_type import WordType
 from convcli.geometry import Shape
 from convcli.layers.numbers import real_array
 

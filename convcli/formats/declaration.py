@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from convcli import limits
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, unknown_name
 from convcli.formats.tensor import Tensor
-from convcli.formats.word_type import WordType
 from convcli.geometry import Shape
 
 _FIXED_WORDS: dict[str, tuple[str, Any]] = {

@@ -10,13 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about
 from convcli.formats import arrays
 from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
-from convcli.formats.word_type import WordType
 from convcli.layers.numbers import real_array
 
 _HEAD_BYTES = 512
@@ -44,7 +42,7 @@ _UNSUPPORTED = {
 }
 
 
-def read(argument: str, folder: Path = Path(), dump_type: np.dtype | None = None) -> Tensor:
+def read(argument: str, folder: Path = Path(), dump_type: WordType | None = None) -> Tensor:
     """A file or `-` with any words after it, or a typed matrix. `dump_type` is for a dump that is given no type."""
     path, words = _split(argument, folder)
     if path is None and not is_standard_input(argument):
@@ -54,7 +52,7 @@ def read(argument: str, folder: Path = Path(), dump_type: np.dtype | None = None
 
         return text.parse(argument, typed=True)
     with about("standard input" if path is None else argument), _opened(path) as file:
-        tensor = _read_file(file, path, words, None if dump_type is None else WordType.named(dump_type.name))
+        tensor = _read_file(file, path, words, dump_type)
         return replace(tensor, array=real_array(tensor.array))
 
 

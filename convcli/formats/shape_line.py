@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.formats.declaration import shaped
 from convcli.formats.tensor import Tensor
-from convcli.formats.word_type import WordType
 from convcli.geometry import Shape
 
 _ORDER = "last axis fastest"
 
 
-def describe(array: Array, axes: str) -> str:
-    return f"shape {array.shape}, axes {axes}, {_ORDER}, type {array.dtype.name}"
+def describe(array: Array, axes: str, word: WordType | None = None) -> str:
+    return f"shape {array.shape}, axes {axes}, {_ORDER}, type {word or array.dtype.name}"
 
 
 def starts_like_a_header(table: Array) -> bool:

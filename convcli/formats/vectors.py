@@ -3,15 +3,22 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.formats.shape_line import describe, starts_like_a_header
 
 _CHUNK = 2**16
 _C_VALUES_PER_LINE = 8
+
+
+class Label(NamedTuple):
+    name: str
+    axes: str
+    word: WordType
 
 
 def jsonable(values: Any) -> Any:
@@ -24,7 +31,7 @@ def jsonable(values: Any) -> Any:
     return named.tolist()
 
 
-def write_json(file: BinaryIO, array: Array, axes: str, name: str) -> None:
+def write_json(file: BinaryIO, array: Array, label: Label) -> None:
     def nested(part: Array) -> Iterator[str]:
         if part.size <= _CHUNK:
             yield json.dumps(jsonable(part))
@@ -39,30 +46,33 @@ def write_json(file: BinaryIO, array: Array, axes: str, name: str) -> None:
     file.write(b"\n")
 
 
-def write_csv(file: BinaryIO, array: Array, axes: str, name: str) -> None:
+def write_csv(file: BinaryIO, array: Array, label: Label) -> None:
     if array.ndim > 2 or starts_like_a_header(array):
-        file.write(f"# {describe(array, axes)}\n".encode())
+        file.write(f"# {describe(array, label.axes, label.word)}\n".encode())
     width = array.shape[-1]
     for index, chunk in enumerate(_chunks(array)):
         file.write(_lines(chunk.tolist(), "%r,", "%r\n", width, index * _CHUNK))
 
 
-def write_raw(file: BinaryIO, array: Array, axes: str, name: str) -> None:
+def write_raw(file: BinaryIO, array: Array, label: Label) -> None:
     file.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
 
 
-def write_hex(file: BinaryIO, array: Array, axes: str, name: str) -> None:
-    file.write(f"// {describe(array, axes)}\n".encode())
+def write_hex(file: BinaryIO, array: Array, label: Label) -> None:
+    file.write(f"// {describe(array, label.axes, label.word)}\n".encode())
     for chunk in _chunks(array):
-        file.write(chunk.astype(array.dtype.newbyteorder(">")).tobytes().hex("\n", array.itemsize).encode() + b"\n")
+        bits = chunk.astype(label.word.dtype).view(f"u{array.itemsize}") & (2**label.word.bits - 1)
+        lines = bits.astype(bits.dtype.newbyteorder(">")).tobytes().hex("\n", array.itemsize).encode() + b"\n"
+        digits = np.frombuffer(lines, np.uint8).reshape(len(chunk), -1)
+        file.write(digits[:, -1 - (label.word.bits + 3) // 4 :].tobytes())
 
 
-def write_c(file: BinaryIO, array: Array, axes: str, name: str) -> None:
+def write_c(file: BinaryIO, array: Array, label: Label) -> None:
     # The prefix keeps any file name from being a keyword or a library's name.
-    name = "convcli_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+    name = "convcli_" + re.sub(r"\W", "_", label.name, flags=re.ASCII)
     floats = "double" if array.itemsize == 8 else "float"
     c_type = floats if array.dtype.kind == "f" else f"{array.dtype.name}_t"
-    head = f"// {describe(array, axes)}\n#pragma once\n#include <math.h>\n#include <stdint.h>\n\n"
+    head = f"// {describe(array, label.axes, label.word)}\n#pragma once\n#include <math.h>\n#include <stdint.h>\n\n"
     file.write(f"{head}static const {c_type} {name}[{array.size}] = {{\n".encode())
     for chunk in _chunks(array):
         suffix = "f" if c_type == "float" else ""

@@ -9,6 +9,7 @@ import numpy as np
 
 from convcli import limits
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting, unknown_name
 from convcli.formats import arrays
 from convcli.formats.outbox import (
@@ -103,7 +104,8 @@ class TensorFile:
             arrays.write_npy_header(file, shape, dtype)
             return mapped(file, shape, dtype)
 
-    def save(self, array: Array, axes: str) -> None:
+    def save(self, array: Array, axes: str, word: WordType | None = None) -> None:
+        """`word` is the values' type, if that has fewer bits than the array's."""
         path, format_name = self.destination
         if self.in_place:
             return
@@ -120,4 +122,5 @@ class TensorFile:
                 "bin": vectors.write_raw,
                 "h": vectors.write_c,
             }
-            writers.get(format_name, vectors.write_hex)(file, array, axes, path.stem if path else "out")
+            label = vectors.Label(path.stem if path else "out", axes, word or WordType.of(array.dtype))
+            writers.get(format_name, vectors.write_hex)(file, array, label)

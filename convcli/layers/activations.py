@@ -29,6 +29,8 @@ class Activation(NamedTuple):
     """From z to the size of what the usual formula adds and takes away again, whose rounding stays in the result."""
     own_reach: Callable[[Array, Array], tuple[Array, Array]] | None = None
     """For one that does not simply rise or fall with its input."""
+    clamp: tuple[float, float] | None = None
+    """Its limits, if it does nothing but clamp."""
 
     def reach(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The least and greatest results for inputs from `low` to `high`."""
@@ -184,7 +186,7 @@ def _normal_cdf(z: Array) -> Array:
 
 def _relu(negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0) -> Activation:
     if not negative_slope and not threshold and max_value is None:
-        return _pointwise(lambda z: np.maximum(z, 0), lambda z: z > 0, keeps_whole=True)
+        return _pointwise(lambda z: np.maximum(z, 0), lambda z: z > 0, keeps_whole=True)._replace(clamp=(0, math.inf))
     top = math.inf if max_value is None else max_value
 
     def forward(z: Array) -> Array:
@@ -192,7 +194,12 @@ def _relu(negative_slope: float = 0.0, max_value: float | None = None, threshold
         return np.where(z <= threshold, below, z if max_value is None else np.minimum(z, max_value))
 
     keeps_whole = not negative_slope and isinstance(max_value, int | None)
-    return _pointwise(forward, lambda z: np.where(z <= threshold, negative_slope, z < top), keeps_whole)
+    found = _pointwise(forward, lambda z: np.where(z <= threshold, negative_slope, z < top), keeps_whole)
+    return found if negative_slope or threshold or top < 0 else found._replace(clamp=(0, top))
+
+
+def _hard_tanh() -> Activation:
+    return _pointwise(lambda z: np.clip(z, -1, 1), lambda z: np.abs(z) < 1, keeps_whole=True)._replace(clamp=(-1, 1))
 
 
 def _leaky_relu(negative_slope: float = 0.2) -> Activation:
@@ -263,7 +270,7 @@ def _gelu(approximate: bool = False) -> Activation:
 
 
 ACTIVATIONS: dict[str, Callable[..., Activation]] = {
-    "linear": lambda: Activation(lambda z: z, lambda z, dout: dout, keeps_whole=True),
+    "linear": lambda: Activation(lambda z: z, lambda z, dout: dout, keeps_whole=True, clamp=(-math.inf, math.inf)),
     "relu": _relu,
     "relu6": lambda: _relu(max_value=6),
     "leaky_relu": _leaky_relu,
@@ -280,7 +287,7 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "hard_sigmoid": lambda: _pointwise(_hard_sigmoid, _hard_sigmoid_slope),
     **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _gated(_hard_sigmoid, _hard_sigmoid_slope)),
     "tanh": lambda: _pointwise(np.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
-    "hard_tanh": lambda: _pointwise(lambda z: np.clip(z, -1, 1), lambda z: np.abs(z) < 1, keeps_whole=True),
+    "hard_tanh": _hard_tanh,
     "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like),
     "softsign": lambda: _pointwise(lambda z: np.sign(z) / (1 + 1 / np.abs(z)), lambda z: (1 + np.abs(z)) ** -2),
     "exponential": lambda: _pointwise(np.exp, np.exp),

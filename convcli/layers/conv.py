@@ -1,5 +1,6 @@
 """Convolution: one kernel for each channel on its own, or a layer of filters that sum channels."""
 
+from collections.abc import Iterator
 from copy import copy
 from math import prod
 from typing import Self
@@ -9,19 +10,21 @@ import numpy as np
 from convcli import limits, notation
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.engine import fast
-from convcli.engine.arrays import Allocate, Array, Computed, Readable, memory_order, ordered
+from convcli.engine.arrays import Allocate, Array, Computed, Readable, extent, memory_order, ordered
 from convcli.engine.convolution import Filters
 from convcli.engine.overflow import without_overflow
 from convcli.engine.path import Path
 from convcli.engine.source import Source
 from convcli.engine.tiles import Index, Tile
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Plan, Shape
-from convcli.layers import unfolding
+from convcli.layers import quantizing, unfolding
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
 from convcli.layers.layer import ArrayInfo, Gradients, Terms, limit_result
 from convcli.layers.numbers import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum, real_array
+from convcli.layers.quantizing import QUANTIZING
 from convcli.layers.sliding import Sliding
 from convcli.layers.training import TRAINING_SETTINGS
 from convcli.layers.weight_orders import order_to_make, read_weights, usual_orders
@@ -39,6 +42,7 @@ class Conv(Sliding):
     settings = (
         Sliding.settings
         | WEIGHT_SETTINGS
+        | QUANTIZING
         | {"filters", "groups", "depthwise", "flip", "flip_axis", "transpose_kernel", "normalize_kernel", "algorithm"}
     )
     weights: Weights
@@ -48,7 +52,7 @@ class Conv(Sliding):
         weights = self._given_weights()
         self.weights = weights.normalized() if description.normalize_kernel else weights
         self.per_channel = self.weights.is_one_kernel
-        self.kernels = turned(self.weights, description)
+        self.kernels = self._less_kernel_zero(turned(self.weights, description))
         """As really applied: (filters, channels / groups, window...). One kernel for all channels is here once."""
         self.groups = self.input.shape[1] if self.per_channel or description.depthwise else description.groups
         self.filters = self.groups if self.per_channel else len(self.kernels)
@@ -104,7 +108,10 @@ class Conv(Sliding):
         return Filters(weights, self.groups, types.exact, self.activation.whole_channels, plain)
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
-        source, filters = self.source(xs[0]), self.engine_filters(self.types)
+        source = self.source(xs[0])
+        if self._is_short and (found := self._path_in_pairs(source, self._filters_as(self.kernels.dtype), region)):
+            return found
+        filters = self.engine_filters(self.types)
 
         def path_for(source: Source) -> Path:
             return self._path(source, filters, region)
@@ -149,7 +156,7 @@ class Conv(Sliding):
 
     def _blocks(self, dtype: np.dtype) -> Array:
         """Each group's `col_W`, transposed."""
-        filters = self.engine_filters(Types(dtype, dtype))
+        filters = self._filters_as(dtype)
         return filters.weights.reshape(filters.groups, filters.per_group, -1)
 
     def with_values(self, kernel: Array, bias: Array | None) -> Self:
@@ -163,6 +170,43 @@ class Conv(Sliding):
 
     def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
         return fast.forward(source, filters, region)
+
+    def _path_in_pairs(self, source: Source, filters: Filters, region: Tile) -> Path | None:
+        return fast.forward_in_pairs(source, filters, region)
+
+    def _filters_as(self, dtype: np.dtype) -> Filters:
+        return self.engine_filters(Types(dtype, dtype))
+
+    @property
+    def _is_short(self) -> bool:
+        """Whether the values fit 16 bits, and their exact sums 32."""
+        if self.types.bound is None or self.types.bound >= 2**31 or self.seen_extent[1] >= 2**15:
+            return False
+        has_short_weights = self.kernels.itemsize == 1 or max(map(abs, extent(self.kernels))) < 2**15
+        return self.seen_extent[0] >= -(2**15) and has_short_weights
+
+    @property
+    def accumulator_extent(self) -> tuple[int, int]:
+        (low, high), found = self.seen_extent, []
+        bias = 0 if self.bias is None else self.bias.astype(np.int64)
+        for weights in self._weights_of_one_sum():
+            rows = weights.reshape(len(weights), -1).astype(np.int64)
+            rises, falls = rows.clip(0).sum(1), rows.clip(None, 0).sum(1)
+            found += [rises * low + falls * high + bias, rises * high + falls * low + bias]
+        return int(np.min(found)), int(np.max(found))
+
+    def _weights_of_one_sum(self) -> Iterator[Array]:
+        yield self.kernels
+
+    def _less_kernel_zero(self, kernels: Array) -> Array:
+        if self.description.kernel_zero is None or not is_whole(kernels):
+            return kernels
+        zeros = quantizing.each_of(self.description, "kernel_zero", len(kernels), "filter")
+        if kernels.dtype.kind != "f":
+            quantizing.require_inside(WordType.of(kernels.dtype), "kernel_zero", zeros, "the kernel's type")
+        if (magnitude := int(max(map(abs, extent(kernels))))) + int(np.abs(zeros).max()) >= 2**63:
+            raise ConvError(f"the weights less {setting('kernel_zero')} are past int64")
+        return quantizing.less_zero(kernels, zeros.reshape(-1, *[1] * (kernels.ndim - 1)), magnitude)
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         source, filters = self.source(xs[0])._replace(dtype=types.work), self.engine_filters(types)
@@ -269,7 +313,7 @@ class Conv(Sliding):
             raise ConvError(f"{setting('size')} does not match the kernel, which is {times(size)}", "Leave it out.")
 
     def _input_bound(self) -> int:
-        return max(self.input.magnitude, abs(int(self.pad_value or 0)), 1)
+        return max(-self.seen_extent[0], self.seen_extent[1], 1)
 
     def _bound(self) -> int | None:
         bias = np.zeros(1) if self.bias is None else self.bias

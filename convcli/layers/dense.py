@@ -11,13 +11,14 @@ from convcli.layers.conv import WEIGHT_SETTINGS, Conv
 from convcli.layers.description import Description
 from convcli.layers.layer import ArrayInfo, Gradients, Layer
 from convcli.layers.numbers import Types, real_array
+from convcli.layers.quantizing import QUANTIZING
 from convcli.layers.weight_orders import read_weights
 from convcli.layers.weights import Weights, spelled
 from convcli.notation import counted, times
 
 
 class Dense(Conv):
-    settings = Layer.settings | WEIGHT_SETTINGS | {"units"}
+    settings = Layer.settings | WEIGHT_SETTINGS | QUANTIZING | {"units"}
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         images, channels, *self._sides = inputs[0].shape
@@ -36,7 +37,7 @@ class Dense(Conv):
         what = f"{counted(self.filters, 'unit')} over {counted(self.input.shape[1], 'value')}"
         return ", ".join([what, f"weights as {spelled(self.weights.axes)}", *self.after_sums()])
 
-    def seen(self, x: Readable) -> Readable:
+    def visible(self, x: Readable) -> Readable:
         """Without any axes of size 1, such as global pooling leaves."""
         if not self._sides:
             return x

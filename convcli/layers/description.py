@@ -1,6 +1,7 @@
 """A layer as its user describes it, before anything is known of its input."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
@@ -8,12 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convcli import notation
+from convcli.engine.arrays import Array
+from convcli.engine.rounding import OVERFLOWS, RULES
 from convcli.errors import ConvError, one_of, setting
 from convcli.geometry import PAD_MODES
 from convcli.layers.activations import activation
 from convcli.layers.constraints import constraint
 from convcli.layers.initializers import initializer
-from convcli.layers.numbers import real_array, result_type
+from convcli.layers.numbers import is_whole, real_array, result_word
 from convcli.layers.regularizers import regularizer
 from convcli.notation import Sizes
 
@@ -26,6 +29,8 @@ class Description(NamedTuple):
     with_: tuple[int, ...] = ()
     activation: str | None = None
     dtype: DTypeLike | None = None
+    rounding: str | None = None
+    overflow: str | None = None
 
     size: Sizes | None = None
     stride: Sizes | None = None
@@ -64,6 +69,16 @@ class Description(NamedTuple):
     activity_regularizer: str | None = None
     kernel_constraint: str | None = None
     bias_constraint: str | None = None
+
+    input_zero: ArrayLike | None = None
+    kernel_zero: ArrayLike | None = None
+    output_zero: int | None = None
+    input_scale: ArrayLike | None = None
+    kernel_scale: ArrayLike | None = None
+    output_scale: float | None = None
+    multiplier: ArrayLike | None = None
+    shift: ArrayLike | None = None
+    right_shift: ArrayLike | None = None
 
     weights: Mapping[str, ArrayLike] | None = None
     epsilon: float | None = None
@@ -113,9 +128,45 @@ def _epsilon(value: Any) -> float:
     return epsilon
 
 
+def _listed(name: str, value: Any) -> Array:
+    values = real_array(value, setting(name))
+    if max(values.shape, default=1) != values.size:
+        raise ConvError(f"{setting(name)} has shape {values.shape}", "Give one value, or a list.")
+    if name.startswith("output") and values.size > 1:
+        raise ConvError(f"{setting(name)} has {values.size} values", "Give one.")
+    return values.ravel()
+
+
+def _whole_numbers(name: str, value: Any, least: int = -(2**63) + 1, most: int = 2**63 - 1) -> Array:
+    values = _listed(name, value)
+    for each in values.tolist():
+        if not is_whole(each):
+            raise ConvError(f"{setting(name)} must be a whole number, not {each:g}")
+        if not least <= each <= most:
+            raise ConvError(f"{setting(name)} must be from {least} to {most}, not {int(each)}")
+    return values.astype(np.int64)
+
+
+def _scales(name: str, value: Any) -> Array:
+    """As float32, which is how model files hold them."""
+    given = _listed(name, value)
+    with np.errstate(over="ignore"):
+        scales = given.astype(np.float32)
+    if (misfits := ~((scales > 0) & np.isfinite(scales))).any():
+        raise ConvError(f"{setting(name)} must be positive and fit float32, not {given[misfits][0]:g}")
+    return scales
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "activation": activation,
-    "dtype": result_type,
+    "dtype": lambda name: result_word(name).dtype,
+    "rounding": lambda name: one_of("rounding", "half-up" if name == "single" else name, RULES),
+    "overflow": lambda name: one_of("overflow", name, OVERFLOWS),
+    **{name: partial(_whole_numbers, name) for name in ("input_zero", "kernel_zero", "output_zero")},
+    **{name: partial(_scales, name) for name in ("input_scale", "kernel_scale", "output_scale")},
+    "multiplier": partial(_whole_numbers, "multiplier", least=0, most=2**31 - 1),
+    "shift": partial(_whole_numbers, "shift", least=-128, most=31),
+    "right_shift": partial(_whole_numbers, "right_shift", least=0, most=128),
     "size": lambda value: notation.sizes(value, "size"),
     "stride": lambda value: notation.sizes(value, "stride"),
     "dilation": lambda value: notation.sizes(value, "dilation"),

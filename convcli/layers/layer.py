@@ -1,6 +1,7 @@
 """The questions that every kind of layer answers.
 
-A layer makes sums from its inputs. What follows them is data: a bias, an activation and the result's type.
+A layer makes sums from its inputs. What follows them is data: a bias, an activation and the result's type or, in an
+integer layer, a `Requantization`.
 """
 
 from abc import ABC, abstractmethod
@@ -13,19 +14,25 @@ import numpy as np
 
 from convcli import limits
 from convcli.costs import Costs
-from convcli.engine import workers
+from convcli.engine import fast, workers
 from convcli.engine.arrays import Allocate, Array, Readable, along_channels, by_tile, in_memory, memory_order, ordered
 from convcli.engine.path import Finish, Path, fill, stored
+from convcli.engine.requantize import Requantization, Seen
+from convcli.engine.rounding import Factor
 from convcli.engine.tiles import Tile, Tiling, block
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting
 from convcli.geometry import Plan, Shape
+from convcli.layers import quantizing
 from convcli.layers.activations import LINEAR, Activation, Function
 from convcli.layers.description import Description
 from convcli.layers.numbers import FLOAT64, Types, choose_types, magnitude, precision
+from convcli.layers.quantizing import QUANTIZING, STORING
 from convcli.layers.training import Training
 from convcli.layers.weights import Weights
 
 _HELD_GRADIENT_BYTES = 2**26  # A larger gradient of the sums is worked out again each time that it is read.
+_REQUANTIZED_AT_ONCE = 2**15
 
 
 class ExtraChannel(Protocol):
@@ -49,6 +56,18 @@ class ArrayInfo(NamedTuple):
     extra: ExtraChannel | None = None
     has_assumed_order: bool = False
     """It was flattened channels last only because no layout was given."""
+    stated: WordType | None = None
+    """Its type, which may have fewer bits than `dtype`."""
+
+    @property
+    def word(self) -> WordType:
+        return self.stated or WordType.of(self.dtype)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """For integers, bounds on their values."""
+        low, high = self.word.extent
+        return max(low, -self.magnitude), min(high, self.magnitude)
 
     @property
     def data_channels(self) -> int:
@@ -82,7 +101,7 @@ class Terms(NamedTuple):
 
 
 class Layer(ABC):
-    settings: ClassVar[frozenset[str]] = frozenset({"from_", "activation", "dtype"})
+    settings: ClassVar[frozenset[str]] = frozenset({"from_", "activation", "dtype"}) | STORING
     """The fields of a description that this kind reads."""
 
     output: ArrayInfo
@@ -90,17 +109,23 @@ class Layer(ABC):
     plan = Plan()
     weights: Weights | None = None
     bias: Array | None = None
+    requantization: Requantization | None = None
     sum_length = 0
     """How many terms each sum has; 0 if values are only moved or picked."""
+    average = False
+    """Its sums are divided by the number of their terms."""
     channel_unit = 1
     """Its output channels are computed in groups of this many."""
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
-        if unused := [name for name in description.given if name not in self.settings]:
+        given = description.given
+        if unused := [name for name in given if name not in self.settings]:
             raise ConvError(f"{setting(unused[0])} does not apply to this {description.kind} layer", "Leave it out.")
         self.description, self.inputs, self.input = description, inputs, inputs[0]
         self.activation: Activation = description.parsed("activation")
         self.training = Training.of(description)
+        self.is_quantized = not QUANTIZING.isdisjoint(given)
+        self.input_zeros = quantizing.input_zeros(description, [each.word for each in inputs], self.is_quantized)
 
     @abstractmethod
     def describe(self) -> str:
@@ -145,16 +170,37 @@ class Layer(ABC):
         """The block of each input that a region of the output depends on."""
         return [region.with_channels(range(each.shape[1])) for each in self.inputs]
 
-    def forward(self, xs: list[Readable], out: Array, region: Tile, then: Finish | None = None) -> str:
+    def forward(
+        self, xs: list[Readable], out: Array, region: Tile, then: Finish | None = None, seen: list[Seen] | None = None
+    ) -> str:
         """Compute `region` of the output into `out`, and return the name of the path taken."""
+        seen = [] if seen is None else seen
 
         def finish(sums: Array, tile: Tile) -> Array:
-            values = self.types.checked(self.activation.forward(self.add_bias(sums, tile)))
+            if self.requantization:
+                values = self._requantized(self.requantization, sums, tile, prod(region.shape), seen)
+            else:
+                values = self.types.checked(self.activation.forward(self.add_bias(sums, tile)), seen)
             return then(values, tile) if then else values
 
         path = self.path(xs, region)
         fill(out, region, path, finish)
         return path.name
+
+    def _requantized(self, how: Requantization, sums: Array, tile: Tile, cells: int, seen: list[Seen]) -> Array:
+        """`cells` is the size of the whole job."""
+        if not self.average and (
+            found := fast.requantized(sums, self.bias, how, tile.slices[1], self.types.bound or 0, cells)
+        ):
+            seen.append(found[1])
+            return found[0]
+        values = np.empty_like(sums, self.types.result)
+        for part in Tiling(tile, block(tile.shape, _REQUANTIZED_AT_ONCE, memory_order(sums))):
+            totals = self.accumulators(sums[part.within(tile)], part)
+            seen.append(Seen(0, (int(totals.min()), int(totals.max()))))
+            activated = how.activated(totals, part.slices[1], self.counts(part))
+            values[part.within(tile)] = self.types.in_word(activated, seen)
+        return values
 
     def sums(self, xs: list[Readable], region: Tile) -> Array:
         out = ordered(region.shape, self.types.work, memory_order(xs[0]) if len(region) > 2 else (0, 1))
@@ -166,7 +212,22 @@ class Layer(ABC):
             sums += along_channels(self.bias[tile.slices[1]].astype(sums.dtype), sums)
         return sums
 
+    def accumulators(self, sums: Array, tile: Tile) -> Array:
+        """Exact sums with their bias, as int64."""
+        return self.add_bias(sums.astype(np.int64), tile)
+
+    def counts(self, tile: Tile) -> Array | None:
+        """What an integer layer divides its sums by, if it averages."""
+        return None
+
+    @property
+    def accumulator_extent(self) -> tuple[int, int]:
+        """For exact work: the least and the greatest that any input could give."""
+        bound = self.types.bound or 0
+        return -bound, bound
+
     def backward(self, xs: list[Readable], dout: Readable, allocate: Allocate = in_memory) -> Gradients:
+        quantizing.require_gradient(self.description)
         types, training = self._gradient_types(dout), self.training
         dsums = self.sums_gradient(xs, dout, types.work)
         if dsums is not dout and prod(dsums.shape) * dsums.dtype.itemsize <= _HELD_GRADIENT_BYTES:
@@ -203,7 +264,7 @@ class Layer(ABC):
     def in_float64(self, weights: Function, constants: Function) -> Self:
         """A twin for bounding errors, with one change made to its weights and another to what it adds or pads with."""
         twin = copy(self)
-        twin.types = Types(FLOAT64, FLOAT64)
+        twin.types, twin.requantization = Types(FLOAT64, FLOAT64), None
         twin.bias = None if self.bias is None else constants(self.bias.astype(FLOAT64))
         return twin
 
@@ -224,9 +285,8 @@ class Layer(ABC):
 
     def _choose_types(self, dtype: np.dtype, bound: int | None) -> None:
         """`bound` limits every partial sum if all of them are whole."""
-        self.types = choose_types(
-            dtype, bound if self.activation.keeps_whole else None, self.description.parsed("dtype")
-        )
+        stays_whole = self.activation.keeps_whole or self.is_quantized
+        self.types = choose_types(dtype, bound if stays_whole else None, self.description.parsed("dtype"))
 
     def _choose_types_for_moving(self, dtype: np.dtype, bound: int) -> None:
         """Values that are only moved keep their type."""
@@ -236,13 +296,38 @@ class Layer(ABC):
         elif dtype.kind == "f":
             self.types = Types(precision(dtype), dtype if wanted is None else wanted)
         else:
-            self.types = Types(dtype, dtype if wanted is None else wanted, bound)
+            self.types = Types(dtype, dtype if wanted is None else wanted, bound, self.input.word)
+
+    def _factor(self, channels: int) -> Factor:
+        scales = quantizing.input_scales(self.description, 1)
+        return quantizing.factor_of(self.description, channels, None if scales is None else scales[0])
+
+    @property
+    def _requantizes(self) -> bool:
+        """Exact sums count as a hardware's accumulators once a setting speaks of hardware."""
+        given = self.description
+        speaks_of_words = given.rounding is not None or given.overflow is not None or self.types.word.is_narrow
+        has_accumulators = self.types.exact and self.sum_length > 0 and self.types.result.kind != "f"
+        is_plain = self.activation.clamp is not None and not self.input.extra
+        return self.is_quantized or (speaks_of_words and has_accumulators and is_plain)
 
     def _set_output(self, shape: Shape) -> None:
+        form = quantizing.factor_form(self.description, self.settings) if self.is_quantized else ()
+        self.types = quantizing.stored_types(self.types, self.description, form, [each.word for each in self.inputs])
+        magnitude = self.types.magnitude
+        if self._requantizes:
+            factor = self._factor(shape[1])
+            self.requantization = quantizing.requantization(self.description, self.types, factor, bool(form))
+            magnitude = self.types._replace(bound=self.requantization.largest(self.types.bound or 0)).magnitude
         limit_result(shape, self.types.result)
         is_row = self.input.is_row and len(shape) == 4 and shape[2] == 1
         self.output = self.input._replace(
-            shape=shape, dtype=np.dtype(self.types.result), magnitude=self.types.magnitude, is_row=is_row, extra=None
+            shape=shape,
+            dtype=np.dtype(self.types.result),
+            stated=self.types.word,
+            magnitude=magnitude,
+            is_row=is_row,
+            extra=None,
         )
 
     def after_sums(self, bias: str = "bias", activation: str = "{}") -> list[str]:

@@ -6,15 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convcli.engine.arrays import Array, Readable, extent, type_extent
-from convcli.errors import ConvError, one_of, setting
+from convcli.engine.requantize import Seen, fitted
+from convcli.engine.rounding import ROUNDINGS
+from convcli.engine.word_type import WordType
+from convcli.errors import ConvError, setting
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-RESULT_TYPES = (
-    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
-    "float16",
-    "float32",
-    "float64",
-)
 
 
 class Types(NamedTuple):
@@ -22,6 +19,14 @@ class Types(NamedTuple):
     result: np.dtype
     bound: int | None = None
     """If the work is exact, a bound on the absolute value of its results."""
+    stated: WordType | None = None
+    """The result's type, which may have fewer bits than `result`."""
+    rounding: str = "half-even"
+    overflow: str = "error"
+
+    @property
+    def word(self) -> WordType:
+        return self.stated or WordType.of(self.result)
 
     @property
     def exact(self) -> bool:
@@ -31,9 +36,10 @@ class Types(NamedTuple):
     def magnitude(self) -> int:
         if self.result.kind == "f":
             return 0
-        low, high = type_extent(self.result)
+        low, high = self.word.extent
         widest = max(-low, high)
-        return widest if self.bound is None else min(widest, self.bound)
+        may_wrap_upwards = self.overflow == "wrap" and low == 0
+        return widest if self.bound is None or may_wrap_upwards else min(widest, self.bound)
 
     @property
     def sums(self) -> np.dtype:
@@ -45,25 +51,44 @@ class Types(NamedTuple):
         is_narrow = self.exact and given.kind != "f" and given.itemsize < 8
         return given.newbyteorder("=") if is_narrow else self.sums
 
-    def checked(self, values: Array) -> Array:
+    def checked(self, values: Array, seen: list[Seen]) -> Array:
         """`values`, ready to be stored in the result's type without a silent change."""
-        if self.result == values.dtype:
+        if self.result == values.dtype and not self.word.is_narrow:
             return values
         if self.result.kind == "f":
             stored = values.astype(self.result)
             self._refuse(values, np.isinf(stored) & np.isfinite(values))
             return stored
-        low, high = type_extent(self.result)
+        low, high = self.word.extent
+        if self.bound is not None and self.bound <= min(-low, high):
+            return values
         if self.bound is None and values.dtype.kind == "f":
-            values = np.rint(values, out=values)
-        if self.bound is None or self.bound > min(-low, high):
-            self._refuse(values, ~((values >= low) & (values < high + 1)))
-        return values
+            if self.overflow == "saturate":
+                values.clip(-(2.0**65), 2.0**65, out=values)  # Infinity saturates too.
+            values = ROUNDINGS[self.rounding].of_floats(values)
+        return self.in_word(values, seen)
+
+    def in_word(self, whole: Array, seen: list[Seen]) -> Array:
+        """Whole numbers of any type, after the rule for overflow."""
+        low, high = self.word.extent
+        if low <= whole.min() and whole.max() < high + 1:
+            return whole
+        misfits = ~((whole >= low) & (whole < high + 1))
+        if self.overflow == "error" or whole.dtype.kind == "f":
+            self._refuse(whole, misfits if self.overflow == "error" else ~np.isfinite(whole))
+        stored = np.where(misfits, 0, whole).astype(self.result)
+        stored[misfits] = fitted(whole[misfits], self.word, self.overflow)
+        seen.append(Seen(int(np.count_nonzero(misfits))))
+        return stored
 
     def _refuse(self, values: Array, misfits: Array) -> None:
         if misfits.any():
+            value = values[misfits][0]
             remedy = f"Choose a wider {setting('dtype')}, or leave it out."
-            raise ConvError(f"the result holds {values[misfits][0]:.15g}, which does not fit {self.result}", remedy)
+            if self.result.kind != "f" and abs(value) < np.inf:
+                remedy = f"Choose a wider {setting('dtype')}, or {setting('overflow', 'saturate')} or wrap."
+            written = f"{value:.15g}" if values.dtype.kind == "f" else value
+            raise ConvError(f"the result holds {written}, which does not fit {self.word}", remedy)
 
 
 def real_array(values: ArrayLike, what: str = "the array") -> Array:
@@ -94,10 +119,13 @@ def magnitude(x: Readable) -> int:
     return max(-low, high)
 
 
-def result_type(name: DTypeLike | None) -> np.dtype | None:
-    if name is None:
-        return None
-    return np.dtype(one_of("dtype", name if isinstance(name, str) else np.dtype(name).name, RESULT_TYPES))
+def result_word(name: DTypeLike) -> WordType:
+    text = name.lower() if isinstance(name, str) else np.dtype(name).name
+    if (word := WordType.named(text)) is None or word.kind == "bfloat":
+        raise ConvError(
+            f"unknown dtype '{text}'", "Choose from: intN or uintN of 2 to 64 bits, float16, float32, float64."
+        )
+    return word
 
 
 def precision(dtype: np.dtype) -> np.dtype:
@@ -140,5 +168,7 @@ def is_whole(values: Array | float) -> bool:
 
 def largest_sum(rows: Array) -> int:
     """The largest sum of absolute values along a row of whole numbers, exactly."""
+    if rows.dtype.kind != "f" and rows.itemsize == 1 and rows.shape[1] < 2**23:
+        return int(np.abs(rows).view(np.uint8).sum(1, np.int32).max())  # -128 stays itself, which is 128 as a uint8.
     largest = np.abs(rows, dtype=np.float64).sum(1).max()
     return int(largest) if largest < 2**53 else max(sum(abs(int(value)) for value in row) for row in rows)

@@ -18,10 +18,12 @@ from convcli.layers import unfolding
 from convcli.layers.description import Description
 from convcli.layers.layer import ArrayInfo, Gradients, Terms
 from convcli.layers.numbers import FLOAT64, Types, choose_types, fits, is_whole, magnitude, precision
+from convcli.layers.quantizing import centred_type
 from convcli.layers.sliding import Sliding
 from convcli.notation import times
 
 _FLOAT32_TERMS = 256  # Longer sums are done in float64, which keeps them as accurate as the result's type.
+_EXACT_AVERAGES = 2**40  # The average of a smaller sum rounds from its float64 as it does from its true value.
 
 
 class Pool(Sliding):
@@ -56,7 +58,17 @@ class Pool(Sliding):
         return source._replace(mode="zeros", fill=0 if self.average else pooling.lowest(source.dtype))
 
     def pooled(self, x: Readable) -> pooling.Pooled:
-        return pooling.Pooled(self.source(x), self.average, self.padding_counts)
+        return pooling.Pooled(self.source(x), self.average, self.padding_counts, divides=not self.types.exact)
+
+    def counts(self, tile: Tile) -> Array | None:
+        if not self.average:
+            return None
+        return np.atleast_1d(self.pooled(np.broadcast_to(0, self.input.shape)).divisors(tile, np.dtype(np.int64)))
+
+    @property
+    def accumulator_extent(self) -> tuple[int, int]:
+        low, high = self.seen_extent
+        return low * max(1, self.sum_length), high * max(1, self.sum_length)
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         pooled = self.pooled(xs[0])
@@ -112,8 +124,19 @@ class Pool(Sliding):
             raise ConvError(f"global pooling takes each whole map, so it has no use for {setting(unused[0])}")
         return self.input.shape[2:]
 
+    @property
+    def _requantizes(self) -> bool:
+        return self.is_quantized or (self.average and self.types.exact)
+
     def _average_types(self) -> Types:
-        types = choose_types(self.input.dtype, None, self.description.parsed("dtype"))
+        given, wanted = self.description, self.description.parsed("dtype")
+        if self.input.dtype.kind != "f" and is_whole(self.pad_value or 0) and not self.input.extra:
+            bound = max(map(abs, self.accumulator_extent))
+            is_hardware = self.is_quantized or given.rounding is not None or given.overflow is not None
+            is_past_floats = wanted is not None and wanted.kind != "f" and _EXACT_AVERAGES < bound < 2**63
+            if is_hardware or is_past_floats:
+                return self._keeping_the_word(choose_types(self.input.dtype, bound, wanted))
+        types = choose_types(self.input.dtype, None, wanted)
         needs_float64 = self.plan.taps > _FLOAT32_TERMS or not fits(self.pad_value or 0, types.work)
         return types._replace(work=FLOAT64) if needs_float64 else types
 
@@ -124,7 +147,16 @@ class Pool(Sliding):
             return Types(precision(dtype), result)
         if value is not None and not (is_whole(value) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max):
             raise ConvError(f"the pad value {value} does not fit the input's type, {dtype}", "Use another, or none.")
-        return Types(dtype, result, max(self.input.magnitude, abs(int(value or 0))))
+        work = centred_type(self.input_zeros[0], self.input.magnitude) if self.input_zeros[0] else dtype
+        bound = max(map(abs, self.seen_extent))
+        if self.is_quantized:
+            return self._keeping_the_word(choose_types(dtype, bound, wanted)._replace(work=work))
+        return Types(work, result, bound, self.input.word)
+
+    def _keeping_the_word(self, types: Types) -> Types:
+        """Pooled values are like the input's, unless a shift has made them others."""
+        keeps_word = self.description.dtype is None and self.description.right_shift is None
+        return types._replace(result=self.input.dtype, stated=self.input.word) if keeps_word else types
 
     def _refuse_empty_windows(self) -> None:
         if self.padding_counts or not any(self.plan.pad):

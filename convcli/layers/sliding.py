@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from convcli import notation
-from convcli.engine.arrays import Array, Readable
+from convcli.engine.arrays import Array, Readable, mapped
 from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
 from convcli.errors import MisfitError
@@ -14,12 +14,13 @@ from convcli.geometry import Plan, Shape
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
 from convcli.layers.layer import ArrayInfo, Layer
+from convcli.layers.quantizing import WITHOUT_KERNEL, centred_type, less_zero
 from convcli.layout import window_letters
 from convcli.notation import Sizes
 
 
 class Sliding(Layer):
-    settings = Layer.settings | {"size", "stride", "pad", "pad_mode", "pad_value", "dilation"}
+    settings = Layer.settings | WITHOUT_KERNEL | {"size", "stride", "pad", "pad_mode", "pad_value", "dilation"}
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
@@ -28,12 +29,32 @@ class Sliding(Layer):
         if not self.input.rank and description.kind != "dense":
             raise MisfitError(f"the input has shape {self.input.shape}, with no axis for a window to slide along")
 
-    def seen(self, x: Readable) -> Readable:
-        """The input as the window sees it, before any padding."""
+    def visible(self, x: Readable) -> Readable:
+        """The part of the input that the window slides over."""
         return x
 
+    def seen(self, x: Readable) -> Readable:
+        """The input as the window sees it, before any padding: less its zero point."""
+        zero, magnitude = self.input_zeros[0], self.input.magnitude
+        if not zero:
+            return self.visible(x)
+        return mapped(self.visible(x), lambda cells: less_zero(cells, zero, magnitude), centred_type(zero, magnitude))
+
+    @property
+    def fill(self) -> float:
+        """What the window sees in constant padding. Unless that has a value, it holds the zero point."""
+        if self.pad_value is None or not self.input_zeros[0]:
+            return self.pad_value or 0
+        return int(self.pad_value) - self.input_zeros[0]
+
+    @property
+    def seen_extent(self) -> tuple[int, int]:
+        """For integers, bounds on what the window sees."""
+        low, high = (end - self.input_zeros[0] for end in self.input.extent)
+        return min(low, int(self.fill)), max(high, int(self.fill))
+
     def source(self, x: Readable) -> Source:
-        return Source(self.seen(x), self.plan, self.types.work, self.pad_mode, self.pad_value or 0)
+        return Source(self.seen(x), self.plan, self.types.work, self.pad_mode, self.fill)
 
     def needs(self, region: Tile) -> list[Tile]:
         sides = (axis.sources(outputs, self.pad_mode) for axis, outputs in zip(self.plan, region.sides, strict=True))

@@ -3,6 +3,9 @@
 Its `plan` is that of the convolution that it is the adjoint of, which slides over this layer's output.
 """
 
+from collections.abc import Iterator
+from math import gcd
+
 import numpy as np
 
 from convcli.engine import fast, im2col
@@ -66,6 +69,16 @@ class Transposed(Conv):
 
     def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
         return fast.transposed(source.x, filters, self.plan, region)
+
+    def _path_in_pairs(self, source: Source, filters: Filters, region: Tile) -> Path | None:
+        return fast.transposed_in_pairs(source.x, filters, self.plan, region)
+
+    def _weights_of_one_sum(self) -> Iterator[Array]:
+        """With a stride, only every few cells of the stamps meet."""
+        steps = [axis.stride // gcd(axis.stride, axis.dilation) for axis in self.plan]
+        for starts in np.ndindex(*map(min, steps, self.plan.size)):
+            yield self.kernels[:, :, *(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
+        yield np.zeros((len(self.kernels), 1))  # where no stamp falls
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         x, source, filters = self.seen(xs[0]), Source(dsums, self.plan, types.work), self.engine_filters(types)

@@ -91,7 +91,7 @@ class _OfColours(Sliding):
     def notes(self) -> list[tuple[str, str]]:
         return [_note("the layer reads the colour channels and leaves alpha out"), *super().notes]
 
-    def seen(self, x: Readable) -> Readable:
+    def visible(self, x: Readable) -> Readable:
         return Computed(self.input.shape, x.dtype, memory_order(x), x.__getitem__)
 
     def needs(self, region: Tile) -> list[Tile]:
@@ -108,6 +108,8 @@ class _BesideAlpha(Sliding):
 
     def __init__(self, description: Description, x: ArrayInfo) -> None:
         super().__init__(description, [x])
+        if self.is_quantized:
+            raise ConvError("the picture has alpha, which an integer layer has no rule for", _as_data())
         self.opaque, (self.rule, self.gain) = opaque_level(x), self._rule()
         self.activation = _on_colours(self.activation)
         self.output = self.output._replace(magnitude=max(self.output.magnitude, x.magnitude), extra=x.extra)
@@ -124,7 +126,7 @@ class _BesideAlpha(Sliding):
         }
         return [*([_note(words[self.rule])] if self.rule in words else []), *super().notes]
 
-    def seen(self, x: Readable) -> Readable:
+    def visible(self, x: Readable) -> Readable:
         if self.rule != "weighted":
             return x
 

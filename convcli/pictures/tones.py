@@ -104,7 +104,10 @@ def choose_tone(network: Network, wanted: str, bits: int) -> Tone:
 
 
 def _keeps_brightness(layer: Conv) -> bool:
-    gain = float(layer.kernels.sum(dtype=np.float64))
+    if layer.types.overflow != "error" and layer.output.dtype.kind == "u":
+        return True  # The layer has made its own pixels.
+    factor = layer.requantization.factor.float64.max() if layer.requantization else 1
+    gain = float(layer.kernels.sum(dtype=np.float64) * factor)
     stays_inside = layer.kernels.min() >= 0 and gain <= 1
     leaves_levels = layer.activation.name in (LINEAR.name, "relu")
     return bool(leaves_levels and (sums_to_one(gain) or stays_inside or layer.biased))
@@ -114,7 +117,7 @@ def _possible_range(convolutions: list[Conv], top: int) -> tuple[float, float]:
     low, high = 0.0, float(top)
     for layer in convolutions:
         activation = layer.description.parsed("activation")
-        if activation.mixes_channels:
+        if activation.mixes_channels or layer.is_quantized or layer.types.overflow != "error":
             return 0, np.inf
         if layer.pad_value is not None or any(layer.plan.pad):
             low, high = min(low, layer.pad_value or 0), max(high, layer.pad_value or 0)

@@ -11,6 +11,7 @@ from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
 from convcli.layers.layer import Layer, Terms
 from convcli.network import Network
+from convcli.trace.requantizing import Worked, worked
 
 
 class Explanation(NamedTuple):
@@ -26,6 +27,7 @@ class Explanation(NamedTuple):
     bias: float | None
     before_activation: float
     value: float
+    integers: Worked | None
 
 
 @np.errstate(all="ignore")
@@ -45,7 +47,8 @@ def explain(network: Network, text: str) -> Explanation:
     sums = [sum(each.ravel().tolist()) for each in counted]
     bias = None if layer.bias is None or not layer.biased else layer.bias[channel].astype(products.dtype).item()
     total, value = sum(sums), out[0, channel].item()
-    return Explanation(place, channel, layer, terms, products, sums, total, bias, total + (bias or 0), value)
+    integers = worked(layer, xs, position) if layer.requantization else None
+    return Explanation(place, channel, layer, terms, products, sums, total, bias, total + (bias or 0), value, integers)
 
 
 def _index(text: str, shape: Shape) -> Shape:

@@ -97,7 +97,7 @@ def as_rows(shape: Shape, channels: int, values_at: Callable[[Tile], Array]) -> 
             return values_at(Tile.at((image, 0, *position)).with_channels(range(shape[1]))).ravel()
 
     rows = shape[0] * prod(shape[2:])
-    return Grid((rows, channels), lambda row, column: (row_of(row)[column].item(), ""))
+    return Grid((rows, channels), lambda row, column: (row_of(row).item(column), ""))
 
 
 def rows_of(x: Readable, channels: int) -> Grid:

@@ -5,13 +5,19 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from convcli.engine.arrays import Array, Readable
+from convcli.engine.arrays import Array, Readable, by_tile, memory_order
 from convcli.engine.path import stored
+from convcli.engine.tiles import Tile
+from convcli.engine.word_type import WordType
 from convcli.formats.outbox import anywhere
 from convcli.layers.layer import Gradients, Layer
+from convcli.layers.merge import Add
+from convcli.layers.numbers import whole_type
 from convcli.layout import Layout
 from convcli.network import Backward, Network
+from convcli.trace.requantizing import bits_needed
 
 _ORDER = ("col", "W", "col_W", "b")  # A dump's shapes.txt lists them so.
 
@@ -25,17 +31,21 @@ class Stage(NamedTuple):
     values: Callable[[], Array]
     by_rows: Readable | None = None
     """The same values, for a matrix that may be far larger than what it is made from."""
+    word: WordType | None = None
+    """The type of its values, if that has fewer bits than their array's."""
 
 
 def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]:
-    yield tensor_stage("x", tensors[0], network.layout)
+    yield tensor_stage("x", tensors[0], network.layout, network.infos[0].stated)
     for number, (layer, sources) in enumerate(zip(network.layers, network.sources, strict=True), 1):
         stages = [*_matrices(layer, tensors[sources[0]]), *_parameters(layer)]
         stages.sort(key=lambda stage: _ORDER.index(stage.name))
+        layout = network.layout if network.numbered else network.output_layout
+        stages += _requantizing(layer, [tensors[source] for source in sources], layout)
         if network.numbered:
-            stages.append(tensor_stage("out", tensors[number], network.layout))
+            stages.append(tensor_stage("out", tensors[number], layout, layer.output.word))
         yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
-    yield tensor_stage("out", tensors[-1], network.output_layout)
+    yield tensor_stage("out", tensors[-1], network.output_layout, network.output.word)
 
 
 def gradient_stages(network: Network, backward: Backward, rate: float | None = None) -> Iterator[Stage]:
@@ -47,9 +57,9 @@ def gradient_stages(network: Network, backward: Backward, rate: float | None = N
         yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
 
 
-def tensor_stage(name: str, values: Readable, layout: Layout) -> Stage:
+def tensor_stage(name: str, values: Readable, layout: Layout, word: WordType | None = None) -> Stage:
     layout = layout.holding(values.shape)
-    return Stage(name, layout.axes, prod(values.shape), lambda: layout.from_engine(stored(values, anywhere)))
+    return Stage(name, layout.axes, prod(values.shape), lambda: layout.from_engine(stored(values, anywhere)), word=word)
 
 
 def prefix(network: Network, number: int) -> str:
@@ -62,6 +72,42 @@ def _parameters(layer: Layer) -> Iterator[Stage]:
         yield Stage("W", weights.axes, weights.values.size, lambda: _in_work_type(layer, weights.values))
     if bias is not None:
         yield Stage("b", "filter", bias.size, lambda: _in_work_type(layer, bias))
+
+
+def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[Stage]:
+    """The accumulators, and the numbers that a C kernel or a testbench needs to finish them."""
+    if (how := layer.requantization) is None:
+        return
+
+    def accumulators(tile: Tile) -> Array:
+        whole = tile.with_channels(range(layer.output.shape[1]))
+        return layer.accumulators(layer.sums(xs, whole), whole)[tile.within(whole)]
+
+    def constants(name: str, axes: str, values: ArrayLike) -> Stage:
+        array = np.array(values, object).ravel()
+        dtype = np.uint64 if array.max() >= 2**63 else whole_type(max(array.max(), ~array.min()))
+        return Stage(name, axes, array.size, lambda: array.astype(dtype))
+
+    totals = by_tile(layer.output.shape, layer.types.sums, memory_order(xs[0]), accumulators)
+    yield tensor_stage("acc", totals, layout)
+    if not layer.is_quantized:
+        return
+    given, sum_bits = layer.description, bits_needed(*layer.accumulator_extent)
+    yield constants("input_zero", "input", layer.input_zeros)
+    if given.kernel_zero is not None:
+        yield constants("kernel_zero", "filter", np.broadcast_to(given.parsed("kernel_zero"), layer.output.shape[1]))
+    if isinstance(layer, Add) and layer.input_factor:
+        yield constants("input_multiplier", "input", layer.input_factor.multiplier)
+        yield constants("input_shift", "input", layer.input_factor.shift)
+    if given.right_shift is not None:
+        yield constants("right_shift", "filter", 1 - how.factor.shift)
+    elif given.input_scale is not None or given.multiplier is not None:
+        # As in TFLite, a factor that makes every sum 0 is stored as 0, since C cannot shift that far.
+        vanishes = (how.factor.shift < -31) & (sum_bits <= 32 and how.rounding != "floor")
+        yield constants("multiplier", "filter", np.where(vanishes, 0, how.factor.multiplier))
+        yield constants("shift", "filter", np.where(vanishes, 0, how.factor.shift))
+    yield constants("output_zero", "output", how.zero)
+    yield constants("clamp", "end", how.clamp)
 
 
 def _parameter_gradients(layer: Layer, found: Callable[[], Gradients], rate: float | None) -> Iterator[Stage]:

@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from convcli import conv, conv2d
+from convcli import ConvError, conv, conv2d
 from convcli.engine import workers
 from convcli.engine.arrays import Scratch, ordered
 from convcli.engine.compiled import llvm, transpose
 from convcli.engine.compiled.tables import inside, run_of
 from convcli.engine.fast import policy
-from tests import reference
+from tests import integer_reference, reference
 from tests.cases import (
     always_compiled,
     backward,
@@ -179,6 +179,47 @@ def test_copies_between_any_two_orders(processor, shape, dtype, random):
     with on(processor):
         transpose.copy(target, values)
     assert_array_equal(target, values)
+
+
+@every_processor
+@few
+@given(windows(most_pad=2), layouts, st.sampled_from([(1, 3), (1, 4), (2, 2)]), st.booleans(), randoms)
+def test_pairs_of_short_integers_match_the_loops(processor, case, layout, split, tiny, random):
+    (lengths, size, window), (groups, channels) = case, split
+    x = random.integers(-(2**15), 2**15, (1, channels * groups, *lengths), np.int16)
+    w = random.integers(-128, 128, (groups * random.choice([5, 17]), channels, *size), np.int8)
+    value = -3 if window["mode"] == "zeros" else None
+    ours = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window, value)
+    with on(processor, tiny):
+        assert path_of(x, layout, **ours) == "compiled pairs"
+        out = guarded_result("conv", x, layout, **ours)[1]
+    assert_array_equal(out, reference.conv(x, w, groups=groups, value=-3, **window))
+
+
+@every_processor
+@pytest.mark.parametrize("rounding", integer_reference.RULES)
+@pytest.mark.parametrize(
+    ("layout", "dtype", "overflow"), [("channels_first", "int12", "wrap"), ("channels_last", "uint8", "saturate")]
+)
+def test_requantising_matches_python_s_integers(processor, rounding, layout, dtype, overflow, random):
+    x = random.integers(-(2**20), 2**20, (2, 5, 67), np.int32) >> random.integers(0, 20, 67, np.int32)
+    multipliers, shifts, bias = [2**30, 2**31 - 1, 1518500250, 3 * 2**29, 2**30], [-2, -9, 2, 0, -70], [0, 9, -99, 1, 0]
+    storing = {"rounding": rounding, "dtype": dtype, "overflow": overflow, "output_zero": 70}
+    totals, factors = x + np.reshape(bias, (-1, 1)), list(map(integer_reference.Factor, multipliers, shifts))
+    with on(processor), mock.patch("convcli.engine.requantize.Requantization.activated", side_effect=AssertionError):
+        network, out = guarded_result(
+            "conv", x, layout, kernel=[1], bias=bias, multiplier=multipliers, shift=shifts, **storing
+        )
+        seen = network.forward(np.empty_like(out)).seen[1]
+    assert out.tolist() == integer_reference.finish(totals, factors, **storing)
+    unclamped = integer_reference.finish(totals, factors, **storing | {"dtype": "int64"})
+    assert sum(each.misfits for each in seen) == (out != unclamped).sum()
+    assert (min(each.sums[0] for each in seen), max(each.sums[1] for each in seen)) == (totals.min(), totals.max())
+
+
+def test_a_compiled_overflow_is_an_error():
+    with always_compiled(), pytest.raises(ConvError, match="holds 150, which does not fit int8"):
+        conv(np.int8([1, 100] * 50), [3], right_shift=1, dtype="int8")
 
 
 def test_a_call_that_would_leave_its_array_is_refused():

@@ -11,7 +11,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
 
-from convcli.layers.numbers import RESULT_TYPES
 from tests import reference
 
 
@@ -84,7 +83,7 @@ def extremes(dtype):
     return np.array(values * 2, dtype).reshape(2, 3, 2)
 
 
-@pytest.mark.parametrize("dtype", RESULT_TYPES)
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
 @pytest.mark.parametrize("ending", ["csv", "json", "hex", "mem", "h"])
 def test_values_survive_the_round_trip(cli, dtype, ending):
     np.save("x.npy", x := extremes(dtype))

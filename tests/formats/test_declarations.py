@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from convcli import ConvError
+from convcli.engine.word_type import WordType
 from convcli.formats import reading
 
 
@@ -98,7 +99,7 @@ def test_the_stated_type_is_kept(cli):
     assert read("// shape (1,), type int12\nfff\n", "t.hex").stated_type == "int12"
     assert read("q15_t k[] = {1};", "t.h").stated_type == "int16"
     assert read("1,2", "t.csv").stated_type is None
-    assert read("ff", "t.hex", dump_type=np.dtype("int8")).stated_type is None
+    assert read("ff", "t.hex", dump_type=WordType.named("int8")).stated_type is None
 
 
 def test_names_that_exist_win(cli):

@@ -4,12 +4,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convcli import ConvError
+from convcli.engine.word_type import WordType
 from convcli.formats import reading, text
 from convcli.formats.declaration import Declaration
 
@@ -153,8 +153,8 @@ def test_twos_complement_of_every_width(cli, bits):
 
 
 def test_a_declared_type_goes_before_the_results(cli):
-    assert read("ff\n", "t.hex", dump_type=np.dtype("int32")).tolist() == [255]
-    assert read("ff\n", "t.hex:int8", dump_type=np.dtype("int32")).tolist() == [-1]
+    assert read("ff\n", "t.hex", dump_type=WordType.named("int32")).tolist() == [255]
+    assert read("ff\n", "t.hex:int8", dump_type=WordType.named("int32")).tolist() == [-1]
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

@@ -6,7 +6,15 @@ from typing import Annotated
 from convcli.cli.groups import option
 from convcli.cli.layer_lines import LayerLine, read_layers
 from convcli.cli.options.files import InputOptions, Inputs, InspectOptions, OutputOptions
-from convcli.cli.options.layers import ActivationOptions, KernelOptions, PoolOptions, TypeOptions, WeightOptions
+from convcli.cli.options.layers import (
+    ActivationOptions,
+    KernelOptions,
+    PoolOptions,
+    QuantizedKernelOptions,
+    QuantizingOptions,
+    TypeOptions,
+    WeightOptions,
+)
 from convcli.cli.options.window import FilterOptions, LayerFile, Layers, WindowOptions
 
 Amendments = Annotated[
@@ -21,6 +29,8 @@ def conv(
     window: WindowOptions,
     kernel: KernelOptions,
     activation: ActivationOptions,
+    quantizing: QuantizingOptions,
+    quantized_kernel: QuantizedKernelOptions,
     types: TypeOptions,
     reading: InputOptions,
     writing: OutputOptions,
@@ -34,7 +44,7 @@ def conv(
     convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1
     convcli conv x.npy --layout nchw --kernel w.npy --check theirs.npy
     """
-    line = LayerLine.of("conv", weights, filters, window, kernel, activation, types)
+    line = LayerLine.of("conv", weights, filters, window, kernel, activation, quantizing, quantized_kernel, types)
     return _run(inputs, lambda: [line], reading, writing, inspect)
 
 
@@ -42,6 +52,7 @@ def pool(
     inputs: Inputs,
     window: WindowOptions,
     pooling: PoolOptions,
+    quantizing: QuantizingOptions,
     types: TypeOptions,
     reading: InputOptions,
     writing: OutputOptions,
@@ -53,7 +64,7 @@ def pool(
     convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
     convcli pool photo.jpg --mode avg --size 4 -o small.jpg
     """
-    return _run(inputs, lambda: [LayerLine.of("pool", window, pooling, types)], reading, writing, inspect)
+    return _run(inputs, lambda: [LayerLine.of("pool", window, pooling, quantizing, types)], reading, writing, inspect)
 
 
 def run(

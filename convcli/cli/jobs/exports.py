@@ -10,6 +10,7 @@ import numpy as np
 
 from convcli.cli.jobs.targets import Guard
 from convcli.engine.arrays import Array, Readable
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about
 from convcli.formats import reading
 from convcli.formats.arrays import write_npy_header
@@ -20,7 +21,8 @@ from convcli.network import Backward, Network
 from convcli.trace.stages import Stage, forward_stages, gradient_stages, tensor_stage
 
 _STREAMED_VALUES = 2**20
-_STAGE_FILE = rf"(\d+\.)?(x|out|W|b|col|col_W|dout|dx|dW|db)\.({'|'.join(TENSOR_FORMATS)})"
+_STAGES = "x|out|W|b|col|col_W|dout|dx|dW|db|acc|clamp|(input|kernel|output)_zero|(input_|right_)?(multiplier|shift)"
+_STAGE_FILE = rf"(\d+\.)?({_STAGES})\.({'|'.join(TENSOR_FORMATS)})"
 
 
 def plan_gradients(path: Path, guard: Guard) -> None:
@@ -82,8 +84,8 @@ def dump(
             values = np.broadcast_to(np.zeros((), stage.by_rows.dtype), stage.by_rows.shape)
         else:
             values = stage.values()
-            TensorFile(outbox, folder._replace(path=path)).save(values, stage.axes)
-        described[stage.name] = f"{path.name}: {describe(values, stage.axes)}\n"
+            TensorFile(outbox, folder._replace(path=path)).save(values, stage.axes, stage.word)
+        described[stage.name] = f"{path.name}: {describe(values, stage.axes, stage.word)}\n"
     if folder.format == "bin":  # Raw files have no room for a comment.
         with outbox.open(folder.path / "shapes.txt") as file:
             file.write("".join(["All files are little-endian.\n", *described.values()]).encode())
@@ -128,7 +130,7 @@ def _dumped_endings(files: list[Path]) -> set[str]:
 
 def _holds(path: Path, values: Array) -> bool:
     with suppress(ConvError):
-        found = reading.read(str(path), dump_type=values.dtype).array
+        found = reading.read(str(path), dump_type=WordType.of(values.dtype)).array
         return np.array_equal(found.ravel(), values.ravel(), equal_nan=True)
     return False
 

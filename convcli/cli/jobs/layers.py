@@ -83,7 +83,7 @@ class LayerJob(Job):
         penalty = network.penalty(forward.tensors)
         lines = [
             *self.input_lines(name, network, tensor),
-            *summary.layer_facts(network, forward.paths),
+            *summary.layer_facts(network, forward),
             *summary.output_facts(network, destination.name if destination else ""),
             *written,
             *self._export(network, outbox, forward.tensors, backward),
@@ -104,9 +104,10 @@ class LayerJob(Job):
         penalizes_output = any(layer.training.activity for layer in network.layers)
         needs_every_output = penalizes_output or self.inspect.dump is not None or self.inspect.dout is not None
         is_small = results.is_small(network)
-        for_tables = is_small and (self.shows_result or not self.asks_question)
+        has_accumulators = any(layer.requantization for layer in network.layers)  # The summary tells of them.
+        for_tables = is_small and (self.shows_result or has_accumulators or not self.asks_question)
         if not (destination or needs_every_output or self.prints_values or for_tables):
-            return Forward(network.lazily(), {}), []
+            return Forward(network.lazily(), {}, {}), []
         keep = needs_every_output or (is_small and self.shows_steps)
         return results.produce(network, tensor.picture, outbox, destination, self.style, keep)
 
@@ -149,10 +150,13 @@ class LayerJob(Job):
     def _json_facts(
         self, network: Network, forward: Forward, penalty: float | None, backward: Backward | None
     ) -> dict[str, Any]:
+        from convcli.display import integers
         from convcli.formats.vectors import jsonable
         from convcli.trace.stages import gradient_stages
 
         layers = shapes.layer_facts(network.costs, network.x.shape, network.layout.channels_last)
+        for number, layer in enumerate(network.layers, 1):
+            layers[number - 1] |= integers.numbers(layer, forward.seen.get(number))
         facts = {
             "layers": layers,
             "path": ", ".join(forward.paths.values()) or None,

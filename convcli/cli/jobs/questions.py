@@ -16,7 +16,7 @@ from convcli.formats import reading
 from convcli.formats.picture import Picture
 from convcli.formats.watch import Watch
 from convcli.formats.writing import PictureStyle
-from convcli.layers.numbers import result_type
+from convcli.layers.numbers import result_word
 from convcli.network import Network
 from convcli.trace.explanation import explain
 
@@ -33,7 +33,9 @@ def answer(network: Network, source: Picture | None, inspect: InspectOptions, st
         watch = Watch()
         watch.add(name)
         with about("--check"):
-            theirs = reading.read(name, dump_type=result_type(inspect.check_type or network.output.dtype))
+            theirs = reading.read(
+                name, dump_type=result_word(inspect.check_type) if inspect.check_type else network.output.word
+            )
         verdict = check(network, theirs, Rules(style, source, inspect.rtol, inspect.atol))
         watch.require_unchanged()
         if status == Status.DONE:  # The JSON tells of the first mismatch, or else of the last match.

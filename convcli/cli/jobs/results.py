@@ -32,7 +32,9 @@ def produce(
         return _write_picture(network, source, outbox, destination, style, keep)
     file = TensorFile(outbox, destination)
     done = _compute(network, file.allocate, keep)
-    file.save(network.output_layout.from_engine(stored(done.tensors[-1])), network.output_layout.axes)
+    file.save(
+        network.output_layout.from_engine(stored(done.tensors[-1])), network.output_layout.axes, network.output.word
+    )
     return done, []
 
 

@@ -1,7 +1,7 @@
 """What describes one layer, on the command line or in `--layer`. Each field is one of a `Description`."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from convcli.cli.groups import option, switch
 from convcli.cli.options.window import FilterOptions, Text, UseBias, WindowOptions
@@ -66,7 +66,40 @@ class ActivationOptions:
 
 @dataclass(eq=False, repr=False)
 class TypeOptions:
-    dtype: Annotated[Text, option("integers", "--dtype", "TYPE", "The result's type, such as int16 or float64.")] = None
+    dtype: Annotated[
+        Text, option("integers", "--dtype", "TYPE", "The result's type: intN or uintN of 2 to 64 bits, or a float.")
+    ] = None
+    rounding: Annotated[
+        Text,
+        option(
+            "integers",
+            "--rounding",
+            "RULE",
+            "floor, trunc, half-up (single), half-even, half-away, double, double-up, float32 or float64.",
+        ),
+    ] = None
+    overflow: Annotated[Text, option("integers", "--overflow", "RULE", "error, saturate or wrap.")] = None
+
+
+def _integers(flag: str, metavar: str, words: str) -> Any:
+    return option("integers", flag, metavar, words)
+
+
+@dataclass(eq=False, repr=False)
+class QuantizingOptions:
+    input_zero: Annotated[Text, _integers("--input-zero", "Z", "The input's zero point, which padding holds.")] = None
+    output_zero: Annotated[Text, _integers("--output-zero", "Z", "The output's zero point, where relu clamps.")] = None
+    input_scale: Annotated[Text, _integers("--input-scale", "S", "The factor is input * kernel / output.")] = None
+    output_scale: Annotated[Text, _integers("--output-scale", "S", "See --input-scale.")] = None
+    multiplier: Annotated[Text, _integers("--multiplier", "M", "The factor is M * 2^(S-31), as in TFLite.")] = None
+    shift: Annotated[Text, _integers("--shift", "S", "See --multiplier. A negative one shifts right.")] = None
+    right_shift: Annotated[Text, _integers("--right-shift", "N", "The factor is 2^-N.")] = None
+
+
+@dataclass(eq=False, repr=False)
+class QuantizedKernelOptions:
+    kernel_zero: Annotated[Text, _integers("--kernel-zero", "Z", "The weights' zero point.")] = None
+    kernel_scale: Annotated[Text, _integers("--kernel-scale", "S", "The weights' scale.")] = None
 
 
 @dataclass(eq=False, repr=False)
@@ -97,13 +130,14 @@ class _Norm:
 
 
 _ANY = (TypeOptions, _Source)
+_QUANTIZED = (QuantizingOptions, QuantizedKernelOptions)
 LAYER_OPTIONS: dict[str, tuple[type, ...]] = {
-    "conv": (WeightOptions, FilterOptions, WindowOptions, KernelOptions, ActivationOptions, *_ANY),
-    "pool": (WindowOptions, PoolOptions, *_ANY),
-    "dense": (_Dense, WeightOptions, ActivationOptions, *_ANY),
+    "conv": (WeightOptions, FilterOptions, WindowOptions, KernelOptions, ActivationOptions, *_QUANTIZED, *_ANY),
+    "pool": (WindowOptions, PoolOptions, QuantizingOptions, *_ANY),
+    "dense": (_Dense, WeightOptions, ActivationOptions, *_QUANTIZED, *_ANY),
     "flatten": _ANY,
     "batchnorm": (_Norm, ActivationOptions, *_ANY),
-    "activation": (ActivationOptions, *_ANY),
-    "add": (_Merging, ActivationOptions, *_ANY),
+    "activation": (ActivationOptions, QuantizingOptions, *_ANY),
+    "add": (_Merging, ActivationOptions, QuantizingOptions, *_ANY),
     "concat": (_Merging, ActivationOptions, *_ANY),
 }

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
+from numpy.typing import DTypeLike
 
 from convcli.engine.compiled.tables import Table
 
@@ -54,15 +55,22 @@ def _name(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
+def _is_float(kind: Any) -> bool:
+    return not isinstance(getattr(kind, "element", kind), ir.IntType)
+
+
 class Value:
-    """An index, a vector of floats, or the outcome of comparing two of either."""
+    """An index, a vector, or the outcome of comparing two of either. Among integers, an outcome counts as 0 or 1."""
 
     def __init__(self, code: "Code", raw: Any) -> None:
         self._code, self._build, self.raw = code, code.build, raw
 
-    def _apply(self, for_indices: str, for_vectors: str, other: "Operand", *first: str) -> "Value":
-        operation = getattr(self._build, for_indices if self.raw.type == _INDEX else for_vectors)
-        return Value(self._code, operation(*first, self.raw, _raw(other, self.raw.type)))
+    def _apply(self, for_integers: str, for_floats: str, other: "Operand", *first: str) -> "Value":
+        operation = getattr(self._build, for_floats if _is_float(self.raw.type) else for_integers)
+        raw = _raw(other, self.raw.type)
+        if raw.type != self.raw.type:
+            raw = self._build.zext(raw, self.raw.type)
+        return Value(self._code, operation(*first, self.raw, raw))
 
     def __add__(self, other: "Operand") -> "Value":
         return self._apply("add", "fadd", other)
@@ -73,14 +81,49 @@ class Value:
     def __mul__(self, other: "Operand") -> "Value":
         return self._apply("mul", "fmul", other)
 
+    def __and__(self, other: "Operand") -> "Value":
+        return self._apply("and_", "", other)
+
+    def __rshift__(self, other: "Operand") -> "Value":
+        return self._apply("ashr", "", other)
+
+    def __rlshift__(self, other: int) -> "Value":
+        return Value(self._code, self.raw.type(other))._apply("shl", "", self)
+
     def __lt__(self, other: "Operand") -> "Value":
         return self._apply("icmp_signed", "fcmp_ordered", other, "<")
+
+    def __array_ufunc__(self, function: np.ufunc, method: str, *operands: "Value") -> "Value":
+        """NumPy's `rint`, `trunc`, `minimum` and `maximum`, so that one formula serves arrays and kernels."""
+        if function.nin == 1:
+            return self._code.intrinsic(function.__name__, self)
+        return {"minimum": Value.min, "maximum": Value.max}[function.__name__](*operands)
+
+    def astype(self, dtype: DTypeLike, is_signed: bool = True) -> "Value":
+        """`is_signed` says how to read its own integers."""
+        own, wanted = self.raw.type, ir.VectorType(_type(np.dtype(dtype)), self.raw.type.count)
+        if own == wanted:
+            return self
+        if _is_float(own) and _is_float(wanted):
+            conversion = "fpext" if own.element == ir.FloatType() else "fptrunc"
+        elif _is_float(own) or _is_float(wanted):
+            conversion = "fptosi" if _is_float(own) else "sitofp" if is_signed else "uitofp"
+        else:
+            conversion = "trunc" if wanted.element.width < own.element.width else "sext" if is_signed else "zext"
+        return Value(self._code, getattr(self._build, conversion)(self.raw, wanted))
 
     def __abs__(self) -> "Value":
         return self._code.intrinsic("fabs", self)
 
     def plus_product(self, a: "Value", b: "Value") -> "Value":
-        return self._code.intrinsic("fmuladd", a, b, self)
+        """An int32 holds two int16s, whose products are both added. Processors have one instruction for that."""
+        if _is_float(self.raw.type):
+            return self._code.intrinsic("fmuladd", a, b, self)
+        count = 2 * self.raw.type.count
+        halves = ir.VectorType(ir.IntType(16), count)
+        left, right = (Value(self._code, self._build.bitcast(each.raw, halves)).astype(np.int32) for each in (a, b))
+        products = left * right
+        return self + (products.pick(range(0, count, 2)) + products.pick(range(1, count, 2)))
 
     def is_nan(self) -> "Value":
         return Value(self._code, self._build.fcmp_unordered("uno", self.raw, self.raw))
@@ -123,7 +166,10 @@ class Memory:
         return Memory(self._code, self._at(index), self._dtype)
 
     def vector(self, index: Operand = 0, mask: Value | None = None, lanes: int = 0) -> Value:
-        """Lanes outside the mask are not read, and hold 0."""
+        return self.own(index, mask, lanes).astype(self._code.dtype, is_signed=self._dtype.kind != "u")
+
+    def own(self, index: Operand, mask: Value | None = None, lanes: int = 0) -> Value:
+        """A vector in the array's own type. Lanes outside the mask are not read, and hold 0."""
         kind = ir.VectorType(self._cell, lanes or self._code.lanes)
         if mask is None:
             raw = self._build.load(self._at(index), typ=kind, align=1)
@@ -131,11 +177,6 @@ class Memory:
             raw = self._code.call(
                 f"masked.load.{_name(kind)}.p0", kind, self._at(index), _LANE(1), mask.raw, kind(None)
             )
-        wanted = ir.VectorType(self._code.cell, kind.count)
-        if kind != wanted:
-            resizing = "fpext" if self._dtype.itemsize == 4 else "fptrunc"
-            conversion = {"u": "uitofp", "i": "sitofp", "f": resizing}[self._dtype.kind]
-            raw = getattr(self._build, conversion)(raw, wanted)
         return Value(self._code, raw)
 
     def splat(self, index: Operand = 0) -> Value:
@@ -143,6 +184,7 @@ class Memory:
         return self._code.splat(self._build.load(self._at(index), typ=self._cell))
 
     def store(self, index: Operand, vector: Value, mask: Value | None = None) -> None:
+        vector = vector.astype(self._dtype)
         if mask is None:
             self._build.store(vector.raw, self._at(index), align=1)
         else:
@@ -181,7 +223,7 @@ class Code:
 
     def __init__(self, function: Any, dtype: np.dtype) -> None:
         self.build = ir.IRBuilder(function.append_basic_block())
-        self.cell, self.lanes = _type(dtype), lanes_of(dtype)
+        self.dtype, self.cell, self.lanes = dtype, _type(dtype), lanes_of(dtype)
 
     def index(self, value: int) -> Value:
         return Value(self, _INDEX(value))

@@ -13,7 +13,7 @@ _BAND = 256  # Of each row at a time, so that both sides stay in the cache.
 
 def copy(target: Array, values: Array) -> None:
     """`target[...] = values`."""
-    is_plain = target.dtype == values.dtype and target.dtype.char in "fd" and values.flags.aligned
+    is_plain = target.dtype == values.dtype and target.dtype.char in "fdi" and values.flags.aligned
     tables = is_plain and target.shape == values.shape and _tables(target.shape, steps(values), steps(target))
     if not tables:
         copy_into(target, values)

@@ -20,4 +20,5 @@ def watching(scratch: Scratch, dtype: np.dtype) -> Iterator[Array]:
 
 def note(code: Code, watch: Memory, sums: list[Value]) -> None:
     """Zero times a sum is NaN unless the sum is finite."""
-    watch.store(0, watch.vector().plus_product(reduce(Value.__add__, sums), code.constant(0)))
+    if code.dtype.kind == "f":
+        watch.store(0, watch.vector().plus_product(reduce(Value.__add__, sums), code.constant(0)))

@@ -8,10 +8,11 @@ import numpy as np
 from convcli.engine import convolution, pooling
 from convcli.engine.arrays import Array, Readable, Scratch, memory_order
 from convcli.engine.convolution import Filters
-from convcli.engine.fast import policy
+from convcli.engine.fast import pairs, policy
 from convcli.engine.fast.one_row import as_two_axes
 from convcli.engine.fast.separable import factors
 from convcli.engine.path import Path, fill
+from convcli.engine.requantize import Requantization, Seen
 from convcli.engine.source import Source
 from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, planar
 from convcli.geometry import Plan, Shape
@@ -19,6 +20,7 @@ from convcli.geometry import Plan, Shape
 _SEPARABLE_TAPS = range(25, 400**2)
 _FFT_COST = 80  # in multiply-adds of whole vectors, per input cell
 _MOST_POOLED_TAPS = 32**2
+_COPIES_PER_REQUANTIZED = 10  # NumPy takes as long over one value as over this many copies.
 _FEW_FILTERS = 4  # They would leave most of a vector empty.
 _ROWS_PER_PACKED_MEGABYTE, _MOST_ROWS_NEEDED = 256, 256  # With fewer, packing the weights is most of the work.
 
@@ -41,8 +43,7 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
 def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
     """`filters` and `plan` are those of the convolution that this is the adjoint of."""
     found, channels = None, filters.weights.shape[1]
-    touched = (len(axis.outputs_touching(cells)) for axis, cells in zip(plan, region.sides, strict=True))
-    if _compiles(plan, filters, (len(region.images), len(region.channels) // channels * filters.per_group, *touched)):
+    if _compiles(plan, filters, _touched(filters, plan, region)):
         from convcli.engine.compiled import layer
 
         has_wide_vectors = channels >= 16 or _is_per_channel(filters)
@@ -52,6 +53,41 @@ def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
         if not _is_per_channel(filters):
             found = layer.transposed(x, filters, plan, region)
     return _bounded(found) or convolution.transposed(x, filters, plan, region)
+
+
+def forward_in_pairs(source: Source, filters: Filters, region: Tile) -> Path | None:
+    """For values of up to 16 bits whose sums fit 32. None where the usual paths are no slower."""
+    if filters.per_group <= _FEW_FILTERS or not _pairs_pay(
+        source.plan, filters, filters.weights.shape[1], region.shape
+    ):
+        return None
+    from convcli.engine.compiled import layer
+
+    paired = filters._replace(weights=pairs.of_array(filters.weights, 1))
+    return _bounded(layer.forward(pairs.of_source(source), paired, region)._replace(name="compiled pairs"))
+
+
+def transposed_in_pairs(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path | None:
+    if not _pairs_pay(plan, filters, filters.per_group, _touched(filters, plan, region)):
+        return None
+    from convcli.engine.compiled import layer
+
+    paired = filters._replace(weights=pairs.of_array(filters.weights, 0))
+    return _bounded(layer.transposed(pairs.of_maps(x), paired, plan, region)._replace(name="compiled pairs"))
+
+
+def requantized(
+    sums: Array, bias: Array | None, how: Requantization, channels: slice, largest_sum: int, cells: int
+) -> tuple[Array, Seen] | None:
+    """For one tile of a job of `cells`. None leaves it to NumPy, which also finds the value that an error names."""
+    if not policy.current().compiles(_COPIES_PER_REQUANTIZED * cells, 0):
+        return None
+    from convcli.engine.compiled import requantize
+
+    if not requantize.applies(how, largest_sum, channels):
+        return None
+    values, seen = requantize.requantized(sums, np.zeros(1) if bias is None else bias[channels], how, channels)
+    return None if seen.misfits and how.overflow == "error" else (values, seen)
 
 
 def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: Array) -> None:
@@ -87,7 +123,7 @@ def pool(pooled: pooling.Pooled, region: Tile, whole_channels: bool) -> Path:
             )
 
         found = _bounded(as_two_axes(source, region, path_for))
-    if found and pooled.average:
+    if found and pooled.average and pooled.divides:
         return _then(found, lambda sums, tile: np.divide(sums, pooled.divisors(tile, sums.dtype), out=sums))
     return found or pooling.forward(pooled, region, whole_channels)
 
@@ -135,13 +171,26 @@ def _least(region: Tile, whole_channels: bool) -> int:
     return len(region.channels) if whole_channels else 1
 
 
-def _compiles(plan: Plan, filters: Filters, shape: Shape) -> bool:
+def _compiles(plan: Plan, filters: Filters, shape: Shape, in_pairs: bool = False) -> bool:
     """For a convolution with this shape of outputs."""
     rows, depth = prod(shape) // shape[1], filters.weights[0].size
     rows_needed = min(_MOST_ROWS_NEEDED, _ROWS_PER_PACKED_MEGABYTE * filters.weights.nbytes >> 20)
-    if filters.plain or filters.weights.dtype.kind != "f" or not plan or rows <= rows_needed:
+    has_kernel = in_pairs or (filters.weights.dtype.kind == "f" and rows > rows_needed)
+    if filters.plain or not plan or not has_kernel:
         return False
     return policy.current().compiles(rows * depth * filters.groups, prod(shape) * depth)
+
+
+def _pairs_pay(plan: Plan, filters: Filters, summed: int, shape: Shape) -> bool:
+    """`summed` is the number of channels in each sum. No pair may straddle two groups."""
+    can_pair = summed % 2 == 0 or (filters.groups == 1 and summed > 1)
+    return can_pair and _compiles(plan, filters, shape, in_pairs=True)
+
+
+def _touched(filters: Filters, plan: Plan, region: Tile) -> Shape:
+    """The shape of the convolution's outputs whose windows reach a region of its input."""
+    sides = (len(axis.outputs_touching(cells)) for axis, cells in zip(plan, region.sides, strict=True))
+    return len(region.images), len(region.channels) // filters.weights.shape[1] * filters.per_group, *sides
 
 
 def _is_per_channel(filters: Filters) -> bool:

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats.declaration import Declaration
 from convcli.formats.shape_line import ShapeLine
@@ -14,7 +15,6 @@ from convcli.formats.tensor import Tensor
 from convcli.formats.text import brackets, bulk, kernel_notations, table
 from convcli.formats.text.cells import matrix, rows_of
 from convcli.formats.text.characters import decode, plain, without_comments
-from convcli.formats.word_type import WordType
 
 __all__ = ["array_names", "decode", "parse", "read"]
 

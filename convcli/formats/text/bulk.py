@@ -8,9 +8,9 @@ import numpy as np
 
 from convcli import limits
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import EXACT_FLOATS
 from convcli.errors import ConvError
 from convcli.formats.text.cells import Row, joined, matrix, ragged, tidy
-from convcli.formats.word_type import EXACT_FLOATS
 from convcli.geometry import Shape
 
 FROM_CHARACTERS = 2**18

@@ -8,6 +8,7 @@ import numpy as np
 
 from convcli import limits
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats.declaration import Declaration, shaped
 from convcli.formats.shape_line import ShapeLine
@@ -17,7 +18,6 @@ from convcli.formats.text.c_casts import Casts
 from convcli.formats.text.c_types import CTypes
 from convcli.formats.text.cells import tidy
 from convcli.formats.text.characters import line_at, without_comments
-from convcli.formats.word_type import WordType
 from convcli.geometry import Shape
 
 _DECLARATOR = r"\b([A-Za-z_]\w*)\s*(\[[^\[\]]*\](?:\s*\[[^\[\]]+\])*)[^\[\]]*$"

@@ -5,9 +5,9 @@ from functools import cache
 
 import numpy as np
 
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats.text.c_types import CTypes
-from convcli.formats.word_type import WordType
 
 _CAST = r"\( *(?P<type>[A-Za-z_][\w <>:]{0,80})\)"
 _WHOLE = r"(?P<whole>0[xX][\da-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\d{0,19})[uUlL]*"

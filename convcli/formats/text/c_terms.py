@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
-from convcli.formats.word_type import WordType
 
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,

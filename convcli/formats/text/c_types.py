@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from itertools import islice, product
 
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
-from convcli.formats.word_type import WordType
 
 # Plain `char` and `long` are missing, because their sign or width depends on the compiler.
 _TYPES = {

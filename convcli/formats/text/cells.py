@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import EXACT_FLOATS
 from convcli.errors import ConvError
-from convcli.formats.word_type import EXACT_FLOATS
 
 DIGITS_REMEDY = "For hex or binary digits, add :hex or :binary and a type after the name, like :hex:int8."
 _WORDS = {"true": 1, "false": 0}

@@ -2,13 +2,13 @@
 
 import re
 
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats.declaration import Declaration
 from convcli.formats.shape_line import ShapeLine
 from convcli.formats.tensor import Tensor
 from convcli.formats.text.characters import without_comments
 from convcli.formats.text.memories import coe, mif, readmem
-from convcli.formats.word_type import WordType
 
 
 def parse(

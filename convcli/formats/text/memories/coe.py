@@ -2,12 +2,12 @@
 
 import re
 
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
 from convcli.formats.text.characters import line_at
 from convcli.formats.text.memories import words
-from convcli.formats.word_type import WordType
 
 VECTOR = r"(?im)^[ \t]*(?:\w+[ \t]*=[^;\n]*;[ \t]*)*?(memory_initialization_vector|coefdata)\s*="
 

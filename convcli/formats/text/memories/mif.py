@@ -6,12 +6,12 @@ import numpy as np
 
 from convcli import limits
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
 from convcli.formats.text.characters import line_at
 from convcli.formats.text.memories import words
-from convcli.formats.word_type import WordType
 
 _RADIXES = {"bin": 2, "oct": 8, "dec": 10, "uns": 10, "hex": 16}
 

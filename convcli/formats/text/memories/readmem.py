@@ -5,12 +5,12 @@ import re
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats.declaration import Declaration
 from convcli.formats.shape_line import ShapeLine
 from convcli.formats.tensor import Tensor
 from convcli.formats.text.memories import header, words
-from convcli.formats.word_type import WordType
 
 
 def parse(

@@ -7,12 +7,12 @@ from itertools import repeat
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats.declaration import Declaration
 from convcli.formats.text import bulk
 from convcli.formats.text.cells import tidy
 from convcli.formats.text.characters import line_at
-from convcli.formats.word_type import WordType
 
 _ADDRESS = WordType("uint", 62)
 _RADIX_NAMES = {2: "binary", 8: "octal", 10: "decimal", 16: "hex"}

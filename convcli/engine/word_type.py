@@ -1,4 +1,4 @@
-"""The types that a file's values can have. NumPy lacks some, such as int20 and bfloat16."""
+"""The types that values can have in a file or in hardware. NumPy lacks some, such as int20 and bfloat16."""
 
 import re
 from typing import NamedTuple
@@ -24,12 +24,27 @@ class WordType(NamedTuple):
             return cls(kind, int(bits))
         return None
 
+    @classmethod
+    def of(cls, dtype: np.dtype) -> "WordType":
+        return cls({"i": "int", "u": "uint", "f": "float"}[dtype.kind], 8 * dtype.itemsize)
+
     def __str__(self) -> str:
         return f"{self.kind}{self.bits}"
 
     @property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is an integer that does not fill its NumPy type."""
+        return self.is_integer and self.bits < 8 * self.bytes
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """An integer type's least and greatest value."""
+        low = -(2 ** (self.bits - 1)) if self.kind == "int" else 0
+        return low, low + 2**self.bits - 1
 
     @property
     def bytes(self) -> int:
@@ -55,8 +70,8 @@ class WordType(NamedTuple):
         with np.errstate(all="ignore"):
             held = self._rounded(values)
             if self.is_integer:
-                low = -(2 ** (self.bits - 1)) if self.kind == "int" else 0
-                misfits = (held != values) | (values < low) | (values >= low + 2**self.bits)
+                low, high = self.extent
+                misfits = (held != values) | (values < low) | (values >= high + 1)
                 if values.dtype.kind == "f" and not exactly:  # Reading it as a float may have changed its digits.
                     misfits |= np.abs(values) >= EXACT_FLOATS
             elif exactly:

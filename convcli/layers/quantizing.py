@@ -1,0 +1,181 @@
+"""The settings of an integer layer, checked and turned into zero points and a `Requantization`."""
+
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+from convcli.engine.arrays import Array
+from convcli.engine.requantize import Requantization
+from convcli.engine.rounding import ROUNDINGS, RULES, Factor
+from convcli.engine.word_type import WordType
+from convcli.errors import ConvError, MisfitError, setting
+from convcli.layers.activations import Activation
+from convcli.layers.description import Description
+from convcli.layers.numbers import FLOAT32, FLOAT64, Types, result_word, whole_type
+from convcli.notation import counted
+
+SCALES = ("input_scale", "kernel_scale", "output_scale")
+STORING = frozenset({"rounding", "overflow"})
+QUANTIZING = frozenset({"input_zero", "kernel_zero", "output_zero", *SCALES, "multiplier", "shift", "right_shift"})
+WITHOUT_KERNEL = QUANTIZING - {"kernel_zero", "kernel_scale"}
+
+_FORMS_OF_A_FACTOR = (SCALES, ("multiplier", "shift"), ("right_shift",))
+_DEFAULT_RULES = {
+    "input_scale": ("double", "saturate"),
+    "multiplier": ("double", "saturate"),
+    "right_shift": ("floor", "error"),
+}
+_IN_REAL_UNITS = ("relu6", "hard_tanh")
+
+
+def each_of(description: Description, name: str, count: int, noun: str, default: float = 0) -> Array:
+    """A setting that has one value, or one for each of `count` things."""
+    values = description.parsed(name)
+    if values is not None and len(values) not in (1, count):
+        message = f"{setting(name)} has {len(values)} values, and the layer {counted(count, noun)}"
+        raise MisfitError(message, "Give one value" + (f", or one for each {noun}." if count > 1 else "."))
+    return np.broadcast_to(default if values is None else values, count)
+
+
+def input_zeros(description: Description, words: list[WordType], is_quantized: bool) -> list[int]:
+    if not is_quantized:
+        return [0] * len(words)
+    if floats := [word for word in words if not word.is_integer]:
+        remedy = "Quantise it first, or declare whole values with their type, such as int8."
+        raise ConvError(f"{_quantizer(description)} is for integers, and the input is {floats[0]}", remedy)
+    zeros = each_of(description, "input_zero", len(words), "input").tolist()
+    for word, zero in zip(words, zeros, strict=True):
+        require_inside(word, "input_zero", zero, "the input's type")
+    return zeros
+
+
+def input_scales(description: Description, count: int) -> Array | None:
+    return None if description.input_scale is None else each_of(description, "input_scale", count, "input")
+
+
+def less_zero(values: Array, zero: Array | int, magnitude: int) -> Array:
+    """Integers of at most this `magnitude`, less their zero point."""
+    return np.subtract(values, zero, dtype=centred_type(zero, magnitude), casting="unsafe")
+
+
+def centred_type(zero: Array | int, magnitude: int) -> np.dtype:
+    reach = magnitude + int(np.abs(zero).max())
+    return np.dtype(np.int16) if reach < 2**15 else whole_type(reach)
+
+
+def require_inside(word: WordType, name: str, zeros: Any, what: str) -> None:
+    low, high = word.extent
+    if misfits := [zero for zero in np.ravel(zeros).tolist() if not low <= zero <= high]:
+        remedy = f"Give one from {low} to {high}. CMSIS-NN's and TFLite's input_offset is minus the zero point."
+        raise ConvError(f"{setting(name, misfits[0])} lies outside {what}, {word}", remedy)
+
+
+def factor_form(description: Description, settings: frozenset[str]) -> tuple[str, ...]:
+    """The settings that give the factor, of those that the layer has. There may be none."""
+    given = description.given
+    forms = [form for form in _FORMS_OF_A_FACTOR if set(form) & set(given)]
+    if len(forms) > 1:
+        first, second = (next(name for name in form if name in given) for form in forms[:2])
+        raise ConvError(f"{setting(first)} and {setting(second)} both give the factor", "Leave out one of them.")
+    form = tuple(name for name in forms[0] if name in settings) if forms else ()
+    if missing := [setting(name) for name in form if name not in given]:
+        present = next(name for name in form if name in given)
+        raise ConvError(f"{setting(present)} is only a part of the factor", f"Add {' and '.join(missing)}.")
+    return form
+
+
+def factor_of(description: Description, channels: int, input_scale: float | None) -> Factor:
+    """For each channel. `input_scale` is the real value of one step of the summed inputs, if scales are given."""
+
+    def per_channel(name: str, default: float = 0) -> Array:
+        return each_of(description, name, channels, "output channel", default)
+
+    if input_scale is not None:
+        return of_scales(input_scale, per_channel("kernel_scale", 1), description.parsed("output_scale")[0])
+    if description.multiplier is not None:
+        return Factor.of_multiplier(per_channel("multiplier"), per_channel("shift"))
+    return Factor.of_multiplier(np.array(2**30), 1 - per_channel("right_shift"))
+
+
+def of_scales(input: Any, kernel: Any, output: Any) -> Factor:
+    with np.errstate(all="ignore"):
+        narrow, wide = (
+            np.asarray(input, dtype) * np.asarray(kernel, dtype) / np.asarray(output, dtype)
+            for dtype in (FLOAT32, FLOAT64)
+        )
+    if not (wide.max() < 2.0**62 and np.isfinite(narrow).all()):
+        raise ConvError(f"the scales give a factor of {wide.max():.3g}", "Check them: it is input * kernel / output.")
+    return Factor.of_floats(narrow, wide)
+
+
+def stored_types(types: Types, description: Description, form: tuple[str, ...], inputs: list[WordType]) -> Types:
+    """With the result's word and the rules for reaching it. Their defaults follow from the `form` of the factor."""
+    rounding, overflow = _DEFAULT_RULES.get(form[0] if form else "", (types.rounding, types.overflow))
+    word = WordType.of(types.result)
+    if description.dtype is not None:
+        word = result_word(description.dtype)
+    elif overflow == "saturate" or (len(set(inputs)) == 1 and types.stated == inputs[0]):
+        word = inputs[0]
+    elif types.bound is not None and description.output_zero is not None:
+        word = WordType.of(whole_type(types.bound + abs(description.parsed("output_zero").item())))
+    types = types._replace(
+        result=types.result if word.dtype.name == types.result.name else word.dtype,
+        stated=word,
+        rounding=description.parsed("rounding") or rounding,
+        overflow=description.parsed("overflow") or overflow,
+    )
+    _refuse_contradictions(types, description)
+    return types
+
+
+def _refuse_contradictions(types: Types, description: Description) -> None:
+    named = [name for name in description.given if name in QUANTIZING | STORING]
+    if not types.exact and QUANTIZING.intersection(named):
+        raise ConvError(
+            f"{_quantizer(description)} is for whole weights, biases and pad values", "Quantise them first."
+        )
+    if named and not types.word.is_integer:
+        message = f"{setting(named[0])} is for a result of integers, and this one is {types.word}"
+        raise ConvError(message, f"Give an integer type, such as {setting('dtype', 'int8')}.")
+    if not types.exact and types.rounding not in ROUNDINGS:
+        message = f"{setting('rounding', types.rounding)} applies the factor of an integer layer, and these are floats"
+        raise ConvError(message, f"Choose from: {', '.join(ROUNDINGS)}.")
+
+
+def requantization(description: Description, types: Types, factor: Factor, has_factor: bool) -> Requantization:
+    zero = each_of(description, "output_zero", 1, "output").item()
+    require_inside(types.word, "output_zero", zero, "the result's type")
+    clamp = _clamp_of(description.parsed("activation"), description, zero, has_factor)
+    # Without a factor, a rule of floats would only spoil large sums.
+    rounding = types.rounding if has_factor else RULES[types.rounding].last
+    return Requantization(types.word, types.overflow, rounding, factor, zero, *clamp)
+
+
+def require_gradient(description: Description) -> None:
+    steps = [name for name in description.given if name in QUANTIZING or name == "rounding"]
+    if steps or description.parsed("overflow") not in (None, "error"):
+        message = f"{setting(steps[0] if steps else 'overflow')} makes a quantised layer, which has no gradient"
+        raise ConvError(message, "Take the gradient of the layer in floats.")
+
+
+def _quantizer(description: Description) -> str:
+    return setting(next(name for name in description.given if name in QUANTIZING))
+
+
+def _clamp_of(activation: Activation, description: Description, zero: int, has_factor: bool) -> list[int | None]:
+    """The activation's floor and ceiling, as stored values. Without scales, its limits count the output's steps."""
+    if activation.clamp is None:
+        message = f"the activation {activation.name} is no clamp, and an integer layer has only those"
+        raise ConvError(message, "Choose from: relu, relu6, 'relu(max_value=N)', hard_tanh.")
+    scale = description.parsed("output_scale")
+    if scale is None and has_factor and activation.name in _IN_REAL_UNITS:
+        message = f"{activation.name} clamps at a real value, and without {setting('output_scale')} that has no place"
+        raise ConvError(message, "Give the steps above the zero point, as in 'relu(max_value=96)'.")
+
+    def stored(limit: float) -> int | None:
+        with np.errstate(all="ignore"):
+            steps = limit if scale is None else float(np.float32(limit) / scale[0])
+        return zero + int(ROUNDINGS["half-away"].of_floats(steps)) if isfinite(steps) else None
+
+    return [stored(limit) for limit in activation.clamp]
