@@ -130,7 +130,7 @@ def steps(sums: Numbers, multiplier: Numbers, bits: Numbers, rule: Rule, count: 
     value = sums * multiplier
     if rule.first:
         yield (first := _divided(value, _HIGH_WORD, rule.first))
-        value = first.result
+        value = first.result.astype(bits.dtype)  # A kernel may go on in 32 bits.
     yield _divided(value, bits, rule.last, count)
 
 

@@ -109,7 +109,9 @@ class Conv(Sliding):
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         source = self.source(xs[0])
-        if self._is_short and (found := self._path_in_pairs(source, self._filters_as(self.kernels.dtype), region)):
+        if self._has_room(1, 1, 1) and (
+            found := self._path_in_pairs(source, self._filters_as(self.kernels.dtype), region)
+        ):
             return found
         filters = self.engine_filters(self.types)
 
@@ -172,18 +174,18 @@ class Conv(Sliding):
         return fast.forward(source, filters, region)
 
     def _path_in_pairs(self, source: Source, filters: Filters, region: Tile) -> Path | None:
-        return fast.forward_in_pairs(source, filters, region)
+        return fast.forward_in_pairs(source, filters, region, self._has_room(4, 9, 4))
 
     def _filters_as(self, dtype: np.dtype) -> Filters:
         return self.engine_filters(Types(dtype, dtype))
 
-    @property
-    def _is_short(self) -> bool:
-        """Whether the values fit 16 bits, and their exact sums 32."""
-        if self.types.bound is None or self.types.bound >= 2**31 or self.seen_extent[1] >= 2**15:
+    def _has_room(self, inputs: int, weights: int, sums: int) -> bool:
+        """Whether inputs and weights fit 16 bits, and their exact sums 32, if each grows by such a factor."""
+        if self.types.bound is None or self.types.bound * sums >= 2**31:
             return False
-        has_short_weights = self.kernels.itemsize == 1 or max(map(abs, extent(self.kernels))) < 2**15
-        return self.seen_extent[0] >= -(2**15) and has_short_weights
+        low, high = self.seen_extent
+        largest_weight = 255 if self.kernels.itemsize == 1 else max(map(abs, extent(self.kernels)))
+        return max(-low - 1, high) * inputs + inputs <= 2**15 and largest_weight * weights < 2**15
 
     @property
     def accumulator_extent(self) -> tuple[int, int]:
@@ -219,7 +221,7 @@ class Conv(Sliding):
 
     def _gradient_growth(self, dout: Readable) -> int:
         # Each output adds to a gradient at most once per weight that it reads, or once per input cell.
-        return prod(dout.shape) * max(self._input_bound(), largest_sum(self.kernels.reshape(len(self.kernels), -1)))
+        return prod(dout.shape) * max(self._input_bound(), largest_sum(self.kernels))
 
     def _seen_needs(self, tile: Tile) -> Tile:
         return self.needs(tile)[0]
@@ -319,5 +321,5 @@ class Conv(Sliding):
         bias = np.zeros(1) if self.bias is None else self.bias
         if self.input.dtype.kind == "f" or not all(map(is_whole, (self.pad_value or 0, bias, self.kernels))):
             return None
-        gain = largest_sum(self.kernels.reshape(len(self.kernels), -1))
+        gain = largest_sum(self.kernels)
         return self._input_bound() * max(gain, 1) + largest_sum(bias[:, None])

@@ -89,7 +89,7 @@ class Description(NamedTuple):
         return [
             name
             for name, value, default in zip(self._fields[1:], self[1:], self._field_defaults.values(), strict=True)
-            if not _is_default(value, default)
+            if value is not default and not _is_default(value, default)
         ]
 
     def parsed(self, name: str) -> Any:
@@ -113,7 +113,7 @@ def _is_default(value: object, default: object) -> bool:
             return set(value.split(",")) == {str(default)}
         if isinstance(value, list | tuple) and value:
             return all(_is_default(each, default) for each in value)
-    return value is default or (isinstance(value, int | str | tuple) and value == default)
+    return isinstance(value, int | str | tuple) and value == default
 
 
 def _number(value: Any, name: str) -> float:

@@ -166,9 +166,10 @@ def is_whole(values: Array | float) -> bool:
     return array.dtype.kind != "f" or bool(np.isfinite(array).all() and (array == np.rint(array)).all())
 
 
-def largest_sum(rows: Array) -> int:
-    """The largest sum of absolute values along a row of whole numbers, exactly."""
-    if rows.dtype.kind != "f" and rows.itemsize == 1 and rows.shape[1] < 2**23:
-        return int(np.abs(rows).view(np.uint8).sum(1, np.int32).max())  # -128 stays itself, which is 128 as a uint8.
-    largest = np.abs(rows, dtype=np.float64).sum(1).max()
-    return int(largest) if largest < 2**53 else max(sum(abs(int(value)) for value in row) for row in rows)
+def largest_sum(filters: Array) -> int:
+    """The largest sum of absolute values over all axes but the first, exactly. The values are whole."""
+    others = tuple(range(1, filters.ndim))
+    if filters.itemsize == 1 and filters[0].size < 2**23:
+        return int(np.abs(filters).view(np.uint8).sum(others, np.int32).max())  # -128 stays, and is 128 as a uint8.
+    largest = np.abs(filters, dtype=np.float64).sum(others).max()
+    return int(largest) if largest < 2**53 else max(sum(abs(int(value)) for value in each.flat) for each in filters)

@@ -191,7 +191,7 @@ def test_pairs_of_short_integers_match_the_loops(processor, case, layout, split,
     value = -3 if window["mode"] == "zeros" else None
     ours = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window, value)
     with on(processor, tiny):
-        assert path_of(x, layout, **ours) == "compiled pairs"
+        assert path_of(x, layout, **ours) == "compiled im2col in pairs"
         out = guarded_result("conv", x, layout, **ours)[1]
     assert_array_equal(out, reference.conv(x, w, groups=groups, value=-3, **window))
 
@@ -215,6 +215,18 @@ def test_requantising_matches_python_s_integers(processor, rounding, layout, dty
     unclamped = integer_reference.finish(totals, factors, **storing | {"dtype": "int64"})
     assert sum(each.misfits for each in seen) == (out != unclamped).sum()
     assert (min(each.sums[0] for each in seen), max(each.sums[1] for each in seen)) == (totals.min(), totals.max())
+
+
+@every_processor
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(("top", "path"), [(8191, "winograd in pairs"), (8192, "compiled im2col in pairs")])
+def test_winograd_is_exact_on_pairs(processor, layout, top, path, random):
+    x, w = random.choice([-top, top, 5], (2, 37, 9, 11)), random.choice([-128, 127], (33, 37, 3, 3)).astype(np.int8)
+    with on(processor, tiny=layout == "channels_last"):
+        assert path_of(x, layout, kernel=w, pad=1, kernel_layout="oihw") == path
+        assert_array_equal(
+            guarded_result("conv", x, layout, kernel=w, pad=1, kernel_layout="oihw")[1], exact_layer(x, w)
+        )
 
 
 def test_a_compiled_overflow_is_an_error():

@@ -99,17 +99,28 @@ class Value:
             return self._code.intrinsic(function.__name__, self)
         return {"minimum": Value.min, "maximum": Value.max}[function.__name__](*operands)
 
+    @property
+    def dtype(self) -> np.dtype:
+        name = self.raw.type.element.intrinsic_name  # such as f32
+        return np.dtype(f"{name[0]}{int(name[1:]) // 8}")
+
+    def view(self, dtype: DTypeLike) -> "Value":
+        """The same bits, as lanes of another type."""
+        count = self.raw.type.count * self.dtype.itemsize // np.dtype(dtype).itemsize
+        return Value(self._code, self._build.bitcast(self.raw, ir.VectorType(_type(np.dtype(dtype)), count)))
+
     def astype(self, dtype: DTypeLike, is_signed: bool = True) -> "Value":
         """`is_signed` says how to read its own integers."""
         own, wanted = self.raw.type, ir.VectorType(_type(np.dtype(dtype)), self.raw.type.count)
         if own == wanted:
             return self
+        narrows = np.dtype(dtype).itemsize < self.dtype.itemsize
         if _is_float(own) and _is_float(wanted):
-            conversion = "fpext" if own.element == ir.FloatType() else "fptrunc"
+            conversion = "fptrunc" if narrows else "fpext"
         elif _is_float(own) or _is_float(wanted):
             conversion = "fptosi" if _is_float(own) else "sitofp" if is_signed else "uitofp"
         else:
-            conversion = "trunc" if wanted.element.width < own.element.width else "sext" if is_signed else "zext"
+            conversion = "trunc" if narrows else "sext" if is_signed else "zext"
         return Value(self._code, getattr(self._build, conversion)(self.raw, wanted))
 
     def __abs__(self) -> "Value":
@@ -119,10 +130,7 @@ class Value:
         """An int32 holds two int16s, whose products are both added. Processors have one instruction for that."""
         if _is_float(self.raw.type):
             return self._code.intrinsic("fmuladd", a, b, self)
-        count = 2 * self.raw.type.count
-        halves = ir.VectorType(ir.IntType(16), count)
-        left, right = (Value(self._code, self._build.bitcast(each.raw, halves)).astype(np.int32) for each in (a, b))
-        products = left * right
+        products, count = a.view(np.int16).astype(np.int32) * b.view(np.int16).astype(np.int32), 2 * self._code.lanes
         return self + (products.pick(range(0, count, 2)) + products.pick(range(1, count, 2)))
 
     def is_nan(self) -> "Value":

@@ -16,6 +16,7 @@ from convcli.engine.tiles import planar
 _INT32 = np.dtype(np.int32)
 _LEAST, _MOST = -(2**31), 2**31 - 1
 _SHORTEST_RUN = 256
+_HIGH_BITS = 28  # A high word of this size is rounded a second time without leaving 32 bits.
 
 
 def applies(how: Requantization, largest_sum: int, channels: slice) -> bool:
@@ -23,7 +24,7 @@ def applies(how: Requantization, largest_sum: int, channels: slice) -> bool:
     return is_narrow and rounding.fits_int64(largest_sum, how.operands(channels)[0])
 
 
-def requantized(sums: Array, bias: Array, how: Requantization, channels: slice) -> tuple[Array, Seen]:
+def requantized(sums: Array, bias: Array, how: Requantization, largest_sum: int, channels: slice) -> tuple[Array, Seen]:
     order, lanes = memory_order(sums), lanes_of(_INT32)
     flat = np.ascontiguousarray(sums.transpose(order)).reshape(-1)
     by_lane = order != planar(sums.ndim) or sums.ndim == 2
@@ -31,7 +32,10 @@ def requantized(sums: Array, bias: Array, how: Requantization, channels: slice) 
     multiplier, bits = how.operands(channels)
     if multiplier.dtype.kind != "f":  # Processors multiply two 32-bit numbers far faster.
         multiplier = multiplier.astype(np.int32 if multiplier.max() <= _MOST else np.int64)
-    operands = (bias.astype(_INT32), multiplier, rounding.useful_bits(bits))
+    bits = rounding.useful_bits(bits)
+    if RULES[how.rounding].first and largest_sum * int(multiplier.max()) < 2 ** (31 + _HIGH_BITS):
+        bits = np.minimum(bits, _HIGH_BITS + 2).astype(_INT32)
+    operands = (bias.astype(_INT32), multiplier, bits)
     ends = [_LEAST if how.floor is None else how.floor, _MOST if how.ceiling is None else how.ceiling]
     constants = np.array([how.zero, *(min(max(end, _LEAST), _MOST) for end in ends), *how.word.extent], _INT32)
     out = ordered(sums.shape, how.word.dtype, order)
@@ -82,20 +86,28 @@ def _requantize(
 ) -> None:
     zero, floor, ceiling, low, high = (constants.splat(index) for index in range(5))
 
-    def finish(at: Value, operands: list[Value], mask: Value | None) -> list[Value]:
+    found = {join: seen.vector(row * code.lanes) for row, join in enumerate((Value.__add__, Value.min, Value.max))}
+
+    def finish(at: Value, operands: list[Value], mask: Value | None) -> None:
         total = sums.vector(at, mask) + operands[0]
         factor = operands[1] if rule.floats else operands[1].astype("int64")
         *_, last = rounding.steps(total if rule.floats else total.astype("int64"), factor, operands[2], rule)
         value = (last.result.astype("int32") + zero).max(floor).min(ceiling)
-        out.store(at, OVERFLOWS[overflow](value, low, high), mask)
-        return [code.constant(0) + (value < low) + (high < value), total, total]
+        stored = OVERFLOWS["saturate" if overflow == "error" else overflow](value, low, high)
+        out.store(at, stored, mask)
+        changed = (stored < value).choose(code.constant(1), 0) + (value < stored)
+        for (join, before), new in zip(found.items(), (changed, total, total), strict=True):
+            found[join] = mask.choose(join(new, before), before) if mask else join(new, before)
 
-    for start, length, channel in runs:
-        for at in code.loop(0, length, code.lanes):
-            operands = [each.own(at) if by_lane else each.splat(channel) for each in (bias, multiplier, bits)]
-            for (mask,) in code.masks(length - at):
-                found = finish(start + at, operands, mask)
-                for row, join in enumerate((Value.__add__, Value.min, Value.max)):
-                    before = seen.vector(row * code.lanes)
-                    after = join(found[row], before)
-                    seen.store(row * code.lanes, mask.choose(after, before) if mask else after)
+    def operands(at: Value, channel: Value) -> list[Value]:
+        return [each.own(at) if by_lane else each.splat(channel) for each in (bias, multiplier, bits)]
+
+    for run in code.loop(0, runs.count, carrying=found):
+        start, length, channel = runs.row(run)
+        whole = length & -code.lanes
+        for at in code.loop(0, whole, code.lanes, carrying=found):
+            finish(start + at, operands(at, channel), None)
+        for at in code.loop(whole, length, code.lanes, carrying=found):
+            finish(start + at, operands(at, channel), code.mask(length - at))
+    for row, value in enumerate(found.values()):
+        seen.store(row * code.lanes, value)

@@ -20,6 +20,14 @@ def _both_ways(transform: Callable[..., list[Value]], square: Square) -> list[Va
     return [value for row in zip(*down, strict=True) for value in row]
 
 
+def _transformed(code: Code, transform: Callable[..., list[Value]], square: Square) -> list[Value]:
+    """Of inputs or weights, where an integer cell is a pair of values."""
+    own = code.dtype if code.dtype.kind == "f" else "int16"
+    return [
+        value.view(code.dtype) for value in _both_ways(transform, [[cell.view(own) for cell in row] for row in square])
+    ]
+
+
 @kernel
 def transform_kernels(
     code: Code,
@@ -32,22 +40,28 @@ def transform_kernels(
     *,
     width: int,
 ) -> None:
-    """`measures` gets each filter's magnitudes summed for each tap, and its number of faint weights."""
-    half, matrix = code.constant(0.5), channels * width
+    """They come out four times too large, which keeps integers whole.
+
+    For floats, `measures` gets each filter's magnitudes summed for each tap, and its number of faint weights.
+    """
+    matrix = channels * width
     for at in code.loop(0, 10 * width, code.lanes):
         measures.store(at, code.constant(0))
     for channel in code.loop(0, channels):
         for left in code.loop(0, width, code.lanes):
             taps = [(weights + (channel * step + left)).vector(places[code.index(tap)]) for tap in range(9)]
             square = [taps[row * 3 : row * 3 + 3] for row in range(3)]
-            values = _both_ways(lambda a, b, c: [a, (a + c + b) * half, (a + c - b) * half, c], square)
+            values = _transformed(code, lambda a, b, c: [a + a, a + c + b, a + c - b, c + c], square)
             for index, value in enumerate(values):
                 out.store(channel * width + left + matrix * index, value)
-            sizes = [abs(tap) for tap in taps]
-            floor = reduce(Value.max, sizes) * _FAINT
-            faint = reduce(Value.__add__, [(size < floor).choose(code.constant(1), 0) for size in sizes])
-            for index, value in enumerate([*sizes, faint]):
+            for index, value in enumerate(_measured(code, taps) if code.dtype.kind == "f" else ()):
                 measures.store(left + index * width, measures.vector(left + index * width) + value)
+
+
+def _measured(code: Code, taps: list[Value]) -> list[Value]:
+    sizes = [abs(tap) for tap in taps]
+    floor = reduce(Value.max, sizes) * _FAINT
+    return [*sizes, reduce(Value.__add__, [(size < floor).choose(code.constant(1), 0) for size in sizes])]
 
 
 @kernel
@@ -92,17 +106,18 @@ def _transform_inputs(
     code: Code, cells: list[list[Memory]], channels: Value, target: Memory, apart: Value
 ) -> list[Value]:
     """For each of the square's four windows, it gives 1 if that is unsafe, and else 0."""
-    sizes = {(join, window): code.constant(0) for join in (Value.max, Value.__add__) for window in range(4)}
+    joins, windows = ((Value.max, Value.__add__), range(4)) if code.dtype.kind == "f" else ((), range(0))
+    sizes = {(join, window): code.constant(0) for join in joins for window in windows}
     for wanted in code.loop(0, channels, code.lanes, carrying=sizes):
         channel = wanted.min(channels - code.lanes)  # The last vector overlaps the one before.
         square = [[cell.vector(channel) for cell in row] for row in cells]
-        for index, value in enumerate(_both_ways(lambda a, b, c, d: [a - c, b + c, c - b, b - d], square)):
+        for index, value in enumerate(_transformed(code, lambda a, b, c, d: [a - c, b + c, c - b, b - d], square)):
             target.store(channel + apart * index, value)
-        magnitudes = [[abs(cell) for cell in row] for row in square]
-        for join in (Value.max, Value.__add__):
+        for join in joins:
+            magnitudes = [[abs(cell) for cell in row] for row in square]
             for window, size in enumerate(_both_ways(partial(_joined_by_threes, join), magnitudes)):
                 sizes[join, window] = join(size, sizes[join, window])
-    return [_is_unsafe(code, sizes[Value.max, window], sizes[Value.__add__, window]) for window in range(4)]
+    return [_is_unsafe(code, sizes[Value.max, window], sizes[Value.__add__, window]) for window in windows]
 
 
 def _joined_by_threes(join: Callable[[Value, Value], Value], a: Value, b: Value, c: Value, d: Value) -> list[Value]:
@@ -138,4 +153,4 @@ def _transform_sums(code: Code, sums: Memory, apart: Value, filters: Value, targ
         values = _both_ways(lambda a, b, c, d: [a + b + c, b - c - d], square)
         for (mask,) in code.masks(filters - left):
             for target, value in zip(targets, reversed(values), strict=True):
-                target.store(left, value, mask)
+                target.store(left, value * 0.25 if code.dtype.kind == "f" else value >> 2, mask)

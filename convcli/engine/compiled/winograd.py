@@ -3,7 +3,8 @@
 Each square of 4x4 inputs and each kernel is transformed to 16 values, 16 matrix products sum the channels, and a last
 transform gives the outputs. A cell is thereby multiplied by the whole kernel, not by its own weight alone, and the rest
 must cancel. That is as accurate as im2col unless a cell that dwarfs the others lies under a weight that is nearly 0.
-So the weights must be even, and a window with such a cell, a NaN or an infinity is computed directly.
+So the weights must be even, and a window with such a cell, a NaN or an infinity is computed directly. Pairs of
+short integers need no such care: their transforms are exact.
 """
 
 from functools import cache, lru_cache
@@ -29,7 +30,7 @@ _SQUARES_AT_ONCE = 72
 def pays(source: Source, filters: Filters, region: Tile) -> bool:
     plan = source.plan
     fits = plan.size == (3, 3) and all(axis.stride == axis.dilation == 1 for axis in plan)
-    if not fits or filters.groups > 1 or filters.exact or source.dtype != np.float32:
+    if not fits or filters.groups > 1:
         return False
     squares = len(region.images) * prod(-(-side // 2) for side in plan.outputs)
     is_large = min(filters.weights.shape[:2]) >= 32 and filters.weights.shape[1] <= 4096 and squares >= 24
@@ -78,6 +79,8 @@ def _transformed(col_W: Array, block: Block) -> Array | None:
         transform_kernels(own.dtype, own, taps, step, target, measures[number], channels, width=width)
 
     workers.prepare(range(len(kernels)), work, share=kernels.nbytes > 2**20)
+    if kernels.dtype.kind != "f":
+        return kernels
     by_tap, faint = measures[:, :9], measures[:, 9]
     total = by_tap.sum(1)
     is_even = (18 * by_tap.min(1) >= total) & (total < LARGEST) & (faint <= 1)
@@ -112,6 +115,8 @@ def _convolve(x: Array, kernels: Array, out: Array, block: Block, scratch: Scrat
         pitch,
         block=block,
     )
+    if x.dtype.kind != "f":
+        return np.zeros((images, 1), bool)
     windows = unsafe[: 4 * squares.count].reshape(images, -(-high // 2), -1, 2, 2)
     if high % 2:
         windows[:, -1, :, 1] = 0

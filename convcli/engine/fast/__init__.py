@@ -34,7 +34,8 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
     elif filters.per_group > 1 and _compiles(plan, filters, region.shape):
         from convcli.engine.compiled import layer, winograd
 
-        if policy.current().winograd and winograd.pays(source, filters, region):
+        is_float32 = source.dtype == np.float32 and not filters.exact
+        if is_float32 and policy.current().winograd and winograd.pays(source, filters, region):
             found = winograd.forward(source, filters, region)
         found = _bounded(found) or _bounded(layer.forward(source, filters, region))
     return found or convolution.forward(source, filters, region)
@@ -55,16 +56,21 @@ def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
     return _bounded(found) or convolution.transposed(x, filters, plan, region)
 
 
-def forward_in_pairs(source: Source, filters: Filters, region: Tile) -> Path | None:
-    """For values of up to 16 bits whose sums fit 32. None where the usual paths are no slower."""
-    if filters.per_group <= _FEW_FILTERS or not _pairs_pay(
-        source.plan, filters, filters.weights.shape[1], region.shape
-    ):
-        return None
-    from convcli.engine.compiled import layer
+def forward_in_pairs(source: Source, filters: Filters, region: Tile, has_room: bool) -> Path | None:
+    """For values of up to 16 bits whose sums fit 32. None where the usual paths are no slower.
 
-    paired = filters._replace(weights=pairs.of_array(filters.weights, 1))
-    return _bounded(layer.forward(pairs.of_source(source), paired, region)._replace(name="compiled pairs"))
+    `has_room` says that they all have some bits to spare, as Winograd's transforms need.
+    """
+    summed = filters.weights.shape[1]
+    if filters.per_group <= _FEW_FILTERS or not _pairs_pay(source.plan, filters, summed, region.shape):
+        return None
+    from convcli.engine.compiled import layer, winograd
+
+    by_squares = has_room and winograd.pays(source, filters, region)
+    source, filters = pairs.of_source(source), filters._replace(weights=pairs.of_array(filters.weights, 1))
+    found = _bounded(winograd.forward(source, filters, region) if by_squares else None)
+    found = found or _bounded(layer.forward(source, filters, region))
+    return found and found._replace(name=f"{found.name} in pairs")
 
 
 def transposed_in_pairs(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path | None:
@@ -73,7 +79,7 @@ def transposed_in_pairs(x: Readable, filters: Filters, plan: Plan, region: Tile)
     from convcli.engine.compiled import layer
 
     paired = filters._replace(weights=pairs.of_array(filters.weights, 0))
-    return _bounded(layer.transposed(pairs.of_maps(x), paired, plan, region)._replace(name="compiled pairs"))
+    return _bounded(layer.transposed(pairs.of_maps(x), paired, plan, region)._replace(name="compiled col2im in pairs"))
 
 
 def requantized(
@@ -86,7 +92,9 @@ def requantized(
 
     if not requantize.applies(how, largest_sum, channels):
         return None
-    values, seen = requantize.requantized(sums, np.zeros(1) if bias is None else bias[channels], how, channels)
+    values, seen = requantize.requantized(
+        sums, np.zeros(1) if bias is None else bias[channels], how, largest_sum, channels
+    )
     return None if seen.misfits and how.overflow == "error" else (values, seen)
 
 
