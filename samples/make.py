@@ -40,6 +40,21 @@ def main():
     random = np.random.default_rng(0)
     for name, shape in {"x": (1, 3, 8, 8), "w": (4, 3, 3, 3), "b": (4,)}.items():
         np.save(HERE / f"{name}.npy", random.standard_normal(shape).round(1).astype(np.float32))
+    for_hardware(*(np.load(HERE / f"{name}.npy") for name in "xwb"))
+
+
+def for_hardware(x, w, b):
+    """The float layer quantised as TFLite does it, channels last; and a small grey picture."""
+    folder, input_scale, input_zero = HERE / "hardware", 0.025, -9
+    scales = np.abs(w).max((1, 2, 3)) / 127
+    np.savetxt(folder / "scales.csv", scales, "%.9g")
+    np.save(
+        folder / "x.npy",
+        (np.rint(x / input_scale) + input_zero).clip(-128, 127).astype(np.int8).transpose(0, 2, 3, 1).copy(),
+    )
+    np.save(folder / "w.npy", np.rint(w / scales[:, None, None, None]).astype(np.int8).transpose(0, 2, 3, 1).copy())
+    np.save(folder / "b.npy", np.rint(b / (input_scale * scales)).astype(np.int32))
+    np.save(folder / "grey.npy", scene(16, 12).convert("L"))
 
 
 if __name__ == "__main__":

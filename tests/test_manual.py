@@ -26,11 +26,14 @@ def blocks(language):
 @pytest.mark.skipif(sys.platform == "win32", reason="uses a POSIX shell")
 @pytest.mark.parametrize("block", blocks("console"))
 def test_console_examples(cli, samples, block):
+    for program in re.findall(r"^\$ (cc|iverilog) ", block, re.M):
+        if not shutil.which(program):
+            pytest.skip(f"{program} is not installed")
     shutil.copytree(samples, "samples")
     for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M):
         script = f'convcli() {{ {shlex.quote(sys.executable)} -X utf8 -m convcli "$@"; }}; {command}'
         done = subprocess.run(script, shell=True, capture_output=True, encoding="utf-8")
-        assert done.returncode == ("--check" in command), done.stderr
+        assert done.returncode == ("--check" in command and not re.search("(?m)^match", shown)), done.stderr
         assert re.match(".*".join(map(re.escape, shown.split("...\n"))), done.stdout, re.S), done.stdout
 
 

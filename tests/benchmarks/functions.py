@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 
 from convcli import Convolution, conv, conv2d, conv_transpose, max_pool2d
+from convcli.engine.workers import available_threads
 from convcli.layers.kernels import named
 from tests.benchmarks.timing import Case, is_installed
+from tests.runtimes import Quantized, litert
 
 if is_installed("PyTorch"):
     import torch
@@ -141,6 +143,35 @@ def nhwc_layers(table):
             "conv2d", x, w, layout="nhwc", channels_last=True, stride=stride, padding=size // 2, groups=groups
         )
         yield Case(name, ours, {"PyTorch": peer}, agree, macs)
+
+
+def int8_layers(table):
+    def agree(name, ours, theirs):
+        assert name != "LiteRT" or np.array_equal(ours, theirs)
+
+    for shape, filters, size, stride, groups in table:
+        name, x, w, _ = layer_arrays(shape, filters, size, stride, groups)
+        x, w = x.transpose(0, 2, 3, 1).copy(), w.transpose(*(1, 2, 3, 0) if groups > 1 else (0, 2, 3, 1)).copy()
+        window = {"stride": stride, "pad": "same", "layout": "nhwc", "depthwise": groups > 1}
+        window |= {} if groups > 1 else {"kernel_layout": "ohwi"}
+        x8 = Quantized((x * 30).clip(-128, 127).astype(np.int8), 0.03, -3)
+        w8 = Quantized(
+            (w * 30).clip(-127, 127).astype(np.int8), RANDOM.uniform(1e-3, 2e-3, filters), 0, 3 * (groups > 1)
+        )
+        bias = Quantized(RANDOM.integers(-999, 999, filters, np.int32), np.float32(0.03) * np.float32(w8.scale))
+        scales = {"input_scale": 0.03, "kernel_scale": w8.scale, "output_scale": 0.05, "input_zero": -3}
+        ours = partial(conv2d, x8.values, w8.values, bias.values, rounding="float32", **window, **scales)
+        peers = {"our float32 layer": partial(conv2d, x, w, floats(filters), **window)}
+        if is_installed("LiteRT"):
+            operator, options = (
+                ("DEPTHWISE_CONV_2D", "DepthwiseConv2DOptions") if groups > 1 else ("CONV_2D", "Conv2DOptions")
+            )
+            values = {"strideH": stride, "strideW": stride} | ({"depthMultiplier": 1} if groups > 1 else {})
+            output = Quantized(ours(), 0.05)
+            peers["LiteRT"] = litert(
+                "xnnpack", operator, (options, values), [x8], [w8, bias], output, available_threads()
+            )
+        yield Case(name, ours, {"LiteRT": None} | peers, agree)
 
 
 def variations(table):
@@ -293,6 +324,8 @@ def groups(other):
         "layers, nhwc": nhwc_layers(table),
         "depthwise, nchw": layers(depthwise),
         "depthwise, nhwc": nhwc_layers(depthwise),
+        "int8 layers, nhwc": int8_layers(table),
+        "int8 depthwise, nhwc": int8_layers(depthwise),
         "variations of a 3x3 layer": variations(table),
         "forward and backward": training(table),
         "1-D, 3-D and transposed": ranks(OTHER_RANKS if other else RANKS),

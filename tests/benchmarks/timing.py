@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 from convcli.engine import workers
 
-_NEEDS = {"PyTorch": "torch", "OpenCV": "cv2", "SciPy": "scipy", "vips": "vips", "ImageMagick": "convert"}
+_NEEDS = {
+    "PyTorch": "torch",
+    "OpenCV": "cv2",
+    "SciPy": "scipy",
+    "LiteRT": "ai_edge_litert",
+    "vips": "vips",
+    "ImageMagick": "convert",
+}
 # A small parent, because a child's peak memory starts at its parent's.
 _LAUNCHER = """
 import os, sys, time
