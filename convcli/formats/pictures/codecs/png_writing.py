@@ -18,7 +18,7 @@ from convcli.formats.pictures.codecs.png_chunks import SIGNATURE, XMP_KEYWORD, c
 from convcli.formats.pictures.metadata.exif import as_block
 
 _LEVELS = 3, 5, 7  # Each takes two or three times as long. At 7, zlib-ng looks as hard as zlib does by default.
-_WORTH_THE_TIME = 1.08
+_WORTH_REPEATS, _WORTH_A_LEVEL = 1.08, 1.12  # How much larger the quicker way may make a file.
 _STRIP_BYTES = 2**19
 _WINDOW_BYTES = 2**15
 _SMALL_FRAME_BYTES = 2**14
@@ -124,12 +124,12 @@ def _choose_recipe(frame: Array) -> _Recipe:
     tops, rows = [len(frame) * (2 * band + 1) // (2 * bands) for band in range(bands)], 1 + 4096 // row_bytes
     sizes = {kind: size(_Recipe(kind), tops, rows) for kind in _FILTERS}
     kind = min(sizes, key=sizes.__getitem__)
-    if bands * rows * row_bytes / 12 < sizes[kind] <= _WORTH_THE_TIME * size(_Recipe(kind, _LEVELS[-1]), tops, rows):
+    if bands * rows * row_bytes / 12 < sizes[kind] <= _WORTH_REPEATS * size(_Recipe(kind, _LEVELS[-1]), tops, rows):
         return _Recipe(kind)
     rows = 1 + min(_WINDOW_BYTES // row_bytes, len(frame) // bands)
     kind = min(_FILTERS, key=lambda kind: size(_Recipe(kind, _LEVELS[1]), tops, rows))
     sizes = {level: size(_Recipe(kind, level), tops, rows) for level in _LEVELS}
-    return _Recipe(kind, next(level for level in _LEVELS if sizes[level] <= _WORTH_THE_TIME * sizes[_LEVELS[-1]]))
+    return _Recipe(kind, next(level for level in _LEVELS if sizes[level] <= _WORTH_A_LEVEL * sizes[_LEVELS[-1]]))
 
 
 def _pack(frame: Array, top: int, rows: int, recipe: _Recipe, scratch: Scratch) -> tuple[Array, bytes]:
