@@ -1,7 +1,6 @@
 """What an integer layer does after its sums: in the summary, as tables, and for one value."""
 
 from collections.abc import Callable, Iterator
-from fractions import Fraction
 from functools import cache
 
 import numpy as np
@@ -157,6 +156,8 @@ def working(layer: Layer, found: Worked, channel: int) -> Facts:
 
 
 def _rounded(step: Step, channel: int, count: int | None = None) -> str:
+    from fractions import Fraction
+
     value, bits = step.value[channel], np.broadcast_to(step.bits, step.value.shape)[channel]
     exact = Fraction(value if isinstance(value, int) else float(value)) / ((count or 1) << int(bits))
     # Enough places to tell a tie, or a whole number, from what is only near one.
