@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from convcli.errors import ConvError
+from convcli.errors import ConvError, Mismatch
 
 if TYPE_CHECKING:
     from convcli.api.functions import (
@@ -25,6 +25,7 @@ __all__ = [
     "Conv2D",
     "ConvError",
     "Convolution",
+    "Mismatch",
     "Pooling",
     "avg_pool",
     "avg_pool2d",

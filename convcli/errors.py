@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 Spelling = Callable[[str, object], str]
 
@@ -21,6 +22,20 @@ class ConvError(ValueError):
 
 class MisfitError(ConvError):
     """A window or weights do not fit the input's shape, so another reading of that shape may be the right one."""
+
+
+class Mismatch(AssertionError):
+    """What was given as `check` differs from our result. The message is the whole diagnosis."""
+
+    def __init__(self, message: str, verdict: Any = None) -> None:
+        super().__init__(message)
+        self.verdict = verdict
+        self.causes = list(verdict.causes) if verdict else []
+        """The simplest first. Each has an `explanation`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The verdict holds the whole network, and stays behind."""
+        return Mismatch, self.args
 
 
 def _as_keyword(name: str, value: object) -> str:

@@ -1,6 +1,7 @@
 """Convolution, pooling and unfolding as plain functions. None of them changes its arguments.
 
 Their further keywords are the commands' flags: `stride`, `pad`, `dilation`, `layout`, `activation`, `dtype` and so on.
+With `check=theirs`, they raise `Mismatch` unless that array agrees with the result.
 """
 
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli import notation
-from convcli.api.running import batch, result, working
+from convcli.api.checking import require_match
+from convcli.api.running import batch, one_layer, result, working
 from convcli.binding import bind
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
@@ -100,4 +102,11 @@ def _apply(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any], 
             settings[name] = value
         elif value is not None and not np.array_equal(given, value):
             raise ConvError(f"this call already sets {name}, and the keyword differs", f"Leave out {name}.")
-    return result(kind, x, rank, settings)
+    if settings.keys().isdisjoint(("check", "rtol", "atol")):
+        return result(kind, x, rank, settings)
+    __tracebackhide__ = True  # for pytest
+    theirs, rtol, atol = (settings.pop(name, None) for name in ("check", "rtol", "atol"))
+    out = result(kind, x, rank, dict(settings))
+    with working(settings.pop("threads", None)):
+        require_match(one_layer(kind, x, rank, **settings), theirs, None, rtol, atol)
+    return out

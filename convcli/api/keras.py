@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli import notation
+from convcli.api.checking import Theirs, require_match
 from convcli.api.running import batch, gradients, one_layer, working
 from convcli.costs import count_filters
 from convcli.engine.arrays import Array
@@ -102,20 +103,22 @@ class Conv2D:
                 self.kernel = layer.weights.values.astype(FLOAT32)
 
     @working()
-    def forward(self, x: ArrayLike) -> Array:
+    def forward(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
         x = batch(x, self._layout)
         self.build(x.shape)
         network = one_layer("conv", x, 2, layout=self._layout, kernel=self.kernel, bias=self.bias, **self._settings)
         out = network.result()
         self._network, self.penalty = network, network.layers[0].penalty(out) or 0.0
+        require_match(network, check, None, **tolerance)
         return out
 
     __call__ = forward
 
     @working()
-    def backward(self, dout: ArrayLike) -> Array:
+    def backward(self, dout: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
         """Return dx, and set `dW` and `db`. The regularizers' gradients are included."""
         dx, (_, self.dW, self.db) = gradients(self._network, dout)
+        require_match(self._network, check, dout, **tolerance)
         return dx
 
     @working()

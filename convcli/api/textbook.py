@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from convcli.api.checking import Theirs, require_match
 from convcli.api.running import batch, gradients, one_layer, working
 from convcli.engine import pooling
 from convcli.engine.arrays import Array, Scratch
@@ -12,6 +13,7 @@ from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.layers import unfolding
 from convcli.layers.conv import Conv
+from convcli.layers.layer import Gradients
 from convcli.layers.numbers import real_array
 from convcli.layers.pool import Pool
 from convcli.network import Network
@@ -31,6 +33,26 @@ class _Layer:
     def __getstate__(self) -> dict[str, object]:
         """A pickled or copied layer keeps its weights, but not its last input."""
         return vars(self) | {"_network": None}
+
+    def forward(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
+        out = self._result(x)
+        with working(self.threads):
+            require_match(self._network, check, None, **tolerance)
+        return out
+
+    def backward(self, dout: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
+        """Return dx, and set any `dW` and `db`."""
+        with working(self.threads):
+            dx, found = gradients(self._network, dout)
+            self._keep(found)
+            require_match(self._network, check, dout, **tolerance)
+        return dx
+
+    def _result(self, x: ArrayLike) -> Array:
+        raise NotImplementedError
+
+    def _keep(self, found: Gradients) -> None:
+        """The gradients of its parameters, if it has any."""
 
     def _forward(self, kind: str, x: ArrayLike, rank: int | None, **own: Any) -> Array:
         with working(self.threads):
@@ -57,7 +79,7 @@ class Convolution(_Layer):
         self.dW: Array | None = None
         self.db: Array | None = None
 
-    def forward(self, x: ArrayLike) -> Array:
+    def _result(self, x: ArrayLike) -> Array:
         weights, array = self.W if isinstance(self.W, str) else real_array(self.W, "W"), real_array(x, "x")
         if "layout" not in self.settings and not isinstance(weights, str) and not 3 <= weights.ndim == array.ndim <= 5:
             message = (
@@ -70,11 +92,8 @@ class Convolution(_Layer):
             "conv", array, None, kernel=weights, bias=self.b, stride=self.stride, pad=self.pad, dtype=dtype
         )
 
-    def backward(self, dout: ArrayLike) -> Array:
-        """Return dx, and set `dW` and `db`."""
-        with working(self.threads):
-            dx, (_, self.dW, self.db) = gradients(self._network, dout)
-        return dx
+    def _keep(self, found: Gradients) -> None:
+        _, self.dW, self.db = found
 
     @property
     def col(self) -> Array | None:
@@ -113,17 +132,13 @@ class Pooling(_Layer):
         self.pool_h, self.pool_w, self.stride, self.pad = pool_h, pool_w, stride, pad
         self.threads, self.settings = threads, settings
 
-    def forward(self, x: ArrayLike) -> Array:
+    def _result(self, x: ArrayLike) -> Array:
         if self.settings.get("global_"):
             return self._forward("pool", x, None)
         if self.pool_w is None:
             return self._forward("pool", x, None, size=self.pool_h, stride=self.stride, pad=self.pad)
         x = x if "layout" in self.settings else batch(x)
         return self._forward("pool", x, 2, size=(self.pool_h, self.pool_w), stride=self.stride, pad=self.pad)
-
-    def backward(self, dout: ArrayLike) -> Array:
-        with working(self.threads):
-            return gradients(self._network, dout)[0]
 
     @property
     def arg_max(self) -> Array | None:

@@ -20,9 +20,26 @@ _MOST_UNCERTAINTY = 2**-9
 
 def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callable[[Tile], Span]:
     """What is expected for each tile of `region`. Only the last layer's inputs are held, as far as they are needed."""
-    last, most = len(network.layers), _MOST_UNCERTAINTY
+    regions, layer = network.regions(len(network.layers), region), network.layers[-1]
+    last_inputs = network.sweep_to_last(regions, _input(network, arithmetic), _stepper(network, arithmetic))
+    if layer.requantization:
+        return lambda tile: requantized(layer, last_inputs, tile)
+    return lambda tile: finished(layer, sums_of(layer, last_inputs, tile, arithmetic)[0], arithmetic)
 
-    def compute(number: int, inputs: list[Bounded], needed: Tile) -> Bounded:
+
+def tensors_of(network: Network, arithmetic: Arithmetic, last: int) -> list[Bounded]:
+    """The input, and the whole output of each layer up to the `last`."""
+    tensors, step = [_input(network, arithmetic)], _stepper(network, arithmetic)
+    for number, sources in enumerate(network.sources[:last], 1):
+        tensors.append(step(number, [tensors[source] for source in sources], Tile.whole(network.infos[number].shape)))
+    return tensors
+
+
+def _stepper(network: Network, arithmetic: Arithmetic) -> Callable[[int, list[Bounded], Tile], Bounded]:
+    """It makes one layer's output after another, and remembers how much uncertainty has been granted."""
+    most = _MOST_UNCERTAINTY
+
+    def step(number: int, inputs: list[Bounded], needed: Tile) -> Bounded:
         nonlocal most
         layer = network.layers[number - 1]
         if layer.requantization:
@@ -30,11 +47,7 @@ def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callabl
         found, most = _whole_layer(layer, inputs, needed, arithmetic, most)
         return found
 
-    last_inputs = network.sweep_to_last(network.regions(last, region), _input(network, arithmetic), compute)
-    layer = network.layers[-1]
-    if layer.requantization:
-        return lambda tile: requantized(layer, last_inputs, tile)
-    return lambda tile: finished(layer, sums_of(layer, last_inputs, tile, arithmetic)[0], arithmetic)
+    return step
 
 
 def tiles_of(region: Tile) -> Tiling:

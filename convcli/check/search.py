@@ -1,154 +1,217 @@
-"""Why a result differs. Each candidate is ruled out on a few cells, and named only if it reproduces the whole file."""
+"""Why a result differs.
 
-from collections.abc import Iterator, Sequence
+Every single change is tried on a sample. Those that bring it nearer are tried with a further one, and so on; where
+nothing does, so are pairs that scramble the result. A cause is named only once it has reproduced the whole file.
+"""
+
+import heapq
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from convcli.check.candidates import MOST_COST, candidates, cost_of
-from convcli.check.causes.change import Cause, Change, Changes
-from convcli.check.causes.scaling import scale_effects, shifts
-from convcli.check.causes.storage import storage_effects
-from convcli.check.comparison import Comparison, Rules
+from convcli.check import causes, evidence
+from convcli.check.change import Cause, Change, Changes, cost_of
+from convcli.check.comparison import Comparison
 from convcli.check.differences import Differences
+from convcli.check.sample import Sample, probes_of
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.geometry import Shape
-from convcli.network import Network
 
-_MOST_LONG_RUNS = 12
-_MOST_CAUSES = 3
-_AS_LIKELY = 0.15  # A cause that costs only this much more than the best is named too.
+_MOST_CHANGES = 4
+_MOST_CAUSES = 6
+_NEARER = 0.08  # bits a value
+_UNRELATED = 1.0
+# Effort is counted, not timed, so that a verdict is the same on every machine. One unit is about a millisecond.
+_EFFORT = 1100
+_PARAMETERS_PER_UNIT, _MACS_PER_UNIT, _CELLS_PER_UNIT, _SAMPLES_PER_UNIT = 5e5, 3e6, 2e4, 4
+
+Key = frozenset[tuple[object, ...]]
+
+
+def _key(changes: Iterable[Change]) -> Key:
+    """Slips with the same words are variants, and effects are made anew for each sample."""
+    return frozenset((each.explanation, each.layers, id(each.slip)) for each in changes)
 
 
 class Search:
     def __init__(self, baseline: Comparison, differences: Differences | None) -> None:
-        self.network, self.file, self.rules = baseline.network, baseline.file, baseline.rules
-        self.storage = storage_effects(self.file.array, baseline.epsilon)
-        self.worst = differences.worst[0] if differences else None
-        self.suspects = [self.worst.place] if self.worst else []
-        self.causes: list[Cause] = []
-        self.long_runs = 0
-        # Almost anything can give a constant, so it is evidence for one common fault at most, and zeros for none.
-        low, high = self.file.array.min(), self.file.array.max()
-        self.cost_limit = MOST_COST + 1 if low != high else 1.1 if low else -1
+        self.baseline, self.differences = baseline, differences
+        self.changes = causes.recomputing(baseline)
+        self.most_cost = evidence.most_cost(baseline.file, differences)
+        self.suspect = differences.worst[0].place if differences else None
+        self.effort, self.budget = 0.0, float(_EFFORT)
+        self.found: dict[Key, Changes] = {}
+        self._computed: dict[Key, tuple[Comparison, dict[Tile, Array]] | None] = {}
+        self._tried: dict[Key, Sample | None] = {}
+        self._queue: list[tuple[float, int, Sample, list[Change]]] = []
+        self._arrival = count()
+        self._near_misses: list[tuple[Changes, Shape]] = []
 
     def run(self) -> list[Cause]:
-        for changes in candidates(self.network, self.file.picture is not None, self._has_right_size):
-            if cost_of(changes) > self.cost_limit or self.long_runs >= _MOST_LONG_RUNS:
-                break
-            with suppress(ConvError):  # These settings do not go together.
-                self._examine(changes)
-        likely = [cause for cause in self.causes if cost_of(cause.changes) <= self.cost_limit]
-        return sorted(likely, key=lambda cause: (round(cost_of(cause.changes), 2), not cause.imitable))[:_MOST_CAUSES]
+        starts: list[tuple[Changes, Shape | None]] = [((), self.suspect)]
+        while starts and not self.found and self.most_cost > 0 and self.effort < self.budget:
+            start, self.suspect = starts.pop()
+            self._computed, self._tried, self._queue, self._near_misses = {}, {}, [], []
+            self._explore(start)
+            # A sample may miss a rare fault. The search goes on from where the rest of the file showed it.
+            starts += sorted(self._near_misses, key=lambda miss: -cost_of(miss[0]))[-1:]
+        if self.found:
+            self._look_for_rivals()
+        return [self._cause(changes) for changes in _likeliest(self.found.values())]
 
-    def _changed(self, changes: Changes) -> tuple[Network, Rules]:
-        """Each setting goes to the description that has it: a layer's, the input's or the comparison's."""
-        network, rules, descriptions = self.network, self.rules, list(self.network.descriptions)
-        others: dict[str, Any] = {}
-        for change in changes:
-            for number, settings in change.by_layer(len(descriptions)):
-                if number is None:
-                    others |= settings
-                else:
-                    descriptions[number - 1] = descriptions[number - 1]._replace(**settings)
-        for description, before in zip(descriptions, network.descriptions, strict=True):
-            if description is not before:
-                description.check()
-        rules = _with(rules._replace(style=_with(rules.style, others)), others)
-        return Network(_with(network.input, others), network.layout, descriptions, network.numbered, network), rules
+    def _explore(self, start: Changes) -> None:
+        if (root := self._sample(start)) is None:
+            return
+        children = self._children(root, self.changes)
+        unplaced = [] if root.has_theirs else [each for each in children if not each.has_theirs]
+        for each in unplaced:  # It may take two changes to reach the file's shape.
+            children += [] if self.found else self._children(each, self.changes)
+        children = sorted(
+            (each for each in children if each.has_theirs or each.computed), key=lambda each: each.distance
+        )
+        is_far = not root.has_theirs or root.distance > root.blind_distance - _UNRELATED
+        scrambling = [each for each in children if is_far and each.has_theirs and _scrambles(root, each)]
+        partners = [change for each in scrambling for change in each.changes if change.recomputes]
+        for each in children:
+            if each.distance < root.distance - _NEARER:
+                self._enqueue(each, self.changes)
+            elif each in scrambling:
+                self._enqueue(each, partners)
+        for each in children:
+            self._follow(each, [])
+        while self._queue and not (self.found or self._near_misses) and self.effort < self.budget:
+            self._follow(*heapq.heappop(self._queue)[2:])
 
-    def _compared(self, changes: Changes) -> Comparison:
-        network, rules = self._changed(changes)
-        return Comparison(network, self.file, rules)
+    def _follow(self, sample: Sample, changes: list[Change]) -> None:
+        for child in [] if self.found else self._children(sample, changes):
+            if child.distance < sample.distance - _NEARER:
+                self._enqueue(child, self.changes)
 
-    def _has_right_size(self, changes: Changes) -> bool:
-        try:
-            network = self._changed(changes)[0]
-        except ConvError:
-            return False
-        may_be_transposed = len(changes) < 2 and any(len(set(layer.plan.size)) > 1 for layer in network.layers)
-        return prod(network.output.shape) == self.file.array.size or may_be_transposed
+    def _enqueue(self, sample: Sample, changes: list[Change]) -> None:
+        is_fitted = any(change.fitted for change in sample.changes)
+        priority = sample.distance + 0.1 * cost_of(sample.changes) + 0.3 * is_fitted
+        heapq.heappush(self._queue, (priority, next(self._arrival), sample, changes))
 
-    def _examine(self, changes: Changes) -> None:
-        comparison = self._compared(changes)
-        for misplaced, theirs in comparison.arrangements():
-            for effects in self._effects_that_fit(comparison, theirs, thorough=not (changes or misplaced)):
-                whole = (*changes, *misplaced, *effects)
-                if not (whole and self._is_new(whole)) or (changes and self._only_widens(comparison, theirs, effects)):
-                    continue
-                if self._reproduces(comparison, theirs, effects):
-                    self.causes.append(
-                        Cause(whole, imitable=not misplaced and self._settings_imitate(changes, effects))
-                    )
-                    self.cost_limit = min(self.cost_limit, cost_of(whole) + _AS_LIKELY)
-                    break
+    def _look_for_rivals(self) -> None:
+        """With each of its changes left out in turn, another may do as well, or none may be needed."""
+        best = _likeliest(self.found.values())[0]
+        self.budget = self.effort + _EFFORT / 3
+        for left_out in best if len(best) > 1 else ():
+            if rest := self._sample(tuple(each for each in best if each is not left_out)):
+                self._examine(rest)
+                self._children(rest, self.changes)
 
-    def _effects_that_fit(self, comparison: Comparison, theirs: Array, thorough: bool) -> Iterator[Changes]:
-        """Those that survive the probes, cheapest first."""
-        probes = _probes(comparison.shape, self.suspects)
-        if comparison.needs_whole_result:
-            if not comparison.could_be_stretched_to(theirs, probes[0]):
-                return
-            self.long_runs += theirs.size > 2**16
-        sample = comparison.probe(probes[0]).values, theirs[probes[0].slices]
-        scalings = [(), *((effect,) for effect in scale_effects(*sample, comparison.epsilon))]
-        if thorough and comparison.network.output.dtype.kind != "f" and len(np.unique(sample[1])) >= 6:
-            scalings += [(effect,) for effect in shifts()]
-        for effects in sorted(((*scaling, *storage) for scaling in scalings for storage in self.storage), key=cost_of):
-            if all(comparison.probe(probe, effects).holds(theirs[probe.slices]).all() for probe in probes):
-                yield effects
+    def _children(self, parent: Sample, changes: list[Change]) -> list[Sample]:
+        """The new samples with one more change, each of them examined."""
+        if len(parent.changes) == _MOST_CHANGES:
+            return []
+        children, room = [], self.most_cost - cost_of(parent.changes)
+        fitting = (each for each in changes if parent.has_theirs or causes.can_reshape(each) or parent.computed)
+        self.effort += 1 / _SAMPLES_PER_UNIT
+        for change in [*causes.suggested(parent), *fitting]:
+            if change.cost > room or self.effort >= self.budget or any(_clash(change, each) for each in parent.changes):
+                continue
+            together = causes.in_order((*parent.changes, change))
+            if _key(together) in self._tried or (child := self._sample(together)) is None:
+                continue
+            if not (change.recomputes and _is_same(child, parent)):
+                self._examine(child)
+                children.append(child)
+        return children
 
-    def _only_widens(self, comparison: Comparison, theirs: Array, effects: Changes) -> bool:
-        """A change that accepts our value as well as theirs has explained nothing."""
-        worst = self.worst
-        if worst is None or not all(place < size for place, size in zip(worst.place, comparison.shape, strict=True)):
-            return False
-        span = comparison.probe(position_of(worst.place, comparison.shape), effects)
-        return span.holds(np.array(worst.ours))[0, worst.place[1]].item() and theirs[worst.place] == worst.theirs
+    def _sample(self, changes: Changes) -> Sample | None:
+        """None if the changes do not go together."""
+        if (key := _key(changes)) not in self._tried:
+            recomputed = tuple(each for each in changes if each.recomputes)
+            if (own := _key(recomputed)) not in self._computed:
+                self._computed[own] = self._compute(recomputed)
+            found = self._computed[own]
+            self._tried[key] = found and Sample(found[0], changes, found[1])
+            self.effort += 1 / _SAMPLES_PER_UNIT
+        return self._tried[key]
 
-    def _is_new(self, changes: Changes) -> bool:
-        def names(changes: Changes) -> set[object]:
-            return {(change.explanation, change.layers) for change in changes}
-
-        is_known = any(names(cause.changes) <= names(changes) for cause in self.causes)
-        return cost_of(changes) <= self.cost_limit and not is_known
-
-    def _reproduces(self, comparison: Comparison, theirs: Array, effects: Sequence[Change] = ()) -> bool:
-        self.long_runs += theirs.size > 2**16
-        differences = comparison.differences(theirs, effects)
-        if differences.total:  # Where this one failed, the next may too.
-            self.suspects = [*self.suspects[:1], differences.worst[0].place, *self.suspects[1:4]]
-        return not differences.total
-
-    def _settings_imitate(self, changes: Changes, effects: Changes) -> bool:
-        """An effect's settings are only a suggestion, so they are tried."""
+    def _compute(self, changes: Changes) -> tuple[Comparison, dict[Tile, Array]] | None:
+        network, file = self.baseline.network, self.baseline.file
+        self.effort += len(network.layers) / 4 + (0 if self.baseline.stage.is_output else self._whole_effort() / 2)
         with suppress(ConvError):
-            comparison = self._compared((*changes, *effects))
-            return not effects or (comparison.theirs is not None and self._reproduces(comparison, comparison.theirs))
-        return False
+            comparison = self.baseline.changed(changes) if changes else self.baseline
+            may_fit = prod(comparison.shape) == prod(file.shape) or file.may_be_stream(comparison.own_shape)
+            probes = probes_of(comparison.shape, self.suspect) if may_fit or comparison.theirs() else []
+            self.effort += len(probes) * self._probe_effort()
+            return comparison, {probe: comparison.values(probe) for probe in probes}
+        return None
+
+    def _examine(self, sample: Sample) -> None:
+        comparison, changes, theirs = sample.comparison, sample.changes, sample.laid
+        if theirs is None or not changes or any(key <= _key(changes) for key in self.found):
+            return
+        # Ours was computed the quick way, and a value near a half may have gone to the other side.
+        slack = 1e-3 * sample.size + (self.differences.tolerance if self.differences else 0)
+        slack += 1.5 if comparison.is_picture or (comparison.arithmetic and comparison.file.is_whole) else 0
+        is_exact = comparison.arithmetic is None and not comparison.is_picture and comparison.rules[:2] == (None, None)
+        if (sample.gaps > (1e-9 * sample.size if is_exact else 4 * slack)).mean() > (0 if is_exact else 0.01):
+            return
+        with suppress(ConvError):
+            self.effort += 3 * len(sample.computed) * self._probe_effort() * any(each.recomputes for each in changes)
+            spans = {probe: comparison.probe(probe, changes) for probe in sample.computed}
+            if any(theirs.part(probe).misfits(span).any() for probe, span in spans.items()):
+                return
+            if not evidence.is_definite(sample, list(spans.values()), self.differences):
+                return
+            self.effort += min(self._whole_effort(), _EFFORT / 8)
+            if (place := comparison.first_difference(theirs, changes)) is None:
+                self.found[_key(changes)] = changes
+            else:
+                self._near_misses.append((changes, place))
+
+    def _cause(self, changes: Changes) -> Cause:
+        """The settings beside an effect or a reading are only a suggestion, so they are tried."""
+        imitable = all(change.has_words for change in changes)
+        if imitable and not all(change.recomputes for change in changes):
+            imitable = False
+            with suppress(ConvError):
+                comparison = self.baseline.changed(changes)
+                imitable = (theirs := comparison.theirs()) is not None and not comparison.first_difference(theirs)
+        return Cause(changes, imitable and not self.baseline.file.unknown)
+
+    def _probe_effort(self) -> float:
+        return sum(0.4 + layer.costs.parameters / _PARAMETERS_PER_UNIT for layer in self.baseline.network.layers)
+
+    def _whole_effort(self) -> float:
+        layers = self.baseline.network.layers
+        return sum(
+            1 + (each.costs.macs or 0) / _MACS_PER_UNIT + prod(each.output.shape) / _CELLS_PER_UNIT for each in layers
+        )
 
 
-def position_of(place: Shape, shape: Shape) -> Tile:
-    """All channels of one value's position."""
-    return Tile.at(place).with_channels(range(shape[1]))
+def _clash(a: Change, b: Change) -> bool:
+    return a.family == b.family and (a.layers == b.layers or not set(a.layers).isdisjoint(b.layers))
 
 
-def _with(description: Any, settings: dict[str, Any]) -> Any:
-    return description._replace(**{name: value for name, value in settings.items() if name in description._fields})
+def _is_same(a: Sample, b: Sample) -> bool:
+    same_shape = a.comparison.shape == b.comparison.shape
+    return same_shape and bool(a.computed) and np.array_equal(a.ours, b.ours, equal_nan=True)
 
 
-def _probes(shape: Shape, suspects: list[Shape]) -> list[Tile]:
-    """Small blocks: around known differences, in the middle and in two corners."""
-    images, channels, *sides = shape
-    middle, first, last = (0, 0, *(side // 2 for side in sides)), (0,) * len(shape), (images - 1, 0, *sides)
-    reach = round((36 if channels < 8 else 4) ** (1 / max(1, len(sides))))
-    probes = []
-    for image, _, *centre in [*suspects, middle, first, last]:
-        starts = [max(0, min(place - reach // 2, side - reach)) for place, side in zip(centre, sides, strict=True)]
-        cells = (range(side)[start : start + reach] for start, side in zip(starts, sides, strict=True))
-        probes.append(Tile((range(image, image + 1), range(channels), *cells)))
-    return list(dict.fromkeys(probes))
+def _scrambles(root: Sample, sample: Sample) -> bool:
+    """Whether its values have little to do with those before the change. Two such changes hide each other."""
+    if not root.has_theirs or root.ours.shape != sample.ours.shape or not sample.changes[-1].recomputes:
+        return True
+    before, after = (np.nan_to_num(each - each.mean(1, keepdims=True)).ravel() for each in (root.ours, sample.ours))
+    return bool((before @ after) ** 2 < 0.8 * (before @ before) * (after @ after))
+
+
+def _likeliest(found: Iterable[Changes]) -> list[Changes]:
+    """The simplest, and its rivals of as many changes. Fitted numbers are no rival to a computation without."""
+    ranked = sorted(found, key=lambda changes: (cost_of(changes), len(changes)))
+    ranked = [each for each in ranked if not any(_key(other) < _key(each) for other in ranked)]
+    rivals: dict[tuple[object, ...], Changes] = {}
+    for changes in ranked:
+        if not rivals or (len(changes) <= len(ranked[0]) and not any(change.fitted for change in changes)):
+            rivals.setdefault(tuple((change.explanation, change.layers) for change in changes), changes)
+    return list(rivals.values())[:_MOST_CAUSES]

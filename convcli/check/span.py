@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.engine.requantize import fitted
+from convcli.engine.word_type import WordType
 from convcli.layers.numbers import FLOAT64
 
 
@@ -19,7 +21,14 @@ class Span(NamedTuple):
     """The sum of |x * w| behind each value."""
     slack: Array | float = 0
     """A further allowance. It is kept apart, as adding it would round large integers."""
-    modulus: int = 0
+
+    @classmethod
+    def exactly(cls, values: Array) -> "Span":
+        return cls(values, values, values)
+
+    @classmethod
+    def around(cls, values: Array, radius: Array) -> "Span":
+        return cls(values, values - radius, values + radius)
 
     @property
     def tolerance(self) -> Array:
@@ -29,7 +38,7 @@ class Span(NamedTuple):
 
     def mapped(self, function: Callable[[Array], Array]) -> "Span":
         """Through a function that only rises, or only falls."""
-        if np.any(self.slack):
+        if isinstance(self.slack, np.ndarray) or self.slack:
             return self._replace(low=self.low - self.slack, high=self.high + self.slack, slack=0).mapped(function)
         low = function(self.low)
         if self.high is self.low:
@@ -37,17 +46,37 @@ class Span(NamedTuple):
         high = function(self.high)
         return self._replace(values=function(self.values), low=np.minimum(low, high), high=np.maximum(low, high))
 
-    def rounded(self, function: Callable[[Array], Array]) -> "Span":
-        return self.mapped(function) if self.low.dtype.kind == "f" else self
+    def rounded(self, function: Callable[[Array], Array], exact_at: float | None = None) -> "Span":
+        """A value near a jump may go either way, but not one that is a multiple of `exact_at`."""
+        if self.low.dtype.kind != "f":
+            return self
+        rounded = self.mapped(function)
+        if exact_at is None or rounded.low is rounded.high:
+            return rounded
+        is_exact = (self.values % exact_at == 0) & (self.tolerance < 2**-7)
+        return rounded.where(~is_exact, rounded.values)
+
+    def wrapped(self, word: WordType) -> "Span":
+        if self.low.dtype.kind != "f":
+            return self.mapped(lambda values: fitted(values, word, "wrap"))
+        plain, (low, high) = self.mapped(np.asarray), map(float, word.extent)
+        laps = np.floor((np.rint(plain.values) - low) / (high - low + 1)) * (high - low + 1)
+        return Span(plain.values - laps, plain.low - laps, plain.high - laps, plain.terms)
+
+    def where(self, kept: Array, others: Array | float) -> "Span":
+        """With other, exact values outside of `kept`."""
+        values, low, high = (np.where(kept, each, others) for each in self.mapped(np.asarray)[:3])
+        return Span.exactly(values) if self.low is self.high and not np.any(self.slack) else Span(values, low, high)
+
+    def of_channels(self, order: Array) -> "Span":
+        plain = self.mapped(np.asarray)
+        values, low, high = (each[:, order] for each in plain[:3])
+        return Span.exactly(values) if plain.low is plain.high else Span(values, low, high)
 
     def widened(self, slack: Array | float) -> "Span":
         return self._replace(slack=self.slack + slack)
 
     def holds(self, theirs: Array) -> Array:
-        if self.modulus:
-            plain = self.mapped(np.asarray)
-            low, high = plain.rounded(np.ceil).low, plain.rounded(np.floor).high
-            return (theirs.astype(np.int64) - low.astype(np.int64)) % self.modulus <= high - low
         inside = (gap(self.low, theirs) <= self.slack) & (gap(theirs, self.high) <= self.slack)
         if inside.all() or theirs.dtype.kind != "f":
             return inside

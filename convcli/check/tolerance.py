@@ -15,7 +15,7 @@ from convcli.layers.activations import LINEAR, Function
 from convcli.layers.layer import Layer
 from convcli.layers.numbers import FLOAT32, FLOAT64, is_whole
 
-_MOST_DRIFT = 2**-13
+MOST_DRIFT = 2**-13
 
 
 class Arithmetic(NamedTuple):
@@ -44,7 +44,7 @@ def requantized(layer: Layer, inputs: list[Bounded], tile: Tile) -> Span:
     ]
     values = np.empty(tile.shape, layer.output.dtype)
     layer.forward(xs, values, tile)
-    return Span(values, values, values)
+    return Span.exactly(values)
 
 
 def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> tuple[Span, Array]:
@@ -55,7 +55,7 @@ def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithme
     if arithmetic.loop_order and loops.applies(layer):
         values = loops.plain_sums(layer, xs[0], tile, arithmetic.dtype, arithmetic.loop_order)[0]
     # Errors mostly cancel. Among like terms they all lean one way, and the sum drifts.
-    own = 2 * epsilon * terms + min(epsilon * layer.sum_length / 4, _MOST_DRIFT) * finite_size(values)
+    own = 2 * epsilon * terms + min(epsilon * layer.sum_length / 4, MOST_DRIFT) * finite_size(values)
     if arithmetic.follows_loops and loops.applies(layer):
         own += _straying_of_loops(layer, xs[0], tile, values, arithmetic.dtype)
     if layer.output.dtype == np.float16 and layer.activation.name != LINEAR.name:
@@ -97,7 +97,7 @@ def _straying_of_loops(layer: Layer, x: Readable, tile: Tile, values: Array, dty
     for order in loops.ORDERS:
         sums, peak = loops.plain_sums(layer, x, tile, dtype, order)
         peak = finite_size(peak)
-        allowed = np.maximum(allowed, np.minimum(walk * peak + 2 * finite_size(sums - values), _MOST_DRIFT * peak))
+        allowed = np.maximum(allowed, np.minimum(walk * peak + 2 * finite_size(sums - values), MOST_DRIFT * peak))
     return allowed
 
 
@@ -121,19 +121,12 @@ def _squared(weights: Array) -> Array:
 
 
 def _rounded(layer: Layer, span: Span) -> Span:
-    """A value near the point where rounding jumps may go either way, but one that is computed exactly may not."""
-    values, low, high = (ROUNDINGS[layer.types.rounding].of_floats(each) for each in span[:3])
-    if layer.weights is None or is_whole(layer.weights.values * 2.0**16):
-        is_exact = (span.values * 2 == np.rint(span.values * 2)) & (span.high - span.low < 2**-6)
-        low, high = np.where(is_exact, values, low), np.where(is_exact, values, high)
-    return Span(values, low, high, span.terms)
+    computes_exactly = layer.weights is None or is_whole(layer.weights.values * 2.0**16)
+    return span.rounded(ROUNDINGS[layer.types.rounding].of_floats, 0.5 if computes_exactly else None)
 
 
 def _overflowed(layer: Layer, span: Span) -> Span:
-    low, high = map(float, layer.types.word.extent)
     if layer.types.overflow == "saturate":
+        low, high = map(float, layer.types.word.extent)
         return span.mapped(lambda values: values.clip(low, high))
-    if layer.types.overflow == "wrap":
-        laps = np.floor((span.values - low) / (high - low + 1)) * (high - low + 1)
-        return Span(span.values - laps, span.low - laps, span.high - laps, span.terms)
-    return span
+    return span.wrapped(layer.types.word) if layer.types.overflow == "wrap" else span

@@ -1,8 +1,7 @@
 """Settings, spelled as flags."""
 
 import shlex
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from convcli.notation import commas
 
@@ -23,13 +22,10 @@ def words_for(settings: Mapping[str, object]) -> list[str]:
     return words
 
 
-def command_words(changes: Iterable[Any], layers: int, numbered: bool) -> list[str]:
-    """What to add to a command line to make these changes. The layers of `run` are reached through --amend."""
+def command_words(settings: Mapping[int | None, Mapping[str, object]], numbered: bool) -> list[str]:
+    """What to add to a command line for these settings of each layer. Those of `run` are reached through --amend."""
     words = []
-    for change in changes:
-        for number, settings in change.by_layer(layers):
-            if number is not None and numbered:
-                words += ["--amend", f"{number}: {shlex.join(words_for(settings))}"]
-            else:
-                words += words_for(settings)
+    for number, own in settings.items():
+        is_amended = number is not None and numbered
+        words += ["--amend", f"{number}: {shlex.join(words_for(own))}"] if is_amended else words_for(own)
     return words

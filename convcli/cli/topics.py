@@ -38,7 +38,10 @@ TOPICS = {
         "saturate and the input's type; with --right-shift, floor, error and the sums' type. The kernel's scale and "
         "zero, M, S and N are one value, a list with one per filter, or a file."
     ),
-    "checking": ("Add --check to the command that describes what your code should compute."),
+    "checking": (
+        "Add --check to the command that describes what your code should compute. A stage is any name that --dump "
+        "writes, such as col, acc, dx, dW or 3.out."
+    ),
     "training": ("--dout runs the backward pass. Initializers, regularizers and constraints are Keras's."),
 }
 

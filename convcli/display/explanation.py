@@ -69,12 +69,12 @@ def _tables(found: Explanation) -> Iterator[Section]:
         yield Section(facts=[(label, figure(value) + weight) for label, value, weight in lines])
     elif not terms.cells and terms.weights is not None:
         rows = {"input": terms.values, "× weights": terms.weights, "= products": found.products}
-        yield Section(matrices=[_table(values, title) for title, values in rows.items()], alike=False)
+        yield Section(matrices=[as_table(values, title) for title, values in rows.items()], alike=False)
     for index, label in enumerate(terms.labels[:_CHANNELS_SHOWN] if terms.cells else ()):
         tables, lines_below = [_window(found, terms.values[index])], []
         if terms.weights is not None:
-            tables += [_table(terms.weights[index], "× weights"), _table(found.products[index], "= products")]
-            lines_below = [f"sum: {_sum(found.products[index].flat[: _TERMS_SHOWN + 1].tolist(), found.sums[index])}"]
+            tables += [as_table(terms.weights[index], "× weights"), as_table(found.products[index], "= products")]
+            lines_below = [f"sum: {as_sum(found.products[index].flat[: _TERMS_SHOWN + 1].tolist(), found.sums[index])}"]
         yield Section(label, matrices=tables, alike=False, lines=lines_below)
 
 
@@ -84,17 +84,17 @@ def _working(found: Explanation) -> Iterator[tuple[str, str]]:
         cell = commas(place_of(terms.winner, terms.values.shape[1:])[1:])
         yield "maximum", f"the first of the largest, at cell {cell} of the window"
     elif terms.divisor is not None:
-        yield "sum", _sum(terms.values[0][terms.takes_part][: _TERMS_SHOWN + 1].tolist(), found.total)
+        yield "sum", as_sum(terms.values[0][terms.takes_part][: _TERMS_SHOWN + 1].tolist(), found.total)
         if not found.integers:
             yield "average", f"{figure(found.total)} / {terms.divisor} cells that count"
     elif len(found.sums) > 1:
         hidden = len(found.sums) - _CHANNELS_SHOWN if terms.cells else 0
         yield (
             "channels" if terms.cells else "sum",
-            _sum(found.sums, found.total) + f" ({hidden} not shown above)" * (hidden > 0),
+            as_sum(found.sums, found.total) + f" ({hidden} not shown above)" * (hidden > 0),
         )
     if found.bias is not None:
-        yield "bias", _sum([found.total, found.bias], found.before_activation)
+        yield "bias", as_sum([found.total, found.bias], found.before_activation)
     if found.integers:
         yield from integers.working(found.layer, found.integers, found.channel)
     elif activation.name != LINEAR.name:
@@ -102,7 +102,7 @@ def _working(found: Explanation) -> Iterator[tuple[str, str]]:
         yield "activation", f"{activation.name} of {figure(found.before_activation)}{among} is {figure(found.value)}"
 
 
-def _table(values: Array, title: str) -> Matrix:
+def as_table(values: Array, title: str) -> Matrix:
     """With a row for each cell of all the axes but the last."""
     rows, outer = values.reshape(-1, values.shape[-1]), values.shape[:-1]
 
@@ -113,7 +113,7 @@ def _table(values: Array, title: str) -> Matrix:
 
 
 def _window(found: Explanation, values: Array) -> Matrix:
-    terms, layer, table = found.terms, found.layer, _table(values, "window")
+    terms, layer, table = found.terms, found.layer, as_table(values, "window")
 
     def place(row: int, column: int) -> tuple[int, ...]:
         taps = (*place_of(row, values.shape[:-1])[1:], column)
@@ -133,6 +133,6 @@ def _window(found: Explanation, values: Array) -> Matrix:
     )
 
 
-def _sum(terms: Sequence[float], total: float) -> str:
+def as_sum(terms: Sequence[float], total: float) -> str:
     words = [f"{'-' if term < 0 else '+'} {figure(abs(term))}" for term in terms[1:_TERMS_SHOWN]]
     return " ".join([figure(terms[0]), *words, *(["+ ..."] if len(terms) > _TERMS_SHOWN else []), "=", figure(total)])

@@ -95,7 +95,7 @@ def _convolution_backward(layer: Conv, scene: Scene, dout: Readable, found: Grad
     yield Section(
         "dout", f"{rows.shape}: the output's gradient, one row per position", matrices=[_by_filter(layer, rows)]
     )
-    name, dsums = trace.sums_gradient(layer, scene.x, dout)
+    name, dsums = trace.sums_gradient(layer, scene.xs, dout)
     if name != "dout":
         rows = trace.rows_of(dsums, col_w.shape[1])
         yield Section(name, f"{rows.shape}: {_back_through(layer)}", matrices=[_by_filter(layer, rows)])
@@ -134,7 +134,7 @@ def _transposed(layer: Transposed, scene: Scene) -> Iterator[Section]:
 @backward.register
 def _transposed_backward(layer: Transposed, scene: Scene, dout: Readable, found: Gradients) -> Iterator[Section]:
     yield matrices.planes("dout", f"{shape_note(dout, scene.output_layout)}: the output's gradient", dout)
-    name, dsums = trace.sums_gradient(layer, scene.x, dout)
+    name, dsums = trace.sums_gradient(layer, scene.xs, dout)
     if name != "dout":
         yield matrices.planes(name, f"{shape_note(dout, scene.output_layout)}: {_back_through(layer)}", dsums)
     dcol = trace.under_stamps(layer, dsums)

@@ -1,87 +1,86 @@
-"""The result of a check: whether it matches, where it differs, and why."""
+"""The result of a check: whether it matches, how it differs, and why."""
 
-import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
-import numpy as np
-
-from convcli.check.causes.change import Cause, Change
+from convcli.check import patterns
+from convcli.check.change import Cause, Change, merged_settings
 from convcli.check.differences import Differences
 from convcli.check.verdict import Verdict
 from convcli.display.document import Listing, Section, figure
-from convcli.errors import setting
 from convcli.formats.vectors import jsonable
-from convcli.network import Network
-from convcli.notation import commas, counted
+from convcli.notation import counted
 
-Words = Callable[[Sequence[Change]], list[str]]
-"""What the user has to add to make these changes."""
+Settings = Mapping[int | None, Mapping[str, Any]]
+"""Under the numbers of their layers, or under None."""
 
 
-def verdict_facts(name: str, verdict: Verdict, network: Network, words: Words) -> dict[str, Any]:
-    numbered = network.numbered
+def settings_of(verdict: Verdict, changes: Sequence[Change]) -> Settings:
+    return merged_settings(changes, len(verdict.comparison.network.layers))
+
+
+def verdict_facts(name: str, verdict: Verdict, words: Callable[[Settings], list[str]]) -> dict[str, Any]:
+    comparison = verdict.comparison
     causes = [
         {
-            "explanation": "; ".join(_explained(part, numbered) for part in cause.changes),
-            "flags": words(cause.changes) if cause.imitable else [],
+            "explanation": "; ".join(_explained(part, comparison.network.numbered) for part in cause.changes),
+            "flags": words(settings_of(verdict, cause.changes)) if cause.imitable else [],
             "tools": [part.tools for part in cause.changes if part.tools],
         }
         for cause in verdict.causes
     ]
-    facts = {"match": verdict.match, "file": name, "stage": "out", "causes": causes, "shape": verdict.their_shape}
+    facts = {"match": verdict.match, "file": name, "stage": comparison.stage.name, "shape": comparison.file.shape}
+    facts |= {"pattern": verdict.pattern or None, "causes": causes}
     if (found := verdict.differences) is None:
         return facts | {"largest_difference": None, "tolerance": None}
     facts |= {"largest_difference": jsonable(found.largest), "tolerance": found.tolerance}
     worst = [
         {
-            "index": network.output_layout.own(each.place),
+            "index": comparison.own(each.place),
             "ours": jsonable(each.ours),
-            "theirs": jsonable(each.theirs),
+            "theirs": None if each.theirs is None else jsonable(each.theirs),
             "tolerance": each.tolerance,
         }
         for each in found.worst
     ]
-    return facts | {"differing": found.total, "where": _where(found) if found.total else None, "worst": worst}
+    where = patterns.where(found, comparison.engine_axes) if found.total else None
+    return facts | {"differing": found.total, "where": where, "worst": worst}
 
 
-def verdict_sections(name: str, verdict: Verdict, network: Network, words: Words) -> Iterator[Section]:
-    found, total = verdict.differences, prod(verdict.their_shape)
+def verdict_sections(
+    name: str, verdict: Verdict, spelled: Callable[[Settings], str], hint: str = ""
+) -> Iterator[Section]:
+    """`spelled` says how to give settings, and `hint` what to do where there is no cause."""
+    comparison, found = verdict.comparison, verdict.differences
+    values, stage = counted(prod(comparison.file.shape), "value"), comparison.stage.name
+    ours = "ours" if stage == "out" else f"our {stage}"
     if found and verdict.match:
-        yield Section("match", f"{name} agrees with ours in all {counted(total, 'value')}", facts=_sizes(found))
+        yield Section("match", f"{name} agrees with {ours} in all {values}", facts=_sizes(found))
         return
+    pattern = [("pattern", verdict.pattern)]
     if found is None:
-        yield _other_shape(name, verdict, network)
+        own = f"{comparison.own_shape}, {counted(prod(comparison.shape), 'value')}"
+        is_dump = comparison.file.tensor.format == "bin" and not verdict.causes
+        reading = f"Its words were read as {comparison.file.tensor.array.dtype}. Another type may follow its name."
+        note = f"{name} has shape {comparison.file.shape}, {values}; {ours} has {own}"
+        yield Section("mismatch", note, facts=pattern, lines=[reading] * is_dump)
     else:
-        rows = [
-            [
-                str(list(network.output_layout.own(each.place))),
-                figure(each.ours),
-                figure(each.theirs),
-                figure(each.theirs - each.ours),
-                f"{each.tolerance:.3g}",
-            ]
-            for each in found.worst
-        ]
-        note = f"{name} differs in {found.total:,} of {counted(total, 'value')}: {_where(found)}"
-        table = Listing(["worst at", "ours", "theirs", "difference", "tolerance"], rows)
-        yield Section("mismatch", note, facts=_sizes(found), listing=table)
+        note = f"{name} differs{'' if stage == 'out' else f' from {ours}'} in {found.total:,} of {values}"
+        yield Section("mismatch", note, facts=pattern + _sizes(found), listing=_worst(verdict, found))
         if found.map.size > 1:
             picture = [" ".join("#" if share > 0.5 else "+" if share else "." for share in row) for row in found.map]
-            yield Section("where", "in the output's plane: # most values differ, + some, . none", verbatim=picture)
+            yield Section("where", "in the plane: # most values differ, + some, . none", verbatim=picture)
     for index, cause in enumerate(verdict.causes):
-        yield _cause(cause, "or else" if index else "cause", network.numbered, words)
+        yield _cause(verdict, cause, "or else" if index else "cause", spelled)
+    if len(verdict.causes) > 1:
+        yield Section(lines=[f"These values cannot tell the {len(verdict.causes)} apart. The simplest is first."])
     if not verdict.searched:
         yield Section(
             "no cause", "was searched for, as this file's format alters pixels. Check a .png or .npy file instead."
         )
     elif not verdict.causes:
-        worst = commas(network.output_layout.own(found.worst[0].place)) if found else "INDEX"
-        yield Section(
-            "no cause",
-            f"that is known reproduces the file. {setting('explain', worst)} works out one of our values by hand.",
-        )
+        yield Section("no cause", f"that is known reproduces these values. {hint}".strip())
 
 
 def _sizes(found: Differences) -> list[tuple[str, str]]:
@@ -89,41 +88,31 @@ def _sizes(found: Differences) -> list[tuple[str, str]]:
     return [("largest difference", f"{found.largest:.3g}"), ("tolerance", allowed)]
 
 
-def _other_shape(name: str, verdict: Verdict, network: Network) -> Section:
-    theirs, ours = (
-        f"{shape}, {counted(prod(shape), 'value')}" for shape in (verdict.their_shape, network.output_shape)
-    )
-    is_dump = name.lower().endswith(".bin") and not verdict.causes
-    hint = f"Its words were read as {network.output.dtype}, unless another type follows its name."
-    return Section("mismatch", f"{name} has shape {theirs}; ours has {ours}", lines=[hint] if is_dump else [])
+def _worst(verdict: Verdict, found: Differences) -> Listing:
+    rows = []
+    for each in found.worst:
+        theirs = ["x", ""] if each.theirs is None else [figure(each.theirs), figure(each.theirs - each.ours)]
+        rows.append(
+            [str(list(verdict.comparison.own(each.place))), figure(each.ours), *theirs, f"{each.tolerance:.3g}"]
+        )
+    return Listing(["worst at", "ours", "theirs", "difference", "tolerance"], rows)
 
 
-def _cause(cause: Cause, title: str, numbered: bool, words: Words) -> Section:
+def _cause(verdict: Verdict, cause: Cause, title: str, spelled: Callable[[Settings], str]) -> Section:
     facts = []
     for index, part in enumerate(cause.changes):
-        facts.append(("and" if index else title, _explained(part, numbered)))
+        facts.append(("and" if index else title, _explained(part, verdict.comparison.network.numbered)))
         facts += [("", f"as in {part.tools}")] if part.tools else []
     if cause.imitable:
-        return Section(facts=facts, verbatim=[f"To reproduce the file, add: {shlex.join(words(cause.changes))}"])
-    if cause.remedy:
-        return Section(facts=facts, lines=[cause.remedy])
-    partial = words([change for change in cause.changes if not change.effect])
-    return Section(
-        facts=facts,
-        lines=["No flag imitates this" + (f" whole; {shlex.join(partial)} does a part." if partial else ".")],
-    )
+        return Section(
+            facts=facts, verbatim=[f"To reproduce the file, add: {spelled(settings_of(verdict, cause.changes))}"]
+        )
+    partial = [change for change in cause.changes if change.recomputes and change.has_words]
+    some = f"No setting imitates all of this; {spelled(settings_of(verdict, partial))} does a part." if partial else ""
+    return Section(facts=facts, lines=[line] if (line := cause.remedy or some) else [])
 
 
 def _explained(part: Change, numbered: bool) -> str:
     if numbered and part.layers:
         return f"in layer {' and '.join(map(str, part.layers))}, {part.explanation}"
     return part.explanation
-
-
-def _where(found: Differences) -> str:
-    places = [] if found.interior else ["only at the border"]
-    for noun, counts in (("channel", found.per_channel), ("image", found.per_image)):
-        wrong = np.flatnonzero(counts)
-        if len(wrong) < len(counts) and len(wrong) <= 4:
-            places.append(f"only in {noun}{'s' * (len(wrong) > 1)} {', '.join(map(str, wrong))}")
-    return ", ".join(places) or ("everywhere" if (found.map > 0).mean() > 0.75 else "in some places")

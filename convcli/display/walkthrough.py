@@ -34,7 +34,7 @@ def backward_steps(
 
 def gradients(network: Network, backward: Backward, rate: float | None) -> Iterator[Section]:
     """Each as a tensor, and the parameters after the descent step."""
-    for stage in gradient_stages(network, backward, rate):
+    for stage in gradient_stages(network, lambda: backward, rate):
         values = stage.values()
         letters = "w" if values.ndim == 1 else stage.axes.replace("o", "n").replace("i", "c")
         rank = sum(letter in "dhw" for letter in letters)

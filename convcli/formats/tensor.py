@@ -17,3 +17,5 @@ class Tensor:
     """The type that the file or its argument declares for text or raw words, such as int20."""
     notes: tuple[str, ...] = ()
     """What the reader passed over or decided, for the summary."""
+    unknown: Array | None = None
+    """In a simulator's dump, which words hold an x or a z."""

@@ -13,6 +13,7 @@ from convcli.layers.named import resolve
 
 Function = Callable[[Array], Array]
 
+SOFTPLUS_TURNS_LINEAR = 20  # in PyTorch, which is then as correct as we are
 _FAR = 1e3  # Past this, every gate is fully open or shut. Stopping here keeps infinity from meeting zero.
 
 
@@ -82,6 +83,10 @@ def _sigmoid_slope(z: Array) -> Array:
 
 def _softplus(z: Array) -> Array:
     return np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z)))
+
+
+def _softplus_reach(low: Array, high: Array) -> tuple[Array, Array]:
+    return np.where(low > SOFTPLUS_TURNS_LINEAR, low, _softplus(low)), _softplus(high)
 
 
 def _hard_sigmoid(z: Array) -> Array:
@@ -288,7 +293,7 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _gated(_hard_sigmoid, _hard_sigmoid_slope)),
     "tanh": lambda: _pointwise(np.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
     "hard_tanh": _hard_tanh,
-    "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like),
+    "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like)._replace(own_reach=_softplus_reach),
     "softsign": lambda: _pointwise(lambda z: np.sign(z) / (1 + 1 / np.abs(z)), lambda z: (1 + np.abs(z)) ** -2),
     "exponential": lambda: _pointwise(np.exp, np.exp),
     "tanh_shrink": lambda: _pointwise(lambda z: z - np.tanh(z), lambda z: np.tanh(z) ** 2, cancelled=np.abs),

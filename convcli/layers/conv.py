@@ -210,7 +210,7 @@ class Conv(Sliding):
             raise ConvError(f"the weights less {setting('kernel_zero')} are past int64")
         return quantizing.less_zero(kernels, zeros.reshape(-1, *[1] * (kernels.ndim - 1)), magnitude)
 
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         source, filters = self.source(xs[0])._replace(dtype=types.work), self.engine_filters(types)
         dx = ordered(source.x.shape, types.result, memory_order(source.x), allocate)
         fast.input_gradient(dsums, filters, self.plan, self.pad_mode, dx)

@@ -52,8 +52,8 @@ class Dense(Conv):
     def _seen_needs(self, tile: Tile) -> Tile:
         return Tile((tile.images, range(self.input.shape[1])))
 
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        found = super()._gradients(xs, dsums, types, allocate)
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        found = super().gradients(xs, dsums, types, allocate)
         return found._replace(inputs=[found.inputs[0].reshape(xs[0].shape)])
 
     def _bind_window(self, size: Shape) -> Plan:

@@ -51,7 +51,7 @@ class Flatten(Layer):
         value = xs[0][Tile.at(tuple(own[axis] for axis in np.argsort(self.order))).slices]
         return Terms(value.ravel(), [f"input[{commas(own)}]"])
 
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         return Gradients(
             [stored(dsums, allocate, types.result).reshape(self.own_shape).transpose(np.argsort(self.order))]
         )

@@ -27,6 +27,7 @@ SIZED = {
     "boxHxW": "averages each window: box5, box1x9",
     "gaussianN": "a smooth N by N blur: gaussian5",
     "gaussian(SIGMA)": "a smooth blur that reaches 4 SIGMA each way",
+    "gaussian(SIGMA, SIZE)": "the same, cut to a window of SIZE by SIZE",
 }
 
 
@@ -39,10 +40,11 @@ def named(name: str) -> Array | None:
         if found[1] == "gaussian":
             return np.outer(_sized_bell(high), _sized_bell(wide))
         return np.ones((high, wide), int) if found[1] == "ones" else np.full((high, wide), 1 / (high * wide))
-    if found := re.fullmatch(r"gaussian\(\s*(?:sigma\s*=\s*)?(\d{0,18}\.?\d{0,18}(?:(?<=\d)e-?\d)?)\s*\)", name):
+    sigma_word, size_word = r"(?:sigma=)?(\d{0,18}\.?\d{0,18}(?:(?<=\d)e-?\d)?)", r"(?:,(?:size=)?(\d{1,18}))?"
+    if found := re.fullmatch(rf"gaussian\({sigma_word}{size_word}\)", re.sub(r"\s*([(,=)])\s*", r"\1", name)):
         if not (sigma := float(f"0{found[1]}")):
             raise ConvError("a Gaussian's sigma must be above 0")
-        size = 2 * int(4 * sigma + 0.5) + 1  # as in scipy.ndimage.gaussian_filter
+        size = int(found[2]) if found[2] else 2 * int(4 * sigma + 0.5) + 1  # as in scipy.ndimage.gaussian_filter
         bell = _bell(_checked(size, size)[0], sigma)
         return np.outer(bell, bell)
     return None
@@ -68,5 +70,6 @@ def _sized_bell(size: int) -> Array:
 
 
 def _bell(size: int, sigma: float) -> Array:
-    weights = np.exp(-0.5 * ((np.arange(size) - (size - 1) / 2) / sigma) ** 2)
+    squares = ((np.arange(size) - (size - 1) / 2) / sigma) ** 2
+    weights = np.exp(-0.5 * (squares - squares.min()))
     return weights / weights.sum()

@@ -139,7 +139,7 @@ class Layer(ABC):
     def terms(self, xs: list[Readable], cell: Tile) -> Terms: ...
 
     @abstractmethod
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         """Of the inputs and the weights."""
 
     @property
@@ -232,7 +232,7 @@ class Layer(ABC):
         dsums = self.sums_gradient(xs, dout, types.work)
         if dsums is not dout and prod(dsums.shape) * dsums.dtype.itemsize <= _HELD_GRADIENT_BYTES:
             dsums = stored(dsums)
-        found = self._gradients(xs, dsums, types, allocate)
+        found = self.gradients(xs, dsums, types, allocate)
         if self.weights is not None and found.dW is not None:
             dW = found.dW + training.kernel.gradient(self.weights.values) if training.kernel else found.dW
             found = found._replace(dW=np.ascontiguousarray(dW, types.result))

@@ -87,7 +87,7 @@ class Add(Layer):
             return quantizing.factor_of(self.description, channels, None if self.scales is None else self.scales[0])
         return quantizing.factor_of(self.description, channels, self.scales.max() * 2.0 ** (1 - self.spare_bits))
 
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         return Gradients([stored(dsums, allocate, types.result)] * len(xs))
 
 
@@ -118,7 +118,7 @@ class Concat(Layer):
         value = xs[index][cell.with_channels(range(channel, channel + 1)).slices]
         return Terms(value.ravel(), [f"input {index + 1}, channel {channel}"])
 
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         whole = stored(dsums, allocate, types.result)
         return Gradients(np.split(whole, self.starts[1:-1], axis=1))
 

@@ -74,7 +74,7 @@ class BatchNorm(Layer):
         twin.shift, twin.factor = constants(self.shift), weights(self.factor[:, None])[:, 0]
         return twin
 
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         shape, work, order = self.input.shape, types.work, memory_order(xs[0])
 
         def dx(tile: Tile) -> Array:

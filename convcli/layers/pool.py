@@ -102,7 +102,7 @@ class Pool(Sliding):
             col_row=self.col_row(cell) * self.output.shape[1] + cell.channels[0],
         )
 
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         dx = ordered(self.input.shape, types.result, memory_order(xs[0]), allocate)
         pooling.backward(self.pooled(xs[0]), dsums, dx)
         return Gradients([dx])

@@ -80,7 +80,7 @@ class Transposed(Conv):
             yield self.kernels[:, :, *(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
         yield np.zeros((len(self.kernels), 1))  # where no stamp falls
 
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         x, source, filters = self.seen(xs[0]), Source(dsums, self.plan, types.work), self.engine_filters(types)
         dx, whole = ordered(x.shape, types.result, memory_order(x), allocate), Tile.whole(x.shape)
         fill(dx, whole, fast.forward(source, filters, whole))

@@ -33,7 +33,7 @@ class Explanation(NamedTuple):
 @np.errstate(all="ignore")
 def explain(network: Network, text: str) -> Explanation:
     """Work out one value of the last layer."""
-    place, layer, last = _index(text, network.output_shape), network.layers[-1], len(network.layers)
+    place, layer, last = index_in(text, network.output_shape, "the output"), network.layers[-1], len(network.layers)
     cell = Tile.at(network.output_layout.engine(place, missing=0))
     position, channel = cell.with_channels(range(layer.output.shape[1])), cell.channels[0]
     xs: list[Readable] = [
@@ -51,12 +51,12 @@ def explain(network: Network, text: str) -> Explanation:
     return Explanation(place, channel, layer, terms, products, sums, total, bias, total + (bias or 0), value, integers)
 
 
-def _index(text: str, shape: Shape) -> Shape:
+def index_in(text: str, shape: Shape, what: str) -> Shape:
     example, given = ",".join("0" * len(shape)), setting("explain", text.strip())
     index = notation.whole_numbers(text, "the index", range(1, 6), -(2**31), example)
     if len(index) != len(shape):
-        raise ConvError(f"{given} needs one number per axis of the output, whose shape is {shape}", f"Try {example}.")
+        raise ConvError(f"{given} needs one number per axis of {what}, whose shape is {shape}", f"Try {example}.")
     if not all(-size <= place < size for place, size in zip(index, shape, strict=True)):
         last = notation.commas(size - 1 for size in shape)
-        raise ConvError(f"{given} is outside the output, whose shape is {shape}", f"Go from {example} to {last}.")
+        raise ConvError(f"{given} is outside {what}, whose shape is {shape}", f"Go from {example} to {last}.")
     return tuple(place % size for place, size in zip(index, shape, strict=True))

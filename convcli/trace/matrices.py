@@ -13,6 +13,7 @@ from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
 from convcli.geometry import Plan, Shape
 from convcli.layers.conv import Conv
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import FLOAT64, Types
 from convcli.layers.pool import Pool
 from convcli.layers.weights import turned
@@ -130,9 +131,9 @@ def sums(layer: Conv, x: Readable, filters: int) -> Grid:
     return as_rows(layer.output.shape, filters, lambda position: layer.window_sums([x], position))
 
 
-def sums_gradient(layer: Conv, x: Readable, dout: Readable) -> tuple[str, Readable]:
+def sums_gradient(layer: Layer, xs: list[Readable], dout: Readable) -> tuple[str, Readable]:
     """With its name, which is dz once anything lies between the sums and the output."""
-    dsums = layer.sums_gradient([x], dout, FLOAT64)
+    dsums = layer.sums_gradient(xs, dout, FLOAT64)
     return "dout" if dsums is dout else "dz", dsums
 
 

@@ -1,6 +1,7 @@
 """Every stage of a network's work as a named array, for dumps and archives of gradients."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from convcli.engine.arrays import Array, Readable, by_tile, memory_order
 from convcli.engine.path import stored
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
+from convcli.errors import ConvError, setting, unknown_name
 from convcli.formats.outbox import anywhere
 from convcli.layers.layer import Gradients, Layer
 from convcli.layers.merge import Add
@@ -34,6 +36,37 @@ class Stage(NamedTuple):
     word: WordType | None = None
     """The type of its values, if that has fewer bits than their array's."""
 
+    @property
+    def type(self) -> WordType:
+        """It may have to make the values to tell."""
+        return self.word or WordType.of(self.values().dtype)
+
+
+def every_stage(network: Network, dout: Readable | None) -> Iterator[Stage]:
+    """Those of a dump, for a network that has not been run."""
+    yield from forward_stages(network, network.lazily())
+    if dout is not None:
+        yield tensor_stage("dout", dout, network.output_layout)
+        yield from gradient_stages(network, cache(lambda: run_backward(network, dout)[1]))
+
+
+def find_stage(network: Network, dout: Readable | None, name: str) -> Stage:
+    stages = {stage.name.lower(): stage for stage in every_stage(network, dout)}
+    if name.lower() in stages:
+        return stages[name.lower()]
+    if dout is None and name.rpartition(".")[2].lower() in ("dx", "dw", "db", "dout"):
+        raise ConvError(f"{name} needs the output's gradient", f"Add {setting('dout')}.")
+    raise unknown_name("stage", name, [stage.name for stage in stages.values()][:60])
+
+
+def run_backward(network: Network, dout: Readable) -> tuple[list[Readable], Backward]:
+    """With the tensors of the forward pass."""
+    tensors = network.lazily()
+    if len(network.layers) > 1:
+        out = network.output_layout.to_engine(anywhere(network.output_shape, network.output.dtype))
+        tensors = network.forward(out, anywhere, keep=True).tensors
+    return tensors, network.backward(tensors, dout, anywhere)
+
 
 def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]:
     yield tensor_stage("x", tensors[0], network.layout, network.infos[0].stated)
@@ -48,12 +81,12 @@ def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]
     yield tensor_stage("out", tensors[-1], network.output_layout, network.output.word)
 
 
-def gradient_stages(network: Network, backward: Backward, rate: float | None = None) -> Iterator[Stage]:
+def gradient_stages(network: Network, backward: Callable[[], Backward], rate: float | None = None) -> Iterator[Stage]:
     """`dx`, `dW` and `db`, then `W` and `b` after a descent step at this `rate`, if there is one."""
     dx = tensor_stage("dx", network.x, network.layout)
-    yield dx._replace(values=lambda: network.layout.from_engine(stored(backward.tensors[0], anywhere)))
+    yield dx._replace(values=lambda: network.layout.from_engine(stored(backward().tensors[0], anywhere)))
     for number, layer in enumerate(network.layers, 1):
-        stages = _parameter_gradients(layer, lambda number=number: backward.layers[number - 1], rate)  # type: ignore[misc]
+        stages = _parameter_gradients(layer, lambda number=number: backward().layers[number - 1], rate)  # type: ignore[misc]
         yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
 
 
@@ -89,7 +122,7 @@ def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[
         return Stage(name, axes, array.size, lambda: array.astype(dtype))
 
     totals = by_tile(layer.output.shape, layer.types.sums, memory_order(xs[0]), accumulators)
-    yield tensor_stage("acc", totals, layout)
+    yield tensor_stage("acc", totals, layout, WordType.of(totals.dtype))
     if not layer.is_quantized:
         return
     given, sum_bits = layer.description, bits_needed(*layer.accumulator_extent)

@@ -5,7 +5,7 @@ from itertools import permutations
 
 import numpy as np
 
-from convcli.check.causes.change import COMMON, LESS_COMMON, RARE, VERY_RARE, Change
+from convcli.check.change import COMMON, LESS_COMMON, RARE, VERY_RARE, Change
 from convcli.layers.activations import LINEAR
 from convcli.layers.conv import Conv
 from convcli.layers.layer import Layer
@@ -16,7 +16,7 @@ from convcli.layout import window_letters
 
 _TRUE_CONVOLUTION = "SciPy's convolve functions, MATLAB's conv2, ImageMagick's Convolve"
 _ONE_FLIP = {"d": "front to back", "h": "top to bottom", "w": "left to right"}
-_ACTIVATIONS = (
+ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu(0.01)", "leaky_relu(0.1)", "leaky_relu(0.2)", "leaky_relu(0.3)", "elu", "selu"),
     *("sigmoid", "tanh", "gelu", "gelu(True)", "silu", "mish", "hard_sigmoid", "hard_silu", "softplus", "softmax"),
 )
@@ -36,9 +36,11 @@ def orientation(layer: Conv) -> Iterator[Change]:
         flips.setdefault(
             letter, Change(f"the kernel is flipped {_ONE_FLIP[letter]}", {"flip_axis": letter}, cost=LESS_COMMON)
         )
+    seen = [kernels]
     for axes, change in flips.items():
-        differing = set(axes) ^ set(flipped_axes(given, len(letters)))
-        if not np.array_equal(kernels, flipped(kernels, differing)):
+        turned = flipped(kernels, set(axes) ^ set(flipped_axes(given, len(letters))))
+        if not any(np.array_equal(turned, each) for each in seen):
+            seen.append(turned)
             yield change
     if len(letters) > 1 and not np.array_equal(kernels, kernels.swapaxes(-1, -2)):
         words = "the kernel is transposed: rows and columns are swapped"
@@ -107,7 +109,8 @@ def activation(layer: Layer) -> Iterator[Change]:
     current = layer.activation.name
     if current != LINEAR.name:
         yield Change(f"the activation {current} is missing", {"activation": "linear"})
-    for name in _ACTIVATIONS:
+    # The others are looked for in the result itself, where that is linear.
+    for name in ACTIVATIONS if current != LINEAR.name else ACTIVATIONS[: 2 if layer.is_quantized else 1]:
         if name != current:
             words = f"{name} is added" if current == LINEAR.name else f"is {name}, not {current}"
             yield Change(f"the activation {words}", {"activation": name}, cost=COMMON if name == "relu" else VERY_RARE)

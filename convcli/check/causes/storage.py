@@ -1,103 +1,91 @@
-"""Rounding, overflow and loss of precision."""
+"""Rounding, overflow and loss of digits in a result that was right."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from convcli.check.causes.change import Change
+from convcli.check.causes.precision import HALF_TOOLS, as_bfloat16, as_float16
+from convcli.check.change import Change
+from convcli.check.sample import Sample
 from convcli.check.span import Span
-from convcli.engine.arrays import Array, extent
+from convcli.engine.arrays import Array
+from convcli.engine.rounding import ROUNDINGS
+from convcli.engine.tiles import Tile
+from convcli.engine.word_type import WordType
+from convcli.layers.activations import Function
 
-_ROUNDINGS = [
-    Change(
-        "values are rounded to whole numbers",
-        {"dtype": "int32"},
-        cost=0.5,
-        effect=partial(Span.rounded, function=np.rint),
-    ),
-    Change(
-        "values are truncated: fractions are cut off",
-        {},
-        "a C cast, astype",
-        effect=partial(Span.rounded, function=np.trunc),
-    ),
-    Change(
-        "values are rounded down",
-        {},
-        "a right shift, Python's //",
-        1.1,
-        effect=partial(Span.rounded, function=np.floor),
-    ),
-]
+_ROUNDINGS = {
+    "half-even": ("values are rounded to whole numbers", "", 0.5),
+    "half-up": ("values are rounded to whole numbers, with ties up", "adding a half before a shift or a cast", 0.6),
+    "half-away": ("values are rounded to whole numbers, with ties away from 0", "C's round", 0.7),
+    "trunc": ("values are truncated: fractions are cut off", "a C cast, astype", 0.8),
+    "floor": ("values are rounded down", "a right shift, Python's //", 0.9),
+}
 _WRAPPING_TOOLS = "scipy.ndimage and NumPy on an integer array, a narrow accumulator in C or RTL"
 _SATURATING_TOOLS = "OpenCV's filter2D with ddepth=-1, Pillow, ImageMagick, vips, int8 inference"
-_HALF_TOOLS = "PyTorch's autocast, most GPU and NPU inference"
 
 
-def storage_effects(theirs: Array, epsilon: float) -> list[tuple[Change, ...]]:
-    """The combinations that could have left values like these."""
-    low, high = extent(theirs)
-    if low == high:  # Almost any of them can give a constant.
-        return [()]
-    sample = theirs.flat[:: max(1, theirs.size // 2000)]
-    found: list[tuple[Change, ...]] = [()]
-    if (sample == np.rint(sample)).all():
-        overflows = [(), *((effect,) for effect in _overflows(low, high))]
-        found = [*overflows, *((rounding, *overflow) for rounding in _ROUNDINGS for overflow in overflows)]
-    if sample.dtype.kind == "f":
-        losses = [
-            *_half_precisions(sample),
-            *_printed_digits(sample),
-            _spread_rounding(100 * epsilon * max(-low, high)),
-        ]
-        found += [(effect,) for effect in losses]
-    return found
+def _rounded(rule: str, span: Span, tile: Tile) -> Span:
+    """A tie goes the rule's way, or any noise would pass for rounding."""
+    return span.rounded(ROUNDINGS[rule].of_floats, exact_at=0.5 if rule.startswith("half") else None)
 
 
-def _overflows(low: float, high: float) -> Iterator[Change]:
-    for kind in "ui":
-        types = (np.iinfo(f"{kind}{size}") for size in (1, 2, 4))
-        if limits := next((each for each in types if each.min <= low and high <= each.max), None):
-            name, bottom, top = limits.dtype.name, limits.min, limits.max
-            words = f"the sums wrap around in {name}" + (", or are printed as unsigned" if name == "uint32" else "")
-            cost = 1 if kind == "u" or low < 0 else 1.2
-            yield Change(words, {}, _WRAPPING_TOOLS, cost, effect=partial(Span._replace, modulus=top - bottom + 1))
-            if low == bottom or high == top:
-                clamp = partial(Span.mapped, function=partial(np.clip, min=bottom, max=top))
-                words = f"the sums are saturated (clamped) to {name}, {bottom}..{top}"
-                yield Change(words, {}, _SATURATING_TOOLS, 1.05 if high == top else 1.2, effect=clamp)
+def rounding(sample: Sample) -> Iterator[Change]:
+    if sample.file.is_whole and not sample.is_whole:
+        for rule, (words, tools, cost) in _ROUNDINGS.items():
+            settings = {"dtype": "int32"} | ({} if rule == "half-even" else {"rounding": rule})
+            yield Change(words, settings, tools, cost, effect=partial(_rounded, rule))
 
 
-def _half_precisions(sample: Array) -> Iterator[Change]:
-    def blur(span: Span, epsilon: float) -> Span:
-        return span.widened(epsilon * (span.terms + np.abs(span.high)) + 2**-24)
+def overflow(sample: Sample) -> Iterator[Change]:
+    low, high = sample.file.extent
+    if not (sample.file.is_whole and sample.is_whole) or (low <= sample.ours.min() and sample.ours.max() <= high):
+        return
+    low, high = int(low), int(high)
+    for kind in ("uint", "int") if low >= 0 else ("int",):
+        least = max(2, max(high, ~low).bit_length() + (kind == "int"))
+        usual = next((bits for bits in (8, 16, 32) if bits >= least), least)
+        for word in (WordType(kind, bits) for bits in dict.fromkeys((usual, least)) if bits < 63):
+            (bottom, top), cost = word.extent, (1 if word.bits == usual else 1.15) + 0.2 * (kind == "int" and low >= 0)
+            words = f"the sums wrap around in {word}" + (", or signed words are read as unsigned" * (kind == "uint"))
+            settings = {"dtype": str(word), "overflow": "wrap"}
+            yield Change(words, settings, _WRAPPING_TOOLS, cost, effect=lambda span, _, word=word: span.wrapped(word))  # type: ignore[misc]
+            if high == top or low == bottom < 0:  # A floor of 0 alone is a relu.
+                words, clamp = (
+                    f"the sums are saturated (clamped) to {word}, {bottom}..{top}",
+                    partial(np.clip, min=bottom, max=top),
+                )
+                yield Change(
+                    words, settings | {"overflow": "saturate"}, _SATURATING_TOOLS, cost + 0.05, effect=_through(clamp)
+                )
 
-    words, single = "it was computed or stored with {} precision", sample.astype(np.float32)
-    if np.array_equal(sample.astype(np.float16), sample, equal_nan=True):
-        yield Change(
-            words.format("float16"), {"dtype": "float16"}, _HALF_TOOLS, 1.3, effect=partial(blur, epsilon=2**-10)
+
+def digits(sample: Sample) -> Iterator[Change]:
+    values = sample.file.some_values
+    if sample.file.is_whole or not sample.is_near:
+        return
+    for name, narrow in (("float16", as_float16), ("bfloat16", as_bfloat16)):
+        if (narrow(values) == values).all():
+            typed = {"dtype": name} if name == "float16" else {}
+            yield Change(f"the result is stored as {name}", typed, HALF_TOOLS, 0.8, effect=_through(narrow))
+
+    def fewest(style: str) -> int:
+        return next(
+            (n for n in range(9) if all(float(f"{each:.{n}{style}}") == each for each in values[:50].tolist())), 0
         )
-    if (single == sample).all() and not (single.view(np.uint32) & 0xFFFF).any() and (sample != np.rint(sample)).any():
-        yield Change(words.format("bfloat16"), {}, _HALF_TOOLS, 1.4, effect=partial(blur, epsilon=2**-7))
 
-
-def _printed_digits(sample: Array) -> Iterator[Change]:
-    values = sample[np.isfinite(sample)][:200].tolist()
-
-    def digits(style: str) -> int:
-        return next((n for n in range(9) if all(float(f"{value:.{n}{style}}") == value for value in values)), 0)
-
-    if (places := digits("f")) > 1:
+    if places := fewest("f"):
         words, settings = f"the file holds only {places} decimals", {"atol": 10.0**-places, "rtol": 1e-5}
-        yield Change(words, settings, "printf's %f", 0.7, effect=lambda span: span.widened(0.5 * 0.1**places))
-    if (after := digits("e")) > 2:
+        yield Change(words, settings, "printf's %f", 0.7, effect=_through(partial(_printed, f"%.{places}f")))
+    if (after := fewest("e")) > 1:
         words, settings = f"the file holds only {after + 1} significant digits", {"rtol": 10.0**-after, "atol": 1e-5}
-        share = 0.5 * 0.1**after
-        yield Change(words, settings, "printf's %g", 0.9, effect=lambda span: span.widened(share * abs(span.high)))
+        yield Change(words, settings, "printf's %g", 0.9, effect=_through(partial(_printed, f"%.{after}e")))
 
 
-def _spread_rounding(slack: float) -> Change:
-    words = "only rounding differs, but it is spread from large values to small ones"
-    tools = "FFT and Winograd methods: scipy.signal.convolve, OpenCV with large kernels, cuDNN"
-    return Change(words, {"atol": float(f"{2 * slack:.0e}")}, tools, 0.9, effect=lambda span: span.widened(slack))
+def _printed(form: str, values: Array) -> Array:
+    return np.array([float(form % each) for each in values.ravel().tolist()]).reshape(values.shape)
+
+
+def _through(function: Function) -> "partial[Span]":
+    return partial(lambda function, span, tile: span.mapped(function), function)

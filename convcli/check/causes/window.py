@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from convcli import notation
-from convcli.check.causes.change import LESS_COMMON, RARE, Change
+from convcli.check.change import LESS_COMMON, RARE, Change
 from convcli.errors import ConvError
 from convcli.geometry import Shape
 from convcli.layers.pool import Pool
@@ -39,6 +39,9 @@ def _for_transposed(change: Change) -> Change:
 def _paddings(layer: Sliding) -> Iterator[Change]:
     plan, reaches = layer.plan, [axis.span - 1 for axis in layer.plan]
     start, end = ("start", "end") if len(plan) != 2 else ("top and left", "bottom and right")
+    for step in (1, -1) if layer.description.transposed else ():
+        moved = tuple(side for axis in plan for side in (axis.before + step, axis.after - step))
+        yield Change(f"the output is cropped one cell too {'late' if step > 0 else 'early'}", {"pad": moved}, cost=1.1)
     yield Change("there is no padding", {"pad": "valid"}, "PyTorch's and Keras's default")
     if _sides(layer, "same") == _sides(layer, "same-lower"):
         yield Change(_SAME, {"pad": "same"}, "image tools, and same in Keras and PyTorch")

@@ -18,7 +18,7 @@ from convcli.formats.outbox import Outbox, is_stream, require_disk
 from convcli.formats.shape_line import describe
 from convcli.formats.writing import TENSOR_FORMATS, Destination, TensorFile
 from convcli.network import Backward, Network
-from convcli.trace.stages import Stage, forward_stages, gradient_stages, tensor_stage
+from convcli.trace.stages import Stage, every_stage, forward_stages, gradient_stages, tensor_stage
 
 _STREAMED_VALUES = 2**20
 _STAGES = "x|out|W|b|col|col_W|dout|dx|dW|db|acc|clamp|(input|kernel|output)_zero|(input_|right_)?(multiplier|shift)"
@@ -34,7 +34,7 @@ def plan_gradients(path: Path, guard: Guard) -> None:
 def store_gradients(
     network: Network, backward: Backward, rate: float | None, path: Path, outbox: Outbox
 ) -> tuple[str, str]:
-    arrays = {stage.name: stage.values() for stage in gradient_stages(network, backward, rate)}
+    arrays = {stage.name: stage.values() for stage in gradient_stages(network, lambda: backward, rate)}
     with outbox.open(path) as file:
         archive = io.BytesIO() if is_stream(path) else file  # A zip is written by going back, which `>>` forbids.
         np.savez(archive, **arrays)  # type: ignore[arg-type]
@@ -46,8 +46,7 @@ def store_gradients(
 def plan_dump(network: Network, dout: Readable | None, folder: Destination, outbox: Outbox, guard: Guard) -> None:
     assert folder.path is not None
     outbox.make_folder(folder.path)
-    backward = None if dout is None else Backward([dout], [])
-    stages = list(_stages(network, network.lazily(), backward))
+    stages = list(every_stage(network, dout))
     is_a_dump = f".{folder.format}" in _dumped_endings(_stage_files(folder.path))
     for stage in stages:
         path = folder.path / f"{stage.name}.{folder.format}"
@@ -108,7 +107,7 @@ def _stages(network: Network, tensors: list[Readable], backward: Backward | None
     yield from forward_stages(network, tensors)
     if backward:
         yield tensor_stage("dout", backward.tensors[-1], network.output_layout)
-        yield from gradient_stages(network, backward)
+        yield from gradient_stages(network, lambda: backward)
 
 
 def _earlier_files(folder: Destination, guard: Guard) -> list[Path]:

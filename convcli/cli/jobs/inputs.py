@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -55,6 +56,12 @@ class InputFiles:
     def _note_size(self, height: int, width: int, pixel_bytes: int) -> None:
         self._size = height, width, pixel_bytes
         self._has_size.set()
+
+
+def stage_and_file(argument: str) -> tuple[str, str]:
+    """`--check STAGE=FILE`. A path that exists as written wins, and is the output."""
+    named = re.fullmatch(r"((?:\d+\.)?[A-Za-z_]+)=(.+)", argument, re.DOTALL)
+    return (named[1], named[2]) if named and reading.locate(argument)[0] is None else ("out", argument)
 
 
 def _watched(argument: str) -> tuple[Tensor, Watch]:

@@ -10,6 +10,7 @@ import numpy as np
 from convcli.binding import bind
 from convcli.cli.jobs import results, targets
 from convcli.cli.jobs.batch import Job, Report, shape_facts
+from convcli.cli.jobs.inputs import stage_and_file
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options.files import InputOptions, InspectOptions, OutputOptions
 from convcli.display import shapes, summary
@@ -64,7 +65,8 @@ class LayerJob(Job):
         return targets.destinations(inputs, self.options, format_is_shared=True)
 
     def other_inputs(self) -> list[Path | int]:
-        named = [file_of(name) for name in (*(self.inspect.check or []), self.layer_file) if name]
+        checked = [stage_and_file(argument)[1] for argument in self.inspect.check or []]
+        named = [file_of(name) for name in (*checked, self.layer_file) if name]
         return [*super().other_inputs(), *(file for file in named if file is not None)]
 
     def writes_to_standard_output(self, destinations: Iterable[Destination | None]) -> bool:
@@ -77,7 +79,7 @@ class LayerJob(Job):
         if self.prints_values:
             results.require_printable(network.output_shape)
         self._plan_exports(network, dout, outbox)
-        answers = self._answer(network, tensor)
+        answers = self._answer(network, dout, tensor)
         forward, written = self._forward(network, tensor, outbox, destination)
         backward = None if dout is None else network.backward(forward.tensors, dout, anywhere)
         penalty = network.penalty(forward.tensors)
@@ -111,12 +113,12 @@ class LayerJob(Job):
         keep = needs_every_output or (is_small and self.shows_steps)
         return results.produce(network, tensor.picture, outbox, destination, self.style, keep)
 
-    def _answer(self, network: Network, tensor: Tensor) -> Report:
+    def _answer(self, network: Network, dout: Readable | None, tensor: Tensor) -> Report:
         if not self.asks_question:
             return Report({}, [])
         from convcli.cli.jobs.questions import answer
 
-        return answer(network, tensor.picture, self.inspect, self.style)
+        return answer(network, dout, tensor.picture, self.inspect, self.style)
 
     @property
     def _dump_folder(self) -> Destination | None:
@@ -166,7 +168,7 @@ class LayerJob(Job):
             facts["output"] = results.as_json(network, forward.tensors[-1])
         if backward and not self.exports:
             results.require_printable(network.input_shape)
-            stages = gradient_stages(network, backward, self.inspect.lr)
+            stages = gradient_stages(network, lambda: backward, self.inspect.lr)
             facts["gradients"] = {stage.name: jsonable(stage.values()) for stage in stages}
         return facts
 
@@ -179,5 +181,5 @@ class LayerJob(Job):
             yield from walkthrough.forward(network, tensors, self.shows_steps)
         if backward and self.shows_steps:
             yield from walkthrough.backward_steps(network, tensors, backward, self.inspect.lr)
-        elif backward and not self.exports:
+        elif backward and not (self.exports or self.asks_question):
             yield from walkthrough.gradients(network, backward, self.inspect.lr)

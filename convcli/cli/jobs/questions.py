@@ -1,16 +1,16 @@
 """Answering `--explain` and `--check`."""
 
+import shlex
 from functools import partial
+from typing import Any
 
-from convcli.check.comparison import Rules
-from convcli.check.verdict import check
 from convcli.cli.flags import command_words
 from convcli.cli.jobs.batch import Report
+from convcli.cli.jobs.inputs import stage_and_file
 from convcli.cli.options.files import InspectOptions
 from convcli.cli.status import Status
 from convcli.display.document import Section
-from convcli.display.explanation import explanation_facts, explanation_sections
-from convcli.display.verdict import verdict_facts, verdict_sections
+from convcli.engine.arrays import Readable
 from convcli.errors import about
 from convcli.formats import reading
 from convcli.formats.picture import Picture
@@ -18,30 +18,63 @@ from convcli.formats.watch import Watch
 from convcli.formats.writing import PictureStyle
 from convcli.layers.numbers import result_word
 from convcli.network import Network
-from convcli.trace.explanation import explain
+from convcli.notation import commas
+from convcli.trace.stages import find_stage
 
 
-def answer(network: Network, source: Picture | None, inspect: InspectOptions, style: PictureStyle) -> Report:
-    facts, status = {}, Status.DONE
+def answer(
+    network: Network, dout: Readable | None, source: Picture | None, inspect: InspectOptions, style: PictureStyle
+) -> Report:
+    facts: dict[str, Any] = {}
     sections: list[Section] = []
+    status = Status.DONE
     if inspect.explain is not None:
-        found = explain(network, inspect.explain)
-        facts["explain"] = explanation_facts(found)
-        sections += explanation_sections(found)
-    words = partial(command_words, layers=len(network.layers), numbered=network.numbered)
-    for name in inspect.check or []:
-        watch = Watch()
-        watch.add(name)
-        with about("--check"):
-            theirs = reading.read(
-                name, dump_type=result_word(inspect.check_type) if inspect.check_type else network.output.word
-            )
-        verdict = check(network, theirs, Rules(style, source, inspect.rtol, inspect.atol))
-        watch.require_unchanged()
+        facts["explain"], explained = _explanation(network, dout, inspect.explain)
+        sections += explained
+    for argument in inspect.check or []:
+        report = _checked(network, dout, argument, inspect, (style, source))
         if status == Status.DONE:  # The JSON tells of the first mismatch, or else of the last match.
-            facts["check"] = verdict_facts(name.strip(), verdict, network, words)
-        if theirs.notes:
-            sections.append(Section(facts=[("note", f"{name}: {note}") for note in theirs.notes]))
-        sections += verdict_sections(name.strip(), verdict, network, words)
-        status = status if verdict.match else Status.DIFFERENT
+            facts["check"], status = report.facts, report.status
+        sections += report.sections
     return Report(facts, sections, status)
+
+
+def _explanation(network: Network, dout: Readable | None, argument: str) -> tuple[dict[str, Any], list[Section]]:
+    from convcli.display import explanation, gradient
+    from convcli.trace.explanation import explain
+    from convcli.trace.gradient import explain_gradient
+
+    stage, _, index = argument.rpartition(":")
+    if stage.strip() in ("", "out"):
+        found = explain(network, index)
+        return explanation.explanation_facts(found), list(explanation.explanation_sections(found))
+    worked = explain_gradient(network, dout, stage.strip(), index)
+    return gradient.gradient_facts(worked), list(gradient.gradient_sections(worked))
+
+
+def _checked(
+    network: Network,
+    dout: Readable | None,
+    argument: str,
+    inspect: InspectOptions,
+    pixels: tuple[PictureStyle, Picture | None],
+) -> Report:
+    from convcli.check.comparison import Rules
+    from convcli.check.verdict import check
+    from convcli.display.verdict import verdict_facts, verdict_sections
+
+    watch, (stage_name, name) = Watch(), stage_and_file(argument)
+    watch.add(name)
+    with about("--check"):
+        stage = find_stage(network, dout, stage_name)
+        theirs = reading.read(name, dump_type=result_word(inspect.check_type) if inspect.check_type else stage.type)
+    verdict = check(network, theirs, Rules(inspect.rtol, inspect.atol, *pixels), stage.name, dout)
+    watch.require_unchanged()
+    words, comparison, hint = partial(command_words, numbered=network.numbered), verdict.comparison, ""
+    if verdict.differences and verdict.differences.worst and (stage.name == "out" or comparison.stage.is_gradient):
+        index = commas(comparison.own(verdict.differences.worst[0].place))
+        hint = f"--explain {'' if stage.name == 'out' else f'{stage.name}:'}{index} works out one of ours by hand."
+    notes = [Section(facts=[("note", f"{name}: {note}") for note in theirs.notes])] if theirs.notes else []
+    sections = verdict_sections(name.strip(), verdict, lambda settings: shlex.join(words(settings)), hint)
+    status = Status.DONE if verdict.match else Status.DIFFERENT
+    return Report(verdict_facts(name.strip(), verdict, words), [*notes, *sections], status)

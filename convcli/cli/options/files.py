@@ -53,12 +53,12 @@ class OutputOptions:
 
 @dataclass(eq=False, repr=False)
 class InspectOptions:
-    explain: Annotated[Text, option("checking", "--explain", "INDEX", "Work out one output value, such as 0,1,2.")] = (
-        None
-    )
+    explain: Annotated[
+        Text, option("checking", "--explain", "INDEX", "Work out one value, such as 0,1,2 or dW:0,1.")
+    ] = None
     check: Annotated[
         list[str] | None,
-        option("checking", "--check", "FILE", "Compare another result with ours, and say why it differs."),
+        option("checking", "--check", "FILE", "Compare another result, or STAGE=FILE, and say why it differs."),
     ] = None
     check_type: Annotated[
         Text, option("integers", "--check-type", "TYPE", "The words of a .bin or .hex file, if not the result's.")

@@ -21,6 +21,7 @@ __all__ = ["array_names", "decode", "parse", "read"]
 _NOTHING_SAID = Declaration()
 _MEMORY_ENDINGS = (".hex", ".mem", ".coe", ".mif")
 _MEMORY_KEYWORDS = r"(memory_initialization_vector|coefdata|data_radix)\s*=|content\s+begin"
+_UNKNOWN_WORD = re.compile(r"(?i)(?<![^\s,])(?!0x[\da-f_]+\b)[\da-f_]*[xz][\da-fxz_]*(?![^\s,])")
 _REMARKS = (
     r"(?<!\S)(?:\"?#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|//|%|```).*"  # A spreadsheet's #N/A or #DIV/0! is a cell.
     r"|(?m:^\[\d+ rows x \d+ columns\]$)"
@@ -36,7 +37,23 @@ def read(
             "this is not a picture, a tensor file or a text matrix",
             "For plain bytes, add :raw, a type and a shape after the name, like :raw:uint8:28x28.",
         )
+    if dump_type and _has_unknown_words(text, is_memory=suffix in _MEMORY_ENDINGS or bool(declared.radix)):
+        low, high = (parse(_with_digits(text, digit), False, suffix, declared, dump_type) for digit in "01")
+        return replace(low, unknown=low.array.ravel() != high.array.ravel())
     return parse(text, suffix=suffix, declared=declared, dump_type=dump_type)
+
+
+def _has_unknown_words(text: str, is_memory: bool) -> bool:
+    """A simulator prints x or z for what has no value. Among decimals, an x at the very start is a title."""
+    if not any(letter in text for letter in "xXzZ"):
+        return False
+    if is_memory:
+        return bool(_UNKNOWN_WORD.search(without_comments(text, r"(?://|#).*", "//", "#")))
+    return bool(re.search(r"\s[xXzZ]\s", text)) and not re.search(r"[^-\d\sxXzZ]", text)
+
+
+def _with_digits(text: str, digit: str) -> str:
+    return _UNKNOWN_WORD.sub(lambda word: re.sub("[xXzZ]", digit, word[0]), text)
 
 
 def array_names(file: BinaryIO) -> list[str]:

@@ -1,0 +1,139 @@
+"""What else is done to a right result: an activation, a border that is skipped, or another place for each value."""
+
+from collections.abc import Iterator
+from functools import cache, reduce
+from math import prod
+
+import numpy as np
+
+from convcli.check.causes.layer import ACTIVATIONS
+from convcli.check.change import COMMON, LESS_COMMON, RARE, VERY_RARE, Change
+from convcli.check.sample import Sample
+from convcli.check.slips import indices
+from convcli.check.span import Span, finite_size
+from convcli.engine.arrays import Array
+from convcli.engine.tiles import Tile
+from convcli.layers import activations
+from convcli.layers.activations import LINEAR, Activation
+from convcli.notation import commas, counted
+
+_MOST_LAG = 4096
+_MOST_PERMUTED = 2048
+
+
+@cache
+def _with_range(name: str) -> tuple[Activation, float, float]:
+    found, z = activations.activation(name), np.concatenate([np.linspace(-9, 9, 999), [-1e30, 1e30]])
+    values = found.forward(np.stack([z, np.zeros_like(z)], 1))
+    return found, values.min() - 1e-3, values.max() + 1e-3
+
+
+def activation(sample: Sample) -> Iterator[Change]:
+    layer, epsilon = sample.comparison.network.layers[-1], max(sample.comparison.epsilon, 2.0**-52)
+    if not sample.comparison.stage.is_output or layer.activation.name != LINEAR.name or layer.is_quantized:
+        return
+    is_pool, (low, high) = layer.description.kind == "pool", sample.file.extent
+    for name in ACTIVATIONS:
+        found, least, most = _with_range(name)
+        has_own_cause = name == "relu" and is_pool and not layer.average
+        if has_own_cause or low < least or high > most or (sample.file.is_whole and not found.keeps_whole):
+            continue
+        if found.keeps_whole and sample.ours.min() >= least and sample.ours.max() <= most:
+            continue
+
+        def apply(span: Span, tile: Tile, found: Activation = found) -> Span:
+            if found.keeps_whole:
+                return span.mapped(found.forward)
+            z, *ends = (each.astype(np.float64) for each in span.mapped(np.asarray)[:3])
+            if span.low is span.high and not epsilon:
+                return Span.exactly(found.forward(z))
+            values = found.forward(z)
+            return Span(values, *found.reach(*ends), slack=epsilon * (8 * finite_size(values) + 2 * found.cancelled(z)))
+
+        words = f"the activation {name} is added" + " after the pooling" * is_pool
+        cost = COMMON if name == "relu" else RARE if name in ("relu6", "sigmoid", "tanh") else VERY_RARE
+        yield Change(words, {} if is_pool else {"activation": name}, cost=cost, effect=apply)
+
+
+def border(sample: Sample) -> Iterator[Change]:
+    comparison = sample.comparison
+    x, interior = comparison.network.x, comparison.interior
+    if not comparison.stage.is_output or interior.shape == comparison.shape or not all(interior):
+        return
+
+    def replacing(copies: bool) -> Change:
+        def apply(span: Span, tile: Tile) -> Span:
+            pairs = zip(indices(tile), interior, strict=True)
+            inside = reduce(np.logical_and, ((side.start <= own) & (own < side.stop) for own, side in pairs))
+            return span.where(inside, x[tile.slices] if copies else 0)
+
+        how = "copied from the input" if copies else "left at zero"
+        tools = "Pillow's ImageFilter.Kernel" if copies else "a loop over the inner cells only"
+        return Change(f"the border is not computed: it is {how}", tools=tools, cost=LESS_COMMON, effect=apply)
+
+    if (sample.theirs == 0).any():
+        yield replacing(copies=False)
+    if x.shape == comparison.shape:
+        yield replacing(copies=True)
+
+
+def channels(sample: Sample) -> Iterator[Change]:
+    count = len(sample.ours)
+    if count == 1:
+        return
+    if not sample.theirs[-1].any():
+        kept = (np.arange(count) < count - 1).reshape(-1, *[1] * (len(sample.comparison.shape) - 2))
+        words, tools = "the last output channel is left at zero", "a loop that ends one early"
+        yield Change(words, tools=tools, cost=LESS_COMMON, effect=lambda span, tile: span.where(kept, 0))
+    reverse = np.arange(count)[::-1]
+    words = "the output's channels are in reverse order (BGR)"
+    yield Change(words, tools="OpenCV's imwrite", cost=1.4, effect=lambda span, tile: span.of_channels(reverse))
+    if (order := _matching_channels(sample)) is not None and not np.array_equal(order, reverse):
+        words = f"the output's channels are permuted: they come in the order {commas(order[:16].tolist())}"
+        words += ",..." if count > 16 else ""
+        yield Change(words, cost=1.6, effect=lambda span, tile: span.of_channels(order), fitted=count / 4)
+
+
+def _matching_channels(sample: Sample) -> Array | None:
+    """For each of their channels, the one of ours that is nearest, if that is another order of them all."""
+    ours, theirs = (np.where(sample.usable.all(0), each, 0) for each in (sample.ours, sample.theirs))
+    if not 2 < len(ours) <= _MOST_PERMUTED:
+        return None
+    distances, order = (ours**2).sum(1) - 2 * theirs @ ours.T, np.arange(len(ours))
+    # Channels that look alike here, such as dead ones, keep their places.
+    nearest = np.where(distances[order, order] <= distances.min(1), order, distances.argmin(1))
+    return nearest if len(set(nearest.tolist())) == len(order) and (nearest != order).any() else None
+
+
+def axes(sample: Sample) -> Iterator[Change]:
+    yield from sample.comparison.other_orders
+
+
+def lag(sample: Sample) -> Iterator[Change]:
+    """Found by looking for our rarest value among the file's words."""
+    words, comparison = sample.file.words, sample.comparison
+    spare = words.size - prod(comparison.shape)
+    if comparison.is_picture or not sample.file.may_be_stream(comparison.own_shape):
+        return
+    lags = {0, spare} if spare else set()
+    if sample.ours.size:
+        for index in np.argsort(-np.abs(np.nan_to_num(sample.ours - np.median(sample.ours))), axis=None)[:2]:
+            place, value = sample.word_number(int(index)), sample.ours.flat[index]
+            start = max(0, place - _MOST_LAG)
+            found = (
+                np.flatnonzero(np.abs(words[start : place + _MOST_LAG] - value) <= 1e-4 * abs(value)) + start - place
+            )
+            lags |= {int(each) for each in sorted(found[found != 0], key=abs)[:3]}
+    for each in sorted(lags, key=abs):
+        if abs(each) <= max(2, words.size // 2):
+            yield _lagging(each, spare)
+
+
+def _lagging(lag: int, spare: int) -> Change:
+    parts = []
+    if lag:
+        parts.append(f"the output is {'late' if lag > 0 else 'early'} by {counted(abs(lag), 'word')}")
+    if spare and spare != lag:
+        parts.append(f"the dump is {counted(abs(spare), 'word')} too {'long' if spare > 0 else 'short'}")
+    tools = "a pipeline's latency, or a valid signal that is off" if lag else "a simulation that ends at the wrong time"
+    return Change(", and ".join(parts), tools=tools, cost=LESS_COMMON, lag=lag, fitted=0.5 * bool(lag))

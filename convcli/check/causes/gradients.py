@@ -1,0 +1,118 @@
+"""Slips of a backward pass."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from convcli.check.causes.indexing import with_stride_of_one
+from convcli.check.change import LESS_COMMON, Change
+from convcli.check.slips import patched, with_gradients
+from convcli.engine import im2col, pooling
+from convcli.engine.arrays import Array, Readable, Scratch, in_memory
+from convcli.engine.path import stored
+from convcli.engine.source import add_back
+from convcli.engine.tiles import Tile
+from convcli.geometry import Plan, Shape, as_slice
+from convcli.layers.conv import Conv
+from convcli.layers.layer import Gradients, Layer
+from convcli.layers.numbers import Types
+from convcli.layers.pool import Pool
+from convcli.layers.sliding import Sliding
+from convcli.layers.weights import flipped
+from convcli.layout import window_letters
+
+_TIES: dict[str, Callable[[Array], Array]] = {
+    "every tied maximum gets the whole gradient": lambda tied: tied,
+    "tied maxima share the gradient": lambda tied: tied / tied.sum(0),
+    "the last of tied maxima gets the gradient, not the first": lambda tied: tied & (tied[::-1].cumsum(0)[::-1] == 1),
+}
+
+
+def _as_another(other: Callable[[Layer], Layer]) -> Callable[[Layer], Layer]:
+    """The forward pass is right, and the backward pass is that of another layer."""
+    return with_gradients(lambda layer, xs, dsums, types: other(layer).gradients(xs, dsums, types, in_memory))
+
+
+def flipping(layer: Conv) -> Iterator[Change]:
+    def gradients(layer: Conv, xs: list[Readable], dsums: Readable, types: Types) -> Gradients:
+        letters = window_letters(len(layer.plan))
+        found = patched(layer, kernels=flipped(layer.kernels, letters)).gradients(xs, dsums, types, in_memory)
+        assert found.dW is not None
+        window = tuple(axis for axis, letter in enumerate(layer.weights.axes) if letter in letters)
+        return found._replace(dW=np.flip(found.dW, window))
+
+    if layer.plan.taps > 1:
+        words = "the kernel is not flipped in dx, or is flipped in dW: the backward pass turns it the wrong way"
+        yield Change(words, cost=0.9, slip=with_gradients(gradients))
+
+
+def stepping(layer: Sliding) -> Iterator[Change]:
+    def plain(layer: Sliding) -> Layer:
+        return patched(with_stride_of_one(layer), description=layer.description._replace(algorithm="im2col"))
+
+    if any(axis.stride > 1 < axis.outputs for axis in layer.plan):
+        yield Change("the backward pass forgets the stride", slip=_as_another(plain))  # type: ignore[arg-type]
+
+
+def overwriting(layer: Sliding) -> Iterator[Change]:
+    def gradients(step: int, layer: Sliding, xs: list[Readable], dsums: Readable, types: Types) -> Gradients:
+        parts = _shares(layer, xs[0], stored(dsums, dtype=types.work))
+        dx = _folded(layer, parts, step, overwrites=True)
+        return layer.gradients(xs, dsums, types, in_memory)._replace(inputs=[dx])
+
+    if not layer.description.transposed and any(axis.span > axis.stride for axis in layer.plan):
+        for step, order in ((-1, "window"), (1, "cell of the kernel")):
+            words = f"col2im overwrites where windows overlap, and does not add: the last {order} wins"
+            yield Change(words, tools="= where += was meant", slip=with_gradients(partial(gradients, step)))
+
+
+def ties(layer: Pool) -> Iterator[Change]:
+    def gradients(
+        share: Callable[[Array], Array], layer: Pool, xs: list[Readable], dsums: Readable, _: Types
+    ) -> Gradients:
+        pooled, whole = layer.pooled(xs[0]), Tile.whole(layer.output.shape)
+        patch = pooled.source.under(whole, Scratch())
+        cells = np.stack([patch[_under_tap(layer.plan, tap)] for tap in np.ndindex(layer.plan.size)])
+        return Gradients(
+            [_folded(layer, list(share(cells == cells.max(0)) * dsums[whole.slices]), 1, overwrites=False)]
+        )
+
+    for rank, (words, share) in enumerate(() if layer.average else _TIES.items()):
+        tools = "a mask of x == max" if rank == 0 else "JAX's max" if rank == 1 else ">= where > was meant"
+        yield Change(
+            words, tools=tools, cost=LESS_COMMON if rank else 1, slip=with_gradients(partial(gradients, share))
+        )
+
+
+def _shares(layer: Sliding, x: Readable, dsums: Array) -> list[Array]:
+    """For each cell of the window, what every position gives to the input cell under it. NaN is nothing at all."""
+    if isinstance(layer, Pool):
+        pooled, whole, taps = layer.pooled(x), Tile.whole(dsums.shape), Tile.whole(layer.plan.size)
+        won = None if layer.average else pooling.winners(pooled, whole, Scratch())
+        shares = pooling.shares(pooled, whole, taps, dsums, won).reshape(*dsums.shape[:2], -1, *dsums.shape[2:])
+        return [
+            shares[:, :, tap] if won is None else np.where(won == tap, dsums, np.nan) for tap in range(layer.plan.taps)
+        ]
+    assert isinstance(layer, Conv)
+    weights = layer.engine_filters(Types(dsums.dtype, dsums.dtype)).weights
+    cells = Plan(axis._replace(length=axis.outputs, kernel=1, stride=1, before=0, after=0) for axis in layer.plan)
+    by_tap = (weights[:, :, *Tile.at(tap).slices] for tap in np.ndindex(layer.plan.size))
+    return [im2col.input_gradient(dsums, each, cells, layer.groups) for each in by_tap]
+
+
+def _folded(layer: Sliding, parts: list[Array], step: int, overwrites: bool) -> Array:
+    cells = [(axis.cells(range(axis.outputs)),) for axis in layer.plan]
+    padded = np.zeros((*layer.input.shape[:2], *(len(side) for (side,) in cells)), parts[0].dtype)
+    for tap, part in list(zip(np.ndindex(layer.plan.size), parts, strict=True))[::step]:
+        target = padded[_under_tap(layer.plan, tap)]
+        np.copyto(target, part if overwrites else target + part, where=~np.isnan(part))
+    dx = np.zeros(layer.input.shape, padded.dtype)
+    add_back(dx, layer.pad_mode, (Tile.whole(dx.shape).slices[:2], cells, padded))  # type: ignore[arg-type]
+    return dx
+
+
+def _under_tap(plan: Plan, tap: Shape) -> tuple[slice, ...]:
+    """In a patch that starts with the first window."""
+    sides = (axis._replace(before=0).tap(own, range(axis.outputs)) for axis, own in zip(plan, tap, strict=True))
+    return slice(None), slice(None), *map(as_slice, sides)

@@ -1,0 +1,151 @@
+"""Slips of an index."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import log, prod, sqrt
+
+import numpy as np
+
+from convcli.check.change import LESS_COMMON, RARE, Change
+from convcli.check.slips import indices, patched, with_sums
+from convcli.engine.arrays import Array, Readable, placed
+from convcli.engine.tiles import Tile, interleaved, planar
+from convcli.errors import ConvError
+from convcli.geometry import Plan
+from convcli.layers.conv import Conv
+from convcli.layers.kernels import named
+from convcli.layers.layer import Layer
+from convcli.layers.sliding import Sliding
+
+MOST_CELLS = 2**21  # Some slips read a whole image for every tile.
+_MOST_GAUSSIAN_SIZES = 16
+
+
+def with_stride_of_one(layer: Sliding) -> Sliding:
+    return patched(layer, plan=Plan(axis._replace(stride=1) for axis in layer.plan))
+
+
+def stepping(layer: Sliding) -> Iterator[Change]:
+    if not layer.description.transposed and any(axis.stride > 1 < axis.outputs for axis in layer.plan):
+        words = "the window moves by 1, though the output has the size that the stride gives"
+        yield Change(words, tools="an index that lacks * stride", cost=LESS_COMMON, slip=with_stride_of_one)
+
+
+def input_order(layer: Sliding) -> Iterator[Change]:
+    _, channels, *sides = layer.inputs[0].shape
+    if min(channels, prod(sides)) == 1 or channels * prod(sides) > MOST_CELLS:
+        return
+
+    def misread(stored_last: bool, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
+        images = Tile((tile.images, *Tile.whole(xs[0].shape)[1:]))
+        x = xs[0][images.slices]
+        if stored_last:
+            x = np.moveaxis(x, 1, -1).reshape(x.shape)
+        else:
+            x = np.moveaxis(x.reshape(len(x), *x.shape[2:], -1), -1, 1)
+        return layer.sums([placed(x, images, xs[0].shape)], tile)
+
+    for stored_last, (stored, read) in ((True, ("last", "first")), (False, ("first", "last"))):
+        words = f"the input lies in memory with channels {stored}, but is read in the other order, channels {read}"
+        cost = LESS_COMMON if stored_last == layer.input.channels_last else 1.5
+        slip = with_sums(partial(misread, stored_last))
+        yield Change(words, tools="a reshape where a transpose was needed", cost=cost, slip=slip)
+
+
+def summed_channels(layer: Conv) -> Iterator[Change]:
+    def only(kept: slice, layer: Conv) -> Conv:
+        kernels = np.zeros_like(layer.kernels)
+        kernels[:, kept] = layer.kernels[:, kept]
+        return patched(layer, kernels=kernels)
+
+    if (channels := layer.kernels.shape[1]) > 1:
+        words, tools = "the last input channel is left out of the sums", "a loop that ends one early"
+        yield Change(words, tools=tools, cost=LESS_COMMON, slip=partial(only, slice(-1)))
+        words = "only the last input channel counts: each overwrites the sum"
+        yield Change(words, tools="= where += was meant", cost=1.5, slip=partial(only, slice(-1, None)))
+    if channels > 2:
+        yield Change("only the first input channel counts", cost=RARE, slip=partial(only, slice(1)))
+
+
+def last_filter(layer: Conv) -> Iterator[Change]:
+    if layer.groups == 1 < layer.filters and not layer.description.transposed:
+        settings = {"kernel": layer.weights.like(layer.weights.standard[:-1]), "filters": None, "units": None}
+        bias = {} if layer.bias is None else {"bias": layer.bias[:-1]}
+        yield Change("the last output channel is missing", settings | bias, "a loop that ends one early", RARE)
+
+
+def bias_index(layer: Conv) -> Iterator[Change]:
+    if layer.bias is None or layer.bias.min() == layer.bias.max():
+        return
+
+    def by(index_of: Callable[[Layer, Tile], Array]) -> Callable[[Layer], Layer]:
+        def sums(layer: Layer, xs: list[Readable], tile: Tile) -> Array:
+            if layer.bias is None:
+                raise ConvError("there is no bias")
+            bias = layer.bias.astype(layer.types.work)
+            return layer.sums(xs, tile) + (bias[index_of(layer, tile) % len(bias)] - bias[indices(tile)[1]])
+
+        return with_sums(sums)
+
+    def flat(order_of: Callable[[int], tuple[int, ...]], layer: Layer, tile: Tile) -> Array:
+        order = order_of(len(tile))
+        places, shape = [indices(tile)[axis] for axis in order], [layer.output.shape[axis] for axis in order]
+        return np.asarray(np.ravel_multi_index(places, shape))
+
+    wrong: dict[str, Callable[[Layer, Tile], Array]] = {
+        "the first filter's, for all": lambda layer, tile: 0 * indices(tile)[1],
+        "the next filter's": lambda layer, tile: indices(tile)[1] + 1,
+        "the previous filter's": lambda layer, tile: indices(tile)[1] - 1,
+        "the image's number": lambda layer, tile: indices(tile)[0],
+    }
+    if layer.plan:
+        wrong["the column's number"] = lambda layer, tile: indices(tile)[-1]
+        wrong["as if channels were last"] = partial(flat, planar)
+        wrong["as if channels were first"] = lambda layer, tile: (
+            flat(interleaved, layer, tile) // prod(layer.output.shape[2:])
+        )
+    for rank, (words, index_of) in enumerate(wrong.items()):
+        yield Change(f"the bias is taken by the wrong index: {words}", cost=1.4 + rank / 50, slip=by(index_of))
+
+
+def wrapping_rows(layer: Conv) -> Iterator[Change]:
+    if len(layer.plan) != 2 or layer.description.transposed or layer.input.extra:
+        return
+
+    def sums(checks_rows: bool, layer: Conv, xs: list[Readable], tile: Tile) -> Array:
+        (down, across), source = layer.plan, layer.source(xs[0])
+        if not 0 < max(across.before, across.after) <= across.length:
+            raise ConvError("no window reaches into another row")
+        rows, columns = down.cells(tile[2]), across.cells(tile[3])
+        lines = range(rows.start - 1, rows.stop + 1)
+        block = source.read(Tile((tile.images, range(source.x.shape[1]), lines, range(across.length))))
+        patch = block.reshape(*block.shape[:2], -1)[
+            ..., np.add.outer(np.arange(1, len(lines) - 1) * across.length, columns)
+        ]
+        if checks_rows:
+            patch[:, :, [row not in range(down.length) for row in rows]] = source.fill
+        sides = zip(layer.plan, patch.shape[2:], tile.shape[2:], strict=True)
+        plan = Plan(axis._replace(length=length, before=0, after=0, outputs=count) for axis, length, count in sides)
+        return patched(layer, plan=plan, input_zeros=[0]).sums([patch], Tile.whole(tile.shape))
+
+    words = "rows wrap into the next: the padding at a row's ends holds the neighbouring rows' cells"
+    yield Change(words, tools="a line buffer, or a flat index", cost=LESS_COMMON, slip=with_sums(partial(sums, False)))
+    yield Change(words, tools="a check of the row but not the column", cost=1.4, slip=with_sums(partial(sums, True)))
+
+
+def gaussian_size(layer: Conv) -> Iterator[Change]:
+    if not layer.per_channel or len(set(layer.plan.size)) > 1 or len(layer.plan) != 2 or layer.plan.size[0] < 5:
+        return
+    kernel, size = layer.kernels[0, 0], layer.plan.size[0]
+    centre, beside = kernel[size // 2, size // 2], kernel[size // 2, size // 2 + 1]
+    if not (size % 2 and 0 < beside < centre):
+        return
+    sigma = float(f"{sqrt(0.5 / log(centre / beside)):.7g}")
+    if not np.allclose(named(f"gaussian({sigma}, {size})"), kernel, rtol=1e-4):  # type: ignore[arg-type]
+        return
+    reaches = {int(cut * sigma + extra) for cut in (1, 1.5, 2, 2.5, 3, 3.5) for extra in (0, 0.5, 1)}
+    for reach in sorted(reaches | set(range(_MOST_GAUSSIAN_SIZES))):
+        if 0 < reach < size // 2:
+            side = 2 * reach + 1
+            words = f"the Gaussian is cut to a smaller window, {side}x{side}"
+            yield Change(words, {"kernel": f"gaussian({sigma:g}, {side})"}, "OpenCV's ksize, vips gaussblur", 1.2)

@@ -1,0 +1,126 @@
+"""A few of our values under some changes, beside theirs. It shows what is worth trying, and proves nothing."""
+
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from convcli.check.change import Changes
+from convcli.check.comparison import Comparison
+from convcli.check.span import Span
+from convcli.engine.arrays import Array
+from convcli.engine.tiles import Tile
+from convcli.geometry import Shape
+
+_WHOLE_UP_TO = 2**11
+_NEAR = 2**-6
+
+
+def probes_of(shape: Shape, suspect: Shape | None) -> list[Tile]:
+    """All of a small result. Else two blocks: around a known difference, and in the first corner."""
+    _, channels, *sides = shape
+    if prod(shape) <= _WHOLE_UP_TO:
+        return [Tile.whole(shape)]
+    reach = round(max(16, 256 // channels) ** (1 / max(1, sum(side > 1 for side in sides))))
+    middle, probes = (0, 0, *(side // 2 for side in sides)), []
+    for image, _, *centre in (suspect if suspect and len(suspect) == len(shape) else middle, (0,) * len(shape)):
+        starts = [max(0, min(place - reach // 2, side - reach)) for place, side in zip(centre, sides, strict=True)]
+        cells = (range(side)[start : start + reach] for start, side in zip(starts, sides, strict=True))
+        first = min(image, shape[0] - 1)
+        probes.append(Tile((range(shape[0])[first : first + (1 if sides else 16)], range(channels), *cells)))
+    return list(dict.fromkeys(probes))
+
+
+def _by_channel(blocks: list[Array]) -> Array:
+    return np.concatenate([block.swapaxes(0, 1).reshape(block.shape[1], -1) for block in blocks], 1)
+
+
+class Sample:
+    """`ours` and `theirs` have a row for each channel."""
+
+    def __init__(self, comparison: Comparison, changes: Changes, computed: dict[Tile, Array]) -> None:
+        """`comparison` holds the changes that are recomputed, and `computed` is its values in each probe."""
+        self.comparison, self.changes, self.computed, self.file = comparison, changes, computed, comparison.file
+        self.laid = comparison.theirs(changes) if computed else None
+        self.has_theirs = self.laid is not None
+
+    @cached_property
+    def ours(self) -> Array:
+        spans = [self.comparison.after(Span.exactly(each), tile, self.changes) for tile, each in self.computed.items()]
+        ours = _by_channel([span.values for span in spans]).astype(np.float64) if spans else np.zeros((0, 0))
+        return self._fitted(ours, None) if self.comparison.is_stretched and self.has_theirs else ours
+
+    @cached_property
+    def theirs(self) -> Array:
+        assert self.laid is not None
+        return _by_channel([self.laid.values[tile.slices] for tile in self.computed]).astype(np.float64)
+
+    @cached_property
+    def known(self) -> Array:
+        if self.laid is None or self.laid.known is None:
+            return np.ones(self.theirs.shape, bool)
+        return _by_channel([self.laid.known[tile.slices] for tile in self.computed])
+
+    @cached_property
+    def usable(self) -> Array:
+        return self.known & np.isfinite(self.ours + self.theirs)
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return bool((self.ours == np.rint(self.ours)).all())
+
+    @cached_property
+    def size(self) -> float:
+        return float(np.abs(self.theirs, where=self.usable, out=np.zeros(self.theirs.shape)).max())
+
+    @cached_property
+    def gaps(self) -> Array:
+        return np.where(self.usable, np.abs(self.ours - self.theirs), 0)
+
+    @property
+    def is_near(self) -> bool:
+        return bool(np.median(self.gaps) <= _NEAR * self.size + 0.05)
+
+    @cached_property
+    def distance(self) -> float:
+        """About how many bits a value it would take to mend ours. A line for each channel mends many, for a fee."""
+        if not self.has_theirs or self.usable.sum() < self.known.sum() / 4 or not self.usable.any():
+            return np.inf
+        plain = self.bits(self.gaps)
+        return min(
+            plain, 0.3 + self.bits(self._fitted(self.ours, 1 if self.ours.shape[1] >= 8 else None) - self.theirs)
+        )
+
+    @property
+    def blind_distance(self) -> float:
+        """The same for values that have nothing to do with theirs."""
+        return 0.3 + self.bits(
+            self._fitted(np.zeros(self.theirs.shape), 1 if self.theirs.shape[1] >= 8 else None) - self.theirs
+        )
+
+    def bits(self, gaps: Array) -> float:
+        grain = 0.5 if self.file.is_whole else 4e-6 * self.size + 1e-300
+        return float(np.log2(1 + np.abs(gaps[self.usable]) / grain).mean())
+
+    def word_number(self, index: int) -> int:
+        """Where the file should hold the value at a flat index of `ours`."""
+        channel, column = divmod(index, self.ours.shape[1])
+        for tile in self.computed:
+            if column < (count := prod(tile.shape) // tile.shape[1]):
+                break
+            column -= count
+        image, *cells = np.unravel_index(column, (tile.shape[0], *tile.shape[2:]))
+        place = tuple(side[own] for side, own in zip(tile, (image, channel, *cells), strict=True))
+        axes = next((change.axes for change in self.changes if change.axes), "")
+        return int(
+            np.ravel_multi_index(self.comparison.own(place, axes), self.comparison.own(self.comparison.shape, axes))
+        )
+
+    def _fitted(self, ours: Array, axis: int | None) -> Array:
+        """`ours` on the straight line that comes nearest to theirs."""
+        usable = self.known & np.isfinite(ours + self.theirs)
+        count = np.maximum(usable.sum(axis, keepdims=True), 1)
+        ours, theirs = np.where(usable, ours, 0), np.where(usable, self.theirs, 0)
+        centred, mean = (ours - ours.sum(axis, keepdims=True) / count) * usable, theirs.sum(axis, keepdims=True) / count
+        slope = (centred * theirs).sum(axis, keepdims=True) / ((centred**2).sum(axis, keepdims=True) + 1e-300)
+        return mean + slope * centred

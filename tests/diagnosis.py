@@ -1,0 +1,11 @@
+"""Our verdict on a planted fault."""
+
+from convcli.api.running import one_layer
+from convcli.check.comparison import Rules
+from convcli.check.verdict import check
+from convcli.formats.tensor import Tensor
+
+
+def verdict_on(layer, theirs):
+    network = one_layer(layer.kind, layer.x, None, **layer.settings)
+    return check(network, Tensor(theirs, "npy"), Rules(), layer.stage, layer.dout)
