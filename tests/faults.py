@@ -342,6 +342,7 @@ LAYERS = [
 
 
 def differ(a, b):
+    a, b = a.squeeze(), b.squeeze()
     return a.shape != b.shape or not np.allclose(a, b, rtol=0, atol=2e-5 * np.abs(b).max() * (b.dtype.kind == "f"))
 
 

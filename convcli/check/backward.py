@@ -24,8 +24,8 @@ from convcli.network import Network
 Shake = Callable[[Array, Array], Array]
 """From values and their radius to values within it."""
 
-_PAIRS_OF_TRIALS = 2
-_MOST_UNCERTAINTY = 2**-5  # What the trials may add on average, as a share of the mean value.
+_PAIRS_OF_TRIALS_IN_DEPTH = 5
+_MOST_UNCERTAINTY = 2**-5  # What the trials may add to a usual value of a network, as a share of the mean value.
 
 
 def gradient_span(
@@ -37,12 +37,12 @@ def gradient_span(
     values, own = passes.run(lambda values, radius: values)
     if len(network.layers) == 1 and network.layers[0].activation is LINEAR and tensors[0][1] is None:
         return values, own
-    spread = np.zeros(values.shape)
-    for seed in range(_PAIRS_OF_TRIALS):
+    spread, is_deep = np.zeros(values.shape), len(network.layers) > 1
+    for seed in range(_PAIRS_OF_TRIALS_IN_DEPTH if is_deep else 2):
         for sign in (1, -1):
             spread = np.maximum(spread, finite_size(passes.run(_shaking(seed, sign))[0] - values))
-    most = _MOST_UNCERTAINTY * finite_size(values).mean()
-    return values, own + 2 * spread * (most / spread.mean() if spread.mean() > most else 1)
+    most, usual = _MOST_UNCERTAINTY * finite_size(values).mean(), np.median(spread)
+    return values, own + 2 * spread * (most / usual if is_deep and usual > most else 1)
 
 
 def _shaking(seed: int, sign: int) -> Shake:

@@ -37,6 +37,8 @@ class Change(NamedTuple):
     """How many of the file's words come before the first value."""
     fitted: float = 0
     """How many of its numbers were taken from the file."""
+    made_for: object = None
+    """What a sample suggests holds only for results of that sample's `geometry`."""
 
     @property
     def recomputes(self) -> bool:

@@ -93,6 +93,10 @@ class Comparison(ABC):
         return Tile.whole(self.shape)
 
     @property
+    def geometry(self) -> tuple[Shape, Tile]:
+        return self.shape, self.interior
+
+    @property
     def own_shape(self) -> Shape:
         return self.own(self.shape)
 

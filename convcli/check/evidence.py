@@ -4,7 +4,7 @@ from math import lgamma, log, prod
 
 import numpy as np
 
-from convcli.check.differences import Differences
+from convcli.check.differences import Difference, Differences
 from convcli.check.sample import Sample
 from convcli.check.span import Span
 from convcli.check.theirs import File
@@ -38,14 +38,24 @@ def is_definite(sample: Sample, spans: list[Span], differences: Differences | No
     fitted = sum(change.fitted for change in changes)
     if fitted and _VALUES_PER_FITTED_NUMBER * fitted > _distinct_values(sample):
         return False
-    if comparison.file.is_whole and np.mean([(span.tolerance >= 1).mean() for span in spans]) > _MOST_UNDECIDED:
+    may_blur = comparison.file.is_whole and any(change.effect or "rounding" in change.settings for change in changes)
+    if may_blur and np.mean([(span.tolerance >= 1).mean() for span in spans]) > _MOST_UNDECIDED:
         return comparison.rules.atol is not None or comparison.rules.rtol is not None
+    passed_over = max((abs(change.lag or 0) for change in changes), default=0)
+    if differences and differences.total <= 2 * passed_over:  # All that differs might be among those words.
+        return False
     if differences is None or differences.shape != comparison.shape or any(each.axes or each.lag for each in changes):
         return True
-    # A change that accepts our value as well as theirs has explained nothing.
-    worst = differences.worst[0]
-    span = comparison.probe(Tile.at(worst.place).with_channels(range(comparison.shape[1])), changes)
-    return worst.theirs is None or not span.holds(np.array(worst.ours))[0, worst.place[1]].item()
+    return any(_rules_out_ours(sample, each) for each in differences.worst)
+
+
+def _rules_out_ours(sample: Sample, difference: Difference) -> bool:
+    """A change that accepts our value as well as theirs has explained nothing."""
+    if difference.theirs is None or (sample.file.is_whole and difference.ours % 1):
+        return True
+    position = Tile.at(difference.place).with_channels(range(sample.comparison.shape[1]))
+    span = sample.comparison.probe(position, sample.changes)
+    return not span.holds(np.array(difference.ours))[0, difference.place[1]].item()
 
 
 def _distinct_values(sample: Sample) -> int:

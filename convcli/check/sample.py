@@ -14,16 +14,18 @@ from convcli.geometry import Shape
 
 _WHOLE_UP_TO = 2**11
 _NEAR = 2**-6
+_FEE = 0.2  # bits a value
+_LUCK = 3  # Among many wrong samples of n values, the best comes this / sqrt(n) nearer by chance.
 
 
-def probes_of(shape: Shape, suspect: Shape | None) -> list[Tile]:
-    """All of a small result. Else two blocks: around a known difference, and in the first corner."""
+def probes_of(shape: Shape, suspects: list[Shape]) -> list[Tile]:
+    """All of a small result. Else blocks around known differences, or in the middle, and in the first corner."""
     _, channels, *sides = shape
     if prod(shape) <= _WHOLE_UP_TO:
         return [Tile.whole(shape)]
-    reach = round(max(16, 256 // channels) ** (1 / max(1, sum(side > 1 for side in sides))))
+    reach = round(max(9, 256 // channels) ** (1 / max(1, sum(side > 1 for side in sides))))
     middle, probes = (0, 0, *(side // 2 for side in sides)), []
-    for image, _, *centre in (suspect if suspect and len(suspect) == len(shape) else middle, (0,) * len(shape)):
+    for image, _, *centre in [*([each for each in suspects if len(each) == len(shape)] or [middle]), (0,) * len(shape)]:
         starts = [max(0, min(place - reach // 2, side - reach)) for place, side in zip(centre, sides, strict=True)]
         cells = (range(side)[start : start + reach] for start, side in zip(starts, sides, strict=True))
         first = min(image, shape[0] - 1)
@@ -83,20 +85,16 @@ class Sample:
 
     @cached_property
     def distance(self) -> float:
-        """About how many bits a value it would take to mend ours. A line for each channel mends many, for a fee."""
+        """The bits a value that it takes to tell theirs, given ours, less those that it takes without. At most 0.
+
+        A straight line for each channel mends many faults, for a fee.
+        """
         if not self.has_theirs or self.usable.sum() < self.known.sum() / 4 or not self.usable.any():
             return np.inf
-        plain = self.bits(self.gaps)
-        return min(
-            plain, 0.3 + self.bits(self._fitted(self.ours, 1 if self.ours.shape[1] >= 8 else None) - self.theirs)
-        )
-
-    @property
-    def blind_distance(self) -> float:
-        """The same for values that have nothing to do with theirs."""
-        return 0.3 + self.bits(
-            self._fitted(np.zeros(self.theirs.shape), 1 if self.theirs.shape[1] >= 8 else None) - self.theirs
-        )
+        axis = 1 if self.ours.shape[1] >= 8 else None
+        blind = min(self.bits(self.theirs), self.bits(self.theirs - self.theirs.mean(axis, keepdims=True)))
+        informed = min(self.bits(self.gaps), _FEE + self.bits(self._fitted(self.ours, axis) - self.theirs))
+        return min(0, informed - blind + _LUCK / np.sqrt(self.usable.sum()))
 
     def bits(self, gaps: Array) -> float:
         grain = 0.5 if self.file.is_whole else 4e-6 * self.size + 1e-300

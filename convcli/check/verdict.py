@@ -112,7 +112,7 @@ def _other_stages(
 
 
 def _comes_near(comparison: Comparison, theirs: Laid) -> bool:
-    probe = probes_of(comparison.shape, None)[0]
+    probe = probes_of(comparison.shape, [])[0]
     ours = np.nan_to_num(comparison.values(probe).astype(np.float64))
     return bool(np.median(np.abs(ours - np.nan_to_num(theirs.values[probe.slices]))) <= 0.1 * np.abs(ours).max())
 

@@ -86,7 +86,8 @@ def _softplus(z: Array) -> Array:
 
 
 def _softplus_reach(low: Array, high: Array) -> tuple[Array, Array]:
-    return np.where(low > SOFTPLUS_TURNS_LINEAR, low, _softplus(low)), _softplus(high)
+    left_out = 4 * math.exp(-SOFTPLUS_TURNS_LINEAR)  # With room, as later layers take errors to be independent.
+    return _softplus(low) - left_out * (high > SOFTPLUS_TURNS_LINEAR), _softplus(high)
 
 
 def _hard_sigmoid(z: Array) -> Array:

@@ -59,7 +59,7 @@ def run(title, trial, makers, seed, count):
         if not is_right(found):
             others += bool(found.causes)
             print(f"  {number}: {layer.stage} of {layer.x.shape} {layer.x.dtype} with {what}: {list(found.causes[:1])}")
-    seconds = f"median {statistics.median(times):.2f} s, at most {max(times):.2f} s"
+    seconds = f"median {statistics.median(times):.2f} s, at most {max(times):.2f} s (trial {np.argmax(times)})"
     print(f"{title}: {right} of {count}, {right / count:.1%}; another cause in {others}; {seconds}", flush=True)
 
 

@@ -34,6 +34,11 @@ def filtered():
     return reference.conv_by_taps(WHOLE_X.astype(int), KERNEL)
 
 
+def cut_gaussian():
+    bell = np.exp(-0.5 * np.arange(-2, 3) ** 2)
+    return reference.conv_by_taps(X, np.outer(bell, bell)[None, None] / bell.sum() ** 2, pad=((2, 2), (2, 2)))
+
+
 @pytest.fixture(autouse=True)
 def files(cli):
     for name, array in {"x": X, "w": W, "b": B, "whole_x": WHOLE_X, "whole_w": WHOLE_W, "low": X - 3}.items():
@@ -78,15 +83,13 @@ FAULTS = {
     "multiplied by 0.37": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) * 0.37),
     "shifted by +128": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) + 128),
     "the stride is 2": (CONV, lambda: conv(stride=(2, 2), pad=((0, 1), (0, 0)))),
-    "only rounding": (CONV, lambda: conv() + 40 * np.spacing(np.abs(conv()).max())),
+    "cut to a smaller window, 5x5": ("conv x.npy --layout nchw -k 'gaussian(1)' --pad same", cut_gaussian),
     "rounded to whole": (CONV, lambda: np.rint(conv())),
     "180 degrees|top and left|copies of the edge|bias": (
         CONV,
         lambda: conv(w=W[:, :, ::-1, ::-1], b=None, pad=((1, 0), (1, 0)), mode="edge"),
     ),
     "BGR|channels last|relu": (CONV, lambda: np.maximum(conv(x=X[:, ::-1]), 0).transpose(0, 2, 3, 1)),
-}
-WITHOUT_FLAGS = {
     "wrap around in uint8": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W).astype(np.uint8)),
     "wrap around in int8": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W).astype(np.int8).astype(int)),
     "saturated": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W).clip(0, 255)),
@@ -96,6 +99,8 @@ WITHOUT_FLAGS = {
     "180 degrees|wrap": (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W[:, :, ::-1, ::-1]) % 256),
     "divided by 8|rounded down|saturated": (WHOLE, lambda: (reference.conv(WHOLE_X, WHOLE_W) >> 3).clip(-128, 127)),
     "divided by 2|rounded down|wrap": (WHOLE, lambda: (reference.conv(WHOLE_X, WHOLE_W) >> 1).astype(np.int8)),
+}
+WITHOUT_FLAGS = {
     "off by a constant": (CONV, lambda: conv(b=2 * B)),
     "bfloat16": (CONV, lambda: conv().astype(ml_dtypes.bfloat16).astype(np.float32)),
     "width before height": (CONV, lambda: conv().swapaxes(2, 3)),
@@ -131,6 +136,10 @@ def one_cell_off():
         (CONV, lambda: RANDOM.normal(size=(1, 4, 7, 6))),
         (CONV, lambda: conv() + RANDOM.normal(0, 1e-3, (1, 4, 7, 6))),
         (CONV, one_cell_off),
+        (CONV, lambda: conv() + RANDOM.normal(size=(1, 4, 7, 6)) * 1e-13),
+        (WHOLE, lambda: reference.conv(WHOLE_X, WHOLE_W) - RANDOM.integers(0, 2, (1, 4, 7, 6))),
+        (f"{WHOLE} --dtype float32", lambda: reference.conv(WHOLE_X, WHOLE_W) - RANDOM.integers(0, 2, (1, 4, 7, 6))),
+        ("conv 1,2,3,5,8 --kernel 1", lambda: [[10, 17, 24, 38, 59]]),
         (WHOLE, lambda: RANDOM.integers(0, 256, (1, 4, 7, 6), np.uint8)),
         (WHOLE, lambda: np.zeros((1, 4, 7, 6), np.uint8)),
         ("conv 1,2,3 --kernel 4,5", lambda: [[3, 77]]),

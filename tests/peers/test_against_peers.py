@@ -215,3 +215,29 @@ def test_the_conventions_in_the_manual(cli, random):
     }
     for flags, theirs in calls.items():
         assert_allclose(cli.array(f"conv x.npy --kernel k.npy {flags}"), theirs, atol=1e-12, err_msg=flags)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("name", ["relu", "softplus", "tanh", "gelu"])
+def test_pytorch_s_chains_and_their_gradients_pass_the_check(cli, torch, random, dtype, name):
+    functional, gain = torch.nn.functional, 3 if name == "softplus" else 0.15
+    arrays = {"x": random.normal(size=(2, 8, 24, 24)), "dout": random.normal(size=(2, 8, 12, 12))}
+    arrays |= {f"w{index}": random.normal(size=(8, 8, 3, 3)) * (gain if index == 1 else 0.1) for index in (1, 2, 4)}
+    tensors = {key: torch.from_numpy(array.astype(dtype)).requires_grad_() for key, array in arrays.items()}
+    out = tensors["x"]
+    for index in (1, 2, 3, 4):
+        out = (
+            functional.max_pool2d(out, 2)
+            if index == 3
+            else getattr(functional, name)(functional.conv2d(out, tensors[f"w{index}"], padding=1))
+        )
+    out.backward(tensors["dout"])
+    theirs = {"out": out, "dx": tensors["x"].grad, "1.dW": tensors["w1"].grad, "4.dW": tensors["w4"].grad}
+    for key, tensor in (tensors | theirs).items():
+        np.save(f"{key}.npy", tensor.detach().numpy())
+    layers = ["pool" if index == 3 else f"conv -k w{index}.npy --pad 1 --activation {name}" for index in (1, 2, 3, 4)]
+    command = "run x.npy --layout nchw --dout dout.npy " + " ".join(f"--layer '{layer}'" for layer in layers)
+    for key, tensor in theirs.items():
+        assert cli.run(f"{command} --check {key}={key}.npy")[0] == 0, key
+        np.save("wrong.npy", tensor.detach().numpy() * 1.1)
+        assert cli.run(f"{command} --check {key}=wrong.npy")[0] == 1, key

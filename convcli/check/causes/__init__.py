@@ -65,9 +65,9 @@ SUMS: Families = [
     ("input_zero", integers.input_sign),
     ("kernel", precision.operands),
     ("stride", indexing.input_order),
-    ("bias", indexing.bias_index),
     ("mode", state.starting),
     ("stride", state.carrying),
+    ("bias", indexing.bias_index),
     ("kernel", integers.accumulator),
 ]
 """These slips may read all of a layer's input. Each wraps those before it."""
@@ -119,7 +119,11 @@ def recomputing(comparison: Comparison) -> list[Change]:
     network, stage = comparison.network, comparison.stage
     found = [change._replace(family=_name(family)) for family in data.FAMILIES for change in family(comparison)]
     found += _of_layers(network, SHAPING + SETTINGS + (FORWARD if stage.is_output else []))
-    if stage.is_gradient:
+    if stage.is_gradient:  # Whoever checks a gradient has mostly got the forward pass right.
+        found = [
+            each if each.settings.get("activation") == "linear" else each._replace(cost=each.cost + 0.3)
+            for each in found
+        ]
         found += _of_layers(network, BACKWARD)
     elif stage.is_output:
         is_small = sum(layer.costs.macs or 0 for layer in network.layers) <= _SMALL_MACS
@@ -132,7 +136,9 @@ def suggested(sample: Sample) -> Iterator[Change]:
     for family in AFTERWARDS:
         is_possible = sample.has_theirs or family in (afterwards.axes, afterwards.lag)
         if is_possible and _name(family) not in taken:
-            yield from (change._replace(family=_name(family)) for change in family(sample))
+            yield from (
+                change._replace(family=_name(family), made_for=sample.comparison.geometry) for change in family(sample)
+            )
 
 
 def _of_layers(network: Network, families: Families) -> Iterator[Change]:

@@ -1,5 +1,6 @@
 """What else is done to a right result: an activation, a border that is skipped, or another place for each value."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache, reduce
 from math import prod
@@ -17,7 +18,7 @@ from convcli.layers import activations
 from convcli.layers.activations import LINEAR, Activation
 from convcli.notation import commas, counted
 
-_MOST_LAG = 4096
+_MOST_LAG, _VOTERS = 4096, 7
 _MOST_PERMUTED = 2048
 
 
@@ -110,22 +111,21 @@ def axes(sample: Sample) -> Iterator[Change]:
 
 
 def lag(sample: Sample) -> Iterator[Change]:
-    """Found by looking for our rarest value among the file's words."""
+    """Found by looking for our rarest values among the file's words."""
     words, comparison = sample.file.words, sample.comparison
     spare = words.size - prod(comparison.shape)
-    if comparison.is_picture or not sample.file.may_be_stream(comparison.own_shape):
+    if comparison.is_picture or not sample.computed or not sample.file.may_be_stream(comparison.own_shape):
         return
-    lags = {0, spare} if spare else set()
-    if sample.ours.size:
-        for index in np.argsort(-np.abs(np.nan_to_num(sample.ours - np.median(sample.ours))), axis=None)[:2]:
-            place, value = sample.word_number(int(index)), sample.ours.flat[index]
-            start = max(0, place - _MOST_LAG)
-            found = (
-                np.flatnonzero(np.abs(words[start : place + _MOST_LAG] - value) <= 1e-4 * abs(value)) + start - place
-            )
-            lags |= {int(each) for each in sorted(found[found != 0], key=abs)[:3]}
-    for each in sorted(lags, key=abs):
-        if abs(each) <= max(2, words.size // 2):
+    votes: Counter[int] = Counter()
+    for index in np.argsort(-np.abs(np.nan_to_num(sample.ours - np.median(sample.ours))), axis=None)[:_VOTERS]:
+        place, value = sample.word_number(int(index)), sample.ours.flat[index]
+        start = max(0, place - _MOST_LAG)
+        is_near = np.abs(words[start : place + _MOST_LAG] - value) <= 1e-4 * abs(value) + sample.file.is_whole / 2
+        if np.count_nonzero(is_near) < _MOST_LAG / 16:
+            votes.update((np.flatnonzero(is_near) + start - place).tolist())
+    lags = {each for each, count in votes.most_common(2) if each and count > _VOTERS / 2}
+    for each in sorted(lags | ({0, spare} if spare else set()), key=abs):
+        if abs(each) <= max(2, words.size // 4):
             yield _lagging(each, spare)
 
 
@@ -136,4 +136,7 @@ def _lagging(lag: int, spare: int) -> Change:
     if spare and spare != lag:
         parts.append(f"the dump is {counted(abs(spare), 'word')} too {'long' if spare > 0 else 'short'}")
     tools = "a pipeline's latency, or a valid signal that is off" if lag else "a simulation that ends at the wrong time"
-    return Change(", and ".join(parts), tools=tools, cost=LESS_COMMON, lag=lag, fitted=0.5 * bool(lag))
+    # It leaves some words unexplained, so another order of the channels comes first.
+    return Change(
+        ", and ".join(parts), tools=tools, cost=1.7 if lag else LESS_COMMON, lag=lag, fitted=1 if lag else 0.25
+    )

@@ -93,7 +93,11 @@ def bias(layer: Conv) -> Iterator[Change]:
 def normalizing(layer: Conv) -> Iterator[Change]:
     if layer.description.normalize_kernel:
         yield Change("the kernel is not normalised", {"normalize_kernel": False})
-    elif layer.description.kernel is not None and abs(layer.kernels[0].sum() - 1) > 1e-6:
+    elif (
+        layer.description.kernel is not None
+        and layer.sum_length <= layer.plan.taps * 4
+        and abs(layer.kernels[0].sum() - 1) > 1e-6
+    ):
         yield Change(
             "the kernel is normalised to sum to 1", {"normalize_kernel": True}, "Pillow's ImageFilter.Kernel", 1.1
         )

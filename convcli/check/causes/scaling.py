@@ -60,7 +60,11 @@ def _lines(ours: Array, theirs: Array, epsilon: float) -> Iterator[Change]:
     guesses = [(factor, 0.0) for factor in _simple_numbers(ours @ theirs / (ours @ ours))]
     guesses += [(1.0, offset) for offset in _simple_numbers((theirs - ours).mean())]
     guesses.append((shared / spread, theirs.mean() - shared / spread * ours.mean()))
-    slack = 1e-3 * np.abs(theirs).max() + (1 if (theirs == np.rint(theirs)).all() else 0)
+    is_whole = (theirs == np.rint(theirs)).all()
+    slack = 1e-3 * np.abs(theirs).max() + is_whole
+    guesses = [
+        (factor, offset) for factor, offset in guesses if not (is_whole and 0 < abs(offset) < 1)
+    ]  # That is rounding.
     for rank, (factor, offset) in enumerate(guesses):
         moved = ours * factor + offset
         # A factor that only makes up for rounding explains nothing.

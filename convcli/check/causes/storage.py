@@ -32,7 +32,7 @@ def _rounded(rule: str, span: Span, tile: Tile) -> Span:
 
 
 def rounding(sample: Sample) -> Iterator[Change]:
-    if sample.file.is_whole and not sample.is_whole:
+    if sample.file.is_whole and not (sample.is_whole or sample.comparison.is_stretched):
         for rule, (words, tools, cost) in _ROUNDINGS.items():
             settings = {"dtype": "int32"} | ({} if rule == "half-even" else {"rounding": rule})
             yield Change(words, settings, tools, cost, effect=partial(_rounded, rule))
