@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         max_pool2d,
     )
     from convcli.api.keras import Conv2D
+    from convcli.api.model import Model
     from convcli.api.textbook import Convolution, Pooling
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "ConvError",
     "Convolution",
     "Mismatch",
+    "Model",
     "Pooling",
     "avg_pool",
     "avg_pool2d",
@@ -43,7 +45,9 @@ def __getattr__(name: str) -> Any:
     """Load the API, and numpy with it, on first use: the command starts without it."""
     if name not in __all__:
         raise AttributeError(f"module 'convcli' has no attribute '{name}'")
-    module = {"Conv2D": "keras", "Convolution": "textbook", "Pooling": "textbook"}.get(name, "functions")
+    module = {"Conv2D": "keras", "Model": "model", "Convolution": "textbook", "Pooling": "textbook"}.get(
+        name, "functions"
+    )
     from convcli import forks
 
     with forks.held_off():

@@ -22,6 +22,9 @@ class Costs(NamedTuple):
     transposed: bool = False
     sources: Sequence[int] = (0,)
     """The numbers of the layers that it reads, where 0 is the network's input."""
+    name: str = ""
+    """That of its output, in a model."""
+    refusal: str = ""
 
     @property
     def unread_note(self) -> str:
@@ -83,15 +86,15 @@ def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Sh
         numbers = layer.sources
         field = [max(fields[number][index] for number in numbers) for index in range(rank)]
         jump = list(jumps[numbers[0]])
-        for index, axis in enumerate(layer.plan):
+        for index, axis in enumerate(layer.plan[:rank]):
             if layer.transposed:
                 field[index] += (axis.span - 1) // axis.stride * jump[index]
                 jump[index] = _divided(jump[index], axis.stride)
             else:
                 field[index] += (axis.span - 1) * jump[index]
                 jump[index] *= axis.stride
-        if len(layer.output) == 2:  # What has no axes left sees all that its input had.
-            for index, length in enumerate(shapes[numbers[0]][2:]):
+        if len(layer.output) == 2 or layer.kind == "mean":  # What has no axes left sees all that its input had.
+            for index, length in enumerate(shapes[numbers[0]][2:][:rank]):
                 field[index] += (length - 1) * jump[index]
         fields.append(field)
         jumps.append(jump)

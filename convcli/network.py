@@ -82,7 +82,10 @@ class Network:
 
     @property
     def costs(self) -> list[Costs]:
-        return [layer.costs._replace(sources=sources) for layer, sources in zip(self.layers, self.sources, strict=True)]
+        return [
+            layer.costs._replace(sources=sources, name=layer.description.name, refusal=layer.description.refusal)
+            for layer, sources in zip(self.layers, self.sources, strict=True)
+        ]
 
     def about(self, number: int) -> AbstractContextManager[None]:
         return about(f"layer {number}" if self.numbered else "")

@@ -144,3 +144,9 @@ def _flatten(value: Any) -> list[int]:
     if isinstance(value, Iterable):
         return [number for item in value for number in _flatten(item)]
     return [operator.index(value)]
+
+
+def up_to(layers: list[Any], last: int | None) -> list[Any]:
+    if last is not None and not 1 <= last <= len(layers):
+        raise ConvError(f"{setting('until', last)} names no layer from 1 to {len(layers)}")
+    return layers[:last]

@@ -1,5 +1,6 @@
-"""Models of one quantised operator, and what LiteRT and ONNX Runtime make of them."""
+"""Small models, and what LiteRT and ONNX Runtime make of them."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,62 +15,134 @@ class Quantized(NamedTuple):
     axis: int = 0
 
 
-def litert(runtime, operator, options, inputs, constants, output, threads=1):
-    """A function that runs the operator. `options` is the name of its table of options, and their values."""
-    import flatbuffers
-    from ai_edge_litert import interpreter
-    from ai_edge_litert import schema_py_generated as schema
+class Tflite:
+    """A model that grows by an operator at a time. Tensors are known by their numbers."""
 
-    model, graph = schema.ModelT(version=3, buffers=[schema.BufferT()]), schema.SubGraphT(tensors=[])
-    for number, each in enumerate([*inputs, *constants, output]):
-        is_constant = len(inputs) <= number < len(inputs) + len(constants)
-        model.buffers.append(schema.BufferT(data=each.values.ravel().view(np.uint8) if is_constant else None))
-        scales = np.float32(each.scale).ravel()
-        quantization = schema.QuantizationParametersT(
-            scale=scales, zeroPoint=[each.zero] * len(scales), quantizedDimension=each.axis
+    def __init__(self):
+        from ai_edge_litert import schema_py_generated
+
+        self.schema, self.inputs = schema_py_generated, {}
+        self.graph = self.schema.SubGraphT(tensors=[], operators=[])
+        self.model = self.schema.ModelT(
+            version=3, buffers=[self.schema.BufferT()], operatorCodes=[], subgraphs=[self.graph]
         )
+
+    def tensor(self, each, is_constant=True, name=None):
+        schema, each = self.schema, each if isinstance(each, Quantized) else Quantized(np.asarray(each), [])
+        self.model.buffers.append(schema.BufferT(data=each.values.ravel().view(np.uint8) if is_constant else None))
+        scales, number = np.float32(each.scale).ravel(), len(self.graph.tensors)
+        zeros = [each.zero] * len(scales)
+        quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=zeros, quantizedDimension=each.axis)
         kind = getattr(schema.TensorType, each.values.dtype.name.upper())
-        graph.tensors.append(schema.TensorT(list(each.values.shape), kind, number + 1, f"t{number}", quantization))
-    last, code = len(graph.tensors) - 1, getattr(schema.BuiltinOperator, operator)
-    graph.inputs, graph.outputs = list(range(len(inputs))), [last]
-    table, values = options
-    graph.operators = [
-        schema.OperatorT(
-            inputs=list(range(last)),
-            outputs=[last],
-            builtinOptionsType=getattr(schema.BuiltinOptions, table),
-            builtinOptions=getattr(schema, f"{table}T")(**values),
+        self.graph.tensors.append(
+            schema.TensorT(list(each.values.shape), kind, number + 1, name or f"t{number}", quantization)
         )
-    ]
-    model.subgraphs, model.operatorCodes = [graph], [schema.OperatorCodeT(code, builtinCode=code)]
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    resolver = getattr(interpreter.OpResolverType, RESOLVERS[runtime])
-    runner = interpreter.Interpreter(
-        model_content=bytes(builder.Output()), experimental_op_resolver_type=resolver, num_threads=threads
-    )
-    runner.allocate_tensors()
+        return number
 
-    def run():
-        for number, each in enumerate(inputs):
-            runner.set_tensor(number, each.values)
-        runner.invoke()
-        return runner.get_tensor(last)
+    def input(self, each):
+        self.inputs[number := self.tensor(each, is_constant=False)] = getattr(each, "values", each)
+        return number
 
-    return run
+    def add(self, operator, options, operands, output, name=None):
+        """`options` is the name of its table of options, and their values. Only `output`'s type and scale count."""
+        schema, (table, values), code = (
+            self.schema,
+            options or ("NONE", {}),
+            getattr(self.schema.BuiltinOperator, operator),
+        )
+        inputs = [each if type(each) is int else self.tensor(each) for each in operands]
+        self.graph.outputs = [self.tensor(output, is_constant=False, name=name)]
+        self.graph.operators.append(
+            schema.OperatorT(
+                len(self.model.operatorCodes),
+                inputs,
+                self.graph.outputs,
+                getattr(schema.BuiltinOptions, table),
+                getattr(schema, f"{table}T")(**values) if options else None,
+            )
+        )
+        self.model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), builtinCode=code))
+        return self.graph.outputs[0]
+
+    def packed(self):
+        import flatbuffers
+
+        self.graph.inputs, builder = list(self.inputs), flatbuffers.Builder()
+        builder.Finish(self.model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())
+
+    def runner(self, runtime, threads=1):
+        """A function that gives the last output."""
+        from ai_edge_litert import interpreter
+
+        resolver = getattr(interpreter.OpResolverType, RESOLVERS[runtime])
+        self.last = last = interpreter.Interpreter(
+            model_content=self.packed(), experimental_op_resolver_type=resolver, num_threads=threads
+        )
+        last.allocate_tensors()
+
+        def run():
+            for number, values in self.inputs.items():
+                last.set_tensor(number, values)
+            last.invoke()
+            return last.get_tensor(self.graph.outputs[0])
+
+        return run
+
+    def save(self, path):
+        """With the shapes that LiteRT works out."""
+        self.runner("tflite")
+        for details in self.last.get_tensor_details():
+            if details["index"] < len(self.graph.tensors):
+                self.graph.tensors[details["index"]].shape = details["shape"].tolist()
+        Path(path).write_bytes(self.packed())
 
 
-def onnx_runtime(operator, arrays, output_type, **attributes):
-    """The operator's result. Only the first array is an input; the others are constants."""
-    import onnxruntime
-    from onnx import helper, numpy_helper
+def litert(runtime, operator, options, inputs, constants, output, threads=1):
+    """A function that runs one operator."""
+    model = Tflite()
+    model.add(operator, options, [*map(model.input, inputs), *constants], output)
+    return model.runner(runtime, threads)
 
-    names = [f"t{number}" for number in range(len(arrays))]
-    source = helper.make_tensor_value_info("t0", helper.np_dtype_to_tensor_dtype(arrays[0].dtype), arrays[0].shape)
-    result = helper.make_tensor_value_info("y", helper.np_dtype_to_tensor_dtype(np.dtype(output_type)), None)
-    constants = [numpy_helper.from_array(np.asarray(each), name) for each, name in zip(arrays, names, strict=True)]
-    graph = helper.make_graph(
-        [helper.make_node(operator, names, ["y"], **attributes)], "g", [source], [result], constants[1:]
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"t0": arrays[0]})[0]
+
+class Onnx:
+    """The same for ONNX. Tensors are known by their names, and the input is x."""
+
+    def __init__(self, x, opset=17, shape=None):
+        self.x, self.opset, self.shape, self.nodes, self.constants = x, opset, shape or x.shape, [], []
+
+    def add(self, operator, *operands, name=None, **attributes):
+        from onnx import helper, numpy_helper
+
+        names = []
+        for each in operands:
+            names.append(each if isinstance(each, str) else f"c{len(self.constants)}")
+            if not isinstance(each, str):
+                self.constants.append(numpy_helper.from_array(np.asarray(each), names[-1]))
+        self.nodes.append(helper.make_node(operator, names, [name or f"t{len(self.nodes)}"], **attributes))
+        return self.nodes[-1].output[0]
+
+    def proto(self):
+        from onnx import helper
+
+        source = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(self.x.dtype), self.shape)
+        result = helper.make_empty_tensor_value_info(self.nodes[-1].output[0])
+        graph = helper.make_graph(self.nodes, "g", [source], [result], self.constants)
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=9)
+
+    def save(self, path):
+        Path(path).write_bytes(self.proto().SerializeToString())
+        return path
+
+    def run(self):
+        import onnxruntime
+
+        return onnxruntime.InferenceSession(self.proto().SerializeToString()).run(None, {"x": self.x})[0]
+
+
+def onnx_runtime(operator, arrays, **attributes):
+    """One operator's result. Only the first array is an input; the others are constants."""
+    model = Onnx(arrays[0])
+    model.add(operator, "x", *arrays[1:], **attributes)
+    return model.run()

@@ -22,7 +22,7 @@ def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callabl
     """What is expected for each tile of `region`. Only the last layer's inputs are held, as far as they are needed."""
     regions, layer = network.regions(len(network.layers), region), network.layers[-1]
     last_inputs = network.sweep_to_last(regions, _input(network, arithmetic), _stepper(network, arithmetic))
-    if layer.requantization:
+    if layer.requantization or layer.is_definite:
         return lambda tile: requantized(layer, last_inputs, tile)
     return lambda tile: finished(layer, sums_of(layer, last_inputs, tile, arithmetic)[0], arithmetic)
 
@@ -42,7 +42,7 @@ def _stepper(network: Network, arithmetic: Arithmetic) -> Callable[[int, list[Bo
     def step(number: int, inputs: list[Bounded], needed: Tile) -> Bounded:
         nonlocal most
         layer = network.layers[number - 1]
-        if layer.requantization:
+        if layer.requantization or layer.is_definite:
             return Bounded(placed(requantized(layer, inputs, needed).values, needed, layer.output.shape))
         found, most = _whole_layer(layer, inputs, needed, arithmetic, most)
         return found

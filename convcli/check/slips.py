@@ -21,6 +21,7 @@ _ROOM = 2**8  # No slip makes an exact sum grow by more, but one that is never r
 
 def patched(layer: Kind, **attributes: Any) -> Kind:
     twin = copy(layer)
+    twin.prepared = None
     for name, value in attributes.items():
         setattr(twin, name, value)
     return twin

@@ -12,6 +12,7 @@ from convcli.engine.arrays import Array, Readable, mapped
 from convcli.engine.rounding import ROUNDINGS
 from convcli.engine.tiles import Tile
 from convcli.layers.activations import LINEAR, Function
+from convcli.layers.cell_wise import Multiply
 from convcli.layers.layer import Layer
 from convcli.layers.numbers import FLOAT32, FLOAT64, is_whole
 
@@ -44,7 +45,7 @@ def requantized(layer: Layer, inputs: list[Bounded], tile: Tile) -> Span:
     ]
     values = np.empty(tile.shape, layer.output.dtype)
     layer.forward(xs, values, tile)
-    return Span.exactly(values)
+    return Span.exactly(values).widened(layer.slack)
 
 
 def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> tuple[Span, Array]:
@@ -105,6 +106,14 @@ def _inherited(layer: Layer, inputs: list[Bounded], tile: Tile) -> Array | float
     """Independent errors add up as squares. Their worst case would grow far faster than any result does."""
     if all(each.radius is None for each in inputs):
         return 0
+    if isinstance(layer, Multiply):
+        radii = layer.cells(
+            [np.zeros((1,) * len(tile)) if each.radius is None else each.radius for each in inputs], tile
+        )
+        slopes = layer.slopes([each.values for each in inputs], tile)
+        return finite_size(
+            np.asarray(sum(np.abs(slope) * radius for slope, radius in zip(slopes, radii, strict=False)))
+        )
     squares: list[Readable] = [
         np.broadcast_to(0.0, each.values.shape) if each.radius is None else mapped(each.radius, np.square, FLOAT64)
         for each in inputs

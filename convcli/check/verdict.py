@@ -41,7 +41,14 @@ class Verdict(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def check(network: Network, tensor: Tensor, rules: Rules, stage: str = "out", dout: Readable | None = None) -> Verdict:
+def check(
+    network: Network,
+    tensor: Tensor,
+    rules: Rules,
+    stage: str = "out",
+    dout: Readable | None = None,
+    searches: bool = True,
+) -> Verdict:
     """`stage` is the name of one that the network has."""
     with policy.following(policy.Policy(files=1, winograd=False)):
         comparison = stages.comparison_of(network, dout, stage, File(tensor), rules)
@@ -53,6 +60,8 @@ def check(network: Network, tensor: Tensor, rules: Rules, stage: str = "out", do
                 verdict = Verdict(comparison, as_written, searched=False)
         if verdict.match:
             return verdict
+        if not searches:
+            return verdict._replace(searched=False)
         found = verdict.differences
         verdict = verdict._replace(pattern=patterns.pattern(comparison, found))
         if not verdict.searched or (found and found.total == comparison.file.unknown):

@@ -30,7 +30,8 @@ class LayerLine(NamedTuple):
         if misplaced := _WHOLE_COMMAND.intersection(words):
             message = f"{misplaced.pop()} concerns the whole network"
             raise ConvError(message, "Move it out of the layer, to the command line.")
-        return self._replace(settings=self.settings | given(LAYER_OPTIONS[self.kind], tuple(words), "help layers"))
+        options = LAYER_OPTIONS.get(self.kind, LAYER_OPTIONS["activation"])  # A model has further kinds.
+        return self._replace(settings=self.settings | given(options, tuple(words), "help layers"))
 
 
 def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Sequence[str] = ()) -> list[LayerLine]:
@@ -41,6 +42,10 @@ def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Seque
                 lines.append(_line(words, folder))
     if not lines:
         raise ConvError("there are no layers", "Give --layer 'conv --kernel sobel-x', or --layer-file FILE.")
+    return with_amendments(lines, amendments)
+
+
+def with_amendments(lines: list[LayerLine], amendments: Sequence[str]) -> list[LayerLine]:
     for amendment in amendments:
         number, _, flags = (part.strip() for part in amendment.partition(":"))
         if not (number.isdecimal() and 1 <= int(number) <= len(lines)):

@@ -17,7 +17,7 @@ TOPICS = {
     "layers": (
         "A layer of run or shape is conv or pool with their flags, dense, flatten, batchnorm, activation NAME, "
         "add or concat. Layers are numbered from 1, and each reads the one before it. In a layer file, # starts a "
-        "comment."
+        "comment. A model's layers are numbered as 'convcli shape --model FILE' lists them."
     ),
     "input": (
         "Words after a file's name say what it holds: an array's name, a shape, a type, hex, binary, raw, "
@@ -58,5 +58,5 @@ EVERYDAY = {
         "--mode",
         "--global",
     ),
-    *("--layer", "--layer-file", "--layout", "--output", "--json", "--explain", "--check", "--dout"),
+    *("--layer", "--layer-file", "--model", "--layout", "--output", "--json", "--explain", "--check", "--dout"),
 }

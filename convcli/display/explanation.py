@@ -52,7 +52,9 @@ def _origin(found: Explanation) -> str:
     if not all(cells):
         return "no input cell: the stamps leave a gap here"
     spans = ", ".join(f"{noun} {side[0]} to {side[-1]}" for noun, side in zip(_NOUNS[len(cells)], cells, strict=True))
-    return f"input {spans}" + (", whose stamps cover it" if row is None else f": row {row} of col")
+    return f"input {spans}" + (
+        f": row {row} of col" if row is not None else ", whose stamps cover it" * bool(found.layer.plan)
+    )
 
 
 def _tables(found: Explanation) -> Iterator[Section]:
@@ -123,7 +125,7 @@ def _window(found: Explanation, values: Array) -> Matrix:
         value, tap = table.cell(row, column)[0], row * table.shape[1] + column
         if terms.takes_part is not None and not terms.takes_part.item(tap):
             return float("-inf"), "padding"
-        is_padded = not layer.description.transposed and is_padding(layer.plan, place(row, column))
+        is_padded = bool(layer.plan) and not layer.description.transposed and is_padding(layer.plan, place(row, column))
         return value, "winner" if tap == terms.winner else "padding" if is_padded else ""
 
     return table._replace(

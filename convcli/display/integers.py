@@ -117,7 +117,8 @@ def centring_notes(layer: Layer) -> list[str]:
 
 def last_steps(layer: Layer) -> str:
     """From the last of the `sections` to the output."""
-    assert (how := layer.requantization) is not None
+    how = layer.requantization
+    assert how is not None
     steps = [_clamping(layer, how)] if layer.activation.name != LINEAR.name else []
     return ", ".join([*steps, f"{_OVERFLOWED.get(how.overflow, 'narrowed')} to {how.word}"])
 
@@ -129,7 +130,8 @@ def _clamping(layer: Layer, how: Requantization) -> str:
 
 def working(layer: Layer, found: Worked, channel: int) -> Facts:
     """For one value, from its accumulator on."""
-    assert (how := layer.requantization) is not None
+    how = layer.requantization
+    assert how is not None
     total, factor = int(found.accumulators[channel]), how.factor.of_channels(slice(channel, channel + 1))
     multiplier, shift, rule = factor.multiplier.item(), factor.shift.item(), RULES[how.rounding]
     yield "accumulator", str(total)

@@ -38,7 +38,8 @@ def network_section(layers: Sequence[Costs], input_shape: Shape, channels_last: 
     rows.append(["total", "", f"{parameters:,}", f"{macs:,}", "", ""])
     output = f"output\n{_layout(input_shape, channels_last).name}"
     header = ["layer", output, "parameters", "multiply-\nadds", "col", "receptive\nfield"]
-    notes = [f"Layer {number}: {each.unread_note}." for number, each in enumerate(layers, 1) if each.unread_note]
+    remarks = [each.refusal or each.unread_note for each in layers]
+    notes = [f"Layer {number}: {remark}." for number, remark in enumerate(remarks, 1) if remark]
     return Section(listing=Listing(header, rows), lines=notes)
 
 
@@ -46,7 +47,7 @@ def shape_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool
     """For JSON. Sizes are the last layer's, and costs are totals."""
     each, layout = layer_facts(layers, input_shape, channels_last), _layout(input_shape, channels_last)
     totals = {"parameters": sum(costs.parameters for costs in layers), "macs": sum(costs.macs for costs in layers)}
-    last = {key: value for key, value in each[-1].items() if key not in ("layer", "inputs")}
+    last = {key: value for key, value in each[-1].items() if key not in ("layer", "inputs", "name", "refusal")}
     return {"input_shape": layout.own(input_shape), "layout": layout.name, **last, **totals, "layers": each}
 
 
@@ -54,6 +55,8 @@ def layer_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool
     return [
         {
             "layer": costs.kind,
+            **({"name": costs.name} if costs.name else {}),
+            **({"refusal": costs.refusal} if costs.refusal else {}),
             "inputs": costs.sources,
             **{
                 f"o{letter}": size
@@ -80,7 +83,7 @@ def _own(shape: Shape, channels_last: bool) -> Shape:
 
 
 def _name(number: int, costs: Costs) -> str:
-    words = [str(number), costs.kind]
+    words = [str(number), costs.refusal.split()[0] if costs.refusal else costs.kind]
     if costs.plan:
         words.append(times(costs.plan.size))
         if (stride := one_or_each([axis.stride for axis in costs.plan])) != "1":

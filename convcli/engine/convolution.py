@@ -1,8 +1,9 @@
 """The three products of im2col.py on arrays of any size: a padded patch at a time, on all cores."""
 
+from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from convcli.engine.path import Path
 from convcli.engine.source import Share, Source, add_back, packed
 from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, Tiling, block, planar, tile_bytes
 from convcli.geometry import Plan, Shape
+
+Made = TypeVar("Made")
 
 _TRANSPOSED_TILE_BYTES = 2**23
 
@@ -26,6 +29,15 @@ class Filters(NamedTuple):
     """What follows mixes channels, so no tile may split them."""
     plain: bool = False
     """The faster paths are turned off."""
+    prepared: dict[object, Any] | None = None
+    """Where the weights never change, what is made of them is kept here."""
+
+    def once(self, what: object, make: Callable[[], Made]) -> Made:
+        if self.prepared is None:
+            return make()
+        if (what, self.weights.dtype) not in self.prepared:
+            self.prepared[what, self.weights.dtype] = make()
+        return self.prepared[what, self.weights.dtype]
 
     @property
     def per_group(self) -> int:

@@ -60,13 +60,18 @@ RULES = {
     "float64": Rule("half-away", floats="float64"),
 }
 
+_TFLITE = dict.fromkeys(("conv", "transposed", "dense", "add", "multiply", "mean", "clamp"), "double")
+_TFLITE |= {"quantize": "half-away", "quantize order": "divide", "table": "half-away", "order": "inverse"}
+_IN_FLOAT32 = dict.fromkeys(("conv", "transposed", "dense", "multiply", "mean"), "float32")
+_IN_FLOAT32 |= {"quantize": "half-even", "table": "half-even"}
 RUNTIMES = {
-    "tflite": {"conv": "double", "dense": "float64"},
-    "tflite-optimized": {"conv": "double-up", "dense": "double-up"},
-    "xnnpack": {"conv": "float32", "dense": "float32"},
-    "cmsis-nn": {"conv": "double", "dense": "double"},
-    "onnxruntime": {"conv": "float32", "dense": "float32"},
+    "tflite": _TFLITE | {"dense": "float64"},
+    "tflite-optimized": _TFLITE | dict.fromkeys(("conv", "transposed", "dense"), "double-up"),
+    "xnnpack": _TFLITE | _IN_FLOAT32 | {"add": "half-up", "quantize order": "inverse"},
+    "cmsis-nn": _TFLITE,
+    "onnxruntime": _TFLITE | _IN_FLOAT32 | {"add": "half-even", "order": "divide"},
 }
+"""Each one's rounding for each kind of operator, and the orders of `layers/through_floats.py`."""
 
 OVERFLOWS: dict[str, Callable[[Numbers, Numbers, Numbers], Numbers]] = {
     "error": lambda values, low, high: values,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, TYPE_CHECKING, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -20,6 +20,9 @@ from convcli.formats.declaration import Declaration
 from convcli.formats.tensor import Tensor
 from convcli.geometry import Shape
 from convcli.layers.numbers import real_array
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
 
 _MAPPED_FROM_BYTES = 2**25
 _FLOAT8_TYPES = {
@@ -72,12 +75,7 @@ def read_npz(file: BinaryIO, words: list[str]) -> Tensor:
     from zipfile import ZipFile
 
     with decoding(".npz"), ZipFile(file) as archive:
-        headers = {}
-        for entry in archive.namelist():
-            if entry.endswith(".npy"):
-                with archive.open(entry) as stream:
-                    headers[entry.removesuffix(".npy")] = _header(stream, refuse_objects=False)
-        if not headers:
+        if not (headers := _headers(archive)):
             remedy = (
                 "Save a spreadsheet as CSV, and a PyTorch or Keras model as .safetensors; pickles are never loaded."
             )
@@ -113,18 +111,29 @@ def read_safetensors(file: BinaryIO, path: Path | None, words: list[str]) -> Ten
         return _pick({name: tuple(model.get_slice(name).get_shape()) for name in names}, words, load)
 
 
-def names_in(path: Path) -> list[str]:
-    """Of the arrays in an .npz or .safetensors file."""
+def contents(path: Path) -> dict[str, tuple[Shape, str]]:
+    """The shape and type of each array in an .npz or .safetensors file."""
     from zipfile import ZipFile, is_zipfile
 
     with about(str(path)), decoding(".npz or .safetensors"):
         if is_zipfile(path):
             with ZipFile(path) as archive:
-                return [name.removesuffix(".npy") for name in archive.namelist()]
+                return {name: (shape, dtype.name) for name, (shape, _, dtype) in _headers(archive).items()}
         from safetensors import safe_open
 
         with safe_open(path, "numpy") as model:
-            return list(model.keys())
+            names = model.keys()
+            stored = {name: model.get_slice(name) for name in names}
+            return {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in stored.items()}
+
+
+def _headers(archive: "ZipFile") -> dict[str, tuple[Shape, bool, np.dtype]]:
+    headers = {}
+    for entry in archive.namelist():
+        if entry.endswith(".npy"):
+            with archive.open(entry) as stream:
+                headers[entry.removesuffix(".npy")] = _header(stream, refuse_objects=False)
+    return headers
 
 
 def write_npy_header(file: BinaryIO, shape: Shape, dtype: np.dtype) -> None:

@@ -66,7 +66,7 @@ class Declaration(NamedTuple):
         """The name of the array that is meant. `arrays` gives each one's size, for the message."""
         if self.name is None and len(arrays) != 1:
             listed = [f"{name} {size}".strip() for name, size in arrays.items()]
-            listing = ", ".join(listed[:200]) + (", ..." if len(listed) > 200 else "")
+            listing = ", ".join(listed[:8]) + (", ...; 'convcli show FILE' lists an archive" * (len(listed) > 8))
             raise ConvError(f"it holds {len(arrays)} arrays; pick one with FILE:NAME", listing)
         if self.name is not None and self.name not in arrays:
             raise unknown_name("array", self.name, arrays)

@@ -31,7 +31,7 @@ def read_vectors(argument: str, folder: Path = Path()) -> dict[str, Array]:
     path, prefix = reading.locate(argument, folder)
     if path is None:
         raise reading.missing(argument, folder)
-    stored, found = arrays.names_in(path), {}
+    stored, found = arrays.contents(path), {}
     for name in VECTOR_NAMES:
         spellings = [f"{prefix.rstrip('./_')}{joint}{name}" for joint in "./_"] if prefix else [name]
         if spelled := next((each for each in spellings if each in stored), None):

@@ -33,6 +33,7 @@ _PICTURES = {
     "pnm": rb"P[1-6Ff]\s+(#[^\n]*\s+|#[^\n]*$)*(\d+\s+(#[^\n]*\s+)*\d+\s|$)|P7\s+[#A-Z]",
 }
 _UNSUPPORTED = {
+    rb"....TFL3": ("a model, not an array", "Give it to run or shape as their model."),
     rb"\x80[\x02-\x05]": ("a pickle, and loading one could run code", "Save the array with numpy.save."),
     rb"....ftyp(hei|hev|mif1)": ("a HEIC picture, which is not supported", "Export it as JPEG, PNG or AVIF."),
     rb"MATLAB \d": ("a binary MATLAB file, which is not supported", "Save the matrix with writematrix."),

@@ -204,8 +204,11 @@ def _relu(negative_slope: float = 0.0, max_value: float | None = None, threshold
     return found if negative_slope or threshold or top < 0 else found._replace(clamp=(0, top))
 
 
-def _hard_tanh() -> Activation:
-    return _pointwise(lambda z: np.clip(z, -1, 1), lambda z: np.abs(z) < 1, keeps_whole=True)._replace(clamp=(-1, 1))
+def _clip(low: float | None = None, high: float | None = None) -> Activation:
+    bottom, top = -math.inf if low is None else low, math.inf if high is None else high
+    keeps_whole = all(isinstance(end, int | None) for end in (low, high))
+    found = _pointwise(lambda z: np.clip(z, low, high), lambda z: (bottom < z) & (z < top), keeps_whole)
+    return found._replace(clamp=(bottom, top))
 
 
 def _leaky_relu(negative_slope: float = 0.2) -> Activation:
@@ -293,7 +296,7 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "hard_sigmoid": lambda: _pointwise(_hard_sigmoid, _hard_sigmoid_slope),
     **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _gated(_hard_sigmoid, _hard_sigmoid_slope)),
     "tanh": lambda: _pointwise(np.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
-    "hard_tanh": _hard_tanh,
+    "hard_tanh": lambda: _clip(-1, 1),
     "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like)._replace(own_reach=_softplus_reach),
     "softsign": lambda: _pointwise(lambda z: np.sign(z) / (1 + 1 / np.abs(z)), lambda z: (1 + np.abs(z)) ** -2),
     "exponential": lambda: _pointwise(np.exp, np.exp),
@@ -308,10 +311,11 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "log_softmax": lambda: _across_channels(_log_softmax, _log_softmax_backward, _log_softmax_reach, np.ones_like),
     "sparsemax": lambda: _across_channels(_sparsemax, _sparsemax_backward, _sparsemax_reach, np.ones_like),
 }
+_OF_MODELS: dict[str, Callable[..., Activation]] = {"clip": _clip}
 LINEAR = ACTIVATIONS["linear"]()
 
 
 def activation(text: str | None) -> Activation:
     if text is None or str(text).lower() in ("linear", "none"):
         return LINEAR
-    return resolve("activation", ACTIVATIONS, text)._replace(name=text.lower())
+    return resolve("activation", ACTIVATIONS | _OF_MODELS, text)._replace(name=text.lower())

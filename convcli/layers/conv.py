@@ -105,7 +105,7 @@ class Conv(Sliding):
         if self.per_channel:
             weights = np.broadcast_to(weights, (self.filters, *weights.shape[1:]))
         plain = self.description.parsed("algorithm") == "im2col"
-        return Filters(weights, self.groups, types.exact, self.activation.whole_channels, plain)
+        return Filters(weights, self.groups, types.exact, self.activation.whole_channels, plain, self.prepared)
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         source = self.source(xs[0])

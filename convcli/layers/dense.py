@@ -2,9 +2,11 @@
 
 from math import prod
 
+import numpy as np
+
 from convcli.costs import Costs
-from convcli.engine.arrays import Allocate, Computed, Readable
-from convcli.engine.tiles import Tile
+from convcli.engine.arrays import Allocate, Array, Computed, Readable
+from convcli.engine.tiles import Index, Tile, interleaved, planar
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Plan, Shape
 from convcli.layers.conv import WEIGHT_SETTINGS, Conv
@@ -18,15 +20,17 @@ from convcli.notation import counted, times
 
 
 class Dense(Conv):
-    settings = Layer.settings | WEIGHT_SETTINGS | QUANTIZING | {"units"}
+    settings = Layer.settings | WEIGHT_SETTINGS | QUANTIZING | {"units", "flattens"}
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         images, channels, *self._sides = inputs[0].shape
-        if prod(self._sides) > 1:
+        self._maps = Tile.whole(inputs[0].shape)
+        self._order = (interleaved if inputs[0].channels_last else planar)(len(self._maps))
+        if prod(self._sides) > 1 and not description.flattens:
             maps = f"{counted(channels, 'map')} of {times(self._sides)}"
             message = f"a dense layer takes a row of values, and its input is {maps}"
             raise MisfitError(message, "Put a flatten layer before it.")
-        super().__init__(description, [inputs[0]._replace(shape=(images, channels))])
+        super().__init__(description, [inputs[0]._replace(shape=(images, channels * prod(self._sides)))])
         self.output = self.output._replace(has_assumed_order=False)
 
     @property
@@ -38,23 +42,24 @@ class Dense(Conv):
         return ", ".join([what, f"weights as {spelled(self.weights.axes)}", *self.after_sums()])
 
     def visible(self, x: Readable) -> Readable:
-        """Without any axes of size 1, such as global pooling leaves."""
-        if not self._sides:
-            return x
-        ones = [slice(0, 1)] * len(self._sides)
-        return Computed(
-            x.shape[:2], x.dtype, (0, 1), lambda index: x[*index, *ones].squeeze(tuple(range(2, len(x.shape))))
-        )
+        """As rows, in the layout's order. Global pooling leaves axes of size 1, and a model may leave out a flatten."""
+
+        def rows(index: Index) -> Array:
+            maps = x[index[0], *self._maps.slices[1:]].transpose(self._order)
+            return maps.reshape(len(maps), -1)[:, index[1]]
+
+        return Computed(self.input.shape, x.dtype, (0, 1), rows) if self._sides else x
 
     def needs(self, region: Tile) -> list[Tile]:
-        return [Tile((*self._seen_needs(region), *map(range, self._sides)))]
+        return [Tile((region.images, *self._maps[1:]))]
 
     def _seen_needs(self, tile: Tile) -> Tile:
         return Tile((tile.images, range(self.input.shape[1])))
 
     def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         found = super().gradients(xs, dsums, types, allocate)
-        return found._replace(inputs=[found.inputs[0].reshape(xs[0].shape)])
+        own = found.inputs[0].reshape([xs[0].shape[axis] for axis in self._order])
+        return found._replace(inputs=[own.transpose(np.argsort(self._order))])
 
     def _bind_window(self, size: Shape) -> Plan:
         return Plan()

@@ -83,6 +83,16 @@ class Description(NamedTuple):
     weights: Mapping[str, ArrayLike] | None = None
     epsilon: float | None = None
 
+    # Only the readers of models set these. The layers that take them say what they mean.
+    name: str = ""
+    arrangement: tuple[int, ...] = ()
+    flattens: bool = False
+    constant: ArrayLike | None = None
+    broadcasts: bool = False
+    gains: tuple[int, ...] = ()
+    in_floats: str = ""
+    refusal: str = ""
+
     @property
     def given(self) -> list[str]:
         """The settings that are not at their default."""

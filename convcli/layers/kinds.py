@@ -1,14 +1,19 @@
 """Which class a description is bound to."""
 
 from convcli.errors import one_of
+from convcli.layers.cell_wise import Add, Multiply
+from convcli.layers.concat import Concat
 from convcli.layers.conv import Conv
 from convcli.layers.dense import Dense
 from convcli.layers.description import Description
 from convcli.layers.flatten import Flatten
 from convcli.layers.layer import Layer
-from convcli.layers.merge import Add, Concat
+from convcli.layers.mean import Mean
 from convcli.layers.norm import BatchNorm
 from convcli.layers.pool import Pool
+from convcli.layers.rearrange import Rearrange
+from convcli.layers.stand_ins import Given, Unknown
+from convcli.layers.through_floats import ThroughFloats
 from convcli.layers.transposed import Transposed
 
 KINDS: dict[str, type[Layer]] = {
@@ -20,9 +25,18 @@ KINDS: dict[str, type[Layer]] = {
     "activation": Add,
     "add": Add,
     "concat": Concat,
+    # Only models have these.
+    "multiply": Multiply,
+    "mean": Mean,
+    **dict.fromkeys(("reshape", "transpose", "pad", "upsample"), Rearrange),
+    **dict.fromkeys(("quantize", "dequantize"), Add),
+    "given": Given,
+    "unknown": Unknown,
 }
 
 
 def kind_of(description: Description) -> type[Layer]:
     kind = KINDS[one_of("layer", description.kind, KINDS)]
+    if description.in_floats:
+        return ThroughFloats
     return Transposed if kind is Conv and description.transposed else kind

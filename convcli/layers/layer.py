@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
 from math import prod
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -101,7 +101,7 @@ class Terms(NamedTuple):
 
 
 class Layer(ABC):
-    settings: ClassVar[frozenset[str]] = frozenset({"from_", "activation", "dtype"}) | STORING
+    settings: ClassVar[frozenset[str]] = frozenset({"from_", "activation", "dtype", "name"}) | STORING
     """The fields of a description that this kind reads."""
 
     output: ArrayInfo
@@ -114,6 +114,11 @@ class Layer(ABC):
     """How many terms each sum has; 0 if values are only moved or picked."""
     average = False
     """Its sums are divided by the number of their terms."""
+    is_definite = False
+    """Even its floats are defined to the bit, or else to this `slack` in its integers."""
+    slack = 0
+    prepared: dict[object, Any] | None = None
+    """Where its weights never change, what the engine makes of them is kept here."""
     channel_unit = 1
     """Its output channels are computed in groups of this many."""
 
@@ -264,7 +269,7 @@ class Layer(ABC):
     def in_float64(self, weights: Function, constants: Function) -> Self:
         """A twin for bounding errors, with one change made to its weights and another to what it adds or pads with."""
         twin = copy(self)
-        twin.types, twin.requantization = Types(FLOAT64, FLOAT64), None
+        twin.types, twin.requantization, twin.prepared = Types(FLOAT64, FLOAT64), None, None
         twin.bias = None if self.bias is None else constants(self.bias.astype(FLOAT64))
         return twin
 

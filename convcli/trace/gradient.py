@@ -15,6 +15,7 @@ from convcli.engine.path import stored
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
+from convcli.layers.cell_wise import Multiply
 from convcli.layers.conv import Conv
 from convcli.layers.layer import Layer
 from convcli.layers.norm import BatchNorm
@@ -97,6 +98,8 @@ def _of_input(layer: Layer, xs: list[Readable], ones: list[Readable]) -> Array:
         won = np.moveaxis(pooling.winners(layer.pooled(xs[0]), whole, Scratch()), 1, -1)
         picked = np.take_along_axis(twin.col(ones[0], in_memory), won.reshape(-1, 1), 1)
         return np.moveaxis(picked.reshape(won.shape), -1, 1)
+    if isinstance(layer, Multiply):
+        return np.broadcast_to(sum(map(np.multiply, layer.cells(ones, whole), layer.slopes(xs, whole))), whole.shape)
     return twin.sums(ones, whole)
 
 

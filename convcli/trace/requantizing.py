@@ -26,7 +26,8 @@ class Worked(NamedTuple):
 
 @np.errstate(all="ignore")
 def worked(layer: Layer, xs: list[Readable], position: Tile) -> Worked:
-    assert (how := layer.requantization) is not None
+    how = layer.requantization
+    assert how is not None
     totals, counts = layer.accumulators(layer.sums(xs, position), position), layer.counts(position)
     rule, (multiplier, bits) = RULES[how.rounding], how.operands(position.slices[1])
     sums = totals.ravel()

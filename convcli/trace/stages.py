@@ -14,8 +14,8 @@ from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting, unknown_name
 from convcli.formats.outbox import anywhere
+from convcli.layers.cell_wise import Add
 from convcli.layers.layer import Gradients, Layer
-from convcli.layers.merge import Add
 from convcli.layers.numbers import whole_type
 from convcli.layout import Layout
 from convcli.network import Backward, Network
@@ -132,6 +132,8 @@ def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[
     if isinstance(layer, Add) and layer.input_factor:
         yield constants("input_multiplier", "input", layer.input_factor.multiplier)
         yield constants("input_shift", "input", layer.input_factor.shift)
+    elif given.gains:
+        yield constants("input_multiplier", "input", given.gains)
     if given.right_shift is not None:
         yield constants("right_shift", "filter", 1 - how.factor.shift)
     elif given.input_scale is not None or given.multiplier is not None:

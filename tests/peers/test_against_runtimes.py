@@ -99,7 +99,7 @@ def test_onnx_runtime_s_convolution(seed, rank):
     for each in (x, w, y):
         arrays += [each.values, np.float32(each.scale), np.uint8(each.zero)]
     del arrays[6]
-    theirs = onnx_runtime("QLinearConv", [*arrays, b], "uint8", pads=[1] * 2 * rank, group=groups)
+    theirs = onnx_runtime("QLinearConv", [*arrays, b], pads=[1] * 2 * rank, group=groups)
     ours = {"pad": 1, "groups": groups, "rounding": RUNTIMES["onnxruntime"]["conv"]}
     assert_array_equal(conv(x.values, w.values, b, **ours, **quantization(x, w, y)), theirs)
 
@@ -107,7 +107,7 @@ def test_onnx_runtime_s_convolution(seed, rank):
 def test_onnx_runtime_s_bare_accumulators(random):
     x, w = some(random, (1, 4, 20, 20), "uint8"), some(random, (6, 4, 3, 3), "uint8")
     arrays = [x.values, w.values, np.uint8(x.zero), np.uint8(w.zero)]
-    theirs = onnx_runtime("ConvInteger", arrays, "int32", pads=[1] * 4)
+    theirs = onnx_runtime("ConvInteger", arrays, pads=[1] * 4)
     assert_array_equal(conv(x.values, w.values, pad=1, input_zero=x.zero, kernel_zero=w.zero), theirs, strict=True)
 
 

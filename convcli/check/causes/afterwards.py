@@ -36,8 +36,7 @@ def activation(sample: Sample) -> Iterator[Change]:
     is_pool, (low, high) = layer.description.kind == "pool", sample.file.extent
     for name in ACTIVATIONS:
         found, least, most = _with_range(name)
-        has_own_cause = name == "relu" and is_pool and not layer.average
-        if has_own_cause or low < least or high > most or (sample.file.is_whole and not found.keeps_whole):
+        if low < least or high > most or (sample.file.is_whole and not found.keeps_whole):
             continue
         if found.keeps_whole and sample.ours.min() >= least and sample.ours.max() <= most:
             continue

@@ -27,7 +27,11 @@ _KNOWN_FOR = {
 def rounding(layer: Layer) -> Iterator[Change]:
     how = layer.requantization
     has_factor = how is not None and bool((how.factor.float64 != 1).any())
-    if not layer.types.word.is_integer or (layer.types.exact and not (has_factor or layer.average)):
+    if (
+        not layer.types.word.is_integer
+        or layer.is_definite
+        or (layer.types.exact and not (has_factor or layer.average))
+    ):
         return
     for name in RULES if has_factor else ROUNDINGS:
         if name != layer.types.rounding:
@@ -75,7 +79,8 @@ def kernel_zero(layer: Conv) -> Iterator[Change]:
 
 def output_zero(layer: Layer) -> Iterator[Change]:
     def moved(by: int, with_zero: bool, layer: Layer) -> Layer:
-        assert (how := layer.requantization) is not None
+        how = layer.requantization
+        assert how is not None
         floor, ceiling = (None if end is None else end + by for end in (how.floor, how.ceiling))
         changed = how._replace(floor=floor, ceiling=ceiling, zero=how.zero + by * with_zero)
         return patched(roomy(layer), requantization=changed)
@@ -94,7 +99,8 @@ def output_zero(layer: Layer) -> Iterator[Change]:
 
 def factor(layer: Layer) -> Iterator[Change]:
     def shifted(by: int, layer: Layer) -> Layer:
-        assert (how := layer.requantization) is not None
+        how = layer.requantization
+        assert how is not None
         old = how.factor
         new = Factor(old.multiplier, old.shift + by, np.ldexp(old.float32, by), np.ldexp(old.float64, by))
         return patched(roomy(layer), requantization=how._replace(factor=new))

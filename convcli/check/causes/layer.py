@@ -111,6 +111,8 @@ def epsilon(layer: BatchNorm) -> Iterator[Change]:
 
 def activation(layer: Layer) -> Iterator[Change]:
     current = layer.activation.name
+    if layer.is_definite:
+        return
     if current != LINEAR.name:
         yield Change(f"the activation {current} is missing", {"activation": "linear"})
     # The others are looked for in the result itself, where that is linear.

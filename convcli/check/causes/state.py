@@ -47,7 +47,7 @@ def _carried(axes: Shape, carries_bias: bool, layer: Layer, xs: list[Readable], 
 def starting(layer: Pool) -> Iterator[Change]:
     if not layer.average:
         slip = with_sums(lambda layer, xs, tile: np.maximum(layer.sums(xs, tile), -layer.input_zeros[0]))
-        yield Change("the maximum starts at 0, or a relu follows it", cost=0.95, slip=slip)
+        yield Change("the maximum starts at 0", cost=0.95, slip=slip)
 
 
 def overhang(layer: Pool) -> Iterator[Change]:

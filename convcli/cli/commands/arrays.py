@@ -1,5 +1,6 @@
 """im2col, col2im, show and kernels."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -45,7 +46,8 @@ def col2im(
 
 
 def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
-    """Print a file's shape, type, range and values, with a preview. With -o, convert it.
+    """Print a file's shape, type, range and values, with a preview. With -o, convert it. Of a model or an
+    archive, list what it holds.
 
     convcli show image.png
     convcli show model.safetensors:conv1.weight
@@ -54,6 +56,16 @@ def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
     from convcli.cli.jobs.arrays import ShowJob
     from convcli.cli.jobs.inputs import InputFiles
 
+    if (
+        len(inputs) == 1
+        and writing.output is None
+        and inputs[0].lower().endswith((".npz", ".safetensors", ".tflite", ".onnx"))
+    ):
+        from convcli.cli.jobs.listing import holds_many, show_contents
+
+        if holds_many(inputs[0]):
+            show_contents(Path(inputs[0]), writing.json)
+            return 0
     return ShowJob(reading, writing).run(InputFiles(inputs, writing.threads))
 
 

@@ -15,7 +15,8 @@ from convcli.cli.options.layers import (
     TypeOptions,
     WeightOptions,
 )
-from convcli.cli.options.window import FilterOptions, LayerFile, Layers, WindowOptions
+from convcli.cli.options.window import FilterOptions, LayerFile, Layers, ModelOptions, WindowOptions
+from convcli.notation import up_to
 
 Amendments = Annotated[
     list[str] | None, option("layers", "--amend", "'N: FLAGS'", "Add flags to layer N, such as '1: --flip'. Repeat it.")
@@ -72,21 +73,31 @@ def run(
     *,
     layer: Layers = None,
     layer_file: LayerFile = None,
+    model: ModelOptions,
     amend: Amendments = None,
     reading: InputOptions,
     writing: OutputOptions,
     inspect: InspectOptions,
 ) -> int:
-    """Apply a network of conv, pool, dense, flatten, batchnorm, activation, add and concat layers. Every layer is
-    checked before any work is done.
+    """Apply a model, or a network of conv, pool, dense, flatten, batchnorm, activation, add and concat layers. Every
+    layer is checked before any work is done.
 
     convcli run image.png --layer 'conv --kernel sobel-x' --layer pool
     convcli run x.npy --layer 'conv --kernel w.npy --pad 1' --layer 'add --with 0'
     convcli run x.npy --layer-file net.txt --dout ones --grads g.npz
+    convcli run x.npy --model kws.tflite --check my-dumps/
     """
-    return _run(
-        inputs, lambda: read_layers(layer_file, layer or [], amend or []), reading, writing, inspect, True, layer_file
-    )
+    model.require_one_source(bool(layer or layer_file))
+    if model.model is not None:
+        from convcli.cli.jobs.inputs import InputFiles
+        from convcli.cli.jobs.models import ModelJob
+
+        return ModelJob(model, amend or [], reading, writing, inspect).run(InputFiles(inputs, writing.threads))
+
+    def lines() -> list[LayerLine]:
+        return up_to(read_layers(layer_file, layer or [], amend or []), model.until)
+
+    return _run(inputs, lines, reading, writing, inspect, True, layer_file)
 
 
 def _run(

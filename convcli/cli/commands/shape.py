@@ -12,6 +12,7 @@ from convcli.cli.options.window import (
     LayerFile,
     Layers,
     Layout,
+    ModelOptions,
     UseBias,
     WindowOptions,
     default_layout,
@@ -40,6 +41,7 @@ def shape(
     sizes: Sizes,
     filters: FilterOptions,
     window: WindowOptions,
+    model: ModelOptions,
     use_bias: UseBias = True,
     layer: Layers = None,
     layer_file: LayerFile = None,
@@ -52,8 +54,16 @@ def shape(
     convcli shape --h 4 --fh 2 --stride 1
     convcli shape --h 224 --c 3 --fh 7 --filters 64 --stride 2 --pad same
     convcli shape --h 28 --layer-file lenet.txt
+    convcli shape --model kws.tflite
     """
-    is_network = bool(layer or layer_file)
+    model.require_one_source(is_network := bool(layer or layer_file))
+    if (is_network or model.model) and any(
+        [sizes.fh, sizes.fw, sizes.fd, *vars(filters).values(), *vars(window).values()]
+    ):
+        raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
+    if model.model is not None:
+        _print(*_of_model(model, sizes), True, plain, json)
+        return
     input_shape = (sizes.n, sizes.c, *_sides(sizes, may_have_none=is_network and sizes.c > 1))
     if layout:
         channels_last = is_channels_last(layout_name(layout), len(input_shape) - 2)
@@ -61,11 +71,24 @@ def shape(
         layout = default_layout()  # The sizes give the rank, so it only says where the channels go.
         channels_last = layout is not None and is_channels_last(layout)
     if is_network:
-        if any([sizes.fh, sizes.fw, sizes.fd, *vars(filters).values(), *vars(window).values()]):
-            raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
-        layers = _network(layer_file, layer or [], input_shape, layout, channels_last)
+        layers = notation.up_to(_network(layer_file, layer or [], input_shape, layout, channels_last), model.until)
     else:
         layers = [_one_layer(_size(sizes, window, len(input_shape) - 2), filters, window, use_bias, input_shape)]
+    _print(layers, input_shape, channels_last, is_network, plain, json)
+
+
+def _of_model(given: ModelOptions, sizes: Sizes) -> tuple[list[Costs], Shape, bool]:
+    from convcli.cli.jobs.listing import planned
+    from convcli.formats.models import ModelFile
+
+    sides = _sides(sizes, may_have_none=True)
+    network = planned(ModelFile(given.model or ""), sizes.n, sides, given.runtime, given.until)
+    return network.costs, network.x.shape, network.layout.channels_last
+
+
+def _print(
+    layers: list[Costs], input_shape: Shape, channels_last: bool, is_network: bool, plain: bool, json: bool
+) -> None:
     if json:
         show_json(shapes.shape_facts(layers, input_shape, channels_last), sys.stdout)
     elif plain:

@@ -1,5 +1,6 @@
 """The job of conv, pool and run, which differ only in how their layers are described."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -66,6 +67,7 @@ class LayerJob(Job):
 
     def other_inputs(self) -> list[Path | int]:
         checked = [stage_and_file(argument)[1] for argument in self.inspect.check or []]
+        checked += [str(path) for name in checked if os.path.isdir(name) for path in Path(name).iterdir()]
         named = [file_of(name) for name in (*checked, self.layer_file) if name]
         return [*super().other_inputs(), *(file for file in named if file is not None)]
 
@@ -74,7 +76,7 @@ class LayerJob(Job):
         return super().writes_to_standard_output([*destinations, grads])
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
-        network = bind(self.input_of(tensor), self.descriptions, self.numbered)
+        network = self.network_for(tensor)
         dout = self._upstream(network)
         if self.prints_values:
             results.require_printable(network.output_shape)
@@ -94,6 +96,13 @@ class LayerJob(Job):
         facts = self._json_facts(network, forward, penalty, backward) if self.options.json else {}
         sections = chain([Section(facts=lines)], self._tables(network, forward.tensors, backward), answers.sections)
         return Report(shape_facts(network) | facts | answers.facts, sections, answers.status)
+
+    def network_for(self, tensor: Tensor) -> Network:
+        return bind(self.input_of(tensor), self.descriptions, self.numbered)
+
+    def rivals(self, network: Network) -> dict[str, Network]:
+        """The same network as each runtime computes it, where they differ."""
+        return {}
 
     def _upstream(self, network: Network) -> Readable | None:
         if self.wants_ones:
@@ -118,7 +127,7 @@ class LayerJob(Job):
             return Report({}, [])
         from convcli.cli.jobs.questions import answer
 
-        return answer(network, dout, tensor.picture, self.inspect, self.style)
+        return answer(network, dout, tensor.picture, self.inspect, self.style, self.rivals)
 
     @property
     def _dump_folder(self) -> Destination | None:

@@ -1,7 +1,9 @@
 """Answering `--explain` and `--check`."""
 
 import shlex
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from convcli.cli.flags import command_words
@@ -21,9 +23,16 @@ from convcli.network import Network
 from convcli.notation import commas
 from convcli.trace.stages import find_stage
 
+Rivals = Callable[[Network], dict[str, Network]]
+
 
 def answer(
-    network: Network, dout: Readable | None, source: Picture | None, inspect: InspectOptions, style: PictureStyle
+    network: Network,
+    dout: Readable | None,
+    source: Picture | None,
+    inspect: InspectOptions,
+    style: PictureStyle,
+    rivals: Rivals,
 ) -> Report:
     facts: dict[str, Any] = {}
     sections: list[Section] = []
@@ -32,7 +41,10 @@ def answer(
         facts["explain"], explained = _explanation(network, dout, inspect.explain)
         sections += explained
     for argument in inspect.check or []:
-        report = _checked(network, dout, argument, inspect, (style, source))
+        if (path := reading.locate(argument)[0]) and path.is_dir():
+            report = _checked_folder(network, path, inspect, rivals)
+        else:
+            report = _checked(network, dout, argument, inspect, (style, source))
         if status == Status.DONE:  # The JSON tells of the first mismatch, or else of the last match.
             facts["check"], status = report.facts, report.status
         sections += report.sections
@@ -78,3 +90,22 @@ def _checked(
     sections = verdict_sections(name.strip(), verdict, lambda settings: shlex.join(words(settings)), hint)
     status = Status.DONE if verdict.match else Status.DIFFERENT
     return Report(verdict_facts(name.strip(), verdict, words), [*notes, *sections], status)
+
+
+def _checked_folder(network: Network, folder: Path, inspect: InspectOptions, rivals: Rivals) -> Report:
+    from convcli.check.comparison import Rules
+    from convcli.check.folder import check_folder, read_folder
+    from convcli.display.folder import folder_facts, folder_sections
+
+    rules, words = Rules(inspect.rtol, inspect.atol), partial(command_words, numbered=network.numbered)
+    with about("--check"):
+        files, others = read_folder(folder, network)
+    checked = check_folder(network, files, rules)
+    matching = {
+        runtime: all(each.verdict.match for each in check_folder(own, files, rules, diagnoses=False))
+        for runtime, own in rivals(network).items()
+    }
+    runtimes = [runtime for runtime, matches in matching.items() if matches] if matching else None
+    sections = folder_sections(network, checked, others, runtimes, lambda settings: shlex.join(words(settings)))
+    status = Status.DONE if all(each.verdict.match for each in checked) else Status.DIFFERENT
+    return Report(folder_facts(checked, runtimes, words), sections, status)

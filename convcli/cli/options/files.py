@@ -58,7 +58,7 @@ class InspectOptions:
     ] = None
     check: Annotated[
         list[str] | None,
-        option("checking", "--check", "FILE", "Compare another result, or STAGE=FILE, and say why it differs."),
+        option("checking", "--check", "FILE", "Compare a result, STAGE=FILE or a folder, and say why it differs."),
     ] = None
     check_type: Annotated[
         Text, option("integers", "--check-type", "TYPE", "The words of a .bin or .hex file, if not the result's.")

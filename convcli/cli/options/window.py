@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from convcli.cli.groups import option, switch
-from convcli.errors import about
+from convcli.errors import ConvError, about
 from convcli.layout import layout_name
 
 Text = str | None
@@ -27,6 +27,21 @@ Layers = Annotated[
     list[str] | None, option("layers", "--layer", "TEXT", "A layer, such as 'pool --size 2'. Repeat it.")
 ]
 LayerFile = Annotated[Text, option("layers", "--layer-file", "FILE", "One layer per line, before any --layer.")]
+
+
+@dataclass(eq=False, repr=False)
+class ModelOptions:
+    model: Annotated[Text, option("layers", "--model", "FILE", "A .tflite or .onnx model, in place of layers.")] = None
+    runtime: Annotated[
+        Text, option("layers", "--runtime", "NAME", "tflite, tflite-optimized, xnnpack, cmsis-nn or onnxruntime.")
+    ] = None
+    until: Annotated[int | None, option("layers", "--until", "N", "Stop after layer N.", min=1)] = None
+
+    def require_one_source(self, has_layers: bool) -> None:
+        if self.model is not None and has_layers:
+            raise ConvError("--model stands in for the layers, and there are both", "Leave out one or the other.")
+        if self.model is None and self.runtime is not None:
+            raise ConvError("--runtime picks the rounding of a model's layers", "Add --model, or give --rounding.")
 
 
 def default_layout() -> str | None:

@@ -24,7 +24,7 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
     """out = col @ col_W."""
     col_W = as_matrices(filters)
     shape = Block.for_columns(1, filters.per_group, source.dtype)
-    panels = packed(col_W, shape)
+    panels = filters.once(shape, lambda: packed(col_W, shape))
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         groups = filters.groups_of(tile)

@@ -40,7 +40,7 @@ def pays(source: Source, filters: Filters, region: Tile) -> bool:
 def forward(source: Source, filters: Filters, region: Tile) -> Path | None:
     """None if the weights are too uneven."""
     block = Block.for_columns(1, len(filters.weights), source.dtype)
-    if (kernels := _transformed(layer.as_matrices(filters), block)) is None:
+    if (kernels := filters.once(("winograd", block), lambda: _transformed(layer.as_matrices(filters), block))) is None:
         return None
     direct = cache(lambda: layer.forward(source, filters, region))
 

@@ -183,6 +183,7 @@ def _compiles(plan: Plan, filters: Filters, shape: Shape, in_pairs: bool = False
     """For a convolution with this shape of outputs."""
     rows, depth = prod(shape) // shape[1], filters.weights[0].size
     rows_needed = min(_MOST_ROWS_NEEDED, _ROWS_PER_PACKED_MEGABYTE * filters.weights.nbytes >> 20)
+    rows_needed = rows_needed if filters.prepared is None else 0
     has_kernel = in_pairs or (filters.weights.dtype.kind == "f" and rows > rows_needed)
     if filters.plain or not plan or not has_kernel:
         return False
@@ -236,4 +237,4 @@ def _reversed(plan: Plan) -> Plan:
 def _mirrored(filters: Filters) -> Filters:
     weights = filters.weights.reshape(filters.groups, -1, *filters.weights.shape[1:]).swapaxes(1, 2)
     flipped = np.flip(weights, tuple(range(3, weights.ndim)))
-    return filters._replace(weights=flipped.reshape(-1, *flipped.shape[2:]))
+    return filters._replace(weights=flipped.reshape(-1, *flipped.shape[2:]), prepared=None)

@@ -1,0 +1,72 @@
+"""A model file as a function."""
+
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convcli.api.checking import Theirs, require_match
+from convcli.api.running import working
+from convcli.engine.arrays import Array, ordered
+from convcli.engine.tiles import interleaved
+from convcli.formats.models import ModelFile, require_known
+from convcli.geometry import Shape
+from convcli.inputs import Input
+from convcli.layers.numbers import real_array
+from convcli.network import Network
+from convcli.notation import up_to
+
+_MOST_KEPT = 4
+
+
+class Model:
+    """`Model("net.tflite")(x)` gives the last layer's output, or that of layer `until`.
+
+    `runtime` picks the rounding of integer layers. The further keywords are the input's, such as `layout` and `scale`.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        *,
+        runtime: str | None = None,
+        until: int | None = None,
+        threads: int | None = None,
+        **settings: Any,
+    ) -> None:
+        with working(threads):
+            self._file = ModelFile(path)
+        self.runtime, self.until, self.threads = runtime, until, threads
+        self._input = Input(np.zeros(0), **settings)
+        self._networks: dict[Shape, Network] = {}
+
+    def __call__(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
+        with working(self.threads):
+            input = self._file.fitted(self._input._replace(array=real_array(x, "x")))
+            network = self._network(_with_channels_together(input, self._file))
+            out = network.result()
+            require_match(network, check, None, **tolerance)
+        return out
+
+    def _network(self, input: Input) -> Network:
+        """The layers stay bound, with their weights packed, for the next input of this shape."""
+        if (kept := self._networks.get(shape := input.array.shape)) is None:
+            descriptions = up_to(self._file.layers(shape, self.runtime), self.until)
+            require_known(descriptions)
+            blank = input._replace(array=np.broadcast_to(input.array.dtype.type(0), shape))
+            kept = self._file.network(blank, descriptions)
+            for layer in kept.layers:
+                layer.prepared = {}
+            if len(self._networks) >= _MOST_KEPT:
+                self._networks.clear()
+            self._networks[shape] = kept
+        return Network(input, kept.layout, kept.descriptions, True, like=kept)
+
+
+def _with_channels_together(input: Input, file: ModelFile) -> Input:
+    """The same array with another order in memory, which every layer then keeps. The kernels are fastest in it."""
+    x = file.layout.to_engine(input.array)
+    moved = ordered(x.shape, x.dtype, interleaved(x.ndim))
+    moved[...] = x
+    return input._replace(array=file.layout.from_engine(moved))

@@ -1,0 +1,132 @@
+"""A folder of layers' outputs. Each layer is checked on the inputs that it holds, so that no fault spreads."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from convcli.check.change import Cause
+from convcli.check.comparison import Rules
+from convcli.check.theirs import File
+from convcli.check.verdict import Verdict, check
+from convcli.engine.arrays import Array
+from convcli.errors import ConvError, about
+from convcli.formats import reading
+from convcli.formats.tensor import Tensor
+from convcli.layers.description import Description
+from convcli.layers.numbers import is_whole
+from convcli.layout import Layout
+from convcli.network import Network
+
+Files = Mapping[int, Sequence[tuple[Path, Tensor]]]
+"""Under the numbers of their layers, where 0 is the input."""
+
+
+class Checked(NamedTuple):
+    number: int
+    path: Path
+    verdict: Verdict
+
+
+def _plain(name: str) -> str:
+    """A tensor's name, as it may have become a file's."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+
+
+def read_folder(folder: Path, network: Network) -> tuple[Files, list[Path]]:
+    """And the files that are no layer's output."""
+    last = len(network.layers)
+    by_tensor = [_plain(each.name) for each in network.descriptions]
+    numbers = {name: number for number, name in enumerate(by_tensor, 1) if name and by_tensor.count(name) == 1}
+    numbers |= {"x": 0, "out": last} | {f"{number}_out": number for number in range(1, last + 1)}
+    files: dict[int, list[tuple[Path, Tensor]]] = {}
+    others = []
+    for path in sorted(path for path in folder.iterdir() if path.is_file()):
+        if (number := numbers.get(_plain(path.stem))) is None:
+            others.append(path)
+        else:
+            files.setdefault(number, []).append((path, reading.read(str(path), dump_type=network.infos[number].word)))
+    if not files.keys() - {0}:
+        raise ConvError(f"{folder} holds no layer's output", "Name the files like 3.out.bin, or after their tensors.")
+    return dict(sorted(files.items())), others
+
+
+def check_folder(network: Network, files: Files, rules: Rules, diagnoses: bool = True) -> list[Checked]:
+    """Only the first mismatch is diagnosed. Without `diagnoses`, it is the last to be checked."""
+    given: dict[int, Array] = {}
+    found: list[Checked] = []
+    for number, own in files.items():
+        part, numbers = _part(network, number, given) if number else (network, [0])
+        for path, tensor in own:
+            with about(str(path)):
+                searches = diagnoses and all(each.verdict.match for each in found)
+                verdict, tensor = _in_either_layout(part, tensor, rules, "out" if number else "x", searches)
+            found.append(
+                Checked(
+                    number, path, verdict._replace(causes=tuple(_renumbered(each, numbers) for each in verdict.causes))
+                )
+            )
+            if not (verdict.match or diagnoses):
+                return found
+            if number not in given and (values := _as_input(network, number, tensor)) is not None:
+                given[number] = values
+    return found
+
+
+def _layout(network: Network, number: int) -> Layout:
+    return network.layout.holding(network.infos[number].shape)
+
+
+def _in_either_layout(
+    part: Network, tensor: Tensor, rules: Rules, stage: str, searches: bool
+) -> tuple[Verdict, Tensor]:
+    """A file that states its shape may have its channels at the other end."""
+    info, layout = part.infos[-1 if stage == "out" else 0], _layout(part, -1 if stage == "out" else 0)
+    other = layout._replace(channels_last=not layout.channels_last)
+    if tensor.array.ndim > 2 and tensor.array.squeeze().shape == tuple(
+        size for size in other.own(info.shape) if size > 1
+    ):
+        turned = Tensor(layout.from_engine(other.to_engine(tensor.array.reshape(other.own(info.shape)))), tensor.format)
+        is_only_reading = not File(tensor).holds(layout.own(info.shape))
+        if (
+            verdict := check(part, turned, rules, stage, searches=searches and is_only_reading)
+        ).match or is_only_reading:
+            return verdict, turned
+    return check(part, tensor, rules, stage, searches=searches), tensor
+
+
+def _as_input(network: Network, number: int, tensor: Tensor) -> Array | None:
+    """None if later layers cannot take it."""
+    info, layout, values = network.infos[number], _layout(network, number), tensor.array
+    if tensor.unknown is not None or tensor.picture or not File(tensor).holds(layout.own(info.shape)):
+        return None
+    if info.dtype.kind != "f" and not (
+        is_whole(values) and info.word.extent[0] <= values.min() and values.max() <= info.word.extent[1]
+    ):
+        return None
+    return layout.to_engine(np.ascontiguousarray(values, info.dtype).reshape(layout.own(info.shape)))
+
+
+def _part(network: Network, last: int, given: Mapping[int, Array]) -> tuple[Network, list[int]]:
+    """The layers that lead to the `last` from given tensors, as a network of their own, and their old numbers."""
+    needed = {last}
+    for number in range(last, 0, -1):
+        if number in needed and number not in given:
+            needed.update(network.sources[number - 1])
+    numbers = [0, *sorted(needed - ({0} - given.keys()))]
+    new = {number: index for index, number in enumerate(numbers)}
+    descriptions = []
+    for number in numbers[1:]:
+        if number in given:
+            descriptions.append(Description("given", 0, constant=given[number], dtype=str(network.infos[number].word)))
+        else:
+            first, *others = (new[source] for source in network.sources[number - 1])
+            descriptions.append(network.descriptions[number - 1]._replace(from_=first, with_=tuple(others)))
+    return Network(network.input._replace(output_layout=None), network.layout, descriptions, numbered=True), numbers
+
+
+def _renumbered(cause: Cause, numbers: list[int]) -> Cause:
+    changes = (each._replace(layers=tuple(numbers[layer] for layer in each.layers or (-1,))) for each in cause.changes)
+    return cause._replace(changes=tuple(changes))

@@ -1,0 +1,66 @@
+"""Layers that compute nothing: one whose result is given, and a model's operator that we do not have."""
+
+import numpy as np
+
+from convcli.engine.arrays import Allocate, Readable, memory_order
+from convcli.engine.path import Path, cell_by_cell
+from convcli.engine.tiles import Tile
+from convcli.errors import ConvError
+from convcli.layers.description import Description
+from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
+from convcli.layers.numbers import Types, magnitude
+
+
+class Given(Layer):
+    """Its result is its `constant`."""
+
+    settings = frozenset({"from_", "constant", "dtype", "name"})
+    is_definite = True
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        super().__init__(description, inputs)
+        self.values = np.asarray(description.constant)
+        dtype = self.values.dtype
+        self.types = Types(dtype, dtype, None if dtype.kind == "f" else magnitude(self.values))
+        self._set_output(self.values.shape)
+
+    def describe(self) -> str:
+        return "given values"
+
+    def needs(self, region: Tile) -> list[Tile]:
+        return [Tile.at((0,) * len(self.input.shape)).with_channels(range(self.input.shape[1]))]
+
+    def path(self, xs: list[Readable], region: Tile) -> Path:
+        return cell_by_cell(
+            lambda tile: self.values[tile.slices], region.shape, self.types.work, memory_order(self.values)
+        )
+
+    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        return Terms(self.values[cell.slices].ravel(), ["value"])
+
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        return Gradients([np.zeros(self.input.shape, types.result)])
+
+
+class Unknown(Layer):
+    """It is there to be listed, with the shape that its file states."""
+
+    settings = frozenset({"from_", "with_", "arrangement", "dtype", "name", "refusal"})
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        super().__init__(description, inputs)
+        dtype = self.input.dtype if description.dtype is None else description.parsed("dtype")
+        self.types = Types(dtype, dtype)
+        self._set_output(description.arrangement or self.input.shape)
+
+    def describe(self) -> str:
+        return self.description.refusal
+
+    def path(self, xs: list[Readable], region: Tile) -> Path:
+        raise ConvError(self.describe())
+
+    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        raise ConvError(self.describe())
+
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        raise ConvError(self.describe())
