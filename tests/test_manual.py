@@ -38,7 +38,8 @@ def test_console_examples(cli, samples, block):
 
 
 @pytest.mark.parametrize("block", blocks("python"))
-def test_python_examples(block):
+def test_python_examples(block, monkeypatch):
+    monkeypatch.chdir(ROOT)
     assert "assert " in block, "an example should state what it gives"
     exec(block, {})
 

@@ -80,10 +80,10 @@ class OutputComparison(Comparison):
         inside = [Tile.whole(self.network.x.shape).sides]
         for layer, sources in zip(self.network.layers, self.network.sources, strict=True):
             sides = inside[sources[0]]
-            if layer.description.transposed or not layer.output.rank:
-                sides = Tile.whole(layer.output.shape).sides
-            elif layer.plan:
+            if layer.plan and layer.output.rank and not layer.description.transposed:
                 sides = tuple(axis.outputs_within(side) for axis, side in zip(layer.plan, sides, strict=True))
+            elif layer.plan or layer.output.shape[2:] != layer.input.shape[2:]:
+                sides = Tile.whole(layer.output.shape).sides
             inside.append(sides)
         return Tile((*Tile.whole(self.shape)[:2], *inside[-1]))
 

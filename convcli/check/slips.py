@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from convcli.engine.arrays import Allocate, Array, Readable, mapped, memory_order
+from convcli.engine.arrays import Allocate, Array, Readable, mapped, order_like
 from convcli.engine.path import Path, cell_by_cell
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
@@ -47,7 +47,7 @@ def with_sums(slip: Callable[[Any, list[Readable], Tile], Array]) -> Callable[[L
             def path(self, xs: list[Readable], region: Tile) -> Path:
                 plain = patched(self, __class__=right)
                 return cell_by_cell(
-                    lambda tile: slip(plain, xs, tile), region.shape, self.types.work, memory_order(xs[0])
+                    lambda tile: slip(plain, xs, tile), region.shape, self.types.work, order_like(xs[0], len(region))
                 )
 
             def needs(self, region: Tile) -> list[Tile]:

@@ -33,6 +33,11 @@ class Computed:
 Readable = Array | Computed
 
 
+def order_like(x: Readable, ndim: int) -> Shape:
+    """The memory order of `x`, for an array that may have another number of axes."""
+    return planar(ndim) if memory_order(x) == planar(len(x.shape)) else interleaved(ndim)
+
+
 def memory_order(x: Readable) -> Shape:
     if isinstance(x, Computed):
         return x.order

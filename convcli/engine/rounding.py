@@ -60,13 +60,14 @@ RULES = {
     "float64": Rule("half-away", floats="float64"),
 }
 
-_TFLITE = dict.fromkeys(("conv", "transposed", "dense", "add", "multiply", "mean", "clamp"), "double")
+_TFLITE = dict.fromkeys(("conv", "grouped", "dense", "add", "multiply", "mean", "clamp"), "double")
 _TFLITE |= {"quantize": "half-away", "quantize order": "divide", "table": "half-away", "order": "inverse"}
-_IN_FLOAT32 = dict.fromkeys(("conv", "transposed", "dense", "multiply", "mean"), "float32")
+_IN_FLOAT32 = dict.fromkeys(("conv", "grouped", "dense", "multiply", "mean"), "float32")
 _IN_FLOAT32 |= {"quantize": "half-even", "table": "half-even"}
 RUNTIMES = {
     "tflite": _TFLITE | {"dense": "float64"},
-    "tflite-optimized": _TFLITE | dict.fromkeys(("conv", "transposed", "dense"), "double-up"),
+    "tflite-optimized": _TFLITE
+    | {"conv": "double-up", "dense": "double-up", "quantize": "half-even", "quantize order": "inverse"},
     "xnnpack": _TFLITE | _IN_FLOAT32 | {"add": "half-up", "quantize order": "inverse"},
     "cmsis-nn": _TFLITE,
     "onnxruntime": _TFLITE | _IN_FLOAT32 | {"add": "half-even", "order": "divide"},

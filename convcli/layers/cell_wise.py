@@ -35,10 +35,8 @@ class CellWise(Layer):
         )
         self.operands = [*inputs, *own]
         super().__init__(description, self.operands)
-        self.inputs, self.shape = (
-            inputs,
-            np.broadcast_shapes(*(each.shape for each in self.operands)) if description.broadcasts else inputs[0].shape,
-        )
+        self.inputs = inputs
+        self.shape = _broadcast([each.shape for each in self.operands]) if description.broadcasts else inputs[0].shape
         self.are_whole = all(each.dtype.kind != "f" for each in self.operands)
         self.scales = quantizing.input_scales(description, len(self.operands))
 
@@ -193,6 +191,13 @@ class Multiply(CellWise):
         first, second = np.broadcast_to(self.scales[:, None], (2, channels))
         factor = quantizing.of_scales(first, second, self.description.parsed("output_scale")[0])
         return Factor.of_floats(factor.float32, factor.float32.astype(FLOAT64))  # TFLite forms it in float32 here.
+
+
+def _broadcast(shapes: list[Shape]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise MisfitError(f"its operands differ in shape: {' and '.join(map(times, shapes))}") from None
 
 
 def _under(tile: Tile, shape: Shape) -> Tile:

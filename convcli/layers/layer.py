@@ -15,7 +15,17 @@ import numpy as np
 from convcli import limits
 from convcli.costs import Costs
 from convcli.engine import fast, workers
-from convcli.engine.arrays import Allocate, Array, Readable, along_channels, by_tile, in_memory, memory_order, ordered
+from convcli.engine.arrays import (
+    Allocate,
+    Array,
+    Readable,
+    along_channels,
+    by_tile,
+    in_memory,
+    memory_order,
+    order_like,
+    ordered,
+)
 from convcli.engine.path import Finish, Path, fill, stored
 from convcli.engine.requantize import Requantization, Seen
 from convcli.engine.rounding import Factor
@@ -115,8 +125,8 @@ class Layer(ABC):
     average = False
     """Its sums are divided by the number of their terms."""
     is_definite = False
-    """Even its floats are defined to the bit, or else to this `slack` in its integers."""
-    slack = 0
+    """Even its floats are defined to the bit, or else to this `slack`."""
+    slack: float = 0
     prepared: dict[object, Any] | None = None
     """Where its weights never change, what the engine makes of them is kept here."""
     channel_unit = 1
@@ -208,7 +218,7 @@ class Layer(ABC):
         return values
 
     def sums(self, xs: list[Readable], region: Tile) -> Array:
-        out = ordered(region.shape, self.types.work, memory_order(xs[0]) if len(region) > 2 else (0, 1))
+        out = ordered(region.shape, self.types.work, order_like(xs[0], len(region)))
         fill(out, region, self.path(xs, region))
         return out
 

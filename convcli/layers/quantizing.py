@@ -145,7 +145,8 @@ def _refuse_contradictions(types: Types, description: Description) -> None:
 
 def requantization(description: Description, types: Types, factor: Factor, has_factor: bool) -> Requantization:
     zero = each_of(description, "output_zero", 1, "output").item()
-    require_inside(types.word, "output_zero", zero, "the result's type")
+    if description.kind != "mean":  # There, a runtime may fold the input's zero point into it.
+        require_inside(types.word, "output_zero", zero, "the result's type")
     clamp = _clamp_of(description.parsed("activation"), description, zero, has_factor)
     # Without a factor, a rule of floats would only spoil large sums.
     rounding = types.rounding if has_factor else RULES[types.rounding].last

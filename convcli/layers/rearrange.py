@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from convcli.engine.arrays import Allocate, Array, Readable, memory_order
+from convcli.engine.arrays import Allocate, Array, Readable
 from convcli.engine.path import Path, cell_by_cell, stored
-from convcli.engine.tiles import Tile
+from convcli.engine.tiles import Tile, interleaved, planar
 from convcli.errors import MisfitError
 from convcli.geometry import Shape
 from convcli.layers.activations import Function
@@ -49,7 +49,8 @@ class Rearrange(Layer):
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         whole = cache(lambda: self._moved(stored(xs[0]), self.fill))
-        return cell_by_cell(lambda tile: whole()[tile.slices], region.shape, self.types.work, memory_order(xs[0]))
+        order = (interleaved if self.input.channels_last else planar)(len(region))
+        return cell_by_cell(lambda tile: whole()[tile.slices], region.shape, self.types.work, order)
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         if (source := self._sources()[cell.slices].item()) < 0:

@@ -35,6 +35,8 @@ class ThroughFloats(CellWise):
         self.output_step = None if description.output_scale is None else description.parsed("output_scale")[0]
         self.function, self.activation = self.activation, LINEAR
         self.slack = int(self.function.mixes_channels)
+        if self.output_step is None:  # Runtimes may subtract the zero point after scaling.
+            self.slack = float(np.finfo(FLOAT32).eps * self.steps[0]) * 2 * self._reaches()[0]
         self.types = Types(FLOAT32, FLOAT32 if description.dtype is None else description.parsed("dtype"))
         self._set_output(self.shape)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convcli.engine.arrays import Array, Readable, by_tile, memory_order
+from convcli.engine.arrays import Array, Readable, by_tile, order_like
 from convcli.engine.path import stored
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
@@ -121,7 +121,7 @@ def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[
         dtype = np.uint64 if array.max() >= 2**63 else whole_type(max(array.max(), ~array.min()))
         return Stage(name, axes, array.size, lambda: array.astype(dtype))
 
-    totals = by_tile(layer.output.shape, layer.types.sums, memory_order(xs[0]), accumulators)
+    totals = by_tile(layer.output.shape, layer.types.sums, order_like(xs[0], len(layer.output.shape)), accumulators)
     yield tensor_stage("acc", totals, layout, WordType.of(totals.dtype))
     if not layer.is_quantized:
         return

@@ -125,7 +125,8 @@ def test_tflite_s_conversions(cli, random, name, runtime):
             np.float32(0) if name == "dequantize" else output,
         )
         model.save("m.tflite")
-        assert_array_equal(Model("m.tflite", runtime=runtime)(model.inputs[x]), model.runner(runtime)(), strict=True)
+        ours = Model("m.tflite", runtime=runtime)(model.inputs[x], check=(theirs := model.runner(runtime)()))
+        assert_allclose(ours, theirs, atol=2e-6, rtol=0, strict=True)
 
 
 @pytest.mark.parametrize("name", FLOAT_CASES)

@@ -61,7 +61,11 @@ def input_zero(layer: Layer) -> Iterator[Change]:
     if max(negated) <= layer.input.word.extent[1] and min(negated) >= layer.input.word.extent[0]:
         yield Change(words, {"input_zero": negated if len(negated) > 1 else negated[0]}, tools)
     else:
-        yield Change(words, tools=tools, slip=lambda layer: patched(roomy(layer), input_zeros=list(negated)))
+        yield Change(words, tools=tools, slip=_with_negated_zeros)
+
+
+def _with_negated_zeros(layer: Layer) -> Layer:
+    return patched(roomy(layer), input_zeros=[-zero for zero in layer.input_zeros])
 
 
 def padding_zero(layer: Layer) -> Iterator[Change]:

@@ -33,7 +33,8 @@ def weighted(
     graph: Graph, result: Result, kind: str, x: Operand, weights: Operand, bias: Operand | None, **settings: Any
 ) -> None:
     """A convolution or a dense layer."""
-    rule = "transposed" if settings.get("transposed") else kind
+    is_grouped = settings.get("groups", 1) > 1 and settings["kernel_layout"] != "ihwo"
+    rule = "grouped" if is_grouped else kind
     settings |= _quantized(graph, rule, [x], result) | {"kernel": weights.constant}
     require((weights.constant.dtype.kind == "f") == (result.quantization is None), "its weights alone are quantised")
     if result.quantization and weights.quantization:
@@ -89,11 +90,22 @@ def activation(graph: Graph, result: Result, x: Operand, name: str, is_clamp: bo
 def quantize(graph: Graph, result: Result, x: Operand) -> None:
     assert result.quantization is not None
     if x.quantization and graph.runtime != "onnxruntime":
-        graph.add(result, "quantize", [x], **_quantized(graph, "clamp", [x], result))
+        settings = _quantized(graph, "clamp", [x], result)
+        ratio = float(x.quantization.scale[0] / result.quantization.scale[0])
+        if graph.runtime == "xnnpack" and x.quantization.dtype == result.quantization.dtype:
+            settings |= _xnnpack_s_conversion(ratio)
+        graph.add(result, "quantize", [x], **settings)
         return
     settings = _storing(graph, "quantize", result.quantization) | {"output_scale": result.quantization.scale}
     settings |= x.quantization.as_settings("input") if x.quantization else {}
     graph.add(result, "quantize", [x], in_floats=graph.rules["quantize order"], **settings)
+
+
+def _xnnpack_s_conversion(ratio: float) -> dict[str, Any]:
+    """It multiplies by a whole number of 15 bits, and shifts."""
+    shift = 15 - max(frexp(ratio)[1], 0)
+    gain = {"gains": (round(ratio * 2**shift),), "right_shift": shift, "rounding": "half-up"}
+    return gain | {"input_scale": None, "output_scale": None}
 
 
 def dequantize(graph: Graph, result: Result, x: Operand) -> None:
@@ -109,6 +121,20 @@ def mean(graph: Graph, result: Result, x: Operand, axes: Shape, keeps_axes: bool
     settings, count = _quantized(graph, "mean", [x], result), prod(shape[axis] for axis in maps)
     if settings and settings["rounding"] == "float32":
         settings["output_scale"] = settings["output_scale"] * np.float32(count)
+    elif settings and graph.runtime == "tflite-optimized" and keeps_axes and len(shape) == 4:
+        scale, output_scale = settings.pop("input_scale"), settings.pop("output_scale")
+        ratio = scale / (np.float32(count) * output_scale)
+        factor, moved = (
+            Factor.of_floats(ratio, ratio.astype(np.float64)),
+            settings.pop("input_zero").astype(np.float32) * scale / output_scale,
+        )
+        zero = settings["output_zero"] - ROUNDINGS["half-away"].of_floats(moved)
+        settings |= {
+            "multiplier": factor.multiplier,
+            "shift": factor.shift,
+            "output_zero": zero,
+            "rounding": graph.rules["conv"],
+        }
     elif settings:
         ratio = settings.pop("input_scale").astype(np.float64) / settings.pop("output_scale")
         factor = Factor.of_floats(ratio.astype(np.float32), ratio)
