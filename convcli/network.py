@@ -1,5 +1,6 @@
 """Layers wired by number, where 0 is the input. One loop binds them, one runs forward and one backward."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
@@ -10,10 +11,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli.costs import Costs
-from convcli.engine.arrays import Allocate, Array, Readable, by_tile, in_memory, memory_order, ordered, placed
+from convcli.engine.arrays import (
+    Allocate,
+    Array,
+    Readable,
+    by_tile,
+    in_memory,
+    memory_order,
+    order_like,
+    ordered,
+    placed,
+)
 from convcli.engine.path import Finish, copy, stored
 from convcli.engine.requantize import Seen
-from convcli.engine.tiles import Tile, interleaved, planar
+from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, about, setting
 from convcli.geometry import Shape
 from convcli.inputs import Input
@@ -95,11 +106,15 @@ class Network:
     ) -> Forward:
         """Fill `out` with the result, or with what `then` makes of it. If `keep`, every layer's output is held."""
         done, last = Forward(self.lazily(), {}, {}), len(self.layers)
+        finishes = {last: then} | ({} if keep else self._early_activations())
 
         def compute(number: int, xs: list[Readable], region: Tile) -> Readable:
+            seen = done.seen.setdefault(number, [])
+            if self.sources[number - 1][0] in finishes:
+                done.paths[number] = "cell by cell"
+                return xs[0]
             target = out if number == last else self._empty(number, region, allocate)
-            finish, seen = then if number == last else None, done.seen.setdefault(number, [])
-            done.paths[number] = self.layers[number - 1].forward(xs, target, region, finish, seen)
+            done.paths[number] = self.layers[number - 1].forward(xs, target, region, finishes.get(number), seen)
             if (then is None) if number == last else keep:
                 done.tensors[number] = target
             return target
@@ -195,6 +210,15 @@ class Network:
             raise ConvError(f"dout has shape {given.shape}, but the output has shape {expected}", remedy)
         return self.output_layout.to_engine(given.reshape(expected))
 
+    def _early_activations(self) -> dict[int, Finish]:
+        """An activation that alone reads a layer is applied to that layer's tiles, while they are in the cache."""
+        readers = Counter(source for sources in self.sources for source in sources)
+        return {
+            source: lambda values, tile, layer=layer: layer.activation.overwriting(values)  # type: ignore[misc]
+            for layer, (source, *_) in zip(self.layers[:-1], self.sources, strict=False)
+            if source and readers[source] == 1 and _can_follow_at_once(self.layers[source - 1], layer)
+        }
+
     def _input_info(self) -> ArrayInfo:
         input, layout, x = self.input, self.layout, self.x
         name = input.layout and layout_name(input.layout)
@@ -231,8 +255,7 @@ class Network:
         return layout.holding(self.output.shape)
 
     def _order(self, info: ArrayInfo) -> Shape:
-        is_planar = memory_order(self.x) == planar(len(self.x.shape))
-        return (planar if is_planar else interleaved)(len(info.shape))
+        return order_like(self.x, len(info.shape))
 
     def _empty(self, number: int, region: Tile, allocate: Allocate) -> Array:
         info = self.infos[number]
@@ -256,6 +279,13 @@ def _sources(description: Description, number: int) -> list[int]:
             remedy = f"Give 0 for the network's input{f', or a layer from 1 to {number - 1}' if number > 1 else ''}."
             raise ConvError(f"{setting(name, source)} does not name a layer before this one", remedy)
     return [first, *description.with_]
+
+
+def _can_follow_at_once(first: Layer, second: Layer) -> bool:
+    types = {first.types.work, first.types.result, second.types.work, second.types.result}
+    are_plain = len(types) == 1 and not (first.types.exact or first.input.extra or second.is_definite)
+    is_cell_wise = second.description.kind == "activation" and not second.activation.whole_channels
+    return are_plain and first.sum_length > 0 and is_cell_wise
 
 
 def _added(a: Readable, b: Readable, allocate: Allocate) -> Array:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from convcli.api.checking import Theirs, require_match
 from convcli.api.running import working
 from convcli.engine.arrays import Array, ordered
+from convcli.engine.blas import single_threaded_blas
 from convcli.engine.tiles import interleaved
 from convcli.formats.models import ModelFile, require_known
 from convcli.geometry import Shape
@@ -42,7 +43,7 @@ class Model:
         self._networks: dict[Shape, Network] = {}
 
     def __call__(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
-        with working(self.threads):
+        with working(self.threads), single_threaded_blas():
             input = self._file.fitted(self._input._replace(array=real_array(x, "x")))
             network = self._network(_with_channels_together(input, self._file))
             out = network.result()

@@ -33,6 +33,15 @@ class Activation(NamedTuple):
     clamp: tuple[float, float] | None = None
     """Its limits, if it does nothing but clamp."""
 
+    def overwriting(self, z: Array) -> Array:
+        """`forward`, where `z` is no longer needed."""
+        if self.clamp is None or self.whole_channels or z.dtype.kind != "f":
+            return self.forward(z)
+        for limit, apply in zip(self.clamp, (np.maximum, np.minimum), strict=True):
+            if math.isfinite(limit):
+                apply(z, limit, out=z)
+        return z
+
     def reach(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The least and greatest results for inputs from `low` to `high`."""
         if self.own_reach:

@@ -195,7 +195,7 @@ class Layer(ABC):
             if self.requantization:
                 values = self._requantized(self.requantization, sums, tile, prod(region.shape), seen)
             else:
-                values = self.types.checked(self.activation.forward(self.add_bias(sums, tile)), seen)
+                values = self.types.checked(self.activation.overwriting(self.add_bias(sums, tile)), seen)
             return then(values, tile) if then else values
 
         path = self.path(xs, region)

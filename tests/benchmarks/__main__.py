@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_info
 
 import convcli
 from convcli.engine.workers import available_threads
-from tests.benchmarks import commands, functions
+from tests.benchmarks import commands, functions, models
 from tests.benchmarks.timing import is_installed, measure
 
 
@@ -60,9 +60,9 @@ def main():
     print(f"matrix product peak: {peak_rate / 1e9:.0f} GFLOP/s")
     print("MB is peak memory; for a function, beyond its input and output.")
     with tempfile.TemporaryDirectory() as folder:
-        groups = functions.groups(arguments.other_shapes) | commands.groups(
-            Path(folder), arguments.other_shapes, arguments.photo
-        )
+        other = arguments.other_shapes
+        groups = functions.groups(other) | models.groups(Path(folder), other)
+        groups |= commands.groups(Path(folder), other, arguments.photo)
         for title, cases in groups.items():
             if not arguments.words or any(word in title for word in arguments.words):
                 run_group(title, cases, peak_rate)

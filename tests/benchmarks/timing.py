@@ -17,6 +17,7 @@ _NEEDS = {
     "OpenCV": "cv2",
     "SciPy": "scipy",
     "LiteRT": "ai_edge_litert",
+    "ONNX Runtime": "onnxruntime",
     "vips": "vips",
     "ImageMagick": "convert",
 }

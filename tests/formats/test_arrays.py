@@ -55,7 +55,7 @@ def test_bad_files(cli, content, words):
 def test_npz_members(cli):
     np.savez_compressed("many.npz", first=np.eye(2), **{"a:b": np.ones((1, 2))}, objects=np.array([None]))
     np.savez("one.npz", np.eye(2))
-    assert "first (2, 2)" in cli.error("show many.npz")
+    assert "first (2, 2)" in cli.error("conv many.npz -k 1")
     assert "did you mean first" in cli.error("show many.npz:frist")
     assert "pickled" in cli.error("show many.npz:objects")
     assert cli.array("conv one.npz --kernel many.npz:a:b").tolist() == [[1], [1]]

@@ -30,12 +30,19 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
         groups = filters.groups_of(tile)
         x, plan = patch(source, filters.inputs_of(tile), scratch)
         out = channels_last(target, tile.shape, source.dtype, scratch)
-        col, own = windows(x, plan, len(groups)), panels[groups.start : groups.stop]
+        first = tile.channels.start % filters.per_group // shape.width
+        col, own = windows(x, plan, len(groups)), panels[groups.start : groups.stop, first:]
         multiply(col, own, grouped(out, len(groups)), len(plan) + 1, shape, scratch, adds=False)
         return delivered(out, target)
 
     most, worker_bytes = tile_shape(source.plan, filters, region.shape)
-    return Path("compiled im2col", source.dtype, compute, most, worker_bytes, filters.per_group)
+    unit, half = filters.per_group, filters.per_group // 2
+    is_mostly_weights = filters.groups == 1 and 4 * prod(region.shape) <= region.shape[1] ** 2
+    can_halve = unit % (2 * shape.width) == 0 and not filters.whole_channels and 3 * worker_bytes < _TILE_BYTES
+    if is_mostly_weights and can_halve:
+        # Two cores then read half of the weights each, and not all of them twice.
+        most, unit, worker_bytes = (region.shape[0], half, *region.shape[2:]), half, 3 * worker_bytes
+    return Path("compiled im2col", source.dtype, compute, most, worker_bytes, unit)
 
 
 def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
