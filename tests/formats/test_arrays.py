@@ -72,7 +72,7 @@ def test_a_models_layer_brings_its_bias(cli, random, dtype):
     scaled = (x / 255 - np.reshape([0.5, 0.4, 0.3], (3, 1, 1))) / 0.2
     assert_allclose(cli.array(line), reference.conv(scaled, w, b), atol=1e-4)
     assert_allclose(cli.array(f"{line} --no-use-bias"), reference.conv(scaled, w), atol=1e-4)
-    assert "conv1.weight (4, 3, 2, 2)" in cli.error("show m.safetensors")
+    assert "conv1.weight (4, 3, 2, 2)" in cli.error("conv x.npy --kernel m.safetensors")
 
 
 def extremes(dtype):

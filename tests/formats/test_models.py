@@ -225,9 +225,7 @@ def test_a_model_in_python_can_be_called_again_and_checked(random):
 def test_an_activation_leaves_what_another_layer_reads(random, is_read_twice):
     """Its filters are many for its maps, so the cores share them out too."""
     model = Onnx(x := floats(random, 1, 64, 6, 6))
-    maps = model.add("Conv", "x", w := floats(random, 384, 64, 3, 3), b := floats(random, 384))
+    maps = model.add("Conv", "x", floats(random, 384, 64, 3, 3), floats(random, 384))
     clipped = model.add("Clip", maps, np.float32(-1), np.float32(6))
     model.add("Add", clipped, maps if is_read_twice else clipped)
-    sums = reference.conv(x, w) + b[:, None, None]
-    expected = sums.clip(-1, 6) + (sums if is_read_twice else sums.clip(-1, 6))
-    assert_allclose(Model(model.save("m.onnx"))(x), expected, atol=2e-4)
+    assert_allclose(Model(model.save("m.onnx"))(x), evaluated(model.proto(), x), atol=2e-4)
