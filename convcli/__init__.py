@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from convcli.api.keras import Conv2D
     from convcli.api.model import Model
+    from convcli.api.steps import conv_steps, pool_steps
     from convcli.api.textbook import Convolution, Pooling
 
 __version__ = "0.1.0"
@@ -34,20 +35,28 @@ __all__ = [
     "col2im",
     "conv",
     "conv2d",
+    "conv_steps",
     "conv_transpose",
     "im2col",
     "max_pool",
     "max_pool2d",
+    "pool_steps",
 ]
+_MODULES = {
+    "Conv2D": "keras",
+    "Model": "model",
+    "Convolution": "textbook",
+    "Pooling": "textbook",
+    "conv_steps": "steps",
+    "pool_steps": "steps",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Load the API, and numpy with it, on first use: the command starts without it."""
     if name not in __all__:
         raise AttributeError(f"module 'convcli' has no attribute '{name}'")
-    module = {"Conv2D": "keras", "Model": "model", "Convolution": "textbook", "Pooling": "textbook"}.get(
-        name, "functions"
-    )
+    module = _MODULES.get(name, "functions")
     from convcli import forks
 
     with forks.held_off():

@@ -25,6 +25,8 @@ class Costs(NamedTuple):
     name: str = ""
     """That of its output, in a model."""
     refusal: str = ""
+    biases: int = 0
+    """How many of a convolution's parameters they are."""
 
     @property
     def unread_note(self) -> str:
@@ -66,7 +68,8 @@ def conv_costs(
     col_shape = plan.col_shape(images, filters if transposed else channels)
     weights = filters * channels // groups * plan.taps
     output = (images, filters, *(plan.lengths if transposed else plan.outputs))
-    return Costs("conv", output, plan, col_shape, weights + filters * bias, weights * col_shape[0], transposed)
+    biases, macs = filters * bias, weights * col_shape[0]
+    return Costs("conv", output, plan, col_shape, weights + biases, macs, transposed, biases=biases)
 
 
 def _divided(jump: "int | Fraction", stride: int) -> "Fraction":

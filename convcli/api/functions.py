@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike
 
 from convcli import notation
 from convcli.api.checking import require_match
-from convcli.api.running import batch, one_layer, result, working
+from convcli.api.running import batch, one_layer, result, with_own, working
 from convcli.binding import bind
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError
 from convcli.inputs import Input
 from convcli.layers import unfolding
 from convcli.layers.description import Description
@@ -95,13 +94,7 @@ def _window(x: Array, size: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -
 
 
 def _apply(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any], **own: Any) -> Array:
-    """`own` holds what the function's name and its other arguments say. A keyword may fill in, but not contradict."""
-    for name, value in own.items():
-        given = settings.get(name)
-        if given is None:
-            settings[name] = value
-        elif value is not None and not np.array_equal(given, value):
-            raise ConvError(f"this call already sets {name}, and the keyword differs", f"Leave out {name}.")
+    settings = with_own(settings, **own)
     if settings.keys().isdisjoint(("check", "rtol", "atol")):
         return result(kind, x, rank, settings)
     __tracebackhide__ = True  # for pytest

@@ -29,6 +29,17 @@ def working(threads: int | None = None) -> Iterator[None]:
         yield
 
 
+def with_own(settings: dict[str, Any], **own: Any) -> dict[str, Any]:
+    """`own` holds what a function's name and its other arguments say. A keyword may fill in, but not contradict."""
+    for name, value in own.items():
+        given = settings.get(name)
+        if given is None:
+            settings[name] = value
+        elif value is not None and not np.array_equal(given, value):
+            raise ConvError(f"this call already sets {name}, and the keyword differs", f"Leave out {name}.")
+    return settings
+
+
 def one_layer(kind: str, x: ArrayLike, rank: int | None, /, **settings: Any) -> Network:
     """Without a layout, `x` is channels first and the window has `rank` axes, or else all that follow (N, C)."""
     key, arrays = repeated.key_of((kind, rank), x, settings), (settings.get("kernel"), settings.get("bias"))

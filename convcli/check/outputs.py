@@ -20,6 +20,7 @@ from convcli.formats.pictures.reading import read_picture
 from convcli.layout import Layout, reorder
 from convcli.network import Network
 from convcli.pictures.rendering import as_frames, plan_picture
+from convcli.pictures.tones import Tone
 
 
 class OutputComparison(Comparison):
@@ -31,7 +32,7 @@ class OutputComparison(Comparison):
         if file.tensor.picture and rules.style:
             self.picture, self.full_tone = plan_picture(network, rules.source, file.tensor.format, rules.style)
             self.tone = None if self.full_tone.rule == "exact" else self.full_tone
-            self.is_picture, self.is_stretched = True, self.full_tone.rule == "stretch"
+            self.is_picture, self.is_stretched = True, self.full_tone.needs_result
 
     def theirs(self, changes: Sequence[Change] = ()) -> Laid | None:
         if self.picture is None:
@@ -43,19 +44,19 @@ class OutputComparison(Comparison):
 
     def values(self, region: Tile) -> Array:
         values = self.network.part(len(self.network.layers), region)
-        return values if self.tone is None or self.is_stretched else self.tone.levels(values.astype(np.float64))
+        return values if self.tone is None or self.is_stretched else self.tone.levels(values.astype(np.float64), region)
 
     def expected(self, region: Tile) -> Expected:
         if self.tone and self.is_stretched:
-            self.tone = self.tone.fitted(self._whole_result)
+            self.tone = self._fitted_tone
         if self.arithmetic:
             expected = reference(self.network, self.arithmetic, region)
-            return lambda tile: self._as_levels(expected(tile))
+            return lambda tile: self._as_levels(expected(tile), tile)
         if region.shape == self.shape:
             result = self._whole_result
         else:
             result = placed(self.network.part(len(self.network.layers), region), region, self.shape)
-        return lambda tile: self._as_levels(self.within_own_tolerance(result[tile.slices]))
+        return lambda tile: self._as_levels(self.within_own_tolerance(result[tile.slices]), tile)
 
     def after(self, span: Span, tile: Tile, changes: Sequence[Change]) -> Span:
         span = super().after(span, tile, changes)
@@ -65,7 +66,7 @@ class OutputComparison(Comparison):
         """For a lossy file or a grid: against our own picture, encoded and decoded. None if the sizes differ."""
         assert self.picture is not None
         encoded, out = io.BytesIO(), self._whole_result[Tile.whole(self.shape).slices]
-        pixels = self.full_tone.fitted(out).pixels(out.copy(), Tile.whole(self.shape)).astype(self.full_tone.dtype)
+        pixels = self._fitted_tone.pixels(out.copy(), Tile.whole(self.shape)).astype(self.full_tone.dtype)
         self.picture.encode(encoded, self.picture.arrange(as_frames(pixels))[0])
         encoded.seek(0)
         decoded = read_picture(encoded, self.file.tensor.format).array
@@ -103,11 +104,15 @@ class OutputComparison(Comparison):
             return network.lazily()[-1]
         return network.output_layout.to_engine(network.result(anywhere))
 
-    def _as_levels(self, span: Span) -> Span:
+    @cached_property
+    def _fitted_tone(self) -> Tone:
+        return self.full_tone.fitted(self._whole_result)
+
+    def _as_levels(self, span: Span, tile: Tile) -> Span:
         if self.tone is None:
             return span
         ends = span.values, span.low - span.slack, span.high + span.slack
-        levels = [self.tone.levels(np.array(each, np.float64)) for each in ends]
+        levels = [self.tone.levels(np.array(each, np.float64), tile) for each in ends]
         ties = 4e-7 * np.iinfo(self.tone.dtype).max
         return Span(levels[0], np.minimum.reduce(levels) - ties, np.maximum.reduce(levels) + ties)
 

@@ -31,6 +31,11 @@ TOPICS = {
     "pictures": (
         "Without --pad same a picture shrinks by the kernel's size. The summary says how values became pixels."
     ),
+    "figures": (
+        "A figure shows the window on the input, its row of col, the weights and the output; with --dout, the way "
+        "back. A .gif slides through the positions. A .png or .svg shows one, that of --explain if given. In an "
+        ".html page, pointing at a number lights all that it is tied to. A large input is shown in part."
+    ),
     "integers": (
         "Whole inputs and weights give exact whole results, as int32 or int64. A value that does not fit is an error. "
         "In order, an integer layer makes the sums of (x - input zero) * (w - kernel zero), then bias, factor, "
@@ -59,4 +64,5 @@ EVERYDAY = {
         "--global",
     ),
     *("--layer", "--layer-file", "--model", "--layout", "--output", "--json", "--explain", "--check", "--dout"),
+    "--figure",
 }

@@ -2,22 +2,21 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from convcli.trace.matrices import Cell
+from typing import Any, NamedTuple
 
 
 class Matrix(NamedTuple):
     """Read cell by cell, so that only what is shown is ever computed."""
 
     shape: tuple[int, int]
-    cell: Callable[[int, int], "Cell"]
+    cell: Callable[[int, int], Any]
+    """A trace's `Cell` or, if the matrix `is_painted`, a text and its style."""
     title: str = ""
     corner: str = ""
     row_label: Callable[[int], str] = str
     column_label: Callable[[int], str] = str
     """May have two lines: a group, such as the channel, above the label."""
+    is_painted: bool = False
 
 
 class Listing(NamedTuple):
@@ -37,6 +36,10 @@ class Section(NamedTuple):
     matrices: Sequence[Matrix] = ()
     alike: bool = True
     """The matrices hold like values, so they share one number format and one heat scale."""
+    signs: Sequence[str] = ()
+    """Between the matrices, if they make an equation."""
+    otherwise: Sequence["Section"] = ()
+    """Shown in its place if the matrices do not fit side by side."""
     listing: Listing | None = None
     picture: Callable[[int], Any] | None = None
     """From a width in cells to rows of (red, green, blue)."""

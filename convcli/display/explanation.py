@@ -1,6 +1,6 @@
 """One output value, worked out as on a blackboard."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from convcli.display import integers
@@ -35,26 +35,26 @@ def explanation_facts(found: Explanation) -> dict[str, Any]:
 
 def explanation_sections(found: Explanation) -> Iterator[Section]:
     layer, name = found.layer, f"output[{', '.join(map(str, found.place))}]"
-    yield Section(name, f"comes from {_origin(found)}", lines=integers.centring_notes(layer))
+    yield Section(name, f"comes from {origin(found)}", lines=integers.centring_notes(layer))
     if alpha.is_copied(layer, found.channel):
         yield Section(facts=[("alpha", "is copied from the window's centre"), ("value", figure(found.value))])
         return
     yield from _tables(found)
-    weighted = "colours above are times alpha, and their result is divided by the window's alpha"
-    facts = [("alpha", weighted)] if alpha.is_weighted(layer) else []
-    yield Section(facts=[*facts, *_working(found), ("value", f"{name} = {figure(found.value)}")])
+    yield Section(facts=[*_combining(found), *after_the_sum(found), ("value", f"{name} = {figure(found.value)}")])
 
 
-def _origin(found: Explanation) -> str:
+def origin(found: Explanation) -> str:
     cells, row = found.terms.cells, found.terms.col_row
     if not cells:
         return f"the {found.layer.description.kind} layer"
     if not all(cells):
         return "no input cell: the stamps leave a gap here"
-    spans = ", ".join(f"{noun} {side[0]} to {side[-1]}" for noun, side in zip(_NOUNS[len(cells)], cells, strict=True))
-    return f"input {spans}" + (
-        f": row {row} of col" if row is not None else ", whose stamps cover it" * bool(found.layer.plan)
-    )
+    ending = f": row {row} of col" if row is not None else ", whose stamps cover it" * bool(found.layer.plan)
+    return f"input {spans(cells)}{ending}"
+
+
+def spans(cells: Sequence[Sequence[int]]) -> str:
+    return ", ".join(f"{noun} {side[0]} to {side[-1]}" for noun, side in zip(_NOUNS[len(cells)], cells, strict=True))
 
 
 def _tables(found: Explanation) -> Iterator[Section]:
@@ -80,8 +80,8 @@ def _tables(found: Explanation) -> Iterator[Section]:
         yield Section(label, matrices=tables, alike=False, lines=lines_below)
 
 
-def _working(found: Explanation) -> Iterator[tuple[str, str]]:
-    terms, activation = found.terms, found.layer.activation
+def _combining(found: Explanation) -> Iterator[tuple[str, str]]:
+    terms = found.terms
     if terms.winner is not None:
         cell = commas(place_of(terms.winner, terms.values.shape[1:])[1:])
         yield "maximum", f"the first of the largest, at cell {cell} of the window"
@@ -95,13 +95,19 @@ def _working(found: Explanation) -> Iterator[tuple[str, str]]:
             "channels" if terms.cells else "sum",
             as_sum(found.sums, found.total) + f" ({hidden} not shown above)" * (hidden > 0),
         )
+
+
+def after_the_sum(found: Explanation, written: Callable[[float], str] = figure) -> Iterator[tuple[str, str]]:
+    activation = found.layer.activation
+    if alpha.is_weighted(found.layer):
+        yield "alpha", "colours above are times alpha, and their result is divided by the window's alpha"
     if found.bias is not None:
-        yield "bias", as_sum([found.total, found.bias], found.before_activation)
+        yield "bias", as_sum([found.total, found.bias], found.before_activation, written)
     if found.integers:
         yield from integers.working(found.layer, found.integers, found.channel)
     elif activation.name != LINEAR.name:
         among = ", among this position's channels," if activation.mixes_channels else ""
-        yield "activation", f"{activation.name} of {figure(found.before_activation)}{among} is {figure(found.value)}"
+        yield "activation", f"{activation.name} of {written(found.before_activation)}{among} is {written(found.value)}"
 
 
 def as_table(values: Array, title: str) -> Matrix:
@@ -135,6 +141,6 @@ def _window(found: Explanation, values: Array) -> Matrix:
     )
 
 
-def as_sum(terms: Sequence[float], total: float) -> str:
-    words = [f"{'-' if term < 0 else '+'} {figure(abs(term))}" for term in terms[1:_TERMS_SHOWN]]
-    return " ".join([figure(terms[0]), *words, *(["+ ..."] if len(terms) > _TERMS_SHOWN else []), "=", figure(total)])
+def as_sum(terms: Sequence[float], total: float, written: Callable[[float], str] = figure) -> str:
+    words = [f"{'-' if term < 0 else '+'} {written(abs(term))}" for term in terms[1:_TERMS_SHOWN]]
+    return " ".join([written(terms[0]), *words, *(["+ ..."] if len(terms) > _TERMS_SHOWN else []), "=", written(total)])

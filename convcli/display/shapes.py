@@ -23,7 +23,7 @@ def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> I
         ("window", f"{times(plan.size)}, {describe_window(plan)}"),
         ("output", f"{layout.own(costs.output)}"),
         ("col", f"{costs.col_shape}: {rows} rows, {columns} columns"),
-        ("parameters", f"{costs.parameters:,}"),
+        ("parameters", _parameters(costs, input_shape[1])),
         ("multiply-adds", f"{costs.macs:,}"),
     ]
     yield Section(facts=facts + ([("note", costs.unread_note)] if costs.unread_note else []))
@@ -93,8 +93,26 @@ def _name(number: int, costs: Costs) -> str:
     return " ".join(words)
 
 
+def _parameters(costs: Costs, channels: int) -> str:
+    filters, letters = costs.output[1], window_letters(len(costs.plan)).upper()
+    weights = costs.parameters - costs.biases
+    groups = filters * channels * costs.plan.taps // weights
+    names = ["FN", "C/groups" if groups > 1 else "C", *(f"F{letter}" for letter in letters)]
+    numbers = [filters, channels // groups, *costs.plan.size]
+    formula = "*".join(names) + " weights" + " + FN biases" * bool(costs.biases)
+    filled_in = "*".join(map(str, numbers)) + f" + {costs.biases}" * bool(costs.biases)
+    return f"{costs.parameters:,}: {formula} = {filled_in}"
+
+
 def _formula(axis: Axis, size: str, before: str, after: str) -> list[str]:
     length, kernel, stride, dilation, first, last, outputs = axis
+    if dilation == 1 and first == last:
+        room = length + 2 * first - kernel
+        floor = "floor({})" if room % stride else "{}"
+        return [
+            f"O{size} = {floor.format(f'({size} + 2P - F{size}) / S')} + 1",
+            f"   = {floor.format(f'({length} + 2*{first} - {kernel}) / {stride}')} + 1 = {outputs}",
+        ]
     return [
         f"O{size} = floor(({size} + {before} + {after} - dilation*(F{size}-1) - 1) / stride) + 1",
         f"   = floor(({length} + {first} + {last} - {dilation}*({kernel}-1) - 1) / {stride}) + 1",
@@ -105,6 +123,11 @@ def _formula(axis: Axis, size: str, before: str, after: str) -> list[str]:
 def _transposed_formula(axis: Axis, size: str, before: str, after: str) -> list[str]:
     outputs, kernel, stride, dilation, first, last, length = axis
     extra = outputs - ((length - 1) * stride - first - last + axis.span)
+    if dilation == 1 and first == last and not extra:
+        return [
+            f"O{size} = ({size} - 1)*S - 2P + F{size}",
+            f"   = ({length} - 1)*{stride} - 2*{first} + {kernel} = {outputs}",
+        ]
     return [
         f"O{size} = ({size}-1)*stride - {before} - {after} + dilation*(F{size}-1) + 1 + output_padding",
         f"   = ({length}-1)*{stride} - {first} - {last} + {dilation}*({kernel}-1) + 1 + {extra} = {outputs}",

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import singledispatch
 from typing import NamedTuple
 
+import numpy as np
+
 from convcli.display import integers, matrices
 from convcli.display.document import Matrix, Section
 from convcli.engine.arrays import Array, Readable
@@ -71,15 +73,18 @@ def backward(layer: Layer, scene: Scene, dout: Readable, found: Gradients) -> It
 def _convolution(layer: Conv, scene: Scene) -> Iterator[Section]:
     source, col_w = layer.source(scene.x), trace.col_w(layer)
     yield _input(layer, scene, source)
-    if layer.plan:
-        col = trace.col(source, layer.kernels.shape[1])
-        yield matrices.col_section(col, layer.plan, source.x.shape)._replace(lines=_group_notes(layer))
-    yield Section(
-        "col_W", f"{col_w.shape}: one column per filter, holding its weights", matrices=[_like_col_w(layer, col_w)]
-    )
+    note = f"{col_w.shape}: one column per filter, holding its weights"
+    weights = Section("col_W", note, matrices=[_like_col_w(layer, col_w)])
     product = _by_filter(layer, trace.sums(layer, scene.x, col_w.shape[1]))
-    title, what = ("col @ col_W", "window") if layer.plan else ("input @ col_W", "row")
-    yield Section(title, f"{product.shape}: each {what} times each filter, summed", matrices=[product])
+    if layer.plan:
+        yield _kernel(layer)
+        col = matrices.col_section(trace.col(source, layer.kernels.shape[1]), layer.plan, source.x.shape)
+        sums = Section("col @ col_W", f"{product.shape}: each window times each filter, summed", matrices=[product])
+        note = "each row of col is a window, and each column of col_W a filter"
+        yield _equation([col._replace(lines=_group_notes(layer)), weights, sums], note)
+    else:
+        yield weights
+        yield Section("input @ col_W", f"{product.shape}: each row times each filter, summed", matrices=[product])
     yield from _bias(layer, "added to every row")
     folded = ["folded back into rows and columns"] if layer.plan else []
     yield from scene.output(
@@ -117,6 +122,7 @@ def _transposed(layer: Transposed, scene: Scene) -> Iterator[Section]:
     col_w = trace.col_w(layer)
     rows = trace.rows_of(layer.seen(scene.x), col_w.shape[1])
     yield scene.input()._replace(lines=integers.centring_notes(layer))
+    yield _kernel(layer)
     as_rows = matrices.by_position(rows, layer.input.shape[0], layer.plan.outputs, "c{}".format, prefix="")
     yield Section("x", f"{rows.shape}: one row per input position", matrices=[as_rows], lines=_group_notes(layer))
     note = f"{col_w.shape}: one column per input channel, holding its stamp"
@@ -175,13 +181,30 @@ def _input(layer: Sliding, scene: Scene, source: Source) -> Section:
     return section._replace(lines=integers.centring_notes(layer))
 
 
+def _kernel(layer: Conv) -> Section:
+    """As it was given. `col_W` has it as it is applied."""
+    turned = not np.array_equal(layer.weights.standard, layer.kernels, equal_nan=True)
+    note = str(layer.weights.values.shape) + ", as given; col_W holds it as it is applied" * turned
+    return matrices.planes("kernel", note, layer.weights.standard, first="filter")
+
+
+def _equation(parts: list[Section], note: str) -> Section:
+    """Three matrices as one product, if they fit side by side."""
+    titled = [each.matrices[0]._replace(title=f"{each.title}  {each.matrices[0].shape}") for each in parts]
+    lines = [line for each in parts for line in each.lines]
+    return Section(parts[-1].title, note, matrices=titled, alike=False, signs=("@", "="), otherwise=parts, lines=lines)
+
+
 def _parameter_gradients(layer: Conv, found: Gradients, product: str, summed: str) -> Iterator[Section]:
     assert found.dW is not None
     penalty = ", plus the regularizer's"
-    note = f"{found.dW.shape}, shown like col_W: {product}"
+    note = f"{found.dW.shape}{', in the shape of the kernel' if layer.plan else ', shown like col_W'}: {product}"
     note += ", summed over the channels" if layer.per_channel and layer.filters > 1 else ""
-    table = _like_col_w(layer, trace.like_col_w(layer, found.dW))
-    yield Section("dW", note + (penalty if layer.training.kernel else ""), matrices=[table])
+    note += penalty if layer.training.kernel else ""
+    if layer.plan:
+        yield matrices.planes("dW", note, layer.weights._replace(values=found.dW).standard, first="filter")
+    else:
+        yield Section("dW", note, matrices=[_like_col_w(layer, trace.like_col_w(layer, found.dW))])
     if found.db is not None:
         note = f"{found.db.shape}: the sum of {summed}" + (penalty if layer.training.bias else "")
         yield Section("db", note, matrices=[_row(found.db, "f")])

@@ -3,15 +3,23 @@
 from collections.abc import Iterator
 
 from convcli.formats.reading import is_standard_input
+from convcli.formats.writing import PICTURE_FORMATS, Destination
 from convcli.layout import Layout
 from convcli.network import Forward, Network
 
 Facts = Iterator[tuple[str, str]]
 
 
+def source_name(argument: str) -> str:
+    if is_standard_input(argument):
+        return "standard input"
+    return argument if len(argument) < 200 else f"{argument[:60]}..."
+
+
 def input_facts(name: str, network: Network, has_layout: bool = True) -> Facts:
-    name = "standard input" if is_standard_input(name) else name if len(name) < 200 else f"{name[:60]}..."
-    described = f"{name}: {network.input_shape} {network.infos[0].stated or network.input.array.dtype.name}"
+    described = (
+        f"{source_name(name)}: {network.input_shape} {network.infos[0].stated or network.input.array.dtype.name}"
+    )
     described += " with alpha" if network.input.extra else ""
     if has_layout:
         described += f" as {_axes(network.layout)}"
@@ -24,11 +32,12 @@ def input_facts(name: str, network: Network, has_layout: bool = True) -> Facts:
         yield "scaled", f"to (x * scale - mean) / std, in {network.x.dtype}"
 
 
-def layer_facts(network: Network, done: Forward) -> Facts:
+def layer_facts(network: Network, done: Forward, verbose: bool = False) -> Facts:
     paths = done.paths
     for number, layer in enumerate(network.layers, 1):
         label = (f"{number} " if network.numbered else "") + layer.description.kind
-        has_choice = "algorithm" in layer.settings and number in paths
+        is_asked = verbose or layer.description.algorithm != "auto"
+        has_choice = is_asked and "algorithm" in layer.settings and number in paths
         yield label, layer.describe() + (f"; path: {paths[number]}" if has_choice else "")
         yield from layer.notes
         if layer.requantization or layer.types.overflow != "error":
@@ -37,11 +46,14 @@ def layer_facts(network: Network, done: Forward) -> Facts:
             yield from integers.summary_facts(layer, done.seen.get(number))
 
 
-def output_facts(network: Network, destination: str = "") -> Facts:
-    described = f"{network.output_shape} {network.output.word}"
+def output_facts(network: Network, destination: Destination | None, verbose: bool) -> Facts:
+    """The type is left out unless it is asked for, or is that of a file."""
+    is_stored = destination is not None and destination.format not in PICTURE_FORMATS
+    is_chosen = any(layer.description.dtype is not None or layer.requantization for layer in network.layers)
+    described = str(network.output_shape) + f" {network.output.word}" * (verbose or is_stored or is_chosen)
     if network.output_layout != network.layout:
         described += f" as {_axes(network.output_layout)}"
-    yield "output", f"{described} -> {destination}" if destination else described
+    yield "output", f"{described} -> {destination.name}" if destination else described
 
 
 def _axes(layout: Layout) -> str:

@@ -1,6 +1,7 @@
 """Drawing with rich. A matrix that is too wide drops whole columns from its middle, never digits."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TextIO
@@ -44,16 +45,41 @@ def draw(section: Section, stream: TextIO, width: int, colour: bool) -> list[str
         show(_listing(section.listing))
     if section.picture:
         show(_picture(section.picture(min(width, 80)), colour))
-    corners = [_read_corners(matrix) for matrix in section.matrices]
-    everything = [cell for cells in corners for cell in cells.values()]
-    tables = [
-        _table(matrix, cells, painter(everything if section.alike else list(cells.values())), width)
-        for matrix, cells in zip(section.matrices, corners, strict=True)
-    ]
+    tables, marks = _tables(section, width)
     for shelf in _shelves(tables, width):
         show(_side_by_side(shelf), shelf[0][1])
-    legend = [words for mark, words in _LEGEND.items() if any(mark == cell[1] for cell in everything)]
+    legend = [words for mark, words in _LEGEND.items() if mark in marks]
     return [" ".join(legend)] if legend else []
+
+
+def fit_side_by_side(section: Section, width: int) -> bool:
+    return len(list(_shelves(_tables(section, sys.maxsize)[0], width))) == 1
+
+
+def _tables(section: Section, width: int) -> tuple[list[Drawing], set[str]]:
+    """Each with its sign before it, and the marks that they hold."""
+    corners = [_read_corners(matrix) for matrix in section.matrices]
+    everything = [cell for cells in corners for cell in cells.values()]
+    tables = []
+    for matrix, cells in zip(section.matrices, corners, strict=True):
+        paint: Any = tuple if matrix.is_painted else painter(everything if section.alike else list(cells.values()))
+        tables.append(_table(matrix, cells, paint, width))
+    if section.signs:
+        # The rows of numbers start level, whether or not a table has groups above its labels.
+        heads = [
+            len(lines) - len(_corners(each.shape[0], _most(each)[0]))
+            for (lines, _), each in zip(tables, section.matrices, strict=True)
+        ]
+        signs = ["", *(f"{sign or ' '}{' ' * (_TABLE_GAP - 1)}" for sign in section.signs)]
+        tables = [_with_sign(*each, max(heads)) for each in zip(tables, signs, heads, strict=True)]
+    return tables, {mark for _, mark in everything}
+
+
+def _with_sign(table: Drawing, sign: str, head: int, wanted_head: int) -> Drawing:
+    (title, *lines), width = table
+    lines = [title, *[[(" " * width, "")]] * (wanted_head - head), *lines]
+    signed = [[(sign if row == wanted_head else " " * len(sign), "bold"), *line] for row, line in enumerate(lines)]
+    return signed, width + len(sign)
 
 
 def _corners(size: int, most: int) -> list[int | None]:

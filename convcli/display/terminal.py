@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 import typer
@@ -21,8 +21,8 @@ def has_colour(stream: TextIO) -> bool:
     return bool(os.environ.get("FORCE_COLOR")) or stream.isatty()
 
 
-def show(sections: Iterable[Section], stream: TextIO) -> None:
-    width, colour = max(40, shutil.get_terminal_size().columns), has_colour(stream)
+def show(sections: Iterable[Section], stream: TextIO, colour: bool | None = None) -> None:
+    width, colour = max(40, shutil.get_terminal_size().columns), has_colour(stream) if colour is None else colour
 
     def say(label: str, text: str, indent: int, **style: Any) -> None:
         """A label, and text that wraps beside it, or below it if the label is too long."""
@@ -38,7 +38,7 @@ def show(sections: Iterable[Section], stream: TextIO) -> None:
         body = f"\n{body}" if label and len(label) + 2 > indent else body[len(label) :]
         typer.echo(typer.style(label, **style) + body if label else body, stream, color=colour)
 
-    for index, section in enumerate(sections):
+    for index, section in enumerate(_fitting(sections, width)):
         if index:
             typer.echo("", stream)
         if section.title:
@@ -55,6 +55,16 @@ def show(sections: Iterable[Section], stream: TextIO) -> None:
             typer.echo(printable(line), stream)
         for line in [*legend, *section.lines]:
             say("", line, 0)
+
+
+def _fitting(sections: Iterable[Section], width: int) -> Iterator[Section]:
+    for section in sections:
+        if section.otherwise:
+            from convcli.display import tables
+
+            yield from [section] if tables.fit_side_by_side(section, width) else section.otherwise
+        else:
+            yield section
 
 
 def show_json(facts: dict[str, Any], stream: TextIO) -> None:

@@ -1,6 +1,6 @@
 """A whole network in order: the layers forward, then backward, then the descent step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from convcli.display import matrices, shapes, stories
 from convcli.display.document import Section
@@ -56,5 +56,7 @@ def _scene(network: Network, tensors: list[Readable], number: int) -> Scene:
     )
 
 
-def _numbered(sections: Iterator[Section], network: Network, number: int) -> Iterator[Section]:
-    return (each._replace(title=prefix(network, number) + each.title) for each in sections)
+def _numbered(sections: Iterable[Section], network: Network, number: int) -> Iterator[Section]:
+    for each in sections:
+        otherwise = list(_numbered(each.otherwise, network, number))
+        yield each._replace(title=prefix(network, number) + each.title, otherwise=otherwise)

@@ -27,7 +27,7 @@ from convcli.geometry import Shape
 TEXT_FORMATS = ("csv", "json", "hex", "mem", "h")
 TENSOR_FORMATS = ("npy", "bin", *TEXT_FORMATS)
 PICTURE_FORMATS = ("png", "jpg", "tif", "webp", "avif", "gif", "bmp", "pnm", "ppm", "pgm")
-RANGES = ("auto", "clip", "abs", "stretch")
+RANGES = ("auto", "clip", "abs", "stretch", "each")
 METADATA_LEVELS = ("none", "basic", "all")
 _ALIASES = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif", "apng": "png"}
 

@@ -69,11 +69,11 @@ class Conv(Sliding):
 
     @property
     def costs(self) -> Costs:
-        (images, channels, *_), transposed = self.input.shape, self.description.transposed
-        costs = conv_costs(self.plan, images, channels, self.filters, self.groups, self.bias is not None, transposed)
-        if self.per_channel:
-            return costs._replace(parameters=self.kernels.size + self.biased * channels)
-        return costs
+        (images, channels, *_), given = self.input.shape, self.description
+        # A layer that is made here has a bias to learn. Given weights have only the bias that comes with them.
+        has_bias = self.bias is not None and (given.kernel is None or given.bias is not None or self.biased)
+        costs = conv_costs(self.plan, images, channels, self.filters, self.groups, has_bias, given.transposed)
+        return costs._replace(parameters=self.kernels.size + costs.biases)
 
     def describe(self) -> str:
         given, size = self.description, times(self.plan.size)

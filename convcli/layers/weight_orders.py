@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from convcli import notation
 from convcli.costs import count_groups
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, MisfitError, setting
@@ -29,6 +30,20 @@ def read_weights(kernel: Array, description: Description, x: ArrayInfo) -> Weigh
     if not (fitting := _fitting(kernel, description, x)):
         raise _misfit(_readings(kernel, description, x), description, x)
     return _choose(fitting, description, x)
+
+
+def weights_alone(kernel: Array, order: str | None) -> Weights:
+    """With no input to fit, for showing them: the order with the smallest square window, and among equals PyTorch's."""
+    if kernel.ndim < 3 and order is None:
+        return Weights(np.atleast_2d(kernel), "hw", 2)
+    if order is not None:
+        if len(order := notation.weight_axes(order)) != kernel.ndim:
+            raise ConvError(f"kernel layout {order} does not name the axes of weights of shape {kernel.shape}")
+        return Weights(kernel, order, max(1, kernel.ndim - 2))
+    window = window_letters(kernel.ndim - 2)
+    readings = [Weights(kernel, axes, len(window)) for axes in (f"oi{window}", f"{window}io", f"o{window}i")]
+    square = [each for each in readings if len(window) > 1 and _is_square(each)]
+    return min(square, key=lambda each: each.standard.shape[2]) if square else readings[0]
 
 
 def input_meant(kernel: Array, description: Description, inputs: list[ArrayInfo]) -> ArrayInfo:

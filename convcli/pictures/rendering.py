@@ -5,7 +5,7 @@ import numpy as np
 from convcli.engine.arrays import Array
 from convcli.formats.picture import Picture
 from convcli.formats.pictures.changes import Change
-from convcli.formats.pictures.writing import PictureFile, holds_bits
+from convcli.formats.pictures.writing import PictureFile, holds_bits, is_grid
 from convcli.formats.writing import PictureStyle
 from convcli.network import Network
 from convcli.pictures.tones import Tone, choose_tone, filters_each_channel
@@ -27,7 +27,8 @@ def plan_picture(network: Network, source: Picture | None, name: str, style: Pic
         keeps_images=network.output.rank > 0 and network.output.shape[2:-2] == network.x.shape[2:-2],
         keeps_channels=all(map(filters_each_channel, network.layers)),
     )
-    tone = choose_tone(network, style.range, holds_bits(name, change, style))
+    wanted = "each" if style.range == "auto" and is_grid(name, change, style) else style.range
+    tone = choose_tone(network, wanted, holds_bits(name, change, style))
     return PictureFile(shape, tone.dtype, source or Picture(), change, name, style), tone
 
 

@@ -17,29 +17,42 @@ from convcli.pictures.alpha import opaque_level, sums_to_one
 
 class Tone(NamedTuple):
     rule: str
-    """`exact`, `clip`, `abs`, `kernel` (the range that the kernel can give) or `stretch` (the result's own)."""
+    """`exact`, `clip`, `abs`, `kernel` (the range that the kernel can give), `stretch` (the result's own) or `each`
+    (every map's own)."""
     dtype: np.dtype
     low: float = 0
     high: float = 0
-    """`low` becomes the type's least level and `high` its greatest. `fitted` turns `stretch` into `stretched`."""
+    """`low` becomes the type's least level and `high` its greatest."""
     opaque: float = 0
+    ends: Array | None = None
+    """For `each`, once it is `fitted`: every map's low and high, as (2, images, channels)."""
+
+    @property
+    def needs_result(self) -> bool:
+        return self.rule in ("stretch", "each")
 
     def fitted(self, result: Readable) -> "Tone":
-        if self.rule != "stretch":
+        if not self.needs_result:
             return self
         images, channels, *sides = Tile.whole(result.shape).slices
+        if self.rule == "each":
+            return self._replace(ends=_extent_of_each(result[images, channels, *sides]))
         low, high = extent(result[images, slice(0, channels.stop - bool(self.opaque)), *sides])
-        return self._replace(rule="stretched", low=low, high=high)
+        return self._replace(low=low, high=high)
 
-    def levels(self, values: Array) -> Array:
+    def levels(self, values: Array, tile: Tile) -> Array:
         """Clamped, with NaN as 0, but not yet rounded. It may overwrite `values`."""
         bottom, top = type_extent(self.dtype)
-        coarse = self.rule == "stretched" or self.dtype.itemsize > 2
+        coarse = self.needs_result or self.dtype.itemsize > 2
         values = values.astype(np.float64 if coarse or values.itemsize == 8 else np.float32, copy=False)
         alpha = values[:, -1] * (top / self.opaque) if self.opaque else None
         if self.rule == "abs":
             np.abs(values, out=values)
-        if (self.low, self.high) != (bottom, top):
+        if self.ends is not None:
+            low, high = self.ends[:, *tile.slices[:2], *[None] * len(tile.sides)]
+            values -= low
+            values *= np.divide(top, high - low, out=np.zeros(low.shape), where=high > low)
+        elif (self.low, self.high) != (bottom, top):
             if self.low:
                 values -= self.low
             values *= top / (self.high - self.low) if self.high > self.low else 0
@@ -53,7 +66,7 @@ class Tone(NamedTuple):
         """A `Finish`."""
         if self.rule == "exact" or (self.rule == "clip" and values.dtype == self.dtype):
             return values
-        levels = self.levels(values)
+        levels = self.levels(values, tile)
         return np.rint(levels, out=levels)
 
     def __str__(self) -> str:
@@ -65,10 +78,19 @@ class Tone(NamedTuple):
             "clip": f"rounded and clamped to {source}",
             "abs": f"absolute values, clamped to {source}",
             "kernel": f"the kernel's possible range {source} mapped to {levels}",
-            "stretched": f"the result's range {source} stretched to {levels}",
+            "stretch": f"the result's range {source} stretched to {levels}",
+            "each": f"each map's own range stretched to {levels}",
         }[self.rule]
         narrowed = f", then scaled to {levels}" if self.rule in ("clip", "abs") and source != levels else ""
         return f"{how}{narrowed} ({setting('range')} changes this)"
+
+
+def _extent_of_each(maps: Array) -> Array:
+    """Of the finite values."""
+    sides, finite = tuple(range(2, maps.ndim)), np.isfinite(maps)
+    least, greatest = extent(maps)
+    ends = maps.min(sides, where=finite, initial=greatest), maps.max(sides, where=finite, initial=least)
+    return np.array(ends, float)
 
 
 def filters_each_channel(layer: Layer) -> bool:

@@ -30,10 +30,14 @@ class Explanation(NamedTuple):
     integers: Worked | None
 
 
-@np.errstate(all="ignore")
 def explain(network: Network, text: str) -> Explanation:
+    return explain_at(network, index_in(text, network.output_shape, "the output"))
+
+
+@np.errstate(all="ignore")
+def explain_at(network: Network, place: Shape) -> Explanation:
     """Work out one value of the last layer."""
-    place, layer, last = index_in(text, network.output_shape, "the output"), network.layers[-1], len(network.layers)
+    layer, last = network.layers[-1], len(network.layers)
     cell = Tile.at(network.output_layout.engine(place, missing=0))
     position, channel = cell.with_channels(range(layer.output.shape[1])), cell.channels[0]
     xs: list[Readable] = [

@@ -8,7 +8,9 @@ import typer
 from convcli import notation
 from convcli.cli.groups import option
 from convcli.cli.options.files import Input, InputOptions, Inputs, OutputOptions
-from convcli.cli.options.window import Json, Layout, WindowOptions
+from convcli.cli.options.layers import KernelLayout
+from convcli.cli.options.window import FigureFile, Json, Layout, WindowOptions
+from convcli.errors import ConvError
 
 
 def im2col(source: Input, window: WindowOptions, reading: InputOptions, writing: OutputOptions) -> int:
@@ -71,16 +73,24 @@ def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
 
 def kernels(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="The kernel to print.", show_default=False)
+        str | None, typer.Argument(metavar="[KERNEL]", help="A name, a matrix or a file.", show_default=False)
     ] = None,
+    figure: FigureFile = None,
+    kernel_layout: KernelLayout = None,
     json: Json = False,
 ) -> None:
-    """List the named kernels, or print one.
+    """List the named kernels, or print one. --figure draws a kernel, or a layer's filters, enlarged.
 
     convcli kernels
     convcli kernels sobel-x
     convcli kernels 'gaussian(0.8)' --json
+    convcli kernels model.safetensors:conv1.weight --figure filters.png
     """
-    from convcli.display.kernels import print_kernels
+    from convcli.cli.jobs.kernels import list_kernels, show_kernel
 
-    print_kernels(name, json)
+    if name is not None:
+        show_kernel(name, kernel_layout, figure, json)
+    elif figure is not None:
+        raise ConvError("--figure needs a kernel to draw", "Name one, as in: convcli kernels sobel-x --figure k.png")
+    else:
+        list_kernels(json)

@@ -15,7 +15,7 @@ from convcli.cli.options.layers import (
     TypeOptions,
     WeightOptions,
 )
-from convcli.cli.options.window import FilterOptions, LayerFile, Layers, ModelOptions, WindowOptions
+from convcli.cli.options.window import FigureOptions, FilterOptions, LayerFile, Layers, ModelOptions, WindowOptions
 from convcli.notation import up_to
 
 Amendments = Annotated[
@@ -36,6 +36,7 @@ def conv(
     reading: InputOptions,
     writing: OutputOptions,
     inspect: InspectOptions,
+    figure: FigureOptions,
 ) -> int:
     """Apply a kernel or a convolution layer. A plain kernel filters each channel on its own; --filters or a layer's
     weights sum the channels. As in Keras and PyTorch, the kernel is not flipped.
@@ -43,10 +44,11 @@ def conv(
     convcli conv image.png --kernel ones2x2
     convcli conv *.jpg --kernel sharpen --pad same --pad-mode edge -o sharp/
     convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1
+    convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --pad 1 --figure slide.gif
     convcli conv x.npy --layout nchw --kernel w.npy --check theirs.npy
     """
     line = LayerLine.of("conv", weights, filters, window, kernel, activation, quantizing, quantized_kernel, types)
-    return _run(inputs, lambda: [line], reading, writing, inspect)
+    return _run(inputs, lambda: [line], reading, writing, inspect, figure)
 
 
 def pool(
@@ -58,6 +60,7 @@ def pool(
     reading: InputOptions,
     writing: OutputOptions,
     inspect: InspectOptions,
+    figure: FigureOptions,
 ) -> int:
     """Take the maximum or the average of each window, which is 2 wide unless --size is given.
 
@@ -65,7 +68,8 @@ def pool(
     convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
     convcli pool photo.jpg --mode avg --size 4 -o small.jpg
     """
-    return _run(inputs, lambda: [LayerLine.of("pool", window, pooling, quantizing, types)], reading, writing, inspect)
+    line = LayerLine.of("pool", window, pooling, quantizing, types)
+    return _run(inputs, lambda: [line], reading, writing, inspect, figure)
 
 
 def run(
@@ -97,7 +101,7 @@ def run(
     def lines() -> list[LayerLine]:
         return up_to(read_layers(layer_file, layer or [], amend or []), model.until)
 
-    return _run(inputs, lines, reading, writing, inspect, True, layer_file)
+    return _run(inputs, lines, reading, writing, inspect, FigureOptions(), True, layer_file)
 
 
 def _run(
@@ -106,6 +110,7 @@ def _run(
     reading: InputOptions,
     writing: OutputOptions,
     inspect: InspectOptions,
+    figure: FigureOptions,
     numbered: bool = False,
     layer_file: str | None = None,
 ) -> int:
@@ -114,4 +119,4 @@ def _run(
     files = InputFiles(inputs, writing.threads)  # before the other imports, which then overlap with decoding
     from convcli.cli.jobs.layers import LayerJob
 
-    return LayerJob(lines(), reading, writing, inspect, numbered, layer_file).run(files)
+    return LayerJob(lines(), reading, writing, inspect, figure, numbered, layer_file).run(files)

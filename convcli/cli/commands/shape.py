@@ -7,6 +7,7 @@ from typing import Annotated
 from convcli import notation
 from convcli.cli.groups import option, switch
 from convcli.cli.options.window import (
+    FigureOptions,
     FilterOptions,
     Json,
     LayerFile,
@@ -42,6 +43,7 @@ def shape(
     filters: FilterOptions,
     window: WindowOptions,
     model: ModelOptions,
+    figure: FigureOptions,
     use_bias: UseBias = True,
     layer: Layers = None,
     layer_file: LayerFile = None,
@@ -53,6 +55,7 @@ def shape(
 
     convcli shape --h 4 --fh 2 --stride 1
     convcli shape --h 224 --c 3 --fh 7 --filters 64 --stride 2 --pad same
+    convcli shape --h 5 --fh 3 --stride 2 --pad 1 --figure window.gif
     convcli shape --h 28 --layer-file lenet.txt
     convcli shape --model kws.tflite
     """
@@ -61,6 +64,9 @@ def shape(
         [sizes.fh, sizes.fw, sizes.fd, *vars(filters).values(), *vars(window).values()]
     ):
         raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
+    if (is_network or model.model) and figure.wanted:
+        raise ConvError("a figure shows one layer", "Give its window with --fh, --stride and --pad.")
+    figure.check(json or plain)
     if model.model is not None:
         _print(*_of_model(model, sizes), True, plain, json)
         return
@@ -75,6 +81,10 @@ def shape(
     else:
         layers = [_one_layer(_size(sizes, window, len(input_shape) - 2), filters, window, use_bias, input_shape)]
     _print(layers, input_shape, channels_last, is_network, plain, json)
+    if figure.wanted:
+        from convcli.cli.jobs.figures import show_geometry
+
+        show_geometry(layers[0], input_shape, filters, window, figure, quiet=plain or json)
 
 
 def _of_model(given: ModelOptions, sizes: Sizes) -> tuple[list[Costs], Shape, bool]:

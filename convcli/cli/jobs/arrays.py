@@ -42,7 +42,7 @@ class _ArrayJob(Job):
         elif self.options.json:
             results.require_printable(network.output_shape)
             facts["output"] = results.as_json(network, network.x)
-        return facts, [*summary.output_facts(network, destination.name if destination else ""), *written]
+        return facts, [*summary.output_facts(network, destination, self.options.verbose), *written]
 
 
 class ShowJob(_ArrayJob):
@@ -52,6 +52,10 @@ class ShowJob(_ArrayJob):
         lines = self.input_lines(name, network, tensor, has_layout)
         if destination:
             lines += written
+            if destination.format in PICTURE_FORMATS and _looks_like_filters(network):
+                lines.append(
+                    ("note", "if these are a layer's filters, 'convcli kernels FILE --figure F.png' enlarges them")
+                )
         elif not network.input.scaling:
             facts["range"] = low, high = extent(tensor.array)
             is_finite = tensor.array.dtype.kind != "f" or np.isfinite([tensor.array.min(), tensor.array.max()]).all()
@@ -150,6 +154,10 @@ class Col2imJob(_WindowJob):
             note = f"{self.shape}: each cell of col, added to the place that it came from"
             sections.append(matrices.planes("output", note, network.x))
         return Report(facts | {"input_shape": col.shape}, sections)
+
+
+def _looks_like_filters(network: Network) -> bool:
+    return not network.input.is_picture and network.x.shape[0] > 1 and max(network.x.shape[2:]) < _PREVIEW_FROM_SIDE
 
 
 def _window_of(network: Network) -> Sliding:

@@ -2,9 +2,9 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from convcli.binding import bind
 from convcli.cli.building import Builder, as_input
@@ -36,6 +36,8 @@ class Report(NamedTuple):
     """For `--json`."""
     sections: Iterable[Section]
     status: Status = Status.DONE
+    play: Callable[[TextIO], None] | None = None
+    """It follows the sections."""
 
 
 def picture_style(options: OutputOptions) -> PictureStyle:
@@ -138,4 +140,7 @@ class Job(ABC):
             self._stream.write("\n" if self._reported else "")
             with workers.using(1):
                 show(outcome.sections, self._stream)
+        if outcome.play:
+            self._stream.write("" if self.options.quiet else "\n")
+            outcome.play(self._stream)
         self._reported += 1

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from convcli.cli.jobs.batch import Job, Report, shape_facts
 from convcli.cli.jobs.inputs import stage_and_file
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options.files import InputOptions, InspectOptions, OutputOptions
+from convcli.cli.options.window import FigureOptions
 from convcli.display import shapes, summary
 from convcli.display.document import Section, figure
 from convcli.engine.arrays import Readable
@@ -23,6 +24,9 @@ from convcli.formats.tensor import Tensor
 from convcli.formats.watch import file_of
 from convcli.formats.writing import TENSOR_FORMATS, Destination
 from convcli.network import Backward, Forward, Network
+
+if TYPE_CHECKING:
+    from convcli.cli.jobs.figures import Delivered
 
 
 class LayerJob(Job):
@@ -34,18 +38,20 @@ class LayerJob(Job):
         input_options: InputOptions,
         options: OutputOptions,
         inspect: InspectOptions,
+        figure: FigureOptions,
         numbered: bool = False,
         layer_file: str | None = None,
     ) -> None:
         super().__init__(input_options, options)
-        self.inspect, self.numbered, self.layer_file = inspect, numbered, layer_file
+        self.inspect, self.figure, self.numbered, self.layer_file = inspect, figure, numbered, layer_file
         self.descriptions = self.builder.descriptions(lines, numbered)
         self.asks_question = inspect.explain is not None or bool(inspect.check)
+        self.has_own_view = self.asks_question or figure.wanted
         self.is_reference = bool(inspect.check)
         self.exports = inspect.grads is not None or inspect.dump is not None
         self.prints_values = options.json and options.output is None and not self.asks_question
-        if options.steps is None:  # An answer takes the tables' place, and a network shows only its result.
-            self.shows_result = self.shows_steps and not self.asks_question
+        if options.steps is None:  # An answer or a figure takes the tables' place, and a network shows only its result.
+            self.shows_result = self.shows_steps and not self.has_own_view
             self.shows_steps = self.shows_result and not numbered
         else:
             self.shows_result = self.shows_steps
@@ -58,8 +64,9 @@ class LayerJob(Job):
             raise ConvError("--grads and --lr need the output's gradient", "Add --dout ones, or --dout FILE.")
         if not inspect.check and (inspect.rtol is not None or inspect.atol is not None):
             raise ConvError("--rtol and --atol belong to --check", "Add --check FILE.")
-        if len(inputs) > 1 and self.exports:
-            raise ConvError("--grads and --dump take one input at a time", "Run the command once for each.")
+        if len(inputs) > 1 and (self.exports or self.figure.wanted):
+            raise ConvError("--grads, --dump, --figure and --play take one input at a time", "Run it once for each.")
+        self.figure.check(self.options.json)
         if inspect.dump is None:
             return super().plan(inputs)
         one_of("format for --dump", self.options.format or "npy", TENSOR_FORMATS)
@@ -81,21 +88,25 @@ class LayerJob(Job):
         if self.prints_values:
             results.require_printable(network.output_shape)
         self._plan_exports(network, dout, outbox)
+        if self.figure.figure is not None:
+            self.guard.claim(Path(self.figure.figure), "--figure")
         answers = self._answer(network, dout, tensor)
         forward, written = self._forward(network, tensor, outbox, destination)
         backward = None if dout is None else network.backward(forward.tensors, dout, anywhere)
         penalty = network.penalty(forward.tensors)
+        drawn, play = self._draw(name, network, backward, outbox)
         lines = [
             *self.input_lines(name, network, tensor),
-            *summary.layer_facts(network, forward),
-            *summary.output_facts(network, destination.name if destination else ""),
+            *summary.layer_facts(network, forward, self.options.verbose),
+            *summary.output_facts(network, destination, self.options.verbose or self.is_reference),
             *written,
+            *drawn,
             *self._export(network, outbox, forward.tensors, backward),
             *([] if penalty is None else [("penalty", figure(penalty))]),
         ]
         facts = self._json_facts(network, forward, penalty, backward) if self.options.json else {}
         sections = chain([Section(facts=lines)], self._tables(network, forward.tensors, backward), answers.sections)
-        return Report(shape_facts(network) | facts | answers.facts, sections, answers.status)
+        return Report(shape_facts(network) | facts | answers.facts, sections, answers.status, play)
 
     def network_for(self, tensor: Tensor) -> Network:
         return bind(self.input_of(tensor), self.descriptions, self.numbered)
@@ -116,7 +127,7 @@ class LayerJob(Job):
         needs_every_output = penalizes_output or self.inspect.dump is not None or self.inspect.dout is not None
         is_small = results.is_small(network)
         has_accumulators = any(layer.requantization for layer in network.layers)  # The summary tells of them.
-        for_tables = is_small and (self.shows_result or has_accumulators or not self.asks_question)
+        for_tables = is_small and (self.shows_result or has_accumulators or not self.has_own_view)
         if not (destination or needs_every_output or self.prints_values or for_tables):
             return Forward(network.lazily(), {}, {}), []
         keep = needs_every_output or (is_small and self.shows_steps)
@@ -128,6 +139,15 @@ class LayerJob(Job):
         from convcli.cli.jobs.questions import answer
 
         return answer(network, dout, tensor.picture, self.inspect, self.style, self.rivals)
+
+    def _draw(self, name: str, network: Network, backward: Backward | None, outbox: Outbox) -> "Delivered":
+        if not self.figure.wanted:
+            return [], None
+        from convcli.cli.jobs.figures import deliver
+        from convcli.display.figures.scenes import figure_of
+
+        described = figure_of(network, backward, self.inspect.explain)
+        return deliver(described, self.figure, outbox, summary.source_name(name))
 
     @property
     def _dump_folder(self) -> Destination | None:
@@ -190,5 +210,5 @@ class LayerJob(Job):
             yield from walkthrough.forward(network, tensors, self.shows_steps)
         if backward and self.shows_steps:
             yield from walkthrough.backward_steps(network, tensors, backward, self.inspect.lr)
-        elif backward and not (self.exports or self.asks_question):
+        elif backward and not (self.exports or self.has_own_view):
             yield from walkthrough.gradients(network, backward, self.inspect.lr)

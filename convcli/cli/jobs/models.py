@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from convcli.cli.jobs.layers import LayerJob
 from convcli.cli.layer_lines import LayerLine, with_amendments
 from convcli.cli.options.files import InputOptions, InspectOptions, OutputOptions
-from convcli.cli.options.window import ModelOptions
+from convcli.cli.options.window import FigureOptions, ModelOptions
 from convcli.engine.rounding import RUNTIMES
 from convcli.formats.models import ModelFile, require_known
 from convcli.formats.tensor import Tensor
@@ -24,7 +24,7 @@ class ModelJob(LayerJob):
         writing: OutputOptions,
         inspect: InspectOptions,
     ) -> None:
-        super().__init__([], reading, writing, inspect, numbered=True, layer_file=given.model)
+        super().__init__([], reading, writing, inspect, FigureOptions(), numbered=True, layer_file=given.model)
         self.given, self.amendments, self.model = given, amendments, ModelFile(given.model or "")
 
     def network_for(self, tensor: Tensor) -> Network:

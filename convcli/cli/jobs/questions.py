@@ -38,8 +38,9 @@ def answer(
     sections: list[Section] = []
     status = Status.DONE
     if inspect.explain is not None:
-        facts["explain"], explained = _explanation(network, dout, inspect.explain)
-        sections += explained
+        from convcli.display.questions import explained
+
+        facts["explain"], sections = explained(network, dout, inspect.explain)
     for argument in inspect.check or []:
         if (path := reading.locate(argument)[0]) and path.is_dir():
             report = _checked_folder(network, path, inspect, rivals)
@@ -49,19 +50,6 @@ def answer(
             facts["check"], status = report.facts, report.status
         sections += report.sections
     return Report(facts, sections, status)
-
-
-def _explanation(network: Network, dout: Readable | None, argument: str) -> tuple[dict[str, Any], list[Section]]:
-    from convcli.display import explanation, gradient
-    from convcli.trace.explanation import explain
-    from convcli.trace.gradient import explain_gradient
-
-    stage, _, index = argument.rpartition(":")
-    if stage.strip() in ("", "out"):
-        found = explain(network, index)
-        return explanation.explanation_facts(found), list(explanation.explanation_sections(found))
-    worked = explain_gradient(network, dout, stage.strip(), index)
-    return gradient.gradient_facts(worked), list(gradient.gradient_sections(worked))
 
 
 def _checked(

@@ -68,7 +68,7 @@ def _write_picture(
     style = style._replace(metadata=style.metadata or default_level(source, destination.path, destination.format))
     picture, tone = plan_picture(network, source, destination.format, style)
     pixels = ordered(network.output.shape, tone.dtype, interleaved(len(network.output.shape)), anywhere)
-    if keep or tone.rule == "stretch":
+    if keep or tone.needs_result:
         done = _compute(network, anywhere, keep)
         tone = tone.fitted(done.tensors[-1])
         copy(done.tensors[-1], pixels, tone.pixels)

@@ -36,7 +36,7 @@ class OutputOptions:
         None
     )
     range: Annotated[
-        str, option("pictures", "--range", "RULE", "How values become pixels: auto, clip, abs or stretch.")
+        str, option("pictures", "--range", "RULE", "How values become pixels: auto, clip, abs, stretch or each.")
     ] = "auto"
     grid: Annotated[bool, switch("pictures", "grid", "Write the channels as a grid of tiles.")] = False
     quality: Annotated[int, option("pictures", "--quality", "Q", "For JPEG, WebP and AVIF.", min=1, max=100)] = 92
@@ -48,6 +48,9 @@ class OutputOptions:
     json: Json = False
     steps: Annotated[bool | None, switch("output", "steps", "Print the matrices. On by default without -o.")] = None
     quiet: Annotated[bool, switch("output", "quiet", "Print no summary and no tables.", "-q")] = False
+    verbose: Annotated[bool, switch("output", "verbose", "Also name the path taken and the result's type.", "-v")] = (
+        False
+    )
     threads: Annotated[int | None, option("output", "--threads", "N", "Use at most N cores.", min=1)] = None
 
 

@@ -6,16 +6,17 @@ from typing import Annotated, Any
 from convcli.cli.groups import option, switch
 from convcli.cli.options.window import FilterOptions, Text, UseBias, WindowOptions
 
+KernelLayout = Annotated[
+    Text, option("kernels", "--kernel-layout", "ORDER", "The weights' axes, such as oihw, hwio, ohwi, oiw or dhwio.")
+]
+
 
 @dataclass(eq=False, repr=False)
 class WeightOptions:
     kernel: Annotated[
         Text, option("kernels", "--kernel -k", "KERNEL", "A name (see 'convcli kernels'), a matrix or a file.")
     ] = None
-    kernel_layout: Annotated[
-        Text,
-        option("kernels", "--kernel-layout", "ORDER", "The weights' axes, such as oihw, hwio, ohwi, oiw or dhwio."),
-    ] = None
+    kernel_layout: KernelLayout = None
     reflatten: Annotated[
         Text, option("kernels", "--reflatten", "FROM:TO", "Flatten in one order, read back in another: hwio:oihw.")
     ] = None

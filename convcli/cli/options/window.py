@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from convcli.cli.groups import option, switch
@@ -42,6 +43,29 @@ class ModelOptions:
             raise ConvError("--model stands in for the layers, and there are both", "Leave out one or the other.")
         if self.model is None and self.runtime is not None:
             raise ConvError("--runtime picks the rounding of a model's layers", "Add --model, or give --rounding.")
+
+
+FigureFile = Annotated[Text, option("figures", "--figure", "FILE", "Draw it, as .gif, .png, .svg or .html.")]
+
+
+@dataclass(eq=False, repr=False)
+class FigureOptions:
+    figure: FigureFile = None
+    play: Annotated[bool, switch("figures", "play", "Step through the figure in the terminal.")] = False
+
+    @property
+    def wanted(self) -> bool:
+        return self.figure is not None or self.play
+
+    def check(self, prints_json: bool) -> None:
+        if self.figure is not None:
+            from convcli.display.figures.files import figure_format
+
+            figure_format(Path(self.figure))
+        if self.play and prints_json:
+            raise ConvError(
+                "--play prints tables, which a script cannot read", "Leave out --play, or --json and --plain."
+            )
 
 
 def default_layout() -> str | None:

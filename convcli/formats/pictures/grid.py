@@ -8,10 +8,13 @@ from PIL import Image, ImageDraw
 from convcli.engine.arrays import Array
 
 _GAP, _LABEL_HEIGHT, _LETTER_WIDTH = 4, 14, 7
+_LEAST_SIDE, _MOST_ENLARGED = 64, 4096  # Small maps are enlarged, unless there are very many.
 
 
 def as_grid(pixels: Array) -> Array:
     """(N, H, W, C) as one grey (1, H', W', 1) picture with a tile for each channel of each image."""
+    if len(pixels) * pixels.shape[3] <= _MOST_ENLARGED and (factor := _LEAST_SIDE // max(pixels.shape[1:3])) > 1:
+        pixels = pixels.repeat(factor, 1).repeat(factor, 2)
     images, height, width, channels = pixels.shape
     labels = [
         (f"n{image} " if images > 1 else "") + f"c{channel}" for image in range(images) for channel in range(channels)

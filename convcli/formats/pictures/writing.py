@@ -47,7 +47,7 @@ class PictureFile:
         """For pixels of (N, H, W, C) `shape`, made by this `change` from a file that said `source`."""
         self.name, self.style, self.can, self.dtype = name, style, FORMATS[name], dtype
         images, height, width, channels = shape
-        self.grid = _is_grid(name, change, style)
+        self.grid = is_grid(name, change, style)
         picture, self._notes = self._carried(source, change)
         metadata, self.dropped = choose(source.metadata, style.metadata or "none", name)
         self.picture = picture._replace(metadata=metadata)
@@ -107,10 +107,10 @@ class PictureFile:
 
 
 def holds_bits(name: str, change: Change, style: PictureStyle) -> int:
-    return min(FORMATS[name].bits, 16) if _is_grid(name, change, style) else FORMATS[name].bits
+    return min(FORMATS[name].bits, 16) if is_grid(name, change, style) else FORMATS[name].bits
 
 
-def _is_grid(name: str, change: Change, style: PictureStyle) -> bool:
+def is_grid(name: str, change: Change, style: PictureStyle) -> bool:
     return style.grid or (name != "tif" and change.colours not in (1, 3))
 
 

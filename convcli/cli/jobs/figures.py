@@ -1,0 +1,54 @@
+"""`--figure` and `--play`."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from convcli.cli.building import Builder
+from convcli.cli.layer_lines import LayerLine
+from convcli.cli.options.window import FigureOptions, FilterOptions, WindowOptions
+from convcli.costs import Costs
+from convcli.display.document import Section
+from convcli.display.figures.description import Figure
+from convcli.display.figures.files import figure_format, write_figure
+from convcli.display.figures.playing import play
+from convcli.display.figures.scenes import figure_of
+from convcli.display.terminal import show
+from convcli.formats.outbox import Outbox
+from convcli.geometry import Shape
+from convcli.inputs import Input
+from convcli.layout import Layout
+from convcli.network import Network
+
+Delivered = tuple[list[tuple[str, str]], Callable[[TextIO], None] | None]
+"""The summary's lines, and what plays the figure once they are printed."""
+
+
+def deliver(figure: Figure, options: FigureOptions, outbox: Outbox, source: str = "") -> Delivered:
+    lines = []
+    if options.figure is not None:
+        path = Path(options.figure)
+        with outbox.open(path) as file:
+            write_figure(file, figure_format(path), figure, source)
+        lines.append(("figure", f"{figure.title.lower()} -> {path}"))
+    return lines, partial(play, figure) if options.play else None
+
+
+def show_geometry(
+    costs: Costs, shape: Shape, filters: FilterOptions, window: WindowOptions, options: FigureOptions, quiet: bool
+) -> None:
+    """For `shape`, which has no numbers: zeros stand in for them."""
+    (layer,) = Builder().descriptions([LayerLine.of("conv", filters, window)], numbered=False)
+    layer = layer._replace(size=costs.plan.size, filters=costs.output[1], kernel_initializer="zeros")
+    layout = Layout(len(costs.plan), False, len(costs.plan)).holding(shape)
+    network = Network(Input(np.broadcast_to(np.float32(0), layout.own(shape)), layout.name), layout, [layer])
+    with Outbox() as outbox:
+        lines, played = deliver(figure_of(network, bare=True), options, outbox)
+    if not quiet:
+        show([Section(), Section(facts=lines)], sys.stdout)
+    if played:
+        played(sys.stdout)

@@ -1,0 +1,5 @@
+"""Figures of the sliding window.
+
+`scenes` makes one `description` from a trace, with `panels`, `gathering` and `scattering`. `layout` turns that into a
+`drawing`, which `svg`, `raster` and `page` write out. `playing` shows the same description in a terminal.
+"""

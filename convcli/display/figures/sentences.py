@@ -1,0 +1,99 @@
+"""The working under a figure, with each number in the colour of its box."""
+
+from collections.abc import Iterable, Iterator
+
+from convcli.display import explanation
+from convcli.display.figures.description import Phrase, Role, Sentence, short
+from convcli.engine.arrays import Array
+from convcli.geometry import Shape
+from convcli.pictures import alpha
+from convcli.trace.explanation import Explanation
+
+_MOST_LETTERS = 112
+
+
+def plain(text: str) -> Phrase:
+    return text, ""
+
+
+def indexed(name: str, place: Shape) -> str:
+    return f"{name}[{', '.join(map(str, place))}]"
+
+
+def number(value: float, role: Role) -> Phrase:
+    """As an operand, so in brackets if it has a sign."""
+    text = short(value)
+    return f"({text})" if text.startswith("-") else text, role
+
+
+def product(first: Phrase, second: Phrase) -> Sentence:
+    return [first, plain("×"), second]
+
+
+def joined(terms: Iterable[Sentence], joint: str = " + ", has_more: bool = False) -> Sentence:
+    """As many as a line has room for."""
+    found: Sentence = []
+    for term in terms:
+        if sum(len(text) for text, _ in [*found, *term]) > _MOST_LETTERS:
+            has_more = True
+            break
+        found += [plain(joint), *term]
+    return [*found, *[plain(joint), plain("…")] * has_more][1:] or [plain("0")]
+
+
+def products(values: Array, weights: Array, role: Role = "input") -> Sentence:
+    pairs = zip(values.flat, weights.flat, strict=True)
+    return joined(product(number(value.item(), role), number(weight.item(), "weights")) for value, weight in pairs)
+
+
+def equation(name: str, terms: Sentence, total: float) -> Sentence:
+    return [(name, "result"), plain(" = "), *terms, plain(" = "), (short(total), "result")]
+
+
+def of_origin(found: Explanation) -> list[Sentence]:
+    return [[(indexed("output", found.place), "result"), plain(" comes from "), (explanation.origin(found), "input")]]
+
+
+def of_value(found: Explanation, channels: list[int]) -> list[Sentence]:
+    """`channels` are the places among the terms' labels that get a line of their own."""
+    terms, name = found.terms, indexed("output", found.place)
+    if alpha.is_copied(found.layer, found.channel):
+        return [equation(name, [plain("the alpha at the window's centre")], found.value)]
+    lines = []
+    if terms.weights is None:
+        words, total = _pooled(found)
+    elif len(found.sums) == 1:
+        words, total = products(terms.values, terms.weights), found.total
+    else:
+        lines = list(_by_channel(found, channels))
+        words, total = joined([number(each, "")] for each in found.sums), found.total
+    if rest := after_the_sum(found, total):
+        return [*lines, [*words, plain(f" = {short(total)}")], *rest]
+    return [*lines, equation(name, words, found.value)]
+
+
+def after_the_sum(found: Explanation, total: float) -> list[Sentence]:
+    """The way from `total` to the output, if they are not the same thing."""
+    lines = [[plain(f"{label}: {text}")] for label, text in explanation.after_the_sum(found, short)]
+    is_converted = found.layer.output.dtype.kind != "f" and total != found.value
+    if not (lines or is_converted):
+        return []
+    return [*lines, [(indexed("output", found.place), "result"), plain(" = "), (short(found.value), "result")]]
+
+
+def _by_channel(found: Explanation, channels: list[int]) -> Iterator[Sentence]:
+    terms = found.terms
+    assert terms.weights is not None
+    for index in channels:
+        summed = products(terms.values[index], terms.weights[index])
+        yield [plain(f"{terms.labels[index]}: "), *summed, plain(f" = {short(found.sums[index])}")]
+
+
+def _pooled(found: Explanation) -> tuple[Sentence, float]:
+    terms = found.terms
+    values = terms.values[0][terms.takes_part]
+    if terms.divisor is None:
+        listed = joined(([(short(each.item()), "input")] for each in values), ", ")
+        return [plain("max("), *listed, plain(")")], terms.values.item(terms.winner or 0)
+    summed = joined([number(each.item(), "input")] for each in values)
+    return [plain("("), *summed, plain(f") / {terms.divisor}")], found.total / terms.divisor
