@@ -1,15 +1,11 @@
 """Make the generated parts of the manual: python docs/generate.py"""
 
-import io
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from PIL import Image
-from rich.ansi import AnsiDecoder
-from rich.console import Console
 
 from convcli.cli.app import COMMANDS, build
 from convcli.cli.groups import parser
@@ -54,20 +50,15 @@ def reference():
     return "\n".join(lines)
 
 
-def convcli(*words, **environment):
+def convcli(*words):
     command = [sys.executable, "-m", "convcli", *words]
-    return subprocess.check_output(command, cwd=DOCS.parent, env=os.environ | environment, text=True)
+    return subprocess.check_output(command, cwd=DOCS.parent, text=True)
 
 
-def draw_tables():
-    words = ["conv", "1,2,0;4,9,6;7,3,5", "--kernel", "1,0;0,-1", "--pad", "same", "--stride", "2"]
-    console = Console(file=io.StringIO(), width=80, record=True)
-    for line in AnsiDecoder().decode(convcli(*words, FORCE_COLOR="1", COLUMNS="80", TERM="xterm-256color")):
-        console.print(line)
-    title = "convcli " + " ".join(f"'{word}'" if ";" in word else word for word in words)
-    svg = console.export_svg(title=title, unique_id="tables").replace("<svg ", '<svg xml:space="preserve" ', 1)
-    # Without its web fonts, so that showing it fetches nothing.
-    (DOCS / "tables.svg").write_text(svg[: svg.index("@font-face")] + svg[svg.index(".tables-matrix") :])
+def draw_figures():
+    numbers = ["conv", "1,2,0;4,9,6;7,3,5", "--kernel", "1,0;0,-1"]
+    convcli("conv", "1,2,0,3;4,9,6,1;7,3,5,8;2,2,1,0", "--kernel", "1,0;2,-1", "--figure", "docs/window.gif")
+    convcli(*numbers, "--dout", "1,2;3,4", "--figure", "docs/backward.gif")
 
 
 def draw_before_and_after():
@@ -94,5 +85,5 @@ def draw_before_and_after():
 
 if __name__ == "__main__":
     (DOCS / "commands.md").write_text(reference())
-    draw_tables()
+    draw_figures()
     draw_before_and_after()

@@ -32,7 +32,7 @@ class Room(NamedTuple):
     taps: int
 
 
-_LINE, _PLANE, _PLANES, _DEPTH = Room(20, 16, 12, 15), Room(12, 10, 4, 9), Room(9, 8, 4, 7), Room(4, 4, 1, 3)
+_LINE, _PLANE, _PLANES, _DEPTH = Room(20, 16, 12, 15), Room(12, 10, 4, 9), Room(9, 7, 3, 7), Room(4, 4, 1, 3)
 
 
 class Focus(NamedTuple):
@@ -51,11 +51,12 @@ class Excerpt:
 
     def __init__(self, layer: Sliding, focus: Focus, starts_in_the_middle: bool) -> None:
         self.layer, self.plan, self.image = layer, layer.plan, focus.image
+        self.is_row = layer.input.is_row and self.plan[0].outputs == self.plan[0].kernel == 1
         self.group_filters, self.group_channels = _group(layer, focus)
         self.filter = self.group_filters[0] if focus.filter is None else focus.filter
-        self.filters = _some(self.group_filters, self.filter, _CHANNELS_SHOWN)
+        self.filters = _some(self.group_filters, self.filter)
         channel = self.group_channels[0] if focus.channel is None else focus.channel
-        self.channels = _some(self.group_channels, channel, 1 if len(self.plan) == 3 else _CHANNELS_SHOWN)
+        self.channels = [channel] if len(self.plan) == 3 else _some(self.group_channels, channel)
 
         plane = _PLANE if len(self.channels) == len(self.filters) == 1 else _PLANES
         rooms = [[_LINE], [plane, plane], [_DEPTH, _PLANES, _PLANES]][len(self.plan) - 1]
@@ -74,6 +75,14 @@ class Excerpt:
 
     def every_tap(self) -> list[Shape]:
         return list(product(*self.taps))
+
+    def main_taps(self) -> list[Shape]:
+        """Of a kernel that is cut, only the middle, where its weight usually is."""
+        return list(
+            product(
+                *(own[1:-1] if len(own) < axis.kernel else own for own, axis in zip(self.taps, self.plan, strict=True))
+            )
+        )
 
     def every_cell(self) -> list[Shape]:
         return list(product(*self.cells))
@@ -136,8 +145,9 @@ def _group(layer: Sliding, focus: Focus) -> tuple[range, range]:
     return range(group * filters, (group + 1) * filters), range(group * channels, (group + 1) * channels)
 
 
-def _some(every: range, needed: int, most: int) -> list[int]:
-    return list(every[:most]) if needed in every[:most] else [*every[: most - 1], needed]
+def _some(every: range, needed: int) -> list[int]:
+    """Where not all can be shown, two are enough to give the idea."""
+    return list(every) if len(every) <= _CHANNELS_SHOWN else [every[0], max(needed, every[1])]
 
 
 def _position(plan: Plan, focus: Focus, in_the_middle: bool) -> Shape:

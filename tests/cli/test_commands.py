@@ -105,7 +105,8 @@ def test_json_is_strict(cli):
 
 def test_how_much_is_printed(cli):
     line = "conv 1,2 --kernel 1 -o y.npy"
-    assert "col_W" not in cli.ok(line) and "path: im2col" in cli.ok(line)
+    assert "col_W" not in cli.ok(line) and "path" not in cli.ok(line)
+    assert "path: im2col" in cli.ok(f"{line} --verbose") and "int32" not in cli.ok("conv 1,2 --kernel 1")
     assert "col_W" in cli.ok(f"{line} --steps") and cli.ok(f"{line} --quiet") == ""
     assert "dW" in cli.ok(f"{line} --dout ones")
 

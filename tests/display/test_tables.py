@@ -31,16 +31,46 @@ def test_tables_fit_the_terminal_and_a_pipe_gets_no_colour(cli, samples, command
 
 
 def rows(out, title):
-    return [line.split() for line in out.split(f"\n\n{title}  ")[1].split("\n\n")[0].splitlines()[1:]]
+    lines = out.split(f"\n\n{title}  ")[1].split("\n\n")[0].splitlines()[1:]
+    return [line.split() for line in lines if not re.match(" +[a-z]{2,}[a-z ,]*$", line)]  # less a wrapped note
 
 
-def test_a_learner_can_follow_each_stage(cli):
+def test_a_product_that_fits_is_one_equation(cli):
+    out = cli.ok("conv '1,2;3,4' --kernel 10,-1")
+    assert rows(out, "col @ col_W")[2] == ["0,0", "1", "2", "@", "0,0", "10", "=", "0,0", "8"]
+
+
+@pytest.mark.parametrize(
+    "flags, shown",
+    [
+        ("--pad 1", "(H + 2P - FH) / S + 1\n   = (6 + 2*1 - 3) / 1 + 1 = 6"),
+        ("--stride 2", "floor((6 + 2*0 - 3) / 2) + 1 = 2"),
+        ("--dilation 2", "dilation*(FH-1)"),
+        ("--pad same --stride 2", "top + bottom"),
+        ("--transposed --stride 2", "(6 - 1)*2 - 2*0 + 3 = 13"),
+        ("--c 4 --filters 8 --groups 2", "152: FN*C/groups*FH*FW weights + FN biases = 8*2*3*3 + 8"),
+        ("--no-use-bias", "9: FN*C*FH*FW weights = 1*1*3*3\n"),
+    ],
+)
+def test_shape_shows_its_working(cli, flags, shown):
+    assert shown in cli.ok(f"shape --h 6 --fh 3 {flags}")
+
+
+@pytest.mark.parametrize("flags, count", [("-k w.npy", 54), ("-k w.npy --bias 0", 56), ("--filters 2 --size 3", 56)])
+def test_only_a_bias_that_is_there_is_counted(cli, flags, count):
+    np.save("w", np.ones((2, 3, 3, 3)))
+    assert cli.json(f"shape --h 6 --c 3 --layout nchw --layer 'conv {flags}'")["parameters"] == count
+
+
+def test_a_learner_can_follow_each_stage(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "45")
     out = cli.ok("conv '1,2;3,4' --kernel 10,-1 --flip --pad 0,0,1,0 --dout '1,2;3,4'")
+    assert rows(out, "kernel")[-1] == ["0", "10", "-1"]
     assert rows(out, "col")[:3] == [["oh,ow", "0,0", "0,1"], ["0,0", "·0", "1"], ["0,1", "1", "2"]]
     assert rows(out, "col_W")[1:] == [["0,0", "-1"], ["0,1", "10"]]
     assert [row[1] for row in rows(out, "col @ col_W")[1:]] == ["10", "19", "30", "37"]
     assert rows(out, "output")[1:] == [["0", "10", "19"], ["1", "30", "37"]]
-    assert rows(out, "dW")[1:] == [["0,0", "14"], ["0,1", "30"]]
+    assert rows(out, "dW")[-1] == ["0", "30", "14"]
     assert rows(out, "dcol")[1:3] == [["0,0", "·-1", "10"], ["0,1", "-2", "20"]]
     assert rows(out, "dx")[1:] == [["0", "8", "20"], ["1", "26", "40"]]
 

@@ -116,7 +116,7 @@ def test_profile_and_pixel_size_are_kept_and_camera_data_is_not(cli, ending):
 
 def test_feature_maps_become_a_grid_except_in_a_tiff(cli):
     np.save("x.npy", x := np.arange(5, dtype=np.float32).repeat(20 * 30).reshape(5, 20, 30))
-    assert "5 maps as a grid" in cli.ok("show x.npy --layout nchw -o y.png")
+    assert "5 maps as a grid" in cli.ok("show x.npy --layout nchw --range stretch -o y.png")
     assert all((pixels("y.png") == level).sum() >= 600 for level in (0, 64, 128, 191, 255))
     cli.ok("show x.npy --layout nchw -o y.tif")
     assert_array_equal(cli.array("show y.tif --layout nchw"), x)

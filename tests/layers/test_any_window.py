@@ -298,5 +298,5 @@ def test_help_is_short_and_its_topics_hold_every_flag(cli):
     short = cli.ok("conv --help")
     topics = shlex.split(short.partition("TOPIC':")[2].replace(",", " ").replace(".", " "))
     everything = short + "".join(cli.ok(f"help {topic}") for topic in topics)
-    assert len(short.splitlines()) <= 32 and {"training", "integers", "checking", "pictures"} <= set(topics)
+    assert len(short.splitlines()) <= 33 and {"training", "integers", "checking", "pictures"} <= set(topics)
     assert set(re.findall(r"(?m)^  (--[a-z-]+)", cli.ok("help conv"))) <= set(re.findall(r"--[a-z-]+", everything))

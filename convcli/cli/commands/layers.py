@@ -43,8 +43,7 @@ def conv(
 
     convcli conv image.png --kernel ones2x2
     convcli conv *.jpg --kernel sharpen --pad same --pad-mode edge -o sharp/
-    convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1
-    convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --pad 1 --figure slide.gif
+    convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1 --figure sum.png
     convcli conv x.npy --layout nchw --kernel w.npy --check theirs.npy
     """
     line = LayerLine.of("conv", weights, filters, window, kernel, activation, quantizing, quantized_kernel, types)

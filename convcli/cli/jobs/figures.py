@@ -17,8 +17,10 @@ from convcli.display.figures.description import Figure
 from convcli.display.figures.files import figure_format, write_figure
 from convcli.display.figures.playing import play
 from convcli.display.figures.scenes import figure_of
+from convcli.display.summary import source_name
 from convcli.display.terminal import show
 from convcli.formats.outbox import Outbox
+from convcli.formats.watch import file_of
 from convcli.geometry import Shape
 from convcli.inputs import Input
 from convcli.layout import Layout
@@ -28,12 +30,20 @@ Delivered = tuple[list[tuple[str, str]], Callable[[TextIO], None] | None]
 """The summary's lines, and what plays the figure once they are printed."""
 
 
+def public_name(argument: str) -> str:
+    """A figure is for showing to others, so it does not name the user's folders."""
+    path = file_of(argument) if argument else None
+    if not isinstance(path, Path):
+        return source_name(argument.strip())
+    return argument[argument.rfind(path.name) :]
+
+
 def deliver(figure: Figure, options: FigureOptions, outbox: Outbox, source: str = "") -> Delivered:
     lines = []
     if options.figure is not None:
         path = Path(options.figure)
         with outbox.open(path) as file:
-            write_figure(file, figure_format(path), figure, source)
+            write_figure(file, figure_format(path), figure, public_name(source))
         lines.append(("figure", f"{figure.title.lower()} -> {path}"))
     return lines, partial(play, figure) if options.play else None
 

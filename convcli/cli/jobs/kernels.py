@@ -37,6 +37,7 @@ def show_kernel(name: str, order: str | None, figure: str | None, as_json: bool)
 
 
 def _draw(name: str, weights: Weights, path: Path) -> None:
+    from convcli.cli.jobs.figures import public_name
     from convcli.display.figures.files import figure_format, write_drawing
     from convcli.display.figures.filters import weights_drawing
 
@@ -44,4 +45,4 @@ def _draw(name: str, weights: Weights, path: Path) -> None:
     if Guard([file for file in [file_of(name)] if file is not None], force=False).is_input(path):
         raise ConvError(f"{path} is the kernel, and would be overwritten", "Choose another name.")
     with Outbox() as outbox, outbox.open(path) as file:
-        write_drawing(file, format_name, weights_drawing(name.strip(), weights))
+        write_drawing(file, format_name, weights_drawing(public_name(name), weights))

@@ -147,7 +147,7 @@ class LayerJob(Job):
         from convcli.display.figures.scenes import figure_of
 
         described = figure_of(network, backward, self.inspect.explain)
-        return deliver(described, self.figure, outbox, summary.source_name(name))
+        return deliver(described, self.figure, outbox, name)
 
     @property
     def _dump_folder(self) -> Destination | None:

@@ -99,7 +99,7 @@ def short(value: float) -> str:
     """A number in a box: in full if that takes few digits, and else about three of them."""
     if isinstance(value, int) or (abs(value) < 1e9 and value == int(value)):
         return str(int(value))
-    if len(full := f"{value:.6g}") <= 6:
+    if len(full := f"{value:.7g}") <= 6:
         return full
     if not 0.01 <= abs(value) < 1e5:
         return f"{value:.2g}"

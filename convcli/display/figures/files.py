@@ -22,7 +22,7 @@ def figure_format(path: Path) -> str:
 
 def write_figure(file: BinaryIO, name: str, figure: Figure, source: str = "") -> None:
     """`source` names the input."""
-    sheet = Sheet(figure)
+    sheet = Sheet(figure, is_still=name in ("png", "svg"))
     if name == "html":
         file.write(
             page.as_page(

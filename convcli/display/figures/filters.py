@@ -58,7 +58,7 @@ def _filters(name: str, weights: Array, note: str) -> Drawing:
             (f"{index}", _as_colours(each) if channels == 3 else _signed(each[0])) for index, each in enumerate(shown)
         ]
     else:
-        shown = weights[:_MOST_CHANNELS, :_MOST_CHANNELS]
+        shown = weights[: _MOST_CHANNELS // 2, :_MOST_CHANNELS]
         across = shown.shape[1]
         tiles = [
             (f"f{index} c{channel}", plane)

@@ -70,6 +70,6 @@ def _step(panels: Panels, position: Shape, found: Explanation) -> Step:
     if found.terms.winner is not None:
         tap = place_of(found.terms.winner, excerpt.plan.size)[1:]
         winner = [("input", filter, *excerpt.cell(position, tap)), window_key("col", position, filter, tap)]
-    working = sentences.of_value(found, [channel - excerpt.group_channels.start for channel in excerpt.channels])
+    working = sentences.of_value(found, excerpt)
     writes: dict[Key, str] = {out: panels.text(found.value), total: panels.text(found.total)}
     return Step(terms, working, writes, winner, list(explanation_sections(found)))

@@ -7,11 +7,11 @@ from itertools import product
 import numpy as np
 
 from convcli.display.figures import sentences
-from convcli.display.figures.description import Figure, Key, Panel, Role, Step, short
+from convcli.display.figures.description import Figure, Key, Panel, Role, Sentence, Step, short
 from convcli.display.figures.gathering import window_terms
 from convcli.display.figures.panels import Panels, window_key
 from convcli.display.figures.scattering import Addend, Growing, Stamps, merged, named, still
-from convcli.display.figures.sentences import number
+from convcli.display.figures.sentences import number, plain
 from convcli.display.figures.tensors import input_panel, kernel_panel, reader, shape_of, tensor_reader, unpadded_reader
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.source import Source
@@ -45,7 +45,8 @@ def of_convolution(network: Network, panels: Panels, dout: Readable, found: Grad
         [rows, "@", col_w, "=", stamps.col_panel(panels)],
     ]
     each_step = zip(excerpt.every_position(), growing_dx.steps(), growing_dW.steps(), strict=True)
-    steps = [merged(stamps.sentence(excerpt, position), parts) for position, *parts in each_step]
+    to_dW: Sentence = [plain(", and times "), ("the window", "input"), plain(" to "), ("dW", "result")]
+    steps = [merged(stamps.sentence(excerpt, position) + to_dW, parts) for position, *parts in each_step]
     answers = growing_dx.answers() | growing_dW.answers()
     answers |= _db(found, (name, "gradient", stamps.value), excerpt.filters, excerpt.every_position())
     return Figure("", "", equations, steps, answers, still(excerpt, steps))
@@ -96,13 +97,16 @@ def of_transposed(network: Network, panels: Panels, dout: Readable, found: Gradi
         [dcol, "@", col_w, "=", panels.of_rows("dx", "dx", "result", dx_value)],
     ]
     answers, steps = growing.answers(), []
+    shown = [
+        (excerpt.group_channels.index(channel), *tap) for channel in excerpt.channels for tap in excerpt.main_taps()
+    ]
     for position, step in zip(excerpt.every_position(), growing.steps(), strict=True):
         window = source.read(
             Tile((range(excerpt.image, excerpt.image + 1), excerpt.group_channels, *excerpt.window(position)))
         )
         for filter in excerpt.filters:
             key, value = ("dx", filter, *position), dx_value(filter, position)
-            words = sentences.products(window, weights[filter], "gradient")
+            words = sentences.products(window[0], weights[filter], shown, "gradient")
             terms = [[*term, key] for term in window_terms(excerpt, name, "dcol", filter, position)]
             sentence = sentences.equation(named(key, excerpt.image, network.layout), words, value)
             answers[key] = Step(terms, [sentence], {key: short(value)})

@@ -1,7 +1,7 @@
 """Where everything in a figure goes, and how it looks at each step."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count, groupby, product
+from itertools import count, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +42,7 @@ MARGIN, LINE = 32, 29
 _SIDE, _SPACE, _GAP, _GROUP_GAP = 36, 3, 20, 22
 _SIGN_WIDTH, _BETWEEN, _HEAD, _THUMBNAIL = 52, 56, 44, 200
 _SLIDE = 16 / 9
+_UNTIDY = 1.25  # An equation that starts at neither the top nor the left must gain this much.
 
 Mark = Shape | Tile
 
@@ -55,15 +56,19 @@ class Block(NamedTuple):
     """Each with its page, or None if it is on all."""
     middle: float = 0
     """The height at which a sign beside it stands."""
+    panels: Sequence[tuple[float, float, float]] = ()
+    """The left, right and bottom of each part that nothing else may cover."""
+    is_staggered: bool = False
 
     def at(self, x: float, y: float) -> list[tuple[int | None, Mark]]:
         return [(page, _moved(mark, x, y)) for page, mark in self.marks]
 
 
 class Sheet:
-    def __init__(self, figure: Figure) -> None:
+    def __init__(self, figure: Figure, is_still: bool = False) -> None:
+        """A still picture needs room for only one step's working."""
         self.figure = figure
-        every_step = [*figure.steps, *figure.answers.values()]
+        every_step = [figure.still] if is_still else [*figure.steps, *figure.answers.values()]
         widest: dict[object, float] = {}
         for key, words in (each for step in figure.steps for each in step.writes.items()):
             widest[key[0]] = max(widest.get(key[0], 0), width_of(words, NUMBER))
@@ -130,33 +135,47 @@ def _moved(mark: Mark, x: float, y: float) -> Mark:
 
 
 def _arranged(equations: list[Block], least_width: float, other_height: float) -> Block:
-    """In reading order, broken into the rows that let a slide show them largest."""
-    choices = []
-    for breaks in product((True, False), repeat=len(equations) - 1):
-        marks, x, y, width, height = [], 0.0, 0.0, 0.0, 0.0
-        for equation, starts_row in zip(equations, (False, *breaks), strict=True):
-            if starts_row:
-                x, y = 0, height + _BETWEEN / 2
-            marks += equation.at(x, y)
-            width, height = max(width, x + equation.width), max(height, y + equation.height)
-            x += equation.width + _BETWEEN
-        choices.append(Block(width, height, marks))
-    return min(choices, key=lambda block: max(block.width, least_width, _SLIDE * (block.height + other_height)))
+    """Each equation beside or below those before it, in the way that lets a slide show them largest."""
+    choices = equations[:1]
+    for equation in equations[1:]:
+        choices = [_joined(block, equation, x) for block in choices for x in _places_beside(block)]
+
+    def slide_width(block: Block) -> tuple[float, float]:
+        needed = max(block.width, least_width, _SLIDE * (block.height + other_height))
+        return needed * (_UNTIDY if block.is_staggered else 1), block.width * block.height
+
+    return min(choices, key=slide_width)
+
+
+def _places_beside(block: Block) -> list[float]:
+    return [0, *(right + _BETWEEN for _, right, _ in block.panels)]
+
+
+def _joined(block: Block, equation: Block, x: float) -> Block:
+    """The equation goes as high as the panels above it allow."""
+    above = [bottom for left, right, bottom in block.panels if right > x and left < x + equation.width + _BETWEEN]
+    y = max(above) + _BETWEEN / 2 if above else 0
+    marks = block.marks + equation.at(x, y)
+    if x:
+        marks.append((None, Stroke([(x - _BETWEEN / 2, top) for top in (y, y + equation.height)], TILE)))
+    panels = [*block.panels, (x, x + equation.width, y + equation.height)]
+    width, height = max(block.width, x + equation.width), max(block.height, y + equation.height)
+    return Block(width, height, marks, panels=panels, is_staggered=block.is_staggered or bool(x and y))
 
 
 def _equation(parts: Sequence[Block | str]) -> Block:
-    """The panels hang from one line, and each sign stands beside the shorter of its neighbours."""
+    """The panels hang from one line, and the signs stand level with the middle of the shortest."""
     blocks = [part for part in parts if isinstance(part, Block)]
-    marks, x = [], 0.0
-    for index, part in enumerate(parts):
+    marks, panels, x, y = [], [], 0.0, min(block.middle for block in blocks)
+    for part in parts:
         if isinstance(part, Block):
             marks += part.at(x, 0)
+            panels.append((x - _SIGN_WIDTH, x + part.width, part.height))
             x += part.width
         else:
-            y = min(block.middle for block in blocks[index // 2 :][:2])
             marks += [(None, mark) for mark in _sign(part, x + _SIGN_WIDTH / 2 + 2, y)]
             x += _SIGN_WIDTH if part else _SIGN_WIDTH / 2
-    return Block(x, max(block.height for block in blocks), marks)
+    return Block(x, max(block.height for block in blocks), marks, panels=panels)
 
 
 def _sign(sign: str, x: float, y: float) -> list[Shape]:
@@ -193,7 +212,7 @@ def _panel(panel: Panel, number: int, widest: Mapping[object, float]) -> Block:
     title = text(left, 10, panel.title, HEADING, COLOURS[panel.role].ink, bold=True)
     marks: list[tuple[int | None, Mark]] = [(None, title), (None, text(left, 31, panel.note, NOTE, QUIET))]
     marks += [(page if len(grids) > 1 else None, mark) for page, grid in enumerate(grids) for _, mark in grid.marks]
-    width = max(grids[0].width, left + 1.08 * width_of(panel.title, HEADING), left + width_of(panel.note, NOTE) - _GAP)
+    width = max(grids[0].width, left + 1.08 * width_of(panel.title, HEADING), left + width_of(panel.note, NOTE))
     return Block(width, max(grid.height for grid in grids), marks, grids[0].middle)
 
 

@@ -23,7 +23,7 @@ document.querySelectorAll(".convcli-figure:not([data-ready])").forEach((root) =>
     const texts = lines.map((sentence, index) => {
       const text = svgElement("text", { x, y: y + index * line, "font-size": size });
       for (const [words, role] of sentence) {
-        text.appendChild(svgElement("tspan", { class: role, style: "fill: var(--ink)" })).textContent = words;
+        text.appendChild(svgElement("tspan", { class: role || "plain" })).textContent = words;
       }
       return text;
     });

@@ -64,12 +64,15 @@ def _asset(name: str) -> str:
 
 
 def _colours() -> str:
-    rules = [
-        f".convcli-figure .{role} {{ --ink: {ink}; --outline: {outline}; --tint: {tint} }}"
-        for role, (ink, outline, tint) in COLOURS.items()
-        if role
-    ]
-    return "\n".join([f".convcli-figure {{ --ink: {INK}; --text: {INK}; --paper: {PAPER} }}", *rules])
+    rules = []
+    for role, (ink, outline, tint) in COLOURS.items():
+        own = f".convcli-figure .{role or 'plain'}"
+        rules += [
+            f"{own}.lit rect {{ fill: {tint}; stroke: {outline}; stroke-width: 2 }} {own}.lit text {{ fill: {INK} }}",
+            f"{own}.winner rect {{ fill: {ink}; stroke: {ink} }} {own}.winner text {{ fill: {PAPER} }}",
+            f".convcli-figure tspan.{role or 'plain'} {{ fill: {ink} }}",
+        ]
+    return "\n".join([*rules, f".convcli-figure g.pointed.pointed rect {{ stroke: {INK}; stroke-width: 3 }}"])
 
 
 def _element(mark: Mark, numbers: dict[Key, int], step: Step) -> str:

@@ -107,9 +107,12 @@ class Panels:
     def _columns(self) -> int:
         return len(self.excerpt.group_channels) * self.excerpt.plan.taps
 
+    def _label(self, place: Shape) -> str:
+        return commas(place[self.excerpt.is_row :])
+
     def _pages(self, columns: list[Line], box: Callable[[Shape, Shape], Box]) -> list[Table]:
         excerpt = self.excerpt
-        rows: list[Line] = [(Heading(commas(position)), position) for position in excerpt.every_position()]
+        rows: list[Line] = [(Heading(self._label(position)), position) for position in excerpt.every_position()]
         width = len(excerpt.positions[-1])
         size = len(rows) if len(rows) <= _PAGE_ROWS else _PAGE_ROWS // width * width or -(-width // 2)
         pages = [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -119,19 +122,20 @@ class Panels:
 
     def _window_lines(self) -> list[Line]:
         excerpt, lines = self.excerpt, {}
-        for channel, tap in product(excerpt.channels, excerpt.every_tap()):
+        for channel, tap in product(excerpt.channels, excerpt.main_taps()):
             place = (channel - excerpt.group_channels.start, *tap)
             number = int(np.ravel_multi_index(place, (len(excerpt.group_channels), *excerpt.plan.size)))
             group = f"{self._channel[0]}{channel}" * (len(excerpt.group_channels) > 1)
-            lines[number] = Heading(commas(tap), group), (channel, *tap)
+            lines[number] = Heading(self._label(tap), group), (channel, *tap)
         numbers = list(lines)
-        while len(shown := list(_with_gaps(numbers, range(self._columns)))) > _MOST_COLUMNS:
+        while len(shown := list(with_gaps(numbers, range(self._columns)))) > _MOST_COLUMNS:
             del numbers[-3]
         return [None if number is None else lines[number] for number in shown]
 
     def _filter_lines(self) -> list[Line]:
-        shown = _with_gaps(self.excerpt.filters, self.excerpt.group_filters)
-        return [None if each is None else (Heading(f"{self._filter[0]}{each}"), (each,)) for each in shown]
+        shown = with_gaps(self.excerpt.filters, self.excerpt.group_filters)
+        letter = self._filter[0] if self.excerpt.layer.weights else "c"
+        return [None if each is None else (Heading(f"{letter}{each}"), (each,)) for each in shown]
 
 
 def window_key(name: str, position: Shape, channel: int, tap: Shape) -> Key:
@@ -143,7 +147,7 @@ def _table(rows: list[Line], columns: list[Line], box: Callable[[Shape, Shape], 
     return Table([row and row[0] for row in rows], [column and column[0] for column in columns], boxes)
 
 
-def _with_gaps(shown: Sequence[int], every: range) -> Iterator[int | None]:
+def with_gaps(shown: Sequence[int], every: range) -> Iterator[int | None]:
     following = every.start
     for number in shown:
         if number != following:
@@ -155,7 +159,7 @@ def _with_gaps(shown: Sequence[int], every: range) -> Iterator[int | None]:
 
 
 def _along(shown: Sequence[int], prefix: Shape = (), group: str = "") -> list[Line]:
-    numbers = _with_gaps(shown, range(shown[0], shown[-1] + 1))
+    numbers = with_gaps(shown, range(shown[0], shown[-1] + 1))
     return [None if number is None else (Heading(str(number), group), (*prefix, number)) for number in numbers]
 
 

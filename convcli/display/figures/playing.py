@@ -13,6 +13,7 @@ from convcli.display.figures.description import Figure, Heading, Key, Panel, Ste
 from convcli.display.terminal import has_colour, show
 
 _STYLES = {"input": "color(32)", "weights": "color(172)", "result": "color(36)", "gradient": "color(175)"}
+_MOST_BOXES = 10  # along an axis; of more, those from the window on
 _HELP = "→ or space: next   ←: back   Home, End   q: quit"
 _MOVES = {
     **dict.fromkeys(("\x1b[C", "\x1bOC", "\x1b[B", "\x1bOB", "\xe0M", " ", "\r", "\n", "l", "j", "n"), 1),
@@ -98,10 +99,12 @@ def _plane(table: Table, lit: set[Key]) -> tuple[list[int], list[int], str]:
     places = [(row, column, box) for row, boxes in enumerate(table.boxes) for column, box in enumerate(boxes) if box]
     row, column, _ = next((each for each in places if each[2].key in lit), places[0])
     found, names = [], []
-    for headings, chosen in ((table.rows, table.rows[row]), (table.columns, table.columns[column])):
+    for headings, place in ((table.rows, row), (table.columns, column)):
+        chosen = headings[place]
         assert chosen is not None
         members = [index for index, each in enumerate(headings) if each and each.group == chosen.group]
-        found.append(list(range(members[0], members[-1] + 1)))
+        first = max(members[0], min(place - 1, members[-1] + 1 - _MOST_BOXES))
+        found.append(list(range(first, members[-1] + 1))[:_MOST_BOXES])
         names.append(chosen.group)
     return found[0], found[1], ", ".join(filter(None, names))
 

@@ -25,7 +25,7 @@ def write_gif(file: BinaryIO, drawings: list[Drawing]) -> None:
     first, *others = (_image(each, scale).quantize(palette=palette, dither=Image.Dither.NONE) for each in drawings)
     pause = min(max(150_000 // len(drawings) // 100 * 10, 300), 1200)
     durations = [pause] * len(others) + [_LAST_FRAME_MS]
-    first.save(file, "gif", save_all=True, append_images=others, duration=durations, loop=0, optimize=False)
+    first.save(file, "gif", save_all=True, append_images=others, duration=durations, loop=0)
 
 
 def _scale(drawing: Drawing, wanted_width: int) -> float:
@@ -36,7 +36,7 @@ def _scale(drawing: Drawing, wanted_width: int) -> float:
 def _palette(typical: Image.Image) -> Image.Image:
     """One for all frames, so that nothing flickers. Nothing else comes near a flat colour, so that those stay exact."""
     flat = np.array([ImageColor.getrgb(each) for each in dict.fromkeys([PAPER, *chain(*COLOURS.values())])])
-    found = np.reshape(typical.quantize(256 - len(flat), Image.Quantize.FASTOCTREE).getpalette() or [], (-1, 3))
+    found = np.reshape(typical.quantize(255 - len(flat), Image.Quantize.FASTOCTREE).getpalette() or [], (-1, 3))
     apart = found[np.abs(found[:, None] - flat).max(2).min(1) > 8]
     palette = Image.new("P", (1, 1))
     palette.putpalette(np.concatenate([flat, apart]).astype(np.uint8).tobytes())

@@ -58,7 +58,7 @@ class Growing:
                 before, waiting[key] = so_far[key], waiting[key] - 1
                 so_far[key] = before + value if waiting[key] else self.totals[key]
                 writes[key] = short(so_far[key])
-                grows: Sentence = [(self.name(key), "result"), plain(" grows to "), number(before, "result")]
+                grows: Sentence = [(self.name(key), "result"), plain(" becomes "), number(before, "result")]
                 sentence = [*grows, plain(" + "), *words, plain(" = "), (writes[key], "result")]
                 examples.append(((value != 0, before != 0), sentence))
             working = [max(examples, key=lambda example: example[0])[1]] if examples else []
@@ -108,10 +108,12 @@ class Stamps(NamedTuple):
             values: Phrase = (f"{self.name} at {commas(position)}", self.role)
             return [values, plain(" times "), ("each kernel", "weights"), plain(", summed, is added to "), where]
         name = named((self.name, excerpt.filter, *position), excerpt.image, self.layout)
-        value: Phrase = (f"{name} = {short(self.value(excerpt.filter, position))}", self.role)
+        value = self.value(excerpt.filter, position)
+        start: Sentence = [(f"{name} is {short(value)}", self.role), plain(", so "), number(value, self.role)]
         if self.weights is not None:
-            return [value, plain(" times "), ("the kernel", "weights"), plain(" is added to "), where]
-        return [value, plain(" is shared evenly among " if excerpt.layer.average else " goes to the winner in "), where]
+            return [*start, plain(" times "), ("the kernel", "weights"), plain(" is added to "), where]
+        how = " is shared evenly among " if excerpt.layer.average else " goes to the winner in "
+        return [*start, plain(how), where]
 
     def _addends(self, excerpt: Excerpt, position: Shape) -> Iterator[Addend]:
         for channel, tap in product(excerpt.channels, excerpt.every_tap()):

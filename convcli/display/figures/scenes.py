@@ -8,12 +8,13 @@ from convcli.display.figures import gathering, gradients, transposed
 from convcli.display.figures.description import Figure, Key, Thumbnail
 from convcli.display.figures.panels import Panels
 from convcli.engine.arrays import Readable
+from convcli.geometry import Plan
 from convcli.layers.conv import Conv
 from convcli.layers.layer import Gradients
 from convcli.layers.pool import Pool
 from convcli.layers.sliding import Sliding
 from convcli.network import Backward, Network
-from convcli.notation import counted, times
+from convcli.notation import counted, describe_border, describe_window, times
 from convcli.pictures.thumbnail import thumbnail
 from convcli.trace.excerpt import Excerpt, Focus, weight_in_focus
 from convcli.trace.explanation import index_in
@@ -43,7 +44,7 @@ def figure_of(
         figure = (transposed if layer.description.transposed else gathering).forward(network, panels)
     return figure._replace(
         title=_title(layer) + ", backward" * bool(backward),
-        note="; ".join([f"{times(layer.plan.size)} window, {layer.describe_window()}", *_left_out(panels.excerpt)]),
+        note="; ".join([_window(panels.excerpt), *_left_out(panels.excerpt)]),
         still=figure.still if key is None else figure.answers[key],
         thumbnail=None if bare else _thumbnail(network, panels.excerpt),
     )
@@ -78,6 +79,15 @@ def _title(layer: Sliding) -> str:
     if isinstance(layer, Pool):
         return "Average pooling" if layer.average else "Max pooling"
     return "Transposed convolution" if layer.description.transposed else "Convolution"
+
+
+def _window(excerpt: Excerpt) -> str:
+    layer, plan = excerpt.layer, Plan(excerpt.plan[excerpt.is_row :])
+    words = f"window {times(plan.size)}, {describe_window(plan)}"
+    if not any(plan.pad):
+        return words
+    cropped = " and cropped away" * layer.description.transposed
+    return f"{words}{describe_border(layer.pad_mode, layer.pad_value)}, dashed{cropped}"
 
 
 def _left_out(excerpt: Excerpt) -> list[str]:

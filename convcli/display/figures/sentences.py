@@ -1,12 +1,16 @@
 """The working under a figure, with each number in the colour of its box."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
 
 from convcli.display import explanation
 from convcli.display.figures.description import Phrase, Role, Sentence, short
+from convcli.display.figures.panels import with_gaps
 from convcli.engine.arrays import Array
 from convcli.geometry import Shape
 from convcli.pictures import alpha
+from convcli.trace.excerpt import Excerpt
 from convcli.trace.explanation import Explanation
 
 _MOST_LETTERS = 112
@@ -38,12 +42,24 @@ def joined(terms: Iterable[Sentence], joint: str = " + ", has_more: bool = False
             has_more = True
             break
         found += [plain(joint), *term]
-    return [*found, *[plain(joint), plain("…")] * has_more][1:] or [plain("0")]
+    if has_more and found[-1:] != [plain("…")]:
+        found += [plain(joint), plain("…")]
+    return found[1:] or [plain("0")]
 
 
-def products(values: Array, weights: Array, role: Role = "input") -> Sentence:
-    pairs = zip(values.flat, weights.flat, strict=True)
-    return joined(product(number(value.item(), role), number(weight.item(), "weights")) for value, weight in pairs)
+def products(values: Array, weights: Array, taps: list[Shape], role: Role = "input") -> Sentence:
+    """Of these taps of a window. Dots stand for the others."""
+    return joined(
+        _of_taps(
+            values, taps, lambda tap: product(number(values.item(tap), role), number(weights.item(tap), "weights"))
+        )
+    )
+
+
+def _of_taps(window: Array, taps: list[Shape], term: Callable[[Shape], Sentence]) -> Iterator[Sentence]:
+    by_number = {int(np.ravel_multi_index(tap, window.shape)): tap for tap in taps}
+    for shown in with_gaps(list(by_number), range(window.size)):
+        yield [plain("…")] if shown is None else term(by_number[shown])
 
 
 def equation(name: str, terms: Sentence, total: float) -> Sentence:
@@ -54,8 +70,7 @@ def of_origin(found: Explanation) -> list[Sentence]:
     return [[(indexed("output", found.place), "result"), plain(" comes from "), (explanation.origin(found), "input")]]
 
 
-def of_value(found: Explanation, channels: list[int]) -> list[Sentence]:
-    """`channels` are the places among the terms' labels that get a line of their own."""
+def of_value(found: Explanation, excerpt: Excerpt) -> list[Sentence]:
     terms, name = found.terms, indexed("output", found.place)
     if alpha.is_copied(found.layer, found.channel):
         return [equation(name, [plain("the alpha at the window's centre")], found.value)]
@@ -63,29 +78,32 @@ def of_value(found: Explanation, channels: list[int]) -> list[Sentence]:
     if terms.weights is None:
         words, total = _pooled(found)
     elif len(found.sums) == 1:
-        words, total = products(terms.values, terms.weights), found.total
+        words, total = products(terms.values[0], terms.weights[0], excerpt.main_taps()), found.total
     else:
-        lines = list(_by_channel(found, channels))
+        lines = list(_by_channel(found, excerpt))
         words, total = joined([number(each, "")] for each in found.sums), found.total
     if rest := after_the_sum(found, total):
-        return [*lines, [*words, plain(f" = {short(total)}")], *rest]
+        return [*lines, [plain("" if terms.weights is None else "sum: "), *words, plain(f" = {short(total)}")], *rest]
     return [*lines, equation(name, words, found.value)]
 
 
 def after_the_sum(found: Explanation, total: float) -> list[Sentence]:
     """The way from `total` to the output, if they are not the same thing."""
-    lines = [[plain(f"{label}: {text}")] for label, text in explanation.after_the_sum(found, short)]
+    lines = [f"{label}: {text}" for label, text in explanation.after_the_sum(found, short)]
     is_converted = found.layer.output.dtype.kind != "f" and total != found.value
     if not (lines or is_converted):
         return []
-    return [*lines, [(indexed("output", found.place), "result"), plain(" = "), (short(found.value), "result")]]
+    value: Phrase = (f"{indexed('output', found.place)} = {short(found.value)}", "result")
+    if len(in_one := "".join(f"{line}; " for line in lines)) <= _MOST_LETTERS - len(value[0]):
+        return [[plain(in_one), value]]
+    return [*([plain(line)] for line in lines), [value]]
 
 
-def _by_channel(found: Explanation, channels: list[int]) -> Iterator[Sentence]:
+def _by_channel(found: Explanation, excerpt: Excerpt) -> Iterator[Sentence]:
     terms = found.terms
     assert terms.weights is not None
-    for index in channels:
-        summed = products(terms.values[index], terms.weights[index])
+    for index in map(excerpt.group_channels.index, excerpt.channels):
+        summed = products(terms.values[index], terms.weights[index], excerpt.main_taps())
         yield [plain(f"{terms.labels[index]}: "), *summed, plain(f" = {short(found.sums[index])}")]
 
 

@@ -1,0 +1,286 @@
+"""A figure's numbers against the plain loops, its sentences against arithmetic, and its files."""
+
+import os
+import re
+import select
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from convcli import conv_steps, pool_steps
+from convcli.display.figures.description import Panel, short, spoken
+from convcli.display.figures.drawing import COLOURS, Tile
+from convcli.display.figures.layout import Sheet
+from tests import cases, reference
+
+LINE = "conv '1,2,0,3;4,9,6,1;7,3,5,8;2,2,1,0' -k '1,0;0,-111'"
+
+
+def boxes(figure):
+    panels = [part for equation in figure.equations for part in equation if isinstance(part, Panel)]
+    return [box for panel in panels for page in panel.pages for box in page.every_box()]
+
+
+def assert_shows(figure, image, tensors, weights):
+    """`tensors` are (N, C, ...). `weights` are (F, C / groups, ...), and their keys count all channels."""
+    seen = set()
+    for (name, *index), text, is_padding in boxes(figure):
+        if name in tensors and not is_padding:
+            assert float(text) == pytest.approx(tensors[name][image, *index], rel=0.02, abs=1e-3), (name, index)
+        elif name in weights:
+            assert float(text) == weights[name][index[0], index[1] % weights[name].shape[1], *index[2:]], (name, index)
+        seen.add(name)
+    assert seen >= {*tensors, *weights}
+    final = {box.key: box.text for box in boxes(figure)}
+    assert all(final.get(key, text) == text for key, text in list(figure.frames())[-1][1].items())
+    for step in [*figure.steps, *figure.answers.values()]:
+        for sentence in map(spoken, step.working):
+            if found := re.search(r"(?:= |: |becomes )((?:max)?[-\d(][-\d.,()+×/ ]*) = (\S+)$", sentence):
+                value = eval(found[1].replace("×", "*"), {"max": lambda *values: max(values)})
+                assert value == pytest.approx(float(found[2]), rel=0.02, abs=0.02), sentence
+    tiles = [(page, mark.rectangle) for page, mark in Sheet(figure).marks if isinstance(mark, Tile)]
+    corners = np.array([(box.x, box.y, box.x + box.width, box.y + box.height) for page, box in tiles if not page])
+    overlap = ((corners[:, None, :2] < corners[:, 2:]) & (corners[:, :2] < corners[:, None, 2:])).all(2)
+    assert overlap.sum() == len(corners)
+
+
+def somewhere(random, shape):
+    return tuple(int(random.integers(side)) for side in shape)
+
+
+def asked(random, stage, values):
+    place = somewhere(random, values.shape)
+    return place, f"{stage}:{','.join(map(str, place))}"
+
+
+@settings(max_examples=40)
+@given(
+    cases.windows(3), st.integers(1, 2), st.integers(1, 4), st.sampled_from(["out", "dx", "dW", "db"]), cases.randoms
+)
+def test_a_convolution_and_its_gradients(case, groups, channels, stage, random):
+    lengths, size, window = case
+    x, w = (
+        random.integers(-9, 9, (2, groups * channels, *lengths)),
+        random.integers(-3, 4, (groups * 2, channels, *size)),
+    )
+    out = reference.conv(x, w, groups=groups, **window)
+    dout = random.integers(-3, 4, out.shape)
+    dx, dw, db = reference.conv_gradients(x, w, dout, groups, **window)
+    wanted = {"out": out, "dx": dx, "dW": dw, "db": db}[stage]
+    place, explain = asked(random, stage, wanted)
+    figure = conv_steps(x, w, groups=groups, dout=dout, explain=explain, **cases.our_settings(window))._figure()
+    assert spoken(figure.still.working[-1]).startswith(f"{stage.replace('out', 'output')}{list(place)} = ")
+    assert spoken(figure.still.working[-1]).endswith(f" = {int(wanted[place])}")
+    if stage == "out":
+        assert_shows(figure, place[0], {"input": x, "output": out}, {"kernel": w})
+    else:
+        assert_shows(
+            figure, place[0] if stage == "dx" else 0, {"input": x, "dout": dout, "dx": dx}, {"kernel": w, "dW": dw}
+        )
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 2), st.integers(1, 3), st.sampled_from(["out", "dx", "dW"]), cases.randoms)
+def test_a_transposed_layer_and_its_gradients(rank, channels, stage, random):
+    x = random.integers(-9, 9, (2, channels, *random.integers(3, 9, rank)))
+    w = random.integers(-3, 4, (channels, 2, *random.integers(1, 4, rank)))
+    stride, dilation, pad = (tuple(random.integers(low, low + 2, rank).tolist()) for low in (1, 1, 0))
+    window = {
+        "stride": stride,
+        "dilation": dilation,
+        "pad": [(each, each) for each in pad],
+        "output_padding": [0] * rank,
+    }
+    dout = random.integers(-3, 4, reference.conv_transpose(x, w, groups=1, **window)[0].shape)
+    out, dx, dw = reference.conv_transpose(x, w, dout, groups=1, **window)
+    wanted = {"out": out, "dx": dx, "dW": dw}[stage]
+    place, explain = asked(random, stage, wanted)
+    figure = conv_steps(x, w, transposed=True, dout=dout, explain=explain, **window)._figure()
+    assert spoken(figure.still.working[-1]).endswith(f" = {int(wanted[place])}")
+    if stage == "out":
+        assert_shows(figure, place[0], {"input": x, "output": out}, {"kernel": w})
+    else:
+        assert_shows(
+            figure, place[0] if stage == "dx" else 0, {"input": x, "dout": dout, "dx": dx}, {"kernel": w, "dW": dw}
+        )
+
+
+@settings(max_examples=30)
+@given(cases.windows(0), st.booleans(), st.booleans(), cases.randoms)
+def test_pooling_and_its_gradient(case, average, backward, random):
+    lengths, size, window = case
+    x = random.integers(-9, 9, (1, 2, *lengths))
+    window["mode"] = window["mode"].replace("zeros", "edge")  # so that no window is empty
+    dout = random.integers(-3, 4, reference.pool(x, size, average, **window)[0].shape)
+    out, dx = reference.pool(x, size, average, dout=dout, **window)
+    explain = asked(random, "dx", dx)[1] if backward else somewhere(random, out.shape)
+    mode = "avg" if average else "max"
+    figure = pool_steps(x, size, mode=mode, dout=dout, explain=explain, **cases.our_settings(window))._figure()
+    assert_shows(figure, 0, {"input": x, "dout": dout, "dx": dx} if backward else {"input": x, "output": out}, {})
+
+
+@pytest.mark.parametrize("size, window", [(25, {}), (3, {"dilation": 20}), (16, {"stride": 16}), (7, {"stride": 2})])
+def test_a_large_input_or_window_is_shown_in_part(random, size, window):
+    x, w = random.integers(0, 9, (1, 1, 70, 90)), random.integers(-3, 4, (1, 1, size, size))
+    steps = conv_steps(x, w, dout="ones", explain=(0, 0, 2, 3), **window)
+    assert_shows(figure := steps._figure(), 0, {"input": x, "output": steps.output}, {"kernel": w})
+    assert len(boxes(figure)) < 600 and len(figure.steps) > 1 and figure.thumbnail
+    backward = conv_steps(x, w, dout="ones", explain="dx:0,0,33,47", **window)
+    assert_shows(backward._figure(), 0, {"dx": backward.dx}, {"dW": backward.dW})
+
+
+def test_the_rows_of_col_are_the_windows(random):
+    x, window = random.integers(0, 9, (1, 2, 3, 4)), {"pad": ((1, 0), (0, 2)), "mode": "reflect"}
+    col = reference.im2col(x, (2, 2), **window).reshape(3, 5, 2, 2, 2)
+    figure = conv_steps(x, np.ones((1, 2, 2, 2), int), **cases.our_settings(window))._figure()
+    shown = {box.key[1:]: int(box.text) for box in boxes(figure) if box.key[0] == "col"}
+    assert shown == dict(np.ndenumerate(col))
+
+
+@pytest.mark.parametrize(
+    "value, text",
+    [
+        (3, "3"),
+        (-0.0, "0"),
+        (0.0625, "0.0625"),
+        (12.25, "12.25"),
+        (1 / 9, "0.111"),
+        (-123.456, "-123.5"),
+        (3e-9, "3e-09"),
+    ],
+)
+def test_short_numbers(value, text):
+    assert short(value) == text
+
+
+def svg_text(name):
+    return "".join(ElementTree.parse(name).getroot().itertext())
+
+
+def test_a_still_shows_the_explained_value(cli):
+    cli.ok(f"{LINE} --bias 1000 --activation relu --explain 0,0 --figure a.svg")
+    assert "1×1 + 2×0 + 4×0 + 9×(-111) = -998" in svg_text("a.svg") and "output[0, 0] = 2" in svg_text("a.svg")
+
+
+def test_the_window_slides_in_a_gif(cli):
+    cli.ok(f"{LINE} --figure a.gif")
+    gif, places = Image.open("a.gif"), []
+    tint = np.frombuffer(bytes.fromhex(COLOURS["input"].tint[1:]), np.uint8)
+    for frame in range(gif.n_frames):
+        gif.seek(frame)
+        rows, columns = np.nonzero((np.asarray(gif.convert("RGB"))[:, : gif.width // 4] == tint).all(2))
+        places.append((round(rows.mean() / 20), round(columns.mean() / 20)))
+    assert len(set(places)) == 9 and places == sorted(places)
+
+
+def test_a_photo_gives_a_small_file(cli, random):
+    Image.fromarray(random.integers(0, 256, (600, 900, 4), np.uint8)).save("photo.png")
+    for name in ("a.gif", "a.png", "a.svg", "a.html"):
+        cli.ok(f"conv photo.png -k 'gaussian(3)' --pad same --figure {name}")
+        assert os.path.getsize(name) < 1_000_000
+    assert "part of (600, 900, 4), times alpha" in svg_text("a.svg")
+
+
+@pytest.mark.parametrize(
+    "flags", ["--h 5 --fh 3 --stride 2 --pad 1", "--w 9 --fw 3 --c 2", "--h 2 --fh 3 --transposed"]
+)
+def test_shape_draws_no_numbers(cli, flags):
+    assert "a.svg" in cli.ok(f"shape {flags} --figure a.svg")
+    texts = ElementTree.parse("a.svg").getroot().findall("{*}text[@font-size='16'][@text-anchor='middle']")
+    assert len(texts) > 20 and not any(each.text for each in texts)
+
+
+def test_names_stay_text_and_folders_stay_private(cli):
+    os.mkdir("secret")
+    np.save("secret/<b>&\x1b", np.ones((3, 3)))
+    cli.ok("pool 'secret/<b>&\x1b.npy' --figure a.html")
+    cli.ok("kernels 'secret/<b>&\x1b.npy' --figure a.svg")
+    page = Path("a.html").read_text("utf-8")
+    assert "&lt;b&gt;&amp;" in page and "<b>" not in page and "secret" not in page + svg_text("a.svg")
+    assert "<b>&\\x1b.npy" in svg_text("a.svg")
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        (f"{LINE} --figure a.pdf", ".gif, .png, .svg or .html"),
+        ("pool x.png --figure x.png", "is an input"),
+        ("pool x.png -o y.png --figure y.png", "both be written"),
+        ("pool x.png x.png --figure a.png", "one input"),
+        ("pool x.png --play --json", "--play"),
+        ("pool x.png --explain 9,9 --figure a.png", "outside"),
+        ("kernels x.png --figure x.png", "overwritten"),
+        ("kernels --figure a.png", "needs a kernel"),
+        ("shape --h 8 --layer pool --figure a.png", "one layer"),
+    ],
+)
+def test_refusals(cli, line, cause):
+    Image.new("L", (4, 4)).save("x.png")
+    assert cause in cli.error(line)
+
+
+@pytest.mark.parametrize("order", ["oihw", "hwio", "ohwi"])
+def test_filters_are_colour_tiles_in_any_order(cli, order):
+    red = np.zeros((4, 3, 5, 5))
+    red[:, 0] = 1
+    np.save("w", red.transpose(["oihw".index(letter) for letter in order]))
+    cli.ok("kernels w.npy --figure a.png")
+    pixels = np.asarray(Image.open("a.png"))
+    assert (pixels == (255, 128, 128)).all(2).sum() >= 4 * 100 * 100
+
+
+def test_each_map_of_a_grid_has_its_own_scale(cli):
+    np.save("x", np.arange(4.0).reshape(2, 2) * np.array([1, 1000, -0.001, np.nan])[:, None, None])
+    cli.ok("show x.npy --layout chw -o each.png")
+    cli.ok("show x.npy --layout chw --range stretch -o shared.png")
+    each, shared = (np.asarray(Image.open(f"{name}.png")) for name in ("each", "shared"))
+    assert (each == 85).sum() // 32**2 == 3 and (shared == 85).sum() // 32**2 == 1
+    assert "match" in cli.ok("run x.npy --layout chw --layer 'activation linear' --check each.png")
+
+
+def test_without_a_terminal_every_frame_is_printed(cli):
+    frames = cli.ok(f"{LINE} --play").split("step ")[1:]
+    assert len(frames) == 9 and "1   4   [9]  [6]   1" in frames[1] and "sum: 2 + 0 + 0 - 666 = -664" in frames[1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_in_a_terminal_keys_step(cli):
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "convcli", "pool", "1,2,3,4,5,6;0,0,0,0,0,0", "--play"]
+    player = subprocess.Popen(command, stdin=theirs, stdout=theirs, start_new_session=True)
+
+    def after(key, wanted):
+        text = b""
+        while wanted not in text:
+            if not select.select([ours], [], [], 0.2)[0]:
+                assert player.poll() is None
+                os.write(ours, key)  # Again if need be: a key that comes before the terminal is raw gets dropped.
+            else:
+                text += os.read(ours, 2**16)
+
+    try:
+        after(b"", b"step 1 of 3")
+        after(b"\x1b[F", b"step 3 of 3")
+        after(b"\x1b[D", b"step 2 of 3")
+        after(b"q", b"\x1b[?1049l")
+        assert player.wait(20) == 0
+    finally:
+        player.kill()
+
+
+def test_steps_in_python(tmp_path):
+    x = np.arange(9).reshape(3, 3)
+    steps = conv_steps(x, [[1, 0], [0, -1]], dout="ones")
+    before = repr(steps)
+    x[:] = 0
+    assert repr(steps) == before and "col_W" in before and "dcol" in before and "--" not in before
+    assert steps.output.tolist() == [[-4, -4], [-4, -4]] and steps.dW.tolist() == [[8, 12], [20, 24]]
+    steps.save(tmp_path / "a.svg")
+    assert "Convolution, backward" in svg_text(tmp_path / "a.svg") and "<svg" in steps._repr_html_()
