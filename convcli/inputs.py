@@ -6,14 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli.engine.arrays import Array, Computed, Readable, along_channels, memory_order
-from convcli.engine.tiles import Index
+from convcli.engine.tiles import Index, planar
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.layers.layer import ExtraChannel
 from convcli.layers.numbers import FLOAT64, fits, precision, real_array
 from convcli.layout import Layout
 
-SETTINGS = ("layout", "output_layout", "scale", "mean", "std", "bgr")
+SETTINGS = ("layout", "output_layout", "scale", "mean", "std", "bgr", "grey")
+_LUMA = (0.299, 0.587, 0.114)  # Rec. 601
 
 
 class Input(NamedTuple):
@@ -24,6 +25,7 @@ class Input(NamedTuple):
     mean: ArrayLike | None = None
     std: ArrayLike | None = None
     bgr: bool = False
+    grey: bool = False
     is_picture: bool = False
     """Its channels are last, whatever the `layout` that it is to be taken in."""
     extra: ExtraChannel | None = None
@@ -47,11 +49,31 @@ class Input(NamedTuple):
         """As (N, C, ...). Scaled values have the type `dtype`, or else the usual one for inexact work."""
         x: Readable = (layout._replace(channels_last=True) if self.is_picture else layout).to_engine(self.array)
         colours = x.shape[1] - bool(self.extra)
+        if self.grey and colours > 1:
+            x, colours = _grey(x, colours, precision(x.dtype) if dtype is None else dtype), 1
         if self.bgr:
             x = _reversed_colours(x, colours)
         if scaling := self.scaling:
             x = _scaled(x, scaling, colours, precision(x.dtype) if dtype is None else dtype)
         return x
+
+
+def _grey(x: Readable, colours: int, dtype: np.dtype) -> Computed:
+    """Not rounded. Alpha stays as it is."""
+    if colours != 3:
+        raise MisfitError(f"{setting('grey')} takes red, green and blue, and the input has {colours} channels")
+
+    def read(index: Index) -> Array:
+        red, green, blue, *alpha = x[index[0], slice(0, x.shape[1]), *index[2:]].swapaxes(0, 1)
+        planes = np.empty((len(red), 1 + len(alpha), *red.shape[1:]), dtype)
+        grey = np.multiply(red, _LUMA[0], out=planes[:, 0], dtype=dtype)
+        grey += np.multiply(green, _LUMA[1], dtype=dtype)
+        grey += np.multiply(blue, _LUMA[2], dtype=dtype)
+        if alpha:
+            planes[:, 1] = alpha[0]
+        return planes[:, index[1]]
+
+    return Computed((x.shape[0], x.shape[1] - 2, *x.shape[2:]), dtype, planar(len(x.shape)), read)
 
 
 def _reversed_colours(x: Readable, colours: int) -> Readable:

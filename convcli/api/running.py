@@ -81,7 +81,8 @@ def _bound(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) 
         )
     description = Description(kind, **settings)
     if isinstance(description.kernel, str):
-        description = description._replace(kernel=_named(description.kernel))
+        kind = kernels.kind_for(kind, description.kernel)
+        description = description._replace(kind=kind, kernel=_named(description.kernel))
     is_plain = kind == "conv" and not (description.transposed or description.depthwise)
     if is_plain and description.kernel_layout is None and layout in ("nchw", "chw"):
         description = description._replace(kernel_layout="oihw")

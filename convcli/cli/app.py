@@ -16,6 +16,7 @@ COMMANDS = {
     "conv": ("layers", "Apply a kernel or a convolution layer."),
     "pool": ("layers", "Take the maximum or the average of each window."),
     "run": ("layers", "Apply a network of layers."),
+    "filter": ("filter", "Blur, sharpen or find the edges in pictures and folders."),
     "shape": ("shape", "Work out output sizes and costs from numbers alone."),
     "im2col": ("arrays", "Unfold an input into a matrix with one window per row."),
     "col2im": ("arrays", "Fold such a matrix back, adding up the overlaps."),
@@ -39,7 +40,7 @@ def _overview(
     """Convolution and pooling for pictures and tensors, with every step shown.
 
     convcli conv image.png --kernel ones2x2
-    convcli conv photo.jpg --kernel gaussian5 --pad same -o soft.png
+    convcli filter photo.jpg --kernel 'gaussian(2)' -o soft.jpg
     convcli shape --h 4 --fh 2 --stride 1
     """
 

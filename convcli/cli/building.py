@@ -18,6 +18,7 @@ from convcli.formats.tensor import Tensor
 from convcli.formats.watch import Watch
 from convcli.inputs import Input
 from convcli.layers.description import Description
+from convcli.layers.kernels import kind_for
 from convcli.layers.quantizing import QUANTIZING
 from convcli.layout import is_channels_last, layout_name, suits_picture
 
@@ -49,14 +50,16 @@ class Builder:
             **{name: layout_name(layout) for name, layout in layouts.items() if layout},
             **{name: self.array(name, argument) for name, argument in scaling.items() if argument is not None},
             "bgr": options.bgr,
+            "grey": options.grey,
         }
 
     def array(self, name: str, argument: str) -> Array:
         return self._tensor(name, argument, Path()).array
 
     def _description(self, line: LayerLine) -> Description:
-        settings = dict(line.settings)
+        kind, settings = line.kind, dict(line.settings)
         if "kernel" in settings:
+            kind = kind_for(kind, settings["kernel"])
             kernel = self._tensor("kernel", settings["kernel"], line.folder)
             settings |= {"kernel": kernel.array, "bias": kernel.bias}
         for name in sorted(line.settings.keys() & {"bias", *QUANTIZING}):
@@ -67,7 +70,7 @@ class Builder:
                 settings["weights"] = read_vectors(settings["weights"], line.folder)
         if "with_" in settings:
             settings["with_"] = notation.whole_numbers(settings["with_"], "--with", range(1, 10**6), 0, "0, or 2,4")
-        return Description(line.kind, **settings)
+        return Description(kind, **settings)
 
     def _tensor(self, name: str, argument: str, folder: Path) -> Tensor:
         if (key := (name, argument, folder)) not in self._read:

@@ -11,7 +11,18 @@ from convcli.cli.groups import given
 from convcli.cli.options.layers import LAYER_OPTIONS
 from convcli.errors import ConvError, about, one_of
 
-_WHOLE_COMMAND = {"--layout", "--data-format", "--alpha", "--scale", "--mean", "--std", "--range", "--dout", "-o"}
+_WHOLE_COMMAND = {
+    "--layout",
+    "--data-format",
+    "--alpha",
+    "--scale",
+    "--mean",
+    "--std",
+    "--grey",
+    "--range",
+    "--dout",
+    "-o",
+}
 
 
 class LayerLine(NamedTuple):

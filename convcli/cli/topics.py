@@ -29,7 +29,8 @@ TOPICS = {
         "--check found a difference, and 2 for an error."
     ),
     "pictures": (
-        "Without --pad same a picture shrinks by the kernel's size. The summary says how values became pixels."
+        "Without --pad same a picture shrinks by the kernel's size; the filter command keeps it. The summary says how "
+        "values became pixels."
     ),
     "figures": (
         "A figure shows the window on the input, its row of col, the weights and the output; with --dout, the way "

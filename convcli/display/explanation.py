@@ -49,7 +49,9 @@ def origin(found: Explanation) -> str:
         return f"the {found.layer.description.kind} layer"
     if not all(cells):
         return "no input cell: the stamps leave a gap here"
-    ending = f": row {row} of col" if row is not None else ", whose stamps cover it" * bool(found.layer.plan)
+    ending = (
+        f": row {row} of col" if row is not None else ", whose stamps cover it" * found.layer.description.transposed
+    )
     return f"input {spans(cells)}{ending}"
 
 
@@ -89,6 +91,8 @@ def _combining(found: Explanation) -> Iterator[tuple[str, str]]:
         yield "sum", as_sum(terms.values[0][terms.takes_part][: _TERMS_SHOWN + 1].tolist(), found.total)
         if not found.integers:
             yield "average", f"{figure(found.total)} / {terms.divisor} cells that count"
+    elif terms.is_length:
+        yield "length", f"hypot({', '.join(map(figure, found.sums))}) = {figure(found.total)}"
     elif len(found.sums) > 1:
         hidden = len(found.sums) - _CHANNELS_SHOWN if terms.cells else 0
         yield (

@@ -2,10 +2,8 @@
 
 from convcli.display import matrices
 from convcli.display.document import Listing, Section, figure
-from convcli.layers import kernels
+from convcli.layers.kernels import PURPOSES
 from convcli.layers.weights import Weights
-
-PURPOSES = kernels.SIZED | {known: purpose for known, (purpose, _) in kernels.FIXED.items()}
 
 
 def listing() -> Section:

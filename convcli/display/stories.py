@@ -12,6 +12,7 @@ from convcli.engine.arrays import Array, Readable
 from convcli.engine.source import Source
 from convcli.errors import setting
 from convcli.layers.conv import Conv
+from convcli.layers.edges import Edges
 from convcli.layers.layer import Gradients, Layer
 from convcli.layers.pool import Pool
 from convcli.layers.sliding import Sliding
@@ -149,6 +150,14 @@ def _transposed_backward(layer: Transposed, scene: Scene, dout: Readable, found:
     )
     yield from _parameter_gradients(layer, found, "dcol.T @ x", f"each channel of {name}")
     yield scene.dx(found, "dcol @ col_W, an ordinary convolution")
+
+
+@forward.register
+def _edges(layer: Edges, scene: Scene) -> Iterator[Section]:
+    yield _input(layer, scene, layer.source(scene.x))
+    kernels = [Matrix(*Grid.of(kernel), axis) for kernel, axis in zip(layer.kernels, "xy", strict=True)]
+    yield Section("kernels", "the change from left to right, and from top to bottom", matrices=kernels)
+    yield from scene.output(layer, ", ".join(["hypot(x, y) of their two results", *layer.after_sums(*_STEPS)]))
 
 
 @forward.register

@@ -28,6 +28,8 @@ def input_facts(name: str, network: Network, has_layout: bool = True) -> Facts:
                 f": {network.layout_reason}" if network.layout_reason else ""
             )
     yield "input", described
+    if network.input.grey:
+        yield "grey", "0.299 red + 0.587 green + 0.114 blue"
     if network.input.scaling:
         yield "scaled", f"to (x * scale - mean) / std, in {network.x.dtype}"
 

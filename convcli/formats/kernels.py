@@ -16,8 +16,9 @@ from convcli.layers.norm import VECTOR_NAMES
 def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
     if (kernel := named(argument)) is not None:
         return Tensor(kernel, "name")
-    is_word = re.fullmatch(r"[A-Za-z][\w-]*(\(.*\))?", argument) and not reading.looks_typed(argument)
-    if is_word and reading.locate(argument, folder)[0] is None:
+    # Typed matrices may start with a word too, but only as nan, inf or array([...]).
+    is_word = re.fullmatch(r"(?i)\s*(?!nan\b|inf\b)[a-z][\w-]*(\s*[(:= ,][^\[\]/\\]*)?", argument)
+    if is_word and reading.locate(argument, folder)[0] is None and not re.search(r"\.[A-Za-z]", argument):
         raise unknown_kernel(argument)
     tensor = reading.read(argument, folder)
     if tensor.format == "text" and np.isnan(tensor.array).any():

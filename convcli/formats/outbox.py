@@ -3,7 +3,8 @@
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
@@ -43,7 +44,7 @@ class Outbox:
 
     def make_folder(self, folder: Path) -> None:
         """It is taken away again if nothing is put there."""
-        self._new_folders += [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+        self._new_folders[:0] = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
         with about(str(folder)):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -67,12 +68,27 @@ class Outbox:
             old_mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
             if old_mode is not None and not os.access(path, os.W_OK):
                 raise ConvError("the file is read-only")
-            temporary = path.with_name(f".convcli-{os.urandom(6).hex()}.tmp")
+            temporary = path.with_name(f"{_temporary_stem(path)}-{os.urandom(6).hex()}.tmp")
             self._staged.append((temporary, path))
             with open(temporary, "x+b") as file:
                 if old_mode is not None:
                     temporary.chmod(old_mode)  # A private file stays private.
                 yield file
+
+
+def remove_leftovers(paths: Iterable[Path]) -> None:
+    """The temporary files that a killed process left on its way to these."""
+    stems: dict[Path, set[str]] = {}
+    for path in map(Path, map(os.path.realpath, paths)):
+        stems.setdefault(path.parent, set()).add(_temporary_stem(path))
+    for folder, own in stems.items():
+        for temporary in folder.glob(".convcli-*.tmp"):
+            if temporary.name.rpartition("-")[0] in own:
+                temporary.unlink(missing_ok=True)
+
+
+def _temporary_stem(path: Path) -> str:
+    return f".convcli-{zlib.crc32(os.fsencode(path.name)):08x}"
 
 
 def _opened_stream(path: Path | None) -> BinaryIO:

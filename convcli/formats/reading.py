@@ -30,12 +30,12 @@ _PICTURES = {
     "gif": rb"GIF8[79]a",
     "bmp": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
     "avif": rb"....ftyp(....){0,8}avi[fs]",
+    "heic": rb"....ftyp(hei|hev|mif1)",
     "pnm": rb"P[1-6Ff]\s+(#[^\n]*\s+|#[^\n]*$)*(\d+\s+(#[^\n]*\s+)*\d+\s|$)|P7\s+[#A-Z]",
 }
 _UNSUPPORTED = {
     rb"....TFL3": ("a model, not an array", "Give it to run or shape as their model."),
     rb"\x80[\x02-\x05]": ("a pickle, and loading one could run code", "Save the array with numpy.save."),
-    rb"....ftyp(hei|hev|mif1)": ("a HEIC picture, which is not supported", "Export it as JPEG, PNG or AVIF."),
     rb"MATLAB \d": ("a binary MATLAB file, which is not supported", "Save the matrix with writematrix."),
     rb"%%MatrixMarket": ("a MatrixMarket file, which is not supported", "Save the dense matrix as CSV or .npy."),
     rb"(?i)\s*<(!doctype|html|\?xml|svg)": ("a web page or XML, not a picture or a matrix", "Did a download fail?"),

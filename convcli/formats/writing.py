@@ -50,6 +50,9 @@ class PictureStyle(NamedTuple):
     quality: int
     metadata: str | None = None
     """One of `METADATA_LEVELS`, if it was asked for."""
+    bits: int | None = None
+    is_editor: bool = False
+    """A picture editor's defaults: basic metadata, and results that fill the levels."""
 
 
 class Destination(NamedTuple):
@@ -58,13 +61,13 @@ class Destination(NamedTuple):
     format: str
 
     @classmethod
-    def of(cls, path: Path | None, wanted: str | None) -> "Destination":
+    def of(cls, path: Path | None, wanted: str | None, usual: str = "npy") -> "Destination":
         if path is None or is_stream(path):
-            found = cls(path, known_format(wanted or (path and format_of(path.suffix)) or "npy"))
+            found = cls(path, known_format(wanted or (path and format_of(path.suffix)) or usual))
             if found.is_standard_output and found.format not in TEXT_FORMATS and sys.stdout.isatty():
                 raise ConvError(
                     f"{found.format} is binary, and the output is a terminal",
-                    f"Pipe it, or add {setting('format', 'csv')}.",
+                    f"Pipe it, or add {setting('format', 'csv')}." if usual == "npy" else "Pipe it, or write a file.",
                 )
             return found
         if not (wanted or path.suffix):

@@ -1,13 +1,14 @@
 """The named kernels."""
 
-import math
 import re
+from collections.abc import Callable
 
 import numpy as np
 
-from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError, unknown_name
+from convcli.errors import ConvError
+from convcli.layers import kernel_shapes
+from convcli.layers.named import resolve
 
 _BINOMIAL5 = np.outer([1, 4, 6, 4, 1], [1, 4, 6, 4, 1]) / 256
 
@@ -22,54 +23,79 @@ for _name, _smoothing in {"sobel": [1, 2, 1], "prewitt": [1, 1, 1], "scharr": [3
     FIXED[f"{_name}-x"] = ("change from left to right: vertical edges", np.outer(_smoothing, [-1, 0, 1]))
     FIXED[f"{_name}-y"] = ("change from top to bottom: horizontal edges", np.outer([-1, 0, 1], _smoothing))
 
-SIZED = {
+EDGES = ("sobel", "prewitt", "scharr")
+FORMULAS: dict[str, Callable[..., Array]] = {
+    name: getattr(kernel_shapes, name) for name in ("gaussian", "unsharp", "log", "dog", "gabor", "motion", "disk")
+}
+PURPOSES = {
     "onesHxW": "adds up each window: ones2x2, ones3",
     "boxHxW": "averages each window: box5, box1x9",
     "gaussianN": "a smooth N by N blur: gaussian5",
     "gaussian(SIGMA)": "a smooth blur that reaches 4 SIGMA each way",
     "gaussian(SIGMA, SIZE)": "the same, cut to a window of SIZE by SIZE",
+    "disk(RADIUS)": "averages a disk, as a lens out of focus does",
+    "motion(LENGTH, DEGREES)": "blurs along a line, turned anticlockwise",
+    "unsharp(SIGMA, AMOUNT)": "adds AMOUNT times what gaussian(SIGMA) takes away",
+    "log(SIGMA)": "the Laplacian of a Gaussian: blobs and edges",
+    "dog(S1, S2)": "gaussian(S1) less gaussian(S2)",
+    "gabor(WAVELENGTH, DEGREES)": "stripes: upright at 0, turned clockwise",
+    **{name: f"edge strength: hypot({name}-x, {name}-y)" for name in EDGES},
+    **{name: purpose for name, (purpose, _) in FIXED.items()},
 }
+_EXAMPLES = {
+    "ones": "ones3 or ones2x2",
+    "box": "box3 or box1x9",
+    "gaussian": "'gaussian(2)' or gaussian5",
+    "unsharp": "'unsharp(2, 0.7)'",
+    "log": "'log(2)'",
+    "dog": "'dog(1, 1.6)'",
+    "gabor": "'gabor(8, 45)'",
+    "motion": "'motion(9, 45)'",
+    "disk": "'disk(3)'",
+}
+_ALSO_CALLED = {"blur": "gaussian", "smooth": "gaussian", "mean": "box", "average": "box", "edge": "sobel"}
+_ALSO_CALLED |= {"edges": "sobel", "disc": "disk", "lens": "disk", "defocus": "disk", "sharp": "sharpen"}
 
 
 def named(name: str) -> Array | None:
-    name = name.strip().lower().replace("_", "-")
+    """One of `EDGES` is its two kernels, as (1, 2, 3, 3)."""
+    name = _plain(name)
     if name in FIXED:
         return FIXED[name][1]
+    if name in EDGES:
+        return np.array([[FIXED[f"{name}-{axis}"][1] for axis in "xy"]])
     if found := re.fullmatch(r"(ones|box|gaussian)(\d{1,18})(?:x(\d{1,18}))?", name):
-        high, wide = _checked(int(found[2]), int(found[3] or found[2]))
+        high, wide = kernel_shapes.checked(int(found[2]), int(found[3] or found[2]))
         if found[1] == "gaussian":
-            return np.outer(_sized_bell(high), _sized_bell(wide))
+            return kernel_shapes.sized_gaussian(high, wide)
         return np.ones((high, wide), int) if found[1] == "ones" else np.full((high, wide), 1 / (high * wide))
-    sigma_word, size_word = r"(?:sigma=)?(\d{0,18}\.?\d{0,18}(?:(?<=\d)e-?\d)?)", r"(?:,(?:size=)?(\d{1,18}))?"
-    if found := re.fullmatch(rf"gaussian\({sigma_word}{size_word}\)", re.sub(r"\s*([(,=)])\s*", r"\1", name)):
-        if not (sigma := float(f"0{found[1]}")):
-            raise ConvError("a Gaussian's sigma must be above 0")
-        size = int(found[2]) if found[2] else 2 * int(4 * sigma + 0.5) + 1  # as in scipy.ndimage.gaussian_filter
-        bell = _bell(_checked(size, size)[0], sigma)
-        return np.outer(bell, bell)
+    if name.endswith(")") and name.partition("(")[0].strip() in FORMULAS:
+        return resolve("kernel", FORMULAS, name)
     return None
 
 
+def kind_for(kind: str, name: str) -> str:
+    """The kind of layer that applies the kernel of this name."""
+    return "edges" if kind == "conv" and _plain(name) in EDGES else kind
+
+
 def unknown_kernel(name: str) -> ConvError:
-    size = "".join(re.findall(r"\d+(?:x\d+)?$", name)[:1])
-    return unknown_name("kernel", name, [*FIXED, *(f"{kind}{size or 3}" for kind in ("ones", "box", "gaussian"))])
+    from difflib import get_close_matches
+
+    stem = "".join(re.findall(r"^[a-z]+(?:-[xy]\b)?", _plain(name)))
+    known = [*FIXED, *EDGES, *_EXAMPLES]
+    meant = next(
+        iter([stem] if stem in known else get_close_matches(stem, [*known, *_ALSO_CALLED], n=1, cutoff=0.7)), ""
+    )
+    meant = _ALSO_CALLED.get(meant, meant)
+    if meant == stem and stem in _EXAMPLES:
+        problem = f"the kernel {stem} needs a size" if stem == _plain(name) else f"cannot read the kernel '{name}'"
+        return ConvError(problem, f"Write it like {_EXAMPLES[stem]}.")
+    if meant == stem and meant:
+        return ConvError(f"the kernel {stem} takes no size", f"Write just {stem}.")
+    guess = f"; did you mean {_EXAMPLES.get(meant, meant)}?" if meant else ""
+    return ConvError(f"unknown kernel '{name}'{guess}", f"Choose from: {', '.join(PURPOSES)}.")
 
 
-def _checked(high: int, wide: int) -> tuple[int, int]:
-    if min(high, wide) < 1:
-        raise ConvError(f"a kernel cannot be {high}x{wide}", "Each side must be at least 1.")
-    limits.enforce(high * wide, limits.KERNEL_CELLS, "kernel cells")
-    return high, wide
-
-
-def _sized_bell(size: int) -> Array:
-    """Up to 5, the binomial weights that textbooks print. Above, OpenCV's sigma for this size."""
-    if size <= 5:
-        return np.array([math.comb(size - 1, index) for index in range(size)]) / 2 ** (size - 1)
-    return _bell(size, 0.15 * size + 0.35)
-
-
-def _bell(size: int, sigma: float) -> Array:
-    squares = ((np.arange(size) - (size - 1) / 2) / sigma) ** 2
-    weights = np.exp(-0.5 * (squares - squares.min()))
-    return weights / weights.sum()
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("_", "-")

@@ -6,6 +6,7 @@ from convcli.layers.concat import Concat
 from convcli.layers.conv import Conv
 from convcli.layers.dense import Dense
 from convcli.layers.description import Description
+from convcli.layers.edges import Edges
 from convcli.layers.flatten import Flatten
 from convcli.layers.layer import Layer
 from convcli.layers.mean import Mean
@@ -18,6 +19,7 @@ from convcli.layers.transposed import Transposed
 
 KINDS: dict[str, type[Layer]] = {
     "conv": Conv,
+    "edges": Edges,
     "pool": Pool,
     "dense": Dense,
     "flatten": Flatten,

@@ -108,6 +108,8 @@ class Terms(NamedTuple):
     winner: int | None = None
     divisor: int | None = None
     col_row: int | None = None
+    is_length: bool = False
+    """The labels' sums are not added: they are the parts of a vector."""
 
 
 class Layer(ABC):

@@ -13,6 +13,7 @@ from convcli.geometry import Axis
 from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.conv import Conv
 from convcli.layers.description import Description
+from convcli.layers.edges import Edges
 from convcli.layers.kinds import kind_of
 from convcli.layers.layer import ArrayInfo, Gradients, Layer
 from convcli.layers.numbers import is_whole, real_array
@@ -42,6 +43,8 @@ class Alpha(NamedTuple):
         kind, x = kind_of(description), inputs[0]
         if kind is Pool:
             return _PoolBesideAlpha(description, x)
+        if kind is Edges:
+            return _EdgesBesideAlpha(description, x)
         if kind is Conv or kind is Transposed:
             colours = x._replace(shape=(x.shape[0], x.data_channels, *x.shape[2:]))
             if _reads_alpha(description, colours, x):
@@ -184,6 +187,11 @@ class _ConvBesideAlpha(_BesideAlpha, Conv):
 class _PoolBesideAlpha(_BesideAlpha, Pool):
     def _rule(self) -> tuple[str, float]:
         return "weighted" if self.average else "kept", 1
+
+
+class _EdgesBesideAlpha(_BesideAlpha, Edges):
+    def _rule(self) -> tuple[str, float]:
+        return "kept", 0
 
 
 def sums_to_one(gain: float) -> bool:

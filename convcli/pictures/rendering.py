@@ -20,15 +20,18 @@ def as_frames(x: Array) -> Array:
 def plan_picture(network: Network, source: Picture | None, name: str, style: PictureStyle) -> tuple[PictureFile, Tone]:
     """`source` is what the input's file said about its pixels, and `name` the output's format."""
     shape = as_frames(np.broadcast_to(0, network.output.shape)).shape
+    keeps_channels = all(map(filters_each_channel, network.layers))
+    # Alpha that was filtered as plain data is still the picture's alpha.
+    alpha = bool(network.output.extra or (source and source.alpha and keeps_channels))
     change = Change(
         strides=(_spacing(network, -1), _spacing(network, -2)),
-        colours=network.output.data_channels,
-        alpha=bool(network.output.extra),
+        colours=network.output.shape[1] - alpha,
+        alpha=alpha,
         keeps_images=network.output.rank > 0 and network.output.shape[2:-2] == network.x.shape[2:-2],
-        keeps_channels=all(map(filters_each_channel, network.layers)),
+        keeps_channels=keeps_channels,
     )
     wanted = "each" if style.range == "auto" and is_grid(name, change, style) else style.range
-    tone = choose_tone(network, wanted, holds_bits(name, change, style))
+    tone = choose_tone(network, style._replace(range=wanted), holds_bits(name, change, style))
     return PictureFile(shape, tone.dtype, source or Picture(), change, name, style), tone
 
 

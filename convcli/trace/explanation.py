@@ -1,5 +1,6 @@
 """One output value, worked out. Nothing here costs more on a larger input."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ def explain_at(network: Network, place: Shape) -> Explanation:
     counted = products if terms.takes_part is None else products[:, terms.takes_part]
     sums = [sum(each.ravel().tolist()) for each in counted]
     bias = None if layer.bias is None or not layer.biased else layer.bias[channel].astype(products.dtype).item()
-    total, value = sum(sums), out[0, channel].item()
+    total, value = math.hypot(*sums) if terms.is_length else sum(sums), out[0, channel].item()
     integers = worked(layer, xs, position) if layer.requantization else None
     return Explanation(place, channel, layer, terms, products, sums, total, bias, total + (bias or 0), value, integers)
 

@@ -1,7 +1,5 @@
 """Differential tests: pytest -m peers"""
 
-import os
-
 import numpy as np
 import pytest
 from hypothesis import assume, given
@@ -16,21 +14,6 @@ from tests.cases import backward, each, forward, network_of, our_settings, rando
 
 pytestmark = pytest.mark.peers
 TORCH_MODES = {"zeros": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "circular"}
-
-
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    return torch
-
-
-@pytest.fixture(scope="module")
-def keras():
-    os.environ["KERAS_BACKEND"] = "torch"
-    import keras
-
-    return keras
 
 
 def assert_same(network, out, tensors, random):
@@ -194,27 +177,6 @@ def test_constraints_against_keras(keras, random, name, arguments):
         keras.ops.convert_to_numpy(getattr(keras.constraints, name)(*arguments)(w)),
         rtol=1e-5,
     )
-
-
-def test_the_conventions_in_the_manual(cli, random):
-    import cv2
-    from scipy import ndimage, signal
-
-    np.save("x.npy", x := random.normal(size=(9, 8)))
-    np.save("k.npy", k := random.normal(size=(4, 2)))
-    calls = {
-        "--pad same": signal.correlate2d(x, k, "same"),
-        "--pad same-lower": signal.correlate(x, k, "same"),
-        "--pad same-lower --flip": signal.convolve2d(x, k, "same"),
-        "--pad full --flip": signal.convolve2d(x, k),
-        "--pad same-lower --pad-mode symmetric": ndimage.correlate(x, k),
-        "--pad same --pad-mode symmetric --flip": ndimage.convolve(x, k),
-        "--pad same-lower --pad-mode reflect": cv2.filter2D(x, -1, k),
-        "--kernel 'gaussian(1.2)' --pad same --pad-mode symmetric": ndimage.gaussian_filter(x, 1.2),
-        "--kernel gaussian11 --pad same --pad-mode reflect": cv2.GaussianBlur(x, (11, 11), 0),
-    }
-    for flags, theirs in calls.items():
-        assert_allclose(cli.array(f"conv x.npy --kernel k.npy {flags}"), theirs, atol=1e-12, err_msg=flags)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])

@@ -42,7 +42,7 @@ def conv(
     weights sum the channels. As in Keras and PyTorch, the kernel is not flipped.
 
     convcli conv image.png --kernel ones2x2
-    convcli conv *.jpg --kernel sharpen --pad same --pad-mode edge -o sharp/
+    convcli conv x.npy --layout nchw --kernel w.npy --pad 1 -o y.npy
     convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1 --figure sum.png
     convcli conv x.npy --layout nchw --kernel w.npy --check theirs.npy
     """

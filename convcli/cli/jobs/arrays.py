@@ -56,7 +56,7 @@ class ShowJob(_ArrayJob):
                 lines.append(
                     ("note", "if these are a layer's filters, 'convcli kernels FILE --figure F.png' enlarges them")
                 )
-        elif not network.input.scaling:
+        elif not (network.input.scaling or network.input.grey):
             facts["range"] = low, high = extent(tensor.array)
             is_finite = tensor.array.dtype.kind != "f" or np.isfinite([tensor.array.min(), tensor.array.max()]).all()
             others = "" if is_finite else ", and some values are NaN or infinite"
@@ -69,7 +69,7 @@ class ShowJob(_ArrayJob):
             return bind(input), True
         except ConvError:
             makes_picture = destination and destination.format in PICTURE_FORMATS
-            per_channel = input.bgr or any(each.size > 1 for each in input.scaling or ())
+            per_channel = input.bgr or input.grey or any(each.size > 1 for each in input.scaling or ())
             if makes_picture or per_channel or (input.layout and not input.layout_origin) or input.output_layout:
                 raise
         # Nothing here depends on which axis holds the channels, so it is left open.

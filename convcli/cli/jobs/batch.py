@@ -24,11 +24,14 @@ from convcli.engine.fast import policy
 from convcli.errors import ConvError, about, one_of
 from convcli.formats.outbox import Outbox
 from convcli.formats.tensor import Tensor
-from convcli.formats.watch import file_of
+from convcli.formats.watch import Watch, file_of
 from convcli.formats.writing import METADATA_LEVELS, RANGES, Destination, PictureStyle
 from convcli.inputs import Input
 from convcli.layers.description import Description
 from convcli.network import Network
+
+Work = tuple[str, Destination | None]
+"""An input's argument, and where its result goes."""
 
 
 class Report(NamedTuple):
@@ -42,7 +45,8 @@ class Report(NamedTuple):
 
 def picture_style(options: OutputOptions) -> PictureStyle:
     metadata = None if options.metadata is None else one_of("--metadata", options.metadata, METADATA_LEVELS)
-    return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality, metadata)
+    bits = None if options.bits is None else int(one_of("--bits", options.bits, ("8", "16")))
+    return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality, metadata, bits)
 
 
 def shape_facts(network: Network) -> dict[str, Any]:
@@ -58,6 +62,9 @@ class Job(ABC):
     descriptions: Sequence[Description] = ()
     is_reference = False
     """Others' results are compared with this one's."""
+    is_batch = False
+    is_terse = False
+    """Each report is one line."""
 
     def __init__(self, input_options: InputOptions, options: OutputOptions) -> None:
         end_cleanly_on_bus_error()
@@ -65,6 +72,7 @@ class Job(ABC):
         self._input_settings = self.builder.input_settings(input_options, options.output_layout)
         self.style = picture_style(options)
         self.shows_steps = options.output is None if options.steps is None else options.steps
+        self.stream, self.done, self.failed = sys.stdout, 0, 0
 
     @abstractmethod
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report: ...
@@ -89,58 +97,75 @@ class Job(ABC):
     def writes_to_standard_output(self, destinations: Iterable[Destination | None]) -> bool:
         return any(each and each.is_standard_output for each in destinations)
 
+    def work(self, arguments: Sequence[str]) -> list[Work]:
+        self.is_batch = len(arguments) > 1
+        return list(zip(arguments, self.plan(arguments), strict=True))
+
+    def folders(self, work: list[Work]) -> list[Path]:
+        """Those to make first."""
+        return [folder] if (folder := targets.output_folder(self.options)) else []
+
+    def read(self, argument: str) -> tuple[Tensor, Watch]:
+        return self._files.read(argument)
+
+    def fail(self, name: str, error: ConvError) -> None:
+        complain(error)
+        self.failed += 1
+
+    def tally(self) -> str:
+        return f"{self.done} of {self.done + self.failed} files written"
+
     def run(self, files: InputFiles) -> int:
-        self._files, inputs = files, files.arguments
-        work = list(zip(inputs, self.plan(inputs), strict=True))
-        paths = [file for file in map(file_of, inputs) if file is not None]
+        self._files, work = files, self.work(files.arguments)
+        paths = [file for argument, _ in work if (file := file_of(argument)) is not None]
         self.guard = targets.Guard([*paths, *self.other_inputs()], self.options.force)
         for argument, destination in work:
             if destination:
                 self.guard.claim(destination.path, argument)
-        self._stream = sys.stderr if self.writes_to_standard_output(each for _, each in work) else sys.stdout
-        self._bar = ProgressBar(f"{len(inputs)} files" if len(inputs) > 1 else "working", not self.options.quiet)
-        self._status, self._named, self._reported = Status.DONE, len(inputs) > 1, 0
+        self.stream = sys.stderr if self.writes_to_standard_output(each for _, each in work) else sys.stdout
+        self._bar = ProgressBar(f"{len(work)} files" if self.is_batch else "working", not self.options.quiet)
+        self._status = Status.DONE
         try:
-            rules = policy.Policy(len(inputs), winograd=not self.is_reference)
+            rules = policy.Policy(len(work), winograd=not self.is_reference)
             with Outbox() as outbox, workers.using(self.options.threads, self._bar.update), policy.following(rules):
-                if (folder := targets.output_folder(self.options)) is not None:
+                for folder in self.folders(work):
                     outbox.make_folder(folder)
                 workers.run(work, self._attempt, self._deliver)
         finally:
             self._bar.clear()
-        if self._named and self.options.output is not None and not (self.options.quiet or self.options.json):
-            print(f"\n{self._reported} of {len(inputs)} files written")
-        return self._status
+        if self.is_batch and self.options.output is not None and not (self.options.quiet or self.options.json):
+            show([Section(verbatim=[""] * (not self.is_terse) + [self.tally()])], sys.stdout)
+        return Status.ERROR if self.failed else self._status
 
-    def _attempt(self, item: tuple[str, Destination | None], scratch: Scratch) -> Report | ConvError:
+    def _attempt(self, item: Work, scratch: Scratch) -> tuple[str, Report | ConvError]:
         name, destination = item
         try:
             if self.descriptions and not self.shows_steps and (size := self._files.coming_size()):
                 rehearse(lambda blank: bind(self.input_of(blank), self.descriptions[:1]), *size)
-            tensor, watch = self._files.read(name)
-            with about(name if self._named else ""), Outbox() as outbox:
+            tensor, watch = self.read(name)
+            with about(name if self.is_batch else ""), Outbox() as outbox:
                 report = self.process(name.strip(), tensor, destination, outbox)
                 watch.require_unchanged()
                 self.builder.watch.require_unchanged()
             written = {"output_file": destination.name} if destination else {}
-            return report._replace(facts={"input": name.strip(), **written, **report.facts})
+            return name, report._replace(facts={"input": name.strip(), **written, **report.facts})
         except ConvError as error:
-            return error
+            return name, error
 
-    def _deliver(self, outcome: Report | ConvError) -> None:
+    def _deliver(self, attempt: tuple[str, Report | ConvError]) -> None:
+        name, outcome = attempt
         self._bar.clear()
         if isinstance(outcome, ConvError):
-            complain(outcome)
-            self._status = Status.ERROR
+            self.fail(name, outcome)
             return
         self._status = max(self._status, outcome.status)
         if self.options.json:
-            show_json(outcome.facts, self._stream)
+            show_json(outcome.facts, self.stream)
         elif not self.options.quiet:
-            self._stream.write("\n" if self._reported else "")
+            self.stream.write("\n" if self.done and not self.is_terse else "")
             with workers.using(1):
-                show(outcome.sections, self._stream)
+                show(outcome.sections, self.stream)
         if outcome.play:
-            self._stream.write("" if self.options.quiet else "\n")
-            outcome.play(self._stream)
-        self._reported += 1
+            self.stream.write("" if self.options.quiet else "\n")
+            outcome.play(self.stream)
+        self.done += 1

@@ -12,13 +12,14 @@ from convcli.formats.kernels import read_kernel
 from convcli.formats.outbox import Outbox
 from convcli.formats.vectors import jsonable
 from convcli.formats.watch import file_of
+from convcli.layers.kernels import PURPOSES
 from convcli.layers.weight_orders import weights_alone
 from convcli.layers.weights import Weights
 
 
 def list_kernels(as_json: bool) -> None:
     if as_json:
-        show_json({"kernels": kernels.PURPOSES}, sys.stdout)
+        show_json({"kernels": PURPOSES}, sys.stdout)
     else:
         show([kernels.listing()], sys.stdout)
 

@@ -65,7 +65,10 @@ def _write_picture(
     from convcli.formats.pictures.metadata.choosing import default_level
     from convcli.pictures.rendering import as_frames, plan_picture
 
-    style = style._replace(metadata=style.metadata or default_level(source, destination.path, destination.format))
+    usual = "basic" if style.is_editor else "none"
+    style = style._replace(
+        metadata=style.metadata or default_level(source, destination.path, destination.format, usual)
+    )
     picture, tone = plan_picture(network, source, destination.format, style)
     pixels = ordered(network.output.shape, tone.dtype, interleaved(len(network.output.shape)), anywhere)
     if keep or tone.needs_result:

@@ -11,6 +11,8 @@ from convcli.formats import reading
 from convcli.formats.outbox import STANDARD_OUTPUT, descriptor, is_stream
 from convcli.formats.writing import PICTURE_FORMATS, Destination, format_of, known_format
 
+_WRITTEN_AS = {"pnm": "tif", "heic": "jpg"}
+
 
 def output_folder(options: OutputOptions) -> Path | None:
     name = options.output
@@ -18,7 +20,7 @@ def output_folder(options: OutputOptions) -> Path | None:
 
 
 def destinations(
-    inputs: Sequence[str], options: OutputOptions, format_is_shared: bool = False
+    inputs: Sequence[str], options: OutputOptions, format_is_shared: bool = False, usual_format: str = "npy"
 ) -> list[Destination | None]:
     """If `format_is_shared`, `--format` is there for `--dump`, and a file's own ending goes first."""
     if options.output is None:
@@ -26,14 +28,14 @@ def destinations(
     if not options.output:
         raise ConvError("-o is empty", "Give a file, a folder/ or - for standard output.")
     if (folder := output_folder(options)) is not None:
-        return [Destination.of(folder / _name_for(argument, options.format), None) for argument in inputs]
+        return [Destination.of(folder / name_for(argument, options.format), None) for argument in inputs]
     if len(inputs) > 1:
         raise ConvError(f"{len(inputs)} inputs cannot all go to {options.output}", "Give a folder, such as -o out/.")
     path = None if options.output == "-" else Path(options.output)
     if path is not None and not os.path.isdir(path.parent):
         raise ConvError(f"cannot write {path}: there is no folder {path.parent}", "Make it first.")
     own_ending = format_is_shared and path is not None and format_of(path.suffix)
-    return [Destination.of(path, None if own_ending else options.format)]
+    return [Destination.of(path, None if own_ending else options.format, usual_format)]
 
 
 class Guard:
@@ -77,7 +79,7 @@ def _identity(file: Path | int) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _name_for(argument: str, wanted: str | None) -> str:
+def name_for(argument: str, wanted: str | None) -> str:
     path, member = reading.locate(argument)
     if path is None:
         is_piped = reading.is_standard_input(argument)
@@ -89,4 +91,4 @@ def _name_for(argument: str, wanted: str | None) -> str:
     if format_of(path.suffix) in (*PICTURE_FORMATS, "csv", "json"):
         return stem + path.suffix
     picture = reading.picture_format_at(path)  # under an ending that we do not write
-    return f"{stem}.{'tif' if picture == 'pnm' else picture or 'npy'}"
+    return f"{stem}.{_WRITTEN_AS.get(picture, picture) if picture else 'npy'}"

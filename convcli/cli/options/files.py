@@ -21,6 +21,7 @@ class InputOptions:
     mean: Annotated[Text, option("input", "--mean", "M", "One number, or one per channel.")] = None
     std: Annotated[Text, option("input", "--std", "S", "One number, or one per channel.")] = None
     bgr: Annotated[bool, switch("input", "bgr", "Reverse the colour channels, as OpenCV does.")] = False
+    grey: Annotated[bool, switch("input", "grey", "Turn red, green and blue into grey, by Rec. 601.")] = False
     alpha: Annotated[str, option("pictures", "--alpha", "auto|channel", "channel treats alpha as plain data.")] = "auto"
 
 
@@ -39,6 +40,7 @@ class OutputOptions:
         str, option("pictures", "--range", "RULE", "How values become pixels: auto, clip, abs, stretch or each.")
     ] = "auto"
     grid: Annotated[bool, switch("pictures", "grid", "Write the channels as a grid of tiles.")] = False
+    bits: Annotated[Text, option("pictures", "--bits", "8|16", "The pixels' depth, if not the input's.")] = None
     quality: Annotated[int, option("pictures", "--quality", "Q", "For JPEG, WebP and AVIF.", min=1, max=100)] = 92
     metadata: Annotated[
         Text,

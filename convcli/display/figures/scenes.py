@@ -8,6 +8,7 @@ from convcli.display.figures import gathering, gradients, transposed
 from convcli.display.figures.description import Figure, Key, Thumbnail
 from convcli.display.figures.panels import Panels
 from convcli.engine.arrays import Readable
+from convcli.errors import ConvError
 from convcli.geometry import Plan
 from convcli.layers.conv import Conv
 from convcli.layers.layer import Gradients
@@ -31,7 +32,8 @@ def figure_of(
     A `bare` figure has no numbers.
     """
     (layer,) = network.layers
-    assert isinstance(layer, Sliding)
+    if not isinstance(layer, Conv | Pool):
+        raise ConvError("a figure shows one kernel, and edge strength has two", "Draw one, such as sobel-x.")
     stage, _, index = (explain or "").rpartition(":")
     stage = {"dx": "dx", "dw": "dW", "db": "db"}.get(stage.strip().lower().removeprefix("1."), "output")
     if explain is not None and stage == "output":

@@ -32,6 +32,15 @@ def is_profile(profile: object) -> bool:
     return isinstance(profile, bytes) and profile[36:40] == b"acsp" and profile[16:20] in (b"RGB ", b"GRAY")
 
 
+def named_space(primaries: int, transfer: int) -> Cicp | None:
+    """None for sRGB, which is also what is meant where nothing is specified."""
+    cicp = Cicp(
+        SRGB.primaries if primaries == UNSPECIFIED.primaries else primaries,
+        SRGB.transfer if transfer == UNSPECIFIED.transfer else transfer,
+    )
+    return cicp if cicp != SRGB and max(cicp) < 256 else None
+
+
 def cmyk_to_rgb(inks: Array, profile: bytes | None) -> Array:
     """(N, H, W, 4) inks as sRGB. Without a profile that can be used, each ink takes its share of the light."""
     import imagecodecs

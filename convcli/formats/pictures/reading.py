@@ -24,7 +24,7 @@ for _library in ("imagecodecs", "tifffile"):
 def read_picture(file: BinaryIO, name: str) -> Tensor:
     pixels, picture = _decode(file, name)
     picture = _plausible(picture, len(pixels))._replace(source=_source(file))
-    pixels, picture = upright(pixels, picture, _orientation(picture.metadata))
+    pixels, picture = upright(pixels, picture, None if name == "heic" else _orientation(picture.metadata))
     if len(pixels) == 1:
         pixels = pixels[0, :, :, 0] if pixels.shape[3] == 1 else pixels[0]
     return Tensor(pixels, name, picture, notes=picture.notes)

@@ -107,7 +107,11 @@ class PictureFile:
 
 
 def holds_bits(name: str, change: Change, style: PictureStyle) -> int:
-    return min(FORMATS[name].bits, 16) if is_grid(name, change, style) else FORMATS[name].bits
+    if name not in FORMATS:
+        raise ConvError(f"{name} is only read, so there is nothing of ours to compare it with", "Save it as PNG.")
+    if (style.bits or 0) > FORMATS[name].bits:
+        raise ConvError(f"{name} holds only 8 bits", f"Write .png or .tif, or leave out {setting('bits')}.")
+    return style.bits or (min(FORMATS[name].bits, 16) if is_grid(name, change, style) else FORMATS[name].bits)
 
 
 def is_grid(name: str, change: Change, style: PictureStyle) -> bool:

@@ -12,7 +12,7 @@ from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 from convcli.formats.picture import Cicp, Metadata, Picture
 from convcli.formats.pictures.codecs import pillow
-from convcli.formats.pictures.colour import SRGB, UNSPECIFIED
+from convcli.formats.pictures.colour import named_space
 from convcli.formats.pictures.metadata.exif import ORIENTATION, with_exif
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
@@ -71,15 +71,8 @@ def _read_deep(data: bytes, image: AvifImageFile, tops: set[int]) -> Frames:
 
 
 def _colour_space(data: bytes) -> Cicp | None:
-    for found in _found(_COLOUR_SPACE, data)[:1]:
-        primaries, transfer = struct.unpack(">HH", found)
-        cicp = Cicp(
-            SRGB.primaries if primaries == UNSPECIFIED.primaries else primaries,
-            SRGB.transfer if transfer == UNSPECIFIED.transfer else transfer,
-        )
-        if cicp != SRGB and max(cicp) < 256:
-            return cicp
-    return None
+    stated = _found(_COLOUR_SPACE, data)
+    return named_space(*struct.unpack(">HH", stated[0])) if stated else None
 
 
 def _found(pattern: re.Pattern[bytes], data: bytes) -> list[bytes]:

@@ -1,0 +1,76 @@
+"""The pictures in a folder's tree, and their places in a mirror of it."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from convcli.cli.jobs.targets import name_for
+from convcli.errors import ConvError
+from convcli.formats import reading
+from convcli.formats.writing import PICTURE_FORMATS, format_of
+
+_ONLY_READ = (".heic", ".heif", ".hif", ".pam", ".pbm", ".pfm")
+
+
+class Mirror:
+    """One folder's tree goes straight into `out`. Among several inputs, each folder keeps its name."""
+
+    def __init__(self, arguments: Sequence[str], out: Path, wanted_format: str | None) -> None:
+        self.passed_over: list[Path] = []
+        self.unreadable: list[OSError] = []
+        self._out = os.path.realpath(out)
+        found: list[tuple[str, Path]] = []
+        for argument in arguments:
+            if len(arguments) == 1 and os.path.isdir(argument):
+                found += self._pictures_in(argument, out)
+            elif os.path.isdir(argument):
+                if os.path.realpath(argument) != self._out:
+                    found += self._pictures_in(argument, out / os.path.basename(os.path.abspath(argument)))
+            elif len(arguments) > 1 and os.path.isfile(argument) and not is_picture(argument):
+                self.passed_over.append(Path(argument))  # A shell's * takes them along.
+            else:
+                found.append((argument, out))
+        self.pairs = _named(found, wanted_format)
+        """Each input, with its output."""
+
+    def _pictures_in(self, top: str, out: Path) -> Iterator[tuple[str, Path]]:
+        """Hidden files, links to folders and the output's own folder are left out."""
+        for folder, folders, names in os.walk(top, onerror=self.unreadable.append):
+            inside = [Path(folder, name) for name in sorted(folders) if not name.startswith(".")]
+            self.passed_over += [each for each in inside if each.is_symlink()]
+            folders[:] = [each.name for each in inside if os.path.realpath(each) != self._out]
+            for name in sorted(name for name in names if not name.startswith(".")):
+                path = os.path.join(folder, name)
+                if is_picture(path) and (os.path.isfile(path) or not os.path.exists(path)):
+                    yield path, out / os.path.relpath(folder, top)
+                else:
+                    self.passed_over.append(Path(path))
+
+
+def is_picture(path: str) -> bool:
+    """By the ending, if there is one: a damaged picture must be reported, and a camera's raw file looks like a TIFF."""
+    if ending := os.path.splitext(path)[1].lower():
+        return format_of(ending) in PICTURE_FORMATS or ending in _ONLY_READ
+    return reading.picture_format_at(path) is not None
+
+
+def _named(found: list[tuple[str, Path]], wanted_format: str | None) -> list[tuple[str, Path]]:
+    """Where a change of format would give two pictures one name, the old ending stays in it: a.heic.jpg."""
+    pairs = [(source, folder / name_for(source, wanted_format)) for source, folder in found]
+    uses = Counter(str(target).casefold() for _, target in pairs)
+
+    def distinct(source: str, target: Path) -> Path:
+        name = os.path.basename(source)
+        is_renamed = target.name != name and uses[str(target).casefold()] > 1
+        return target.with_name(name + target.suffix) if is_renamed else target
+
+    return [(source, distinct(source, target)) for source, target in pairs]
+
+
+def is_up_to_date(source: str, target: Path) -> bool:
+    if not (os.path.isfile(source) and target.is_file()):
+        return False
+    if os.path.samefile(source, target):
+        raise ConvError(f"{target} replaces its input, so its date cannot tell if it is done", "Write another folder.")
+    return target.stat().st_mtime_ns >= os.stat(source).st_mtime_ns

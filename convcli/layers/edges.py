@@ -1,0 +1,97 @@
+"""Edge strength: the length of the gradient that two kernels measure, on each channel."""
+
+from typing import Self
+
+import numpy as np
+
+from convcli.costs import Costs
+from convcli.engine import fast
+from convcli.engine.arrays import Allocate, Array, Readable, Scratch, memory_order
+from convcli.engine.convolution import Filters
+from convcli.engine.overflow import without_overflow
+from convcli.engine.path import Path
+from convcli.engine.source import Source
+from convcli.engine.tiles import Tile
+from convcli.errors import ConvError, MisfitError
+from convcli.layers.activations import Function
+from convcli.layers.description import Description
+from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
+from convcli.layers.numbers import FLOAT64, Types
+from convcli.layers.sliding import Sliding
+from convcli.notation import counted
+
+
+class Edges(Sliding):
+    settings = Layer.settings | {"kernel", "stride", "pad", "pad_mode", "pad_value", "dilation", "algorithm"}
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        super().__init__(description, inputs)
+        if self.input.rank != 2:
+            raise MisfitError(
+                f"edge strength needs rows and columns, and the window has {counted(self.input.rank, 'axis')}"
+            )
+        self.kernels = np.asarray(description.kernel)[0]
+        """For x, then for y."""
+        self.plan = self.plan_for(self.kernels.shape[1:], description)
+        self.sum_length = self.plan.taps
+        self._choose_types(self.input.dtype, None)
+        self._set_output((*self.input.shape[:2], *self.plan.outputs))
+
+    @property
+    def costs(self) -> Costs:
+        macs = int(np.prod(self.output.shape)) * self.kernels.size
+        return Costs("edges", self.output.shape, self.plan, parameters=self.kernels.size, macs=macs)
+
+    @property
+    def greatest_gain(self) -> float:
+        """No result is more than this many times the range of the input."""
+        return float(np.hypot(*self.kernels.clip(0).sum((1, 2))))
+
+    def describe(self) -> str:
+        return ", ".join(["hypot(x, y) of two 3x3 kernels", self.describe_window(), *self.after_sums()])
+
+    def path(self, xs: list[Readable], region: Tile) -> Path:
+        def path_for(source: Source) -> Path:
+            across, down = (
+                fast.forward(source, self._filters(kernel, source.dtype), region) for kernel in self.kernels
+            )
+
+            def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+                first = across.compute(tile, scratch, None)
+                kept = scratch.array("across", first.shape, first.dtype, memory_order(first))
+                kept[...] = first
+                return _hypot(down.compute(tile, scratch, target), kept, self.input.dtype.kind != "f")
+
+            return across._replace(compute=compute, worker_bytes=2 * across.worker_bytes)
+
+        return without_overflow(
+            path_for, self.source(xs[0]), lambda tile: self.needs(tile)[0], lambda: 2 * self.greatest_gain
+        )
+
+    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        cells = self.window_cells(cell)
+        window = self.source(xs[0]).read(Tile((*cell[:2], *cells)))[0].astype(FLOAT64)
+        return Terms(window.repeat(2, 0), ["x", "y"], self.kernels, cells, is_length=True)
+
+    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        raise ConvError("edge strength has no backward pass", "Its two kernels have one, such as sobel-x and sobel-y.")
+
+    def in_float64(self, weights: Function, constants: Function) -> Self:
+        twin = super().in_float64(weights, constants)
+        twin.kernels = weights(self.kernels.astype(FLOAT64))
+        return twin
+
+    def _filters(self, kernel: Array, dtype: np.dtype) -> Filters:
+        channels, plain = self.input.shape[1], self.description.parsed("algorithm") == "im2col"
+        weights = np.broadcast_to(kernel.astype(dtype), (channels, 1, *kernel.shape))
+        return Filters(weights, channels, False, self.activation.whole_channels, plain, None)
+
+
+def _hypot(a: Array, b: Array, are_whole: bool) -> Array:
+    """Into `a`. NumPy's own takes several times as long, to guard against squares that whole numbers never have."""
+    if not are_whole:
+        return np.hypot(a, b, out=a)
+    a *= a
+    b *= b
+    a += b
+    return np.sqrt(a, out=a)

@@ -1,0 +1,218 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+from convcli import conv
+from tests import reference
+
+SOBEL = np.array([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])
+
+
+def save(name, values, **options):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(values).save(name, **options)
+
+
+def pixels(name):
+    return np.asarray(Image.open(name), float)
+
+
+def filtered(x, kernel):
+    """(H, W, C), with its edges copied."""
+    planes, pad = np.moveaxis(x.astype(float), 2, 0)[None], [(side // 2, side // 2) for side in np.shape(kernel)]
+    return np.moveaxis(reference.conv_by_taps(planes, np.array(kernel)[None, None], pad=pad, mode="edge")[0], 0, 2)
+
+
+def files(folder):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def photo(cli, random):
+    save("a.png", x := random.integers(60, 180, (20, 24, 3), np.uint8))
+    return x
+
+
+def test_kernels_apply_in_turn_and_keep_the_size(cli, photo):
+    cli.ok("filter a.png -k box3 -k sharpen -o b.png")
+    expected = filtered(filtered(photo, np.ones((3, 3)) / 9), [[0, -1, 0], [-1, 5, -1], [0, -1, 0]])
+    assert_allclose(pixels("b.png"), expected.clip(0, 255), atol=0.501)
+    cli.ok("filter a.png -k ones3 -k 1/9 -o b.png")
+    assert_allclose(pixels("b.png"), filtered(photo, np.ones((3, 3)) / 9), atol=0.501)
+
+
+@pytest.mark.parametrize("ending", ["png", "tif"])
+def test_other_results_fill_the_levels(cli, photo, ending):
+    cli.ok(f"filter a.png -k box5 -k laplacian -o signed.{ending}")
+    signed = filtered(filtered(photo, np.ones((5, 5)) / 25), [[0, 1, 0], [1, -4, 1], [0, 1, 0]])
+    assert_allclose(pixels(f"signed.{ending}"), 127.5 + 127.5 * signed / np.abs(signed).max(), atol=0.51)
+    cli.ok(f"filter a.png -k sobel -o edges.{ending}")
+    edges = np.hypot(filtered(photo, SOBEL), filtered(photo, SOBEL.T))
+    assert_allclose(pixels(f"edges.{ending}"), 255 * (edges - edges.min()) / np.ptp(edges), atol=0.51)
+
+
+@pytest.mark.parametrize(
+    "kernels, level", [("'gaussian(1.3)' -k laplacian", 127.5), ("box3 -k sobel", 0), ("'log(2)'", 127.5)]
+)
+def test_a_blank_picture_stays_blank(cli, kernels, level):
+    save("a.png", np.full((40, 50), 201, np.uint8))
+    cli.ok(f"filter a.png -k {kernels} -o b.png")
+    assert np.ptp(pixels("b.png")) == 0 and abs(pixels("b.png")[0, 0] - level) <= 1
+
+
+def test_grey_bits_and_alpha(cli, photo, random):
+    save("a.png", np.dstack([photo, alpha := random.integers(0, 256, photo.shape[:2], np.uint8)]))
+    grey = photo @ [0.299, 0.587, 0.114]
+    cli.ok("filter a.png --gray --bits 16 -o b.png")
+    deep = cli.array("show b.png")
+    assert_allclose(deep, np.dstack([grey, alpha]) * 257, atol=0.52)
+    cli.ok("filter b.png -k sobel --bits 8 -o c.png")
+    assert_array_equal(pixels("c.png")[..., 1], alpha)
+    assert_allclose(conv(photo, [[1]], layout="hwc", grey=True)[..., 0], grey, rtol=1e-6)
+    assert "only 8 bits" in cli.error("filter a.png -k box3 --bits 16 -o b.jpg")
+
+
+def test_a_pipe_keeps_the_format(cli, photo):
+    save("a.jpg", photo)
+    for name, flags, wanted in (("a.jpg", "", "JPEG"), ("a.png", "", "PNG"), ("a.jpg", "--format webp", "WEBP")):
+        done = cli.process(f"filter - -k box3 -o - {flags}", Path(name).read_bytes())
+        assert Image.open(io.BytesIO(done.stdout)).format == wanted
+
+
+@pytest.fixture
+def tree(cli, photo):
+    for name in ("2023/IMG_1.JPG", "2024/IMG_1.JPG", "2024/deep/b.png", ".cache/c.png"):
+        save(f"photos/{name}", photo)
+    save("photos/raw.NEF", photo, format="tiff")
+    Path("photos/notes.txt").write_text("1,2")
+    return ["2023/IMG_1.JPG", "2024/IMG_1.JPG", "2024/deep/b.png"]
+
+
+def test_a_tree_is_mirrored(cli, tree):
+    lines = cli.ok("filter photos -k sharpen -o out").splitlines()
+    assert files("out") == tree and lines[0] == "photos/2023/IMG_1.JPG -> out/2023/IMG_1.JPG"
+    assert lines[3:] == ["3 pictures written, 2 passed over (.txt, .nef)"]
+    cli.ok("filter photos/2023 photos/2024/ photos/notes.txt -k sharpen -o several/")
+    assert files("several") == tree
+
+
+def test_an_output_inside_the_input_is_never_read(cli, tree):
+    for line in ("photos", "photos", "photos/2023 photos/2024 photos/out"):
+        cli.ok(f"filter {line} -k sharpen -o photos/out/")
+        assert files("photos/out") == tree
+
+
+def test_a_change_of_format_gives_no_two_pictures_one_name(cli, photo):
+    for name in ("in/a.jpg", "in/a.png", "in/b.jpg"):
+        save(name, photo)
+    cli.ok("filter in -k box3 --format png -o out/")
+    assert files("out") == ["a.jpg.png", "a.png", "b.png"]
+
+
+def test_a_bad_file_has_its_line_and_the_rest_are_done(cli, tree):
+    Path("photos/2023/IMG_1.JPG").write_text("<html>")
+    status, out, err = cli.run("filter photos -k box3 -o out/ --json")
+    first, *others = map(json.loads, out.splitlines())
+    assert status == 2 and first["input"] == "photos/2023/IMG_1.JPG" and first["error"] in err
+    assert [each["output_file"] for each in others] == [f"out/{name}" for name in tree[1:]]
+    assert os.listdir("out") == ["2024"]
+
+
+def test_only_what_is_missing_or_older_is_done_again(cli, tree):
+    cli.ok("filter photos -k box3 -o out/")
+    os.remove(f"out/{tree[0]}")
+    os.utime(f"out/{tree[1]}", (0, 0))
+    out = cli.ok("filter photos -k box3 -o out/ --skip-existing --json")
+    assert [each["input"] for each in map(json.loads, out.splitlines()) if "skipped" in each] == [f"photos/{tree[2]}"]
+    assert "0 pictures written, 3 up to date" in cli.ok("filter photos -k box3 -o out/ --skip-existing")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses SIGKILL")
+def test_resuming_after_a_kill(cli, tree):
+    dying = "import os; from convcli.cli.main import main; os.replace = lambda *_: os.kill(os.getpid(), 9); main()"
+    killed = subprocess.run([sys.executable, "-c", dying, "filter", "photos", "-k", "box3", "-o", "out/"])
+    assert killed.returncode == -signal.SIGKILL and all(name.endswith(".tmp") for name in files("out")) and files("out")
+    cli.ok("filter photos -k box3 -o out/ --skip-existing")
+    assert files("out") == tree
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("photos -k box3 -o photos", "would be overwritten"),
+        ("photos -k box3 -o photos --force --skip-existing", "cannot tell if it is done"),
+        ("photos -k box3 -o one.png", "Give a folder"),
+        ("photos/2023/IMG_1.JPG photos/2024/IMG_1.JPG -k box3 -o out/", "would both be written"),
+        ("photos/notes.txt -k box3 -o b.png", "not a picture"),
+        ("a.png -o b.png", "no kernel"),
+        ("a.png -k box3", "no output"),
+        ("a.png -k gaussian -o b.png", "needs a size\nWrite it like 'gaussian(2)'"),
+        ("a.png -k 'gabor(4,0' -o b.png", "Write it like 'gabor(8, 45)'"),
+        ("a.png -k gaussian:2.5 -o b.png", "Write it like 'gaussian(2)'"),
+        ("a.png -k 'gabour(4,0)' -o b.png", "did you mean 'gabor(8, 45)'"),
+        ("a.png -k 'median(3,3)' -o b.png", "unknown kernel 'median(3,3)'"),
+        ("a.png -k blur -o b.png", "did you mean 'gaussian(2)'"),
+        ("a.png -k 'sharpen(2)' -o b.png", "takes no size"),
+        ("a.png -k 'motion()' -o b.png", "motion(length, degrees=0)"),
+        ("a.png -k 'disk(-1)' -o b.png", "above 0"),
+        ("a.png -k 'log(1e7)' -o b.png", "past the limit"),
+        ("a.png -k k.npy -o b.png", "no such file"),
+    ],
+)
+def test_refusals(cli, tree, line, cause):
+    assert cause in cli.error(f"filter {line}")
+
+
+def located():
+    exif = Image.Exif()
+    exif[0x0112], exif[0x0132], exif[0x8825] = 6, "2020:01:02 03:04:05", {1: "N", 2: (1.0, 2.0, 3.0)}
+    return exif.tobytes()
+
+
+def test_a_phone_s_photo_is_upright_and_loses_its_location(cli):
+    x = np.zeros((64, 96, 3), np.uint8)
+    x[:32, :32] = 255
+    os.mkdir("in")
+    pillow_heif.from_bytes("RGB", (96, 64), x.tobytes()).save("in/a.HEIC", exif=located(), quality=-1, thumbnails=[32])
+    assert "dropped the location" in cli.ok("filter in -k identity -o out/")
+    result = Image.open("out/a.jpg")
+    assert_allclose(pixels("out/a.jpg"), np.rot90(x, -1), atol=8)
+    assert dict(result.getexif()) == {0x0132: "2020:01:02 03:04:05"}
+    cli.ok("filter in/a.HEIC -k identity --metadata all -o b.jpg")
+    assert Image.open("b.jpg").getexif().get_ifd(0x8825) and Path("b.jpg").read_bytes().count(b"\xff\xd8\xff") == 1
+
+
+def test_a_deep_heic_keeps_its_depth(cli, monkeypatch):
+    levels = np.linspace(0, 1023, 64).round().astype(np.uint16)
+    x = np.broadcast_to(levels[:, None] << 6, (64, 64, 3))
+    pillow_heif.from_bytes("RGB;16", (64, 64), x.tobytes()).save(
+        "a.heic", quality=-1, chroma=444, matrix_coefficients=0
+    )
+    assert_allclose(cli.array("show a.heic")[0, :, 0], levels * (65535 / 1023), atol=0.5)
+    Path("cut.heic").write_bytes(Path("a.heic").read_bytes()[:-40])
+    assert "HEIC" in cli.error("show cut.heic")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    assert "pip install pillow-heif" in cli.error("show a.heic")
+
+
+def test_edge_strength_is_explained_and_checked(cli, random):
+    assert "hypot(24, 32) = 40" in cli.ok("conv '0,3,6;4,7,10;8,11,14' -k sobel --explain 0,0")
+    assert "hypot(x, y)" in cli.ok("conv '0,3,6;4,7,10;8,11,14' -k sobel --dump stages")
+    np.save("x", x := random.normal(size=(9, 8, 1)).astype("f4")[..., 0] * 1e30)
+    across, down = (filtered(x[..., None], kernel)[..., 0] for kernel in (SOBEL, SOBEL.T))
+    np.save("right", np.hypot(across, down).astype("f4"))
+    np.save("wrong", np.abs(across) + np.abs(down))
+    assert "match" in cli.ok("conv x.npy -k sobel --pad same --pad-mode edge --check right.npy")
+    assert "--pad-mode edge" in cli.run("conv x.npy -k sobel --pad same --check right.npy")[1]
+    assert "no cause" in cli.run("conv x.npy -k sobel --pad same --pad-mode edge --check wrong.npy")[1]
+    assert "no backward pass" in cli.error("conv x.npy -k sobel --dout ones")
