@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from convcli.api.steps import conv_steps, pool_steps
     from convcli.api.textbook import Convolution, Pooling
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Conv2D",
     "ConvError",

@@ -24,7 +24,7 @@ DOCS = Path(__file__).parent
 INTRODUCTION = f"""# Commands
 
 Made from the help by `python docs/generate.py`. Where a flag is given twice the last one wins, but `--layer`,
-`--amend`, `--with` and `--check` add up. {RULES}
+`--amend`, `--with`, `--check` and `filter`'s `--kernel` add up. {RULES}
 `convcli --install-completion` sets up shell completion.
 """
 
@@ -66,19 +66,8 @@ def draw_before_and_after():
     sheet = Image.new("RGB", (3 * photo.width + 16, photo.height), "white")
     sheet.paste(photo)
     with tempfile.TemporaryDirectory() as folder:
-        for index, kernel in enumerate(["gaussian(3)", "sobel-x"], 1):
-            convcli(
-                "conv",
-                "samples/photo.jpg",
-                "-k",
-                kernel,
-                "--pad",
-                "same",
-                "--pad-mode",
-                "edge",
-                "-o",
-                f"{folder}/y.png",
-            )
+        for index, flags in enumerate(["-k gaussian(3)", "--grey -k gaussian(1) -k sobel"], 1):
+            convcli("filter", "samples/photo.jpg", *flags.split(), "-o", f"{folder}/y.png")
             sheet.paste(Image.open(f"{folder}/y.png"), (index * (photo.width + 8), 0))
     sheet.save(DOCS / "before-after.jpg", quality=90)
 

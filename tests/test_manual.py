@@ -1,5 +1,6 @@
 """The manual's examples run, and print what it shows. In a console block, `...` stands for lines left out."""
 
+import os
 import re
 import runpy
 import shlex
@@ -25,14 +26,18 @@ def blocks(language):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="uses a POSIX shell")
 @pytest.mark.parametrize("block", blocks("console"))
-def test_console_examples(cli, samples, block):
-    for program in re.findall(r"^\$ (cc|iverilog) ", block, re.M):
+def test_console_examples(cli, samples, monkeypatch, block):
+    for program in re.findall(r"[$|] (cc|iverilog|parallel) ", block):
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed")
     shutil.copytree(samples, "samples")
+    Path(".bin").mkdir()
+    Path(".bin/convcli").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -X utf8 -m convcli "$@"')
+    Path(".bin/convcli").chmod(0o755)
+    monkeypatch.setenv("PATH", os.path.abspath(".bin"), prepend=os.pathsep)
+    monkeypatch.setenv("PARALLEL_HOME", os.path.abspath(".bin"))
     for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M):
-        script = f'convcli() {{ {shlex.quote(sys.executable)} -X utf8 -m convcli "$@"; }}; {command}'
-        done = subprocess.run(script, shell=True, capture_output=True, encoding="utf-8")
+        done = subprocess.run(command, shell=True, capture_output=True, encoding="utf-8")
         assert done.returncode == ("--check" in command and not re.search("(?m)^match", shown)), done.stderr
         assert re.match(".*".join(map(re.escape, shown.split("...\n"))), done.stdout, re.S), done.stdout
 

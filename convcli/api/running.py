@@ -80,9 +80,11 @@ def _bound(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) 
             f"layout {layout} is not for a window of {notation.counted(rank, 'axis')}", "Use conv or max_pool."
         )
     description = Description(kind, **settings)
-    if isinstance(description.kernel, str):
-        kind = kernels.kind_for(kind, description.kernel)
-        description = description._replace(kind=kind, kernel=_named(description.kernel))
+    if kind == "conv" and (operator := kernels.edge_operator(description.kernel)):
+        description = description._replace(kind="edges", kernel=None, operator=operator)
+    elif isinstance(description.kernel, str):
+        description = description._replace(kernel=_named(description.kernel))
+    kind = description.kind
     is_plain = kind == "conv" and not (description.transposed or description.depthwise)
     if is_plain and description.kernel_layout is None and layout in ("nchw", "chw"):
         description = description._replace(kernel_layout="oihw")

@@ -18,7 +18,7 @@ from convcli.formats.tensor import Tensor
 from convcli.formats.watch import Watch
 from convcli.inputs import Input
 from convcli.layers.description import Description
-from convcli.layers.kernels import kind_for
+from convcli.layers.kernels import edge_operator
 from convcli.layers.quantizing import QUANTIZING
 from convcli.layout import is_channels_last, layout_name, suits_picture
 
@@ -58,8 +58,9 @@ class Builder:
 
     def _description(self, line: LayerLine) -> Description:
         kind, settings = line.kind, dict(line.settings)
-        if "kernel" in settings:
-            kind = kind_for(kind, settings["kernel"])
+        if kind == "conv" and (operator := edge_operator(settings.get("kernel"))):
+            kind, settings["operator"], settings["kernel"] = "edges", operator, None
+        elif "kernel" in settings:
             kernel = self._tensor("kernel", settings["kernel"], line.folder)
             settings |= {"kernel": kernel.array, "bias": kernel.bias}
         for name in sorted(line.settings.keys() & {"bias", *QUANTIZING}):

@@ -83,6 +83,9 @@ class Description(NamedTuple):
     weights: Mapping[str, ArrayLike] | None = None
     epsilon: float | None = None
 
+    operator: str = ""
+    """What an `edges` layer was given as its kernel."""
+
     # Only the readers of models set these. The layers that take them say what they mean.
     name: str = ""
     arrangement: tuple[int, ...] = ()

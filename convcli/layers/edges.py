@@ -15,6 +15,7 @@ from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, MisfitError
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
+from convcli.layers.kernels import named
 from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
 from convcli.layers.numbers import FLOAT64, Types
 from convcli.layers.sliding import Sliding
@@ -22,7 +23,7 @@ from convcli.notation import counted
 
 
 class Edges(Sliding):
-    settings = Layer.settings | {"kernel", "stride", "pad", "pad_mode", "pad_value", "dilation", "algorithm"}
+    settings = Layer.settings | {"operator", "stride", "pad", "pad_mode", "pad_value", "dilation", "algorithm"}
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
@@ -30,7 +31,7 @@ class Edges(Sliding):
             raise MisfitError(
                 f"edge strength needs rows and columns, and the window has {counted(self.input.rank, 'axis')}"
             )
-        self.kernels = np.asarray(description.kernel)[0]
+        self.kernels = np.asarray(named(description.operator))[0]
         """For x, then for y."""
         self.plan = self.plan_for(self.kernels.shape[1:], description)
         self.sum_length = self.plan.taps
@@ -48,7 +49,8 @@ class Edges(Sliding):
         return float(np.hypot(*self.kernels.clip(0).sum((1, 2))))
 
     def describe(self) -> str:
-        return ", ".join(["hypot(x, y) of two 3x3 kernels", self.describe_window(), *self.after_sums()])
+        name = self.description.operator
+        return ", ".join([f"hypot({name}-x, {name}-y)", self.describe_window(), *self.after_sums()])
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         def path_for(source: Source) -> Path:

@@ -74,26 +74,26 @@ def named(name: str) -> Array | None:
     return None
 
 
-def kind_for(kind: str, name: str) -> str:
-    """The kind of layer that applies the kernel of this name."""
-    return "edges" if kind == "conv" and _plain(name) in EDGES else kind
+def edge_operator(name: object) -> str | None:
+    """Such a name is no single kernel: it makes a layer of the kind `edges`."""
+    return _plain(name) if isinstance(name, str) and _plain(name) in EDGES else None
 
 
 def unknown_kernel(name: str) -> ConvError:
     from difflib import get_close_matches
 
-    stem = "".join(re.findall(r"^[a-z]+(?:-[xy]\b)?", _plain(name)))
-    known = [*FIXED, *EDGES, *_EXAMPLES]
-    meant = next(
-        iter([stem] if stem in known else get_close_matches(stem, [*known, *_ALSO_CALLED], n=1, cutoff=0.7)), ""
-    )
-    meant = _ALSO_CALLED.get(meant, meant)
-    if meant == stem and stem in _EXAMPLES:
-        problem = f"the kernel {stem} needs a size" if stem == _plain(name) else f"cannot read the kernel '{name}'"
-        return ConvError(problem, f"Write it like {_EXAMPLES[stem]}.")
-    if meant == stem and meant:
-        return ConvError(f"the kernel {stem} takes no size", f"Write just {stem}.")
-    guess = f"; did you mean {_EXAMPLES.get(meant, meant)}?" if meant else ""
+    stem, size = (re.search(part, _plain(name)) for part in (r"^[a-z]*(-[xy]\b)?", r"(\d+(x\d+)?)?$"))
+    assert stem and size
+    if stem[0] in _EXAMPLES:
+        problem = f"the kernel {name} needs a size" if stem[0] == _plain(name) else f"cannot read the kernel '{name}'"
+        return ConvError(problem, f"Write it like {_EXAMPLES[stem[0]]}.")
+    if stem[0] in (*FIXED, *EDGES) and re.search(r"\d|\(", name):
+        return ConvError(f"the kernel {stem[0]} takes no size", f"Write just {stem[0]}.")
+    guess = ""
+    for close in get_close_matches(stem[0], [*FIXED, *EDGES, *_EXAMPLES, *_ALSO_CALLED], n=1, cutoff=0.7):
+        meant = _ALSO_CALLED.get(close, close)
+        is_sized = size[0] and meant in ("ones", "box", "gaussian")
+        guess = f"; did you mean {meant + size[0] if is_sized else _EXAMPLES.get(meant, meant)}?"
     return ConvError(f"unknown kernel '{name}'{guess}", f"Choose from: {', '.join(PURPOSES)}.")
 
 
