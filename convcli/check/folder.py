@@ -1,7 +1,6 @@
 """A folder of layers' outputs. Each layer is checked on the inputs that it holds, so that no fault spreads."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,48 +8,22 @@ import numpy as np
 
 from convcli.check.change import Cause
 from convcli.check.comparison import Rules
+from convcli.check.folder_files import Files
 from convcli.check.theirs import File
 from convcli.check.verdict import Verdict, check
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError, about
-from convcli.formats import reading
+from convcli.errors import about
 from convcli.formats.tensor import Tensor
 from convcli.layers.description import Description
 from convcli.layers.numbers import is_whole
 from convcli.layout import Layout
 from convcli.network import Network
 
-Files = Mapping[int, Sequence[tuple[Path, Tensor]]]
-"""Under the numbers of their layers, where 0 is the input."""
-
 
 class Checked(NamedTuple):
     number: int
     path: Path
     verdict: Verdict
-
-
-def _plain(name: str) -> str:
-    """A tensor's name, as it may have become a file's."""
-    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
-
-
-def read_folder(folder: Path, network: Network) -> tuple[Files, list[Path]]:
-    """And the files that are no layer's output."""
-    last = len(network.layers)
-    by_tensor = [_plain(each.name) for each in network.descriptions]
-    numbers = {name: number for number, name in enumerate(by_tensor, 1) if name and by_tensor.count(name) == 1}
-    numbers |= {"x": 0, "out": last} | {f"{number}_out": number for number in range(1, last + 1)}
-    files: dict[int, list[tuple[Path, Tensor]]] = {}
-    others = []
-    for path in sorted(path for path in folder.iterdir() if path.is_file()):
-        if (number := numbers.get(_plain(path.stem))) is None:
-            others.append(path)
-        else:
-            files.setdefault(number, []).append((path, reading.read(str(path), dump_type=network.infos[number].word)))
-    if not files.keys() - {0}:
-        raise ConvError(f"{folder} holds no layer's output", "Name the files like 3.out.bin, or after their tensors.")
-    return dict(sorted(files.items())), others
 
 
 def check_folder(network: Network, files: Files, rules: Rules, diagnoses: bool = True) -> list[Checked]:
@@ -85,14 +58,12 @@ def _in_either_layout(
     """A file that states its shape may have its channels at the other end."""
     info, layout = part.infos[-1 if stage == "out" else 0], _layout(part, -1 if stage == "out" else 0)
     other = layout._replace(channels_last=not layout.channels_last)
-    if tensor.array.ndim > 2 and tensor.array.squeeze().shape == tuple(
-        size for size in other.own(info.shape) if size > 1
-    ):
-        turned = Tensor(layout.from_engine(other.to_engine(tensor.array.reshape(other.own(info.shape)))), tensor.format)
+    other_shape = other.own(info.shape)
+    if tensor.array.ndim > 2 and tensor.array.squeeze().shape == tuple(size for size in other_shape if size > 1):
+        turned = Tensor(layout.from_engine(other.to_engine(tensor.array.reshape(other_shape))), tensor.format)
         is_only_reading = not File(tensor).holds(layout.own(info.shape))
-        if (
-            verdict := check(part, turned, rules, stage, searches=searches and is_only_reading)
-        ).match or is_only_reading:
+        verdict = check(part, turned, rules, stage, searches=searches and is_only_reading)
+        if verdict.match or is_only_reading:
             return verdict, turned
     return check(part, tensor, rules, stage, searches=searches), tensor
 

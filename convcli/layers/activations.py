@@ -35,7 +35,7 @@ class Activation(NamedTuple):
 
     def overwriting(self, z: Array) -> Array:
         """`forward`, where `z` is no longer needed."""
-        if self.clamp is None or self.whole_channels or z.dtype.kind != "f":
+        if self.clamp is None or z.dtype.kind != "f":
             return self.forward(z)
         for limit, apply in zip(self.clamp, (np.maximum, np.minimum), strict=True):
             if math.isfinite(limit):

@@ -211,7 +211,7 @@ def _on_colours(activation: Activation) -> Activation:
 
     if activation is LINEAR:
         return activation._replace(whole_channels=True)
-    return activation._replace(forward=forward, own_reach=reach, whole_channels=True)
+    return activation._replace(forward=forward, own_reach=reach, whole_channels=True, clamp=None)
 
 
 def _divide_by_alpha(sums: Array, opaque: float, gain: float) -> None:

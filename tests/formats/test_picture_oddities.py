@@ -199,3 +199,16 @@ def test_alpha_before_another_extra_sample(cli):
     tifffile.imwrite("x.tif", x, photometric="rgb", planarconfig="contig", extrasamples=["assocalpha", "unspecified"])
     assert cli.array("show x.tif").tolist() == [[[255, 0, 85, 7, 51]]]
     assert "with alpha" in cli.ok("show x.tif")
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (40, 40, 3)])
+def test_a_progressive_jpeg_that_is_cut_between_scans_is_refused(cli, random, shape):
+    Image.fromarray(random.integers(0, 256, shape, np.uint8)).save("whole.jpg", progressive=True)
+    whole = Path("whole.jpg").read_bytes()
+    assert cli.array("show whole.jpg").shape == shape
+    assert "cut short" in refusal(cli, whole[: whole.rindex(b"\xff\xc4")] + b"\xff\xd9")
+
+
+def test_a_cut_12_bit_jpeg_is_refused(cli, random):
+    whole = bytes(imagecodecs.jpeg8_encode(random.integers(0, 4096, (40, 40), np.uint16), 90, bitspersample=12))
+    assert "cut short" in refusal(cli, whole[: len(whole) * 3 // 4] + b"\xff\xd9")

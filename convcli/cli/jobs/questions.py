@@ -82,7 +82,8 @@ def _checked(
 
 def _checked_folder(network: Network, folder: Path, inspect: InspectOptions, rivals: Rivals) -> Report:
     from convcli.check.comparison import Rules
-    from convcli.check.folder import check_folder, read_folder
+    from convcli.check.folder import check_folder
+    from convcli.check.folder_files import read_folder
     from convcli.display.folder import folder_facts, folder_sections
 
     rules, words = Rules(inspect.rtol, inspect.atol), partial(command_words, numbered=network.numbered)

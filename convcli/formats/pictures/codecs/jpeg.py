@@ -3,7 +3,11 @@
 import re
 import struct
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from typing import BinaryIO
+
+import numpy as np
 
 from convcli.engine.arrays import Array
 from convcli.formats.picture import Metadata, Picture
@@ -13,9 +17,12 @@ from convcli.formats.pictures.metadata.choosing import EXTRA_PICTURES
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _FRAME_HEADERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE = (0xC2, 0xCA)
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _SCAN, _ADOBE = 0xDA, 0xEE
 _MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])")
+_MARKER_OR_END = re.compile(rb"\xff([\xc0-\xcf\xd9-\xfe])")
+_FILLER = bytes(range(1, 255)) * 4
 _SEGMENT_BYTES = 65533
 
 # A kind of segment is a marker and the start of its contents.
@@ -35,9 +42,10 @@ def read(data: bytes) -> Frames:
     frame_header = next(contents for marker, contents in segments if marker in _FRAME_HEADERS)
     bits, height, width, channels = struct.unpack_from(">BHHB", frame_header)
     require_room(1, height, width, channels * (2 if bits > 8 else 1))
-    pixels = full_scale(_decode(_for_libjpeg(segments, scans), channels), 2**bits - 1).reshape(
-        1, height, width, channels
-    )
+    if any(marker in _PROGRESSIVE for marker, _ in segments) and not _has_every_scan(scans, channels):
+        raise EOFError("its last scans are missing")
+    samples = _decode(_for_libjpeg(segments, scans), channels)
+    pixels = full_scale(samples, 2**bits - 1).reshape(1, height, width, channels)
     picture = _describe(segments, has_trailer=_END not in data[-64:])
     if channels == 4:  # Inks are stored as Adobe's programs store them: inverted.
         return cmyk_to_rgb(~pixels, picture.profile), picture._replace(profile=None)
@@ -69,7 +77,24 @@ def _decode(data: bytes, channels: int) -> Array:
             raise
     import imagecodecs  # It also takes 12 bits, rare subsampling and stray bytes after the pixels.
 
-    return imagecodecs.jpeg8_decode(data, outcolorspace="CMYK" if channels == 4 else None)
+    decode = partial(imagecodecs.jpeg8_decode, outcolorspace="CMYK" if channels == 4 else None)
+    pixels, end = decode(data), data.find(_END, data.rfind(bytes([0xFF, _SCAN])))
+    # Bytes after the last pixel change nothing, unless that pixel was never reached.
+    if end >= 0 and not np.array_equal(pixels, decode(data[:end] + _FILLER + _END)):
+        raise EOFError("its pixels end too soon")
+    return pixels
+
+
+def _has_every_scan(scans: memoryview, channels: int) -> bool:
+    """A progressive file refines its coefficients scan by scan, and libjpeg takes any end mark as the last one's."""
+    finished, position = set(), 0
+    while (found := _MARKER_OR_END.search(scans, position)) and found[0] != _END:
+        position = found.end() + int.from_bytes(scans[found.end() : found.end() + 2])
+        if found[1][0] == _SCAN:
+            *components, first, last, bits = scans[found.end() + 3 : position]
+            if bits % 16 == 0:
+                finished |= set(product(components[::2], range(first, last + 1)))
+    return len(finished) >= 64 * channels
 
 
 def _split(data: bytes) -> tuple[list[tuple[int, bytes]], memoryview]:
