@@ -197,6 +197,12 @@ def _ambiguous(input: Input, layouts: list[Layout]) -> ConvError:
         images, channels, *sides = layout.engine(shape)
         many = f"{counted(images, 'signal')} with " if layout.rank == 1 else ""
         readings.append(f"{name} ({many}{counted(channels, 'channel')} of {times(sides)})")
+    if len({reading.partition(" ")[2] for reading in readings}) == 1:
+        brackets = {False: "outer", True: "innermost"}
+        readings = [
+            f"{each[:-1]}, in the {brackets[layout.channels_last]} brackets)"
+            for each, layout in zip(readings, layouts, strict=True)
+        ]
     makers = {False: "PyTorch", True: "Keras"}
     choices = [
         setting("layout", name) + (f" ({makers[layout.channels_last]})" if name == layout.name else "")

@@ -13,7 +13,7 @@ PLAIN = {
     "half-even": round,
     "half-away": lambda value: math.floor(abs(value) + HALF) * (-1 if value < 0 else 1),
 }
-RULES = [*PLAIN, "double", "double-up", "float32", "float64"]
+RULES = [*PLAIN, "double", "double-up", "double-floor", "floor-double", "float32", "float64"]
 
 
 class Factor:
@@ -39,8 +39,9 @@ class Factor:
             return PLAIN["half-away"](Fraction(float(total) * (self.wide / count)))
         if rule in PLAIN:
             return PLAIN[rule](total * self.multiplier * Fraction(2) ** (self.shift - 31) / count)
-        high = ((total << max(self.shift, 0)) * self.multiplier + 2**30) >> 31
-        return PLAIN["half-away" if rule == "double" else "half-up"](Fraction(high, count << max(-self.shift, 0)))
+        high = ((total << max(self.shift, 0)) * self.multiplier + (0 if rule == "floor-double" else 2**30)) >> 31
+        last = {"double-up": "half-up", "double-floor": "floor"}.get(rule, "half-away")
+        return PLAIN[last](Fraction(high, count << max(-self.shift, 0)))
 
 
 def limits(dtype):

@@ -22,6 +22,9 @@ from convcli.layers.weight_orders import usual_orders
 from convcli.layout import Layout, is_channels_last, layout_name, window_rank
 from convcli.network import Network
 
+_ALIASES = {"kernel_size": "size", "pool_size": "size", "strides": "stride", "padding": "pad"}
+_ALIASES |= {"dilation_rate": "dilation", "data_format": "layout"}
+
 
 @contextmanager
 def working(threads: int | None = None) -> Iterator[None]:
@@ -31,7 +34,8 @@ def working(threads: int | None = None) -> Iterator[None]:
 
 def with_own(settings: dict[str, Any], **own: Any) -> dict[str, Any]:
     """`own` holds what a function's name and its other arguments say. A keyword may fill in, but not contradict."""
-    for name, value in own.items():
+    aliased = [(_ALIASES[alias], settings.pop(alias)) for alias in _ALIASES.keys() & settings.keys()]
+    for name, value in (*own.items(), *aliased):
         given = settings.get(name)
         if given is None:
             settings[name] = value

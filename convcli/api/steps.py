@@ -23,6 +23,7 @@ from convcli.geometry import Shape
 from convcli.layers.numbers import real_array
 from convcli.network import Forward
 from convcli.notation import Sizes, commas
+from convcli.trace.stages import find_stage
 
 
 class Steps:
@@ -46,9 +47,17 @@ class Steps:
         self.dx = found and network.layout.from_engine(found.inputs[0])
         self.dW, self.db = found and found.dW, found and found.db
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the figure as .gif, .png, .svg or .html."""
-        name, figure = files.figure_format(Path(path)), self._figure()
+    @property
+    def col(self) -> Array:
+        return find_stage(self._network, None, "col").values()
+
+    @property
+    def col_W(self) -> Array:
+        return find_stage(self._network, None, "col_W").values()
+
+    def save(self, path: str | PathLike[str], col: bool = True) -> None:
+        """Write the figure as .gif, .png, .svg or .html; without `col`, it has no matrices."""
+        name, figure = files.figure_format(Path(path)), self._figure(col)
         with Outbox() as outbox, outbox.open(Path(path)) as file:
             files.write_figure(file, name, figure)
 
@@ -66,12 +75,13 @@ class Steps:
             )
         return text.getvalue().rstrip()
 
-    def _repr_html_(self) -> str:
-        return page.interactive(Sheet(self._figure()))
+    def _repr_html_(self) -> str | None:
+        """None leaves a notebook with the tables."""
+        return None if self._network.descriptions[0].kind == "edges" else page.interactive(Sheet(self._figure()))
 
-    def _figure(self) -> Figure:
+    def _figure(self, with_col: bool = True) -> Figure:
         with working(self._threads):
-            return figure_of(self._network, self._backward, self._explain)
+            return figure_of(self._network, self._backward, self._explain, with_col=with_col)
 
 
 def conv_steps(x: ArrayLike, w: ArrayLike | None = None, b: ArrayLike | None = None, **settings: Any) -> Steps:

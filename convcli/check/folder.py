@@ -1,6 +1,8 @@
 """A folder of layers' outputs. Each layer is checked on the inputs that it holds, so that no fault spreads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,14 +18,17 @@ from convcli.errors import about
 from convcli.formats.tensor import Tensor
 from convcli.layers.description import Description
 from convcli.layers.numbers import is_whole
-from convcli.layout import Layout
+from convcli.layout import Layout, is_channels_last, layout_name
 from convcli.network import Network
 
 
 class Checked(NamedTuple):
     number: int
+    stage: str
     path: Path
     verdict: Verdict
+    unseen: Sequence[int] = ()
+    """Earlier layers that had to be computed for it, as no file of theirs could be used."""
 
 
 def check_folder(network: Network, files: Files, rules: Rules, diagnoses: bool = True) -> list[Checked]:
@@ -32,20 +37,38 @@ def check_folder(network: Network, files: Files, rules: Rules, diagnoses: bool =
     found: list[Checked] = []
     for number, own in files.items():
         part, numbers = _part(network, number, given) if number else (network, [0])
-        for path, tensor in own:
+        unseen = [each for each in numbers[1:-1] if each not in given]
+        for path, tensor, stage in own:
             with about(str(path)):
                 searches = diagnoses and all(each.verdict.match for each in found)
-                verdict, tensor = _in_either_layout(part, tensor, rules, "out" if number else "x", searches)
-            found.append(
-                Checked(
-                    number, path, verdict._replace(causes=tuple(_renumbered(each, numbers) for each in verdict.causes))
-                )
-            )
+                if stage in ("x", "out"):
+                    tensor = _in_said_order(network, number, tensor)
+                    verdict, tensor = _in_either_layout(part, tensor, rules, stage, searches)
+                else:
+                    verdict = check(part, tensor, rules, f"{len(part.layers)}.{stage}", searches=searches)
+            causes = tuple(_renumbered(each, numbers) for each in verdict.causes)
+            found.append(Checked(number, stage, path, verdict._replace(causes=causes), unseen))
             if not (verdict.match or diagnoses):
                 return found
-            if number not in given and (values := _as_input(network, number, tensor)) is not None:
+            is_tensor = stage in ("x", "out") and number not in given
+            if is_tensor and (values := _as_input(network, number, tensor)) is not None:
                 given[number] = values
     return found
+
+
+def _in_said_order(network: Network, number: int, tensor: Tensor) -> Tensor:
+    """A layer's flat file is in the network's order, unless an output layout is given."""
+    said, shape, layout = network.input.output_layout, network.infos[number].shape, _layout(network, number)
+    if not (said and number and tensor.array.size == max(tensor.array.shape, default=1) == prod(shape)):
+        return tensor
+    other = layout._replace(channels_last=is_channels_last(layout_name(said)))
+
+    def turned(flat: Array) -> Array:
+        return layout.from_engine(other.to_engine(flat.reshape(other.own(shape)))).ravel()
+
+    return replace(
+        tensor, array=turned(tensor.array), unknown=None if tensor.unknown is None else turned(tensor.unknown)
+    )
 
 
 def _layout(network: Network, number: int) -> Layout:

@@ -108,6 +108,7 @@ def _other_stages(
         return
     same = {own.stage.name, f"{len(network.layers)}.out" if own.stage.name == "out" else ""}
     others = [each.name for each in every_stage(network, dout) if each.size == prod(own.file.shape)]
+    others.sort(key=lambda name: name.endswith("out"))  # Outputs are likeliest, and only the last few are tried.
     for name in [name for name in others if name not in same][-_MOST_OTHER_STAGES:]:
         with suppress(ConvError):
             other = stages.comparison_of(network, dout, name, own.file, own.rules)

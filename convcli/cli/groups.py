@@ -9,6 +9,7 @@ from typing import Any
 
 import typer
 
+from convcli.cli.guesses import for_flag
 from convcli.errors import ConvError
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -63,6 +64,9 @@ def usage_errors(help_command: str) -> Iterator[None]:
     except Exception as error:
         if not hasattr(error, "format_message"):  # typer keeps the class of these errors private.
             raise
+        flag = error.option_name if hasattr(error, "possibilities") else ""  # type: ignore[attr-defined]
+        if hint := for_flag(flag):
+            raise ConvError(f"there is no {flag} here", hint) from None
         raise ConvError(error.format_message(), f"See {help_command}.") from None
 
 

@@ -52,13 +52,18 @@ def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Seque
             if words := _words(text):
                 lines.append(_line(words, folder))
     if not lines:
-        raise ConvError("there are no layers", "Give --layer 'conv --kernel sobel-x', or --layer-file FILE.")
+        raise ConvError(
+            "there are no layers", "Give --layer 'conv --kernel sobel-x', --layer-file FILE or --model FILE."
+        )
     return with_amendments(lines, amendments)
 
 
 def with_amendments(lines: list[LayerLine], amendments: Sequence[str]) -> list[LayerLine]:
     for amendment in amendments:
         number, _, flags = (part.strip() for part in amendment.partition(":"))
+        if number == "all":
+            lines = _all_amended(lines, _words(flags))
+            continue
         if not (number.isdecimal() and 1 <= int(number) <= len(lines)):
             raise ConvError(
                 f"--amend '{amendment}' names no layer from 1 to {len(lines)}", "Write it like '1: --flip'."
@@ -68,7 +73,14 @@ def with_amendments(lines: list[LayerLine], amendments: Sequence[str]) -> list[L
     return lines
 
 
+def _all_amended(lines: list[LayerLine], words: list[str]) -> list[LayerLine]:
+    """`all` is every layer with weights."""
+    return [line.amended(words) if line.kind in ("conv", "dense") else line for line in lines]
+
+
 def _line(words: list[str], folder: Path) -> LayerLine:
+    if words[0].partition("(")[0] in ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "softmax", "gelu"):
+        words = ["activation", *words]
     kind, flags = one_of("layer", words[0], LAYER_OPTIONS), words[1:]
     if kind == "activation" and flags and not flags[0].startswith("-"):
         flags = ["--activation", *flags]

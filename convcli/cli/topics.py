@@ -63,6 +63,7 @@ EVERYDAY = {
         "--activation",
         "--mode",
         "--global",
+        "--count-pad",
     ),
     *("--layer", "--layer-file", "--model", "--layout", "--output", "--json", "--explain", "--check", "--dout"),
     "--figure",

@@ -77,10 +77,10 @@ def verdict_sections(
         yield Section(lines=[f"These values cannot tell the {len(verdict.causes)} apart. The simplest is first."])
     if not verdict.searched:
         yield Section(
-            "no cause", "was searched for, as this file's format alters pixels. Check a .png or .npy file instead."
+            "no cause", "None was searched for, as this format alters pixels. Check a .png or .npy file instead."
         )
     elif not verdict.causes:
-        yield Section("no cause", f"that is known reproduces these values. {hint}".strip())
+        yield Section("no cause", f"None of the known slips gives these values. {hint}".strip())
 
 
 def _sizes(found: Differences) -> list[tuple[str, str]]:
@@ -113,6 +113,7 @@ def _cause(verdict: Verdict, cause: Cause, title: str, spelled: Callable[[Settin
 
 
 def _explained(part: Change, numbered: bool) -> str:
-    if numbered and part.layers:
-        return f"in layer {' and '.join(map(str, part.layers))}, {part.explanation}"
-    return part.explanation
+    if not (numbered and part.layers):
+        return part.explanation
+    *others, last = map(str, part.layers)
+    return f"in layer {', '.join(others)}{' and ' * bool(others)}{last}, {part.explanation}"

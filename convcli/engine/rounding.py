@@ -56,6 +56,8 @@ RULES = {
     **{name: Rule(name) for name in ROUNDINGS},
     "double": Rule("half-away", first="half-up"),
     "double-up": Rule("half-up", first="half-up"),
+    "double-floor": Rule("floor", first="half-up"),
+    "floor-double": Rule("half-away", first="floor"),
     "float32": Rule("half-even", floats="float32"),
     "float64": Rule("half-away", floats="float64"),
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError
+from convcli.errors import ConvError, setting
 from convcli.formats import arrays, reading
 from convcli.formats.tensor import Tensor
 from convcli.layers.kernels import named, unknown_kernel
@@ -16,6 +16,9 @@ from convcli.layers.norm import VECTOR_NAMES
 def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
     if (kernel := named(argument)) is not None:
         return Tensor(kernel, "name")
+    if re.fullmatch(r"\d+x\d+", argument):
+        remedy = f"Name one, such as box{argument}, or give {setting('filters')} with {setting('size', argument)}."
+        raise ConvError(f"{argument} is only a size", remedy)
     # Typed matrices may start with a word too, but only as nan, inf or array([...]).
     is_word = re.fullmatch(r"(?i)\s*(?!nan\b|inf\b)[a-z][\w-]*(\s*[(:= ,][^\[\]/\\]*)?", argument)
     if is_word and reading.locate(argument, folder)[0] is None and not re.search(r"\.[A-Za-z]", argument):

@@ -28,6 +28,8 @@ class Outbox:
     def __init__(self) -> None:
         self._staged: list[tuple[Path, Path]] = []
         self._new_folders: list[Path] = []
+        self.allowed_mode = 0o777
+        """A new file gets no permission beyond these."""
 
     def __enter__(self) -> "Outbox":
         _unfinished.add(self)
@@ -73,6 +75,8 @@ class Outbox:
             with open(temporary, "x+b") as file:
                 if old_mode is not None:
                     temporary.chmod(old_mode)  # A private file stays private.
+                elif (mode := stat.S_IMODE(temporary.stat().st_mode)) & ~self.allowed_mode:
+                    temporary.chmod(mode & self.allowed_mode)
                 yield file
 
 

@@ -110,6 +110,8 @@ def missing(argument: str, folder: Path) -> ConvError:
 
     argument = re.sub(r"(\.\w+):[^/\\]*$", r"\1", argument)  # without the words
     path = folder / argument
+    if path.is_symlink():
+        return ConvError(f"{argument} is a link to {os.readlink(path)}, which is not there")
     names = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
     nearest = get_close_matches(path.name, names[:2000], n=1, cutoff=0.75)
     guess = f"; did you mean {Path(argument).with_name(nearest[0])}?" if nearest else ""

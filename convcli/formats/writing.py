@@ -29,6 +29,7 @@ TENSOR_FORMATS = ("npy", "bin", *TEXT_FORMATS)
 PICTURE_FORMATS = ("png", "jpg", "tif", "webp", "avif", "gif", "bmp", "pnm", "ppm", "pgm")
 RANGES = ("auto", "clip", "abs", "stretch", "each")
 METADATA_LEVELS = ("none", "basic", "all")
+_ONLY_READ = (".heic", ".heif", ".hif", ".pam", ".pbm", ".pfm")
 _ALIASES = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif", "apng": "png"}
 
 
@@ -38,7 +39,13 @@ def format_of(ending: str) -> str | None:
     return name if name in TENSOR_FORMATS + PICTURE_FORMATS else None
 
 
+def is_picture_ending(ending: str) -> bool:
+    return format_of(ending) in PICTURE_FORMATS or ending.lower() in _ONLY_READ
+
+
 def known_format(ending: str) -> str:
+    if ending.lower().removeprefix(".") in ("heic", "heif"):
+        raise ConvError("HEIC is only read", "Write .jpg, .avif or .png.")
     if (name := format_of(ending)) is None:
         raise unknown_name("format", ending.removeprefix("."), TENSOR_FORMATS + PICTURE_FORMATS)
     return name
@@ -71,7 +78,9 @@ class Destination(NamedTuple):
                 )
             return found
         if not (wanted or path.suffix):
-            raise ConvError(f"{path} has no ending to tell its format", "Add one, such as .npy, or a / for a folder.")
+            raise ConvError(
+                f"{path} has no ending to tell its format", f"Add one, such as .{usual}, or a / for a folder."
+            )
         if wanted and format_of(path.suffix) not in (None, known_format(wanted)):
             raise ConvError(f"{setting('format', wanted)} contradicts the ending of {path}", "Leave it out.")
         return cls(path, known_format(wanted or path.suffix))

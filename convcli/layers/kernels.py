@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError
+from convcli.errors import ConvError, setting
 from convcli.layers import kernel_shapes
 from convcli.layers.named import resolve
 
@@ -53,6 +53,10 @@ _EXAMPLES = {
     "motion": "'motion(9, 45)'",
     "disk": "'disk(3)'",
 }
+_ELSEWHERE = {
+    **dict.fromkeys(("grey", "gray", "greyscale", "grayscale"), "That is {grey}."),
+    **dict.fromkeys(("median", "bilateral", "canny"), "That is no convolution, so convcli does not have it."),
+}
 _ALSO_CALLED = {"blur": "gaussian", "smooth": "gaussian", "mean": "box", "average": "box", "edge": "sobel"}
 _ALSO_CALLED |= {"edges": "sobel", "disc": "disk", "lens": "disk", "defocus": "disk", "sharp": "sharpen"}
 
@@ -60,6 +64,7 @@ _ALSO_CALLED |= {"edges": "sobel", "disc": "disk", "lens": "disk", "defocus": "d
 def named(name: str) -> Array | None:
     """One of `EDGES` is its two kernels, as (1, 2, 3, 3)."""
     name = _plain(name)
+    name = re.sub(r"^(ones|box)\((\w+)\)$", r"\1\2", name)
     if name in FIXED:
         return FIXED[name][1]
     if name in EDGES:
@@ -69,7 +74,8 @@ def named(name: str) -> Array | None:
         if found[1] == "gaussian":
             return kernel_shapes.sized_gaussian(high, wide)
         return np.ones((high, wide), int) if found[1] == "ones" else np.full((high, wide), 1 / (high * wide))
-    if name.endswith(")") and name.partition("(")[0].strip() in FORMULAS:
+    is_from_imagemagick = "0x" in name  # Its 0x10 is a sigma of 10, and Python's is 16.
+    if name.endswith(")") and name.partition("(")[0].strip() in FORMULAS and not is_from_imagemagick:
         return resolve("kernel", FORMULAS, name)
     return None
 
@@ -84,11 +90,18 @@ def unknown_kernel(name: str) -> ConvError:
 
     stem, size = (re.search(part, _plain(name)) for part in (r"^[a-z]*(-[xy]\b)?", r"(\d+(x\d+)?)?$"))
     assert stem and size
+    if re.search(r"[a-z)]\s*[,+;]\s*[a-z]+\b(?!\s*=)", _plain(name)):
+        return ConvError(
+            f"'{name}' names several kernels", "Give them one at a time. filter and run apply them in turn."
+        )
+    if stem[0] in _ELSEWHERE:
+        return ConvError(f"unknown kernel '{name}'", _ELSEWHERE[stem[0]].format(grey=setting("grey")))
     if stem[0] in _EXAMPLES:
         problem = f"the kernel {name} needs a size" if stem[0] == _plain(name) else f"cannot read the kernel '{name}'"
         return ConvError(problem, f"Write it like {_EXAMPLES[stem[0]]}.")
     if stem[0] in (*FIXED, *EDGES) and re.search(r"\d|\(", name):
-        return ConvError(f"the kernel {stem[0]} takes no size", f"Write just {stem[0]}.")
+        other = f", or {_EXAMPLES['unsharp']}" * (stem[0] == "sharpen")
+        return ConvError(f"the kernel {stem[0]} takes no size", f"Write just {stem[0]}{other}.")
     guess = ""
     for close in get_close_matches(stem[0], [*FIXED, *EDGES, *_EXAMPLES, *_ALSO_CALLED], n=1, cutoff=0.7):
         meant = _ALSO_CALLED.get(close, close)

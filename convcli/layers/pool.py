@@ -49,7 +49,10 @@ class Pool(Sliding):
         taken, size = "average" if self.average else "maximum", times(self.plan.size)
         if self.description.global_:
             return f"{taken} of each whole {size} map"
-        return f"{taken} of each {size} window, {self.describe_window()}"
+        counts = f", which {'counts' if self.padding_counts else 'does not count'}" * (
+            self.average and any(self.plan.pad)
+        )
+        return f"{taken} of each {size} window, {self.describe_window()}{counts}"
 
     def source(self, x: Readable) -> Source:
         source = super().source(x)

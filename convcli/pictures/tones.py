@@ -149,7 +149,9 @@ def _for_an_editor(filters: list[Layer], clipped: Tone) -> Tone:
     if sums_to_one(prod(gains)) or all(map(sums_to_one, gains)) or any(each.biased for each in filters):
         return clipped
     low, high = _possible_range(filters, clipped.high)
-    return clipped._replace(rule="spread", low=low, high=high)
+    # A blur that was typed in whole numbers is divided by its sum. Stretching it would change the exposure.
+    is_blur = all(isinstance(each, Conv) and each.kernels.min() >= 0 for each in filters)
+    return clipped._replace(rule="kernel" if is_blur else "spread", low=low, high=high)
 
 
 def _keeps_brightness(layer: Layer) -> bool:

@@ -52,7 +52,10 @@ def explain_gradient(network: Network, dout: Readable | None, stage: str, text: 
     stage = find_stage(network, dout, stage).name
     own_prefix, _, name = stage.rpartition(".")
     if name not in ("dx", "dW", "db") or dout is None:
-        raise ConvError(f"{setting('explain')} cannot work out {stage}", "It takes the output, dx, dW or db.")
+        raise ConvError(
+            f"{setting('explain')} cannot work out {stage}",
+            f"It takes the output, dx, dW or db. {setting('until')} makes an earlier layer's the output.",
+        )
     tensors, backward = run_backward(network, dout)
     values = next(each for each in gradient_stages(network, lambda: backward) if each.name == stage).values()
     place, parts, number = index_in(text, values.shape, stage), [], int(own_prefix or 1)

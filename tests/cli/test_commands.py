@@ -64,6 +64,9 @@ def test_kernels(cli):
     [
         ("conv 1,2,3 --kernel ones1x3 --dilation 2 -o y.npy", "5 wide (3 cells at dilation 2) and the input only 3"),
         ("conv 1,2 --kernel gausian5", "did you mean gaussian5"),
+        ("shape --h 32 --pool-size 2", "--layer 'pool --size 2'"),
+        ("conv 1,2 -k 1 --backward", "--dout"),
+        ("deconv 1,2", "--transposed"),
         ("conv 1,2 --kernel box0", "0x0"),
         ("conv 1,2 --kernel box99999", "past the limit"),
         ("conv 1,2 --kernel 1,-1 --normalize-kernel", "sums to 0"),

@@ -47,8 +47,9 @@ def test_kernels_apply_in_turn_and_keep_the_size(cli, photo):
     cli.ok("filter a.png -k box3 -k sharpen -o b.png")
     expected = filtered(filtered(photo, np.ones((3, 3)) / 9), [[0, -1, 0], [-1, 5, -1], [0, -1, 0]])
     assert_allclose(pixels("b.png"), expected.clip(0, 255), atol=0.501)
-    cli.ok("filter a.png -k ones3 -k 1/9 -o b.png")
-    assert_allclose(pixels("b.png"), filtered(photo, np.ones((3, 3)) / 9), atol=0.501)
+    for kernels in ("-k ones3 -k 1/9", "-k ones3", "-k 'box(3)'"):
+        cli.ok(f"filter a.png {kernels} -o b.png")
+        assert_allclose(pixels("b.png"), filtered(photo, np.ones((3, 3)) / 9), atol=0.501)
 
 
 @pytest.mark.parametrize("ending", ["png", "tif"])
@@ -119,6 +120,33 @@ def test_a_change_of_format_gives_no_two_pictures_one_name(cli, photo):
     assert files("out") == ["a.jpg.png", "a.png", "b.png"]
 
 
+def test_a_namesake_is_neither_overwritten_nor_taken_for_done(cli, photo):
+    os.mkdir("in")
+    pillow_heif.from_bytes("RGB", (24, 20), photo.tobytes()).save("in/a.heic")
+    cli.ok("filter in -k box3 -o out/")
+    save("in/a.jpg", photo * 0)
+    os.utime("in/a.jpg", (0, 0))
+    cli.ok("filter in -k box3 -o out/ --skip-existing")
+    assert pixels("out/a.jpg").max() == 0 < pixels("out/a.heic.jpg").min()
+    for command in ("filter", "conv"):
+        cli.ok(f"{command} in/a.heic -k box3 -o in/")
+        assert pixels("in/a.jpg").max() == 0 and files("in") == ["a.heic", "a.heic.jpg", "a.jpg"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such permissions")
+def test_a_private_photo_s_copy_is_private(cli, photo):
+    os.chmod("a.png", 0o400)
+    cli.ok("filter a.png -k box3 -o b.png")
+    assert os.stat("b.png").st_mode & 0o777 == 0o600
+
+
+def test_a_stereo_jpeg_is_not_replaced_by_one_of_its_pictures(cli, photo):
+    save("a.jpg", photo, format="mpo", save_all=True, append_images=[Image.fromarray(photo // 2)])
+    assert "other pictures" in cli.error("filter a.jpg -k box3 -o a.jpg --force")
+    save("a.jpg", photo, format="mpo", save_all=True, append_images=[Image.fromarray(photo[::2, ::2])])
+    cli.ok("filter a.jpg -k box3 -o a.jpg --force")
+
+
 def test_a_bad_file_has_its_line_and_the_rest_are_done(cli, tree):
     Path("photos/2023/IMG_1.JPG").write_text("<html>")
     status, out, err = cli.run("filter photos -k box3 -o out/ --json")
@@ -160,7 +188,13 @@ def test_resuming_after_a_kill(cli, tree):
         ("a.png -k 'gabor(4,0' -o b.png", "Write it like 'gabor(8, 45)'"),
         ("a.png -k gaussian:2.5 -o b.png", "Write it like 'gaussian(2)'"),
         ("a.png -k 'gabour(4,0)' -o b.png", "did you mean 'gabor(8, 45)'"),
-        ("a.png -k 'median(3,3)' -o b.png", "unknown kernel 'median(3,3)'"),
+        ("a.png -k 'median(3,3)' -o b.png", "no convolution"),
+        ("a.png -k 'gaussian(0x10)' -o b.png", "Write it like 'gaussian(2)'"),
+        ("a.png -k 'gaussian(1),sobel' -o b.png", "several kernels"),
+        ("a.png -k grey -o b.png", "--grey"),
+        ("a.png -k 3x3 -o b.png", "box3x3"),
+        ("a.png -k box3 -o b.heic", "only read"),
+        ("a.png -k box3 --in-place", "--force"),
         ("a.png -k blur -o b.png", "did you mean 'gaussian(2)'"),
         ("a.png -k 'sharpen(2)' -o b.png", "takes no size"),
         ("a.png -k 'motion()' -o b.png", "motion(length, degrees=0)"),

@@ -1,5 +1,6 @@
 """Integer layers through the commands: their files, summaries and working."""
 
+import json
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from tests import integer_reference as exact
+from tests import reference
 
 SCALES = "--input-scale 0.5 --input-zero -3 --output-scale 7 --output-zero 2"
 LAYERS = [
@@ -116,3 +118,21 @@ def test_pictures_keep_the_levels_that_the_layer_made(cli, samples):
         assert_array_equal(np.asarray(Image.open("out.png")), expected)
     Image.new("RGBA", (4, 4)).save("alpha.png")
     assert "--alpha channel" in cli.error("conv alpha.png -k 1,3 --right-shift 2")
+
+
+@pytest.mark.parametrize(
+    "slip", ["negated", "first one's shift", "clamped at -127", "uint8", "double-floor", "floor-double"]
+)
+def test_slips_of_a_port_are_named(cli, random, slip):
+    np.save("x", x := random.integers(-128, 128, (1, 3, 12, 12), np.int8))
+    np.save("w", w := random.integers(-127, 128, (3, 3, 3, 3), np.int8))
+    multiplier, bits = np.array([[[1500000001]], [[1200000007]], [[1900000003]]]), np.array([[[6]], [[7]], [[8]]])
+    sums = reference.conv(x.astype(int) - 9, w, pad=[(1, 1)] * 2, value=-18 if slip == "negated" else 0)
+    high = (sums * multiplier + (0 if slip == "floor-double" else 2**30)) >> 31
+    used = bits[0] if "shift" in slip else bits
+    out = high >> used if slip == "double-floor" else np.sign(high) * ((abs(high) + (1 << used - 1)) >> used)
+    out = out.clip(-127 if "127" in slip else -128, 127) + 128 * (slip == "uint8")
+    out.astype(np.uint8).tofile("theirs.bin")
+    flags = "--pad 1 --input-zero 9 --multiplier 1500000001,1200000007,1900000003 --shift -6,-7,-8"
+    found = json.loads(cli.run(f"conv x.npy --layout nchw -k w.npy {flags} --check theirs.bin --json")[1])
+    assert slip in found["check"]["causes"][0]["explanation"]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from convcli import conv_steps, pool_steps
-from convcli.display.figures.description import Panel, short, spoken
+from convcli.display.figures.description import short, spoken
 from convcli.display.figures.drawing import COLOURS, Tile
 from convcli.display.figures.layout import Sheet
 from tests import cases, reference
@@ -24,8 +24,7 @@ LINE = "conv '1,2,0,3;4,9,6,1;7,3,5,8;2,2,1,0' -k '1,0;0,-111'"
 
 
 def boxes(figure):
-    panels = [part for equation in figure.equations for part in equation if isinstance(part, Panel)]
-    return [box for panel in panels for page in panel.pages for box in page.every_box()]
+    return list(figure.every_box())
 
 
 def assert_shows(figure, image, tensors, weights):
@@ -169,6 +168,11 @@ def test_a_still_shows_the_explained_value(cli):
     assert "1×1 + 2×0 + 4×0 + 9×(-111) = -998" in svg_text("a.svg") and "output[0, 0] = 2" in svg_text("a.svg")
 
 
+def test_a_still_of_stamps_shows_a_finished_sum(cli):
+    cli.ok("conv '1,2,0;4,9,6;7,3,5' -k '1,0;2,-1' --dout '1,2;3,4' --no-col --figure a.svg")
+    assert "dx[1, 1] = 1×(-1) + 2×2 + 3×0 + 4×1 = 7" in svg_text("a.svg") and "dcol" not in svg_text("a.svg")
+
+
 def test_the_window_slides_in_a_gif(cli):
     cli.ok(f"{LINE} --figure a.gif")
     gif, places = Image.open("a.gif"), []
@@ -282,5 +286,7 @@ def test_steps_in_python(tmp_path):
     x[:] = 0
     assert repr(steps) == before and "col_W" in before and "dcol" in before and "--" not in before
     assert steps.output.tolist() == [[-4, -4], [-4, -4]] and steps.dW.tolist() == [[8, 12], [20, 24]]
+    assert (steps.col @ steps.col_W).ravel().tolist() == [-4] * 4
+    assert pool_steps(np.ones((4, 4)), kernel_size=3, strides=1, padding=1).output.shape == (4, 4)
     steps.save(tmp_path / "a.svg")
     assert "Convolution, backward" in svg_text(tmp_path / "a.svg") and "<svg" in steps._repr_html_()

@@ -1,6 +1,7 @@
 """Model files through the commands. Expected values are LiteRT's, stored with the samples, and onnx's evaluator's."""
 
 import json
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -97,7 +98,8 @@ def test_a_folder_s_files_may_be_missing_renamed_and_in_any_form(cli):
 def test_a_fault_does_not_spread_and_its_flags_reproduce_it(cli, missing):
     shutil.rmtree("litert")
     cli.ok(f"{TINY} --amend '2: --flip' --dump litert")
-    Path(f"litert/{missing}.out.npy").unlink(missing_ok=True)
+    for path in Path("litert").glob(f"{missing}.*"):
+        path.unlink()
     found = folder_verdict(cli)
     assert (
         found["mismatches"] == [3 if missing else 2]
@@ -229,3 +231,35 @@ def test_an_activation_leaves_what_another_layer_reads(random, is_read_twice):
     clipped = model.add("Clip", maps, np.float32(-1), np.float32(6))
     model.add("Add", clipped, maps if is_read_twice else clipped)
     assert_allclose(Model(model.save("m.onnx"))(x), evaluated(model.proto(), x), atol=2e-4)
+
+
+@pytest.fixture
+def tiny(cli, samples):
+    """The command for the sample int8 model, whose dump is in `dump`."""
+    line = f"run {samples}/models/x.npy --model {samples}/models/tiny.tflite"
+    cli.ok(f"{line} --dump dump")
+    return line
+
+
+@pytest.mark.parametrize("stage", ["1.acc", "1.multiplier", "2.W"])
+def test_every_stage_in_a_folder_is_checked(cli, tiny, stage):
+    assert "tflite" in cli.json(f"{tiny} --check dump")["check"]["runtimes"]
+    np.save(f"dump/{stage}", np.load(f"dump/{stage}.npy") // 2)
+    status, out, _ = cli.run(f"{tiny} --check dump --json")
+    found = json.loads(out)["check"]
+    assert (status, found["stage"], found["runtimes"]) == (1, stage, [])
+
+
+def test_flat_files_with_channels_first_match_once_that_is_said(cli, tiny):
+    os.mkdir("port")
+    for number in (1, 2):
+        np.load(f"dump/{number}.out.npy").transpose(0, 3, 1, 2).tofile(f"port/{number}.out.bin")
+    assert "add: --output-layout nchw" in cli.run(f"{tiny} --check port")[1]
+    cli.ok(f"{tiny} --check port --output-layout nchw")
+    os.rename("port/1.out.bin", "port/0.out.bin")
+    assert "numbered from 1" in cli.error(f"{tiny} --check port")
+
+
+def test_a_raw_input_takes_the_model_s_type_and_shape(cli, tiny, samples):
+    np.load("dump/x.npy").tofile("x.bin")
+    assert np.array_equal(cli.array(f"run x.bin --model {samples}/models/tiny.tflite"), np.load("dump/out.npy"))

@@ -36,7 +36,8 @@ def rounding(layer: Layer) -> Iterator[Change]:
     for name in RULES if has_factor else ROUNDINGS:
         if name != layer.types.rounding:
             rule = RULES[name]
-            first = "the product is rounded to its high word, then " if rule.first else "values are "
+            high_word = "cut" if rule.first == "floor" else "rounded"
+            first = f"the product is {high_word} to its high word, then " if rule.first else "values are "
             floats = f"scaled in {rule.floats} and " if rule.floats else ""
             words = f"the rounding is {name}, not {layer.types.rounding}: {first}{floats}{ROUNDINGS[rule.last].words}"
             runtimes = [each for each, rules in RUNTIMES.items() if rules.get(layer.description.kind) == name]
@@ -48,6 +49,13 @@ def overflow(layer: Layer) -> Iterator[Change]:
     if layer.types.overflow == "saturate":
         words = f"values wrap around in {layer.types.word}, and do not saturate"
         yield Change(words, {"overflow": "wrap"}, "a cast without a clamp", 0.9)
+        if (how := layer.requantization) and how.word.kind == "int" and how.clamp[0] == how.word.extent[0]:
+            narrow = how._replace(floor=how.clamp[0] + 1)
+            words, slip = (
+                f"values are clamped at {narrow.floor}, not {how.clamp[0]}",
+                partial(patched, requantization=narrow),
+            )
+            yield Change(words, tools="a symmetric range", cost=LESS_COMMON, slip=slip)
     elif layer.types.overflow == "wrap":
         yield Change(f"values saturate to {layer.types.word}, and do not wrap", {"overflow": "saturate"}, cost=0.9)
 
@@ -71,6 +79,20 @@ def _with_negated_zeros(layer: Layer) -> Layer:
 def padding_zero(layer: Layer) -> Iterator[Change]:
     if layer.input_zeros[0] and layer.description.pad_value is None:
         yield Change("the input's zero point is left out of the padding, which holds 0", {"pad_value": 0}, cost=0.9)
+        words, tools = "the padding holds the negated zero point", "input_offset, which is minus the zero point"
+        yield Change(words, {"pad_value": -layer.input_zeros[0]}, tools, LESS_COMMON)
+        words = "the padding is filled with the zero point after that has been subtracted"
+        yield Change(words, {"pad_value": 2 * layer.input_zeros[0]}, cost=LESS_COMMON)
+
+
+def swapped_inputs(layer: Layer) -> Iterator[Change]:
+    given = layer.description
+    if given.kind == "add" and len(layer.inputs) == 2 and np.size(given.input_scale) == 2:  # type: ignore[arg-type]
+        settings = {
+            "input_scale": tuple(given.parsed("input_scale")[::-1].tolist()),
+            "input_zero": tuple(layer.input_zeros[::-1]),
+        }
+        yield Change("each input has the other's scale and zero point", settings, cost=LESS_COMMON)
 
 
 def kernel_zero(layer: Conv) -> Iterator[Change]:
@@ -102,7 +124,7 @@ def output_zero(layer: Layer) -> Iterator[Change]:
 
 
 def factor(layer: Layer) -> Iterator[Change]:
-    def shifted(by: int, layer: Layer) -> Layer:
+    def shifted(by: int | Array, layer: Layer) -> Layer:
         how = layer.requantization
         assert how is not None
         old = how.factor
@@ -113,6 +135,9 @@ def factor(layer: Layer) -> Iterator[Change]:
         return
     for by, words in ((1, "twice"), (-1, "half")):
         yield Change(f"the shift is off by one: the factor is {words} ours", cost=1.4, slip=partial(shifted, by))
+    if (to_first := how.factor.shift[0] - how.factor.shift).any():
+        words = "each filter has its own multiplier, but the first one's shift"
+        yield Change(words, cost=LESS_COMMON, slip=partial(shifted, to_first))
     if np.ptp(how.factor.float64):
         names = [
             name for name in ("kernel_scale", "multiplier", "shift", "right_shift") if name in layer.description.given

@@ -61,6 +61,20 @@ def overflow(sample: Sample) -> Iterator[Change]:
                 )
 
 
+def other_sign(sample: Sample) -> Iterator[Change]:
+    word = sample.comparison.network.output.word
+    if (
+        sample.comparison.stage.is_output
+        and str(word) == "int8"
+        and sample.file.is_whole
+        and sample.file.extent[1] < 128
+    ):
+        words = "the words are uint8, each value plus 128, where ours are int8"
+        yield Change(
+            words, tools="uint8 kernels", cost=1.2, effect=_through(lambda v: np.where(v < 0, v + 128.0, v - 128.0))
+        )
+
+
 def digits(sample: Sample) -> Iterator[Change]:
     values = sample.file.some_values
     if sample.file.is_whole or not sample.is_near:

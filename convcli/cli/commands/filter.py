@@ -26,7 +26,10 @@ def filter(
     bits: Annotated[Text, option("", "--bits", "8|16", "The depth. Default: the input's.")] = None,
     quality: Annotated[int, option("", "--quality", "Q", "For JPEG, WebP and AVIF.", min=1, max=100)] = 92,
     metadata: Annotated[
-        Text, option("", "--metadata", "LEVEL", "none, basic (the default) or all, with the location.")
+        Text,
+        option(
+            "", "--metadata", "LEVEL", "none; basic (the default): date, camera, author; or all, with the location."
+        ),
     ] = None,
     range: Annotated[str, option("", "--range", "RULE", "Values to pixels: clip, abs or stretch.")] = "auto",
     pad_mode: Annotated[str, option("", "--pad-mode", "MODE", "Or zeros, reflect, symmetric or wrap.")] = "edge",
@@ -44,8 +47,11 @@ def filter(
     convcli filter photo.jpg --grey -k 'gaussian(1)' -k sobel -o edges.png
     convcli filter photos -k 'unsharp(2, 0.7)' -o sharp/ --skip-existing
     """
-    if not (kernel or grey or bits):
-        raise ConvError("there is no kernel", "Give one, such as -k sharpen. 'convcli kernels' lists them.")
+    if not (kernel or grey or bits or format):
+        raise ConvError(
+            "there is no kernel",
+            "Give one, such as -k sharpen, or -k identity just to convert. 'convcli kernels' lists them.",
+        )
     if output is None:
         raise ConvError("there is no output", "Give -o FILE, -o FOLDER/ or -o - for standard output.")
     from convcli.cli.jobs.inputs import InputFiles

@@ -22,6 +22,7 @@ def help(context: typer.Context, topic: Topic = "help") -> None:
     convcli help conv
     """
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
+    topic = {"models": "layers", "networks": "layers"}.get(topic, topic)
     if (name := one_of("topic", topic, [*TOPICS, *commands])) in TOPICS:
         show(topic_sections(name, [*commands.values(), *map(parser, LAYER_OPTIONS.values())]), sys.stdout)
     else:

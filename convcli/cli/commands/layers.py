@@ -19,7 +19,10 @@ from convcli.cli.options.window import FigureOptions, FilterOptions, LayerFile, 
 from convcli.notation import up_to
 
 Amendments = Annotated[
-    list[str] | None, option("layers", "--amend", "'N: FLAGS'", "Add flags to layer N, such as '1: --flip'. Repeat it.")
+    list[str] | None,
+    option(
+        "layers", "--amend", "'N: FLAGS'", "Add flags to layer N, as in '1: --flip'. N may be all: each conv and dense."
+    ),
 ]
 
 

@@ -21,6 +21,7 @@ from convcli.display.terminal import complain, show, show_json
 from convcli.engine import workers
 from convcli.engine.arrays import Scratch
 from convcli.engine.fast import policy
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about, one_of
 from convcli.formats.outbox import Outbox
 from convcli.formats.tensor import Tensor
@@ -62,6 +63,8 @@ class Job(ABC):
     descriptions: Sequence[Description] = ()
     is_reference = False
     """Others' results are compared with this one's."""
+    raw_type: WordType | None = None
+    """Of an input that is a .bin file, if none is given."""
     is_batch = False
     is_terse = False
     """Each report is one line."""
@@ -106,7 +109,7 @@ class Job(ABC):
         return [folder] if (folder := targets.output_folder(self.options)) else []
 
     def read(self, argument: str) -> tuple[Tensor, Watch]:
-        return self._files.read(argument)
+        return self._files.read(argument, self.raw_type)
 
     def fail(self, name: str, error: ConvError) -> None:
         complain(error)

@@ -57,7 +57,7 @@ def show_geometry(
     layout = Layout(len(costs.plan), False, len(costs.plan)).holding(shape)
     network = Network(Input(np.broadcast_to(np.float32(0), layout.own(shape)), layout.name), layout, [layer])
     with Outbox() as outbox:
-        lines, played = deliver(figure_of(network, bare=True), options, outbox)
+        lines, played = deliver(figure_of(network, bare=True, with_col=options.col), options, outbox)
     if not quiet:
         show([Section(), Section(facts=lines)], sys.stdout)
     if played:

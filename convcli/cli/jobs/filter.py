@@ -55,7 +55,9 @@ class FilterJob(Job):
 
     def read(self, argument: str) -> tuple[Tensor, Watch]:
         if os.path.isfile(argument) and os.path.getsize(argument) and not reading.picture_format_at(argument):
-            raise ConvError(f"{argument} is not a picture in a format that can be read", "conv takes tensors and text.")
+            raise ConvError(
+                f"{argument} is not a picture in a format that can be read", "If it is a tensor or a matrix, use conv."
+            )
         return super().read(argument)
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
@@ -63,6 +65,8 @@ class FilterJob(Job):
         if tensor.picture is None:
             raise ConvError("the input is not a picture", "conv takes tensors and text.")
         destination = self._in_own_format(destination, tensor)
+        if isinstance(tensor.picture.source, str):  # As with cp, a private photo's copy is private.
+            outbox.allowed_mode = os.stat(tensor.picture.source).st_mode | 0o600
         network = bind(self.input_of(tensor), self.descriptions)
         forward, written = results.produce(network, tensor.picture, outbox, destination, self.style, keep=False)
         facts = shape_facts(network) | {"output_file": destination.name} | dict(written)

@@ -1,16 +1,13 @@
 """The pictures in a folder's tree, and their places in a mirror of it."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from convcli.cli.jobs.targets import name_for
+from convcli.cli.jobs.targets import has_namesake, name_for
 from convcli.errors import ConvError
 from convcli.formats import reading
-from convcli.formats.writing import PICTURE_FORMATS, format_of
-
-_ONLY_READ = (".heic", ".heif", ".hif", ".pam", ".pbm", ".pfm")
+from convcli.formats.writing import is_picture_ending
 
 
 class Mirror:
@@ -31,7 +28,7 @@ class Mirror:
                 self.passed_over.append(Path(argument))  # A shell's * takes them along.
             else:
                 found.append((argument, out))
-        self.pairs = _named(found, wanted_format)
+        self.pairs = [(source, folder / name_for(source, wanted_format, keeps_apart=True)) for source, folder in found]
         """Each input, with its output."""
 
     def _pictures_in(self, top: str, out: Path) -> Iterator[tuple[str, Path]]:
@@ -50,22 +47,9 @@ class Mirror:
 
 def is_picture(path: str) -> bool:
     """By the ending, if there is one: a damaged picture must be reported, and a camera's raw file looks like a TIFF."""
-    if ending := os.path.splitext(path)[1].lower():
-        return format_of(ending) in PICTURE_FORMATS or ending in _ONLY_READ
+    if ending := os.path.splitext(path)[1]:
+        return is_picture_ending(ending)
     return reading.picture_format_at(path) is not None
-
-
-def _named(found: list[tuple[str, Path]], wanted_format: str | None) -> list[tuple[str, Path]]:
-    """Where a change of format would give two pictures one name, the old ending stays in it: a.heic.jpg."""
-    pairs = [(source, folder / name_for(source, wanted_format)) for source, folder in found]
-    uses = Counter(str(target).casefold() for _, target in pairs)
-
-    def distinct(source: str, target: Path) -> Path:
-        name = os.path.basename(source)
-        is_renamed = target.name != name and uses[str(target).casefold()] > 1
-        return target.with_name(name + target.suffix) if is_renamed else target
-
-    return [(source, distinct(source, target)) for source, target in pairs]
 
 
 def is_up_to_date(source: str, target: Path) -> bool:
@@ -73,4 +57,7 @@ def is_up_to_date(source: str, target: Path) -> bool:
         return False
     if os.path.samefile(source, target):
         raise ConvError(f"{target} replaces its input, so its date cannot tell if it is done", "Write another folder.")
-    return target.stat().st_mtime_ns >= os.stat(source).st_mtime_ns
+    status = os.stat(source)
+    # Before this picture came, with an old date, its namesake may have been written to the same output.
+    changed = max(status.st_mtime_ns, status.st_ctime_ns) if has_namesake(Path(source)) else status.st_mtime_ns
+    return target.stat().st_mtime_ns >= changed

@@ -10,6 +10,7 @@ from contextvars import copy_context
 from importlib import import_module
 from threading import Event, Thread
 
+from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.formats import reading
 from convcli.formats.tensor import Tensor
@@ -38,10 +39,10 @@ class InputFiles:
             self._has_size.wait()
         return self._size if self._reader.is_alive() else None
 
-    def read(self, argument: str) -> tuple[Tensor, Watch]:
+    def read(self, argument: str, raw_type: WordType | None = None) -> tuple[Tensor, Watch]:
         if self._reader.ident:
             self._reader.join()
-        return self._early.pop() if self._early else _watched(argument)
+        return self._early.pop() if self._early else _watched(argument, raw_type)
 
     def _read_early(self) -> None:
         from convcli.formats.pictures.samples import size_listener
@@ -60,14 +61,16 @@ class InputFiles:
 
 def stage_and_file(argument: str) -> tuple[str, str]:
     """`--check STAGE=FILE`. A path that exists as written wins, and is the output."""
-    named = re.fullmatch(r"((?:\d+\.)?[A-Za-z_]+)=(.+)", argument, re.DOTALL)
-    return (named[1], named[2]) if named and reading.locate(argument)[0] is None else ("out", argument)
+    named = re.fullmatch(r"((?:\d+\.)?[A-Za-z_]+|\d+)=(.+)", argument, re.DOTALL)
+    if not named or reading.locate(argument)[0] is not None:
+        return "out", argument
+    return named[1] + ".out" * named[1].isdecimal(), named[2]
 
 
-def _watched(argument: str) -> tuple[Tensor, Watch]:
+def _watched(argument: str, raw_type: WordType | None = None) -> tuple[Tensor, Watch]:
     watch = Watch()
     watch.add(argument)
-    return reading.read(argument), watch
+    return reading.read(argument, dump_type=raw_type if argument.endswith(".bin") else None), watch
 
 
 def _matches(pattern: str) -> list[str]:

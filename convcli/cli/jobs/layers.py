@@ -97,7 +97,7 @@ class LayerJob(Job):
         drawn, play = self._draw(name, network, backward, outbox)
         lines = [
             *self.input_lines(name, network, tensor),
-            *summary.layer_facts(network, forward, self.options.verbose),
+            *([] if self._checks_a_folder else summary.layer_facts(network, forward, self.options.verbose)),
             *summary.output_facts(network, destination, self.options.verbose or self.is_reference),
             *written,
             *drawn,
@@ -146,8 +146,13 @@ class LayerJob(Job):
         from convcli.cli.jobs.figures import deliver
         from convcli.display.figures.scenes import figure_of
 
-        described = figure_of(network, backward, self.inspect.explain)
+        described = figure_of(network, backward, self.inspect.explain, with_col=self.figure.col)
         return deliver(described, self.figure, outbox, name)
+
+    @property
+    def _checks_a_folder(self) -> bool:
+        """Its table has a line for each layer, which the summary's would only bury."""
+        return not self.options.verbose and any(map(os.path.isdir, self.inspect.check or []))
 
     @property
     def _dump_folder(self) -> Destination | None:

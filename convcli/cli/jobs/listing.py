@@ -1,5 +1,6 @@
 """`shape --model`, and `show` for a file that holds many arrays."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,7 @@ def _of_model(path: Path) -> tuple[dict[str, Any], list[Section]]:
     rows = [
         [
             f"{number} {layer.description.kind}",
-            layer.description.name,
+            re.sub(";.*", ";...", layer.description.name),  # TFLite joins the names of all that it has fused.
             str(layer.output.word),
             times(own["output_shape"]),
         ]
@@ -77,4 +78,6 @@ def _of_model(path: Path) -> tuple[dict[str, Any], list[Section]]:
         f"Layer {number}: {each.refusal}." for number, each in enumerate(network.descriptions, 1) if each.refusal
     ]
     listing = Listing(["layer", "tensor", "type", "shape"], rows, left_aligned=3)
-    return facts, [Section(str(path), f"takes {model.takes}", listing=listing, lines=refusals)]
+    steps = model.input_steps(network.input_shape)
+    scale = [("input", f"scale {steps[0]:.9g}, zero point {steps[1]}")] if steps else []
+    return facts, [Section(str(path), f"takes {model.takes}", facts=scale, listing=listing, lines=refusals)]

@@ -7,6 +7,7 @@ from convcli.cli.layer_lines import LayerLine, with_amendments
 from convcli.cli.options.files import InputOptions, InspectOptions, OutputOptions
 from convcli.cli.options.window import FigureOptions, ModelOptions
 from convcli.engine.rounding import RUNTIMES
+from convcli.engine.word_type import WordType
 from convcli.formats.models import ModelFile, require_known
 from convcli.formats.tensor import Tensor
 from convcli.inputs import Input
@@ -26,6 +27,7 @@ class ModelJob(LayerJob):
     ) -> None:
         super().__init__([], reading, writing, inspect, FigureOptions(), numbered=True, layer_file=given.model)
         self.given, self.amendments, self.model = given, amendments, ModelFile(given.model or "")
+        self.raw_type = WordType.of(self.model.dtype)
 
     def network_for(self, tensor: Tensor) -> Network:
         input = self.input_of(tensor)
@@ -35,8 +37,8 @@ class ModelJob(LayerJob):
         return self.model.network(input, descriptions)
 
     def rivals(self, network: Network) -> dict[str, Network]:
-        if all(layer.output.dtype.kind == "f" for layer in network.layers):
-            return {}
+        if self.amendments or all(layer.output.dtype.kind == "f" for layer in network.layers):
+            return {}  # No runtime computes an amended model.
         described = {runtime: self._descriptions(network.input, runtime) for runtime in RUNTIMES}
         known = {runtime: own for runtime, own in described.items() if not any(each.refusal for each in own)}
         return {runtime: self.model.network(network.input, own) for runtime, own in known.items()}

@@ -90,6 +90,9 @@ def _checked_folder(network: Network, folder: Path, inspect: InspectOptions, riv
     with about("--check"):
         files, others = read_folder(folder, network)
     checked = check_folder(network, files, rules)
+    # Runtimes differ only in how they round outputs.
+    settled = {each.path for each in checked if each.verdict.match and each.stage not in ("x", "out")}
+    files = {number: [each for each in own if each.path not in settled] for number, own in files.items()}
     matching = {
         runtime: all(each.verdict.match for each in check_folder(own, files, rules, diagnoses=False))
         for runtime, own in rivals(network).items()

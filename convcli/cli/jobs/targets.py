@@ -2,14 +2,16 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from convcli.cli.options.files import OutputOptions
 from convcli.errors import ConvError
 from convcli.formats import reading
 from convcli.formats.outbox import STANDARD_OUTPUT, descriptor, is_stream
-from convcli.formats.writing import PICTURE_FORMATS, Destination, format_of, known_format
+from convcli.formats.writing import PICTURE_FORMATS, Destination, format_of, is_picture_ending, known_format
 
 _WRITTEN_AS = {"pnm": "tif", "heic": "jpg"}
 
@@ -79,7 +81,29 @@ def _identity(file: Path | int) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def name_for(argument: str, wanted: str | None) -> str:
+def name_for(argument: str, wanted: str | None, keeps_apart: bool = False) -> str:
+    """If `keeps_apart`, a picture that changes its format keeps clear of a namesake beside it: a.tif.jpg.
+
+    HEIC always does, as nobody asks for its change.
+    """
+    name, path = _plain_name(argument, wanted), Path(argument)
+    keeps_apart = keeps_apart or path.suffix.lower() in (".heic", ".heif", ".hif")
+    if keeps_apart and name != path.name and os.path.isfile(argument) and has_namesake(path):
+        return path.name + Path(name).suffix
+    return name
+
+
+def has_namesake(path: Path) -> bool:
+    """Whether another picture in its folder differs only in the ending."""
+    return _picture_stems(path.parent.absolute(), path.parent.stat().st_mtime_ns)[path.stem.casefold()] > 1
+
+
+@lru_cache(16)
+def _picture_stems(folder: Path, changed: int) -> Counter[str]:
+    return Counter(each.stem.casefold() for each in folder.iterdir() if is_picture_ending(each.suffix))
+
+
+def _plain_name(argument: str, wanted: str | None) -> str:
     path, member = reading.locate(argument)
     if path is None:
         is_piped = reading.is_standard_input(argument)

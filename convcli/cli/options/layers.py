@@ -76,7 +76,8 @@ class TypeOptions:
             "integers",
             "--rounding",
             "RULE",
-            "floor, trunc, half-up (single), half-even, half-away, double, double-up, float32 or float64.",
+            "floor, trunc, half-up (single), half-even, half-away, double, double-up, "
+            "double-floor, floor-double, float32 or float64.",
         ),
     ] = None
     overflow: Annotated[Text, option("integers", "--overflow", "RULE", "error, saturate or wrap.")] = None

@@ -53,6 +53,10 @@ class FigureOptions:
     figure: FigureFile = None
     play: Annotated[bool, switch("figures", "play", "Step through the figure in the terminal.")] = False
 
+    col: Annotated[bool, switch("figures", "col", "On by default; --no-col leaves the matrices out of the figure.")] = (
+        True
+    )
+
     @property
     def wanted(self) -> bool:
         return self.figure is not None or self.play

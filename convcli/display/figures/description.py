@@ -83,6 +83,10 @@ class Figure(NamedTuple):
     """What a single picture shows."""
     thumbnail: Thumbnail | None = None
 
+    def every_box(self) -> Iterator[Box]:
+        panels = (part for equation in self.equations for part in equation if isinstance(part, Panel))
+        return (box for panel in panels for page in panel.pages for box in page.every_box())
+
     def frames(self) -> Iterator[tuple[Step, dict[Key, str]]]:
         """Each step, with the text of every box that fills as the steps go by."""
         so_far = {key: "" for step in self.steps for key in step.writes}

@@ -10,7 +10,7 @@ from convcli.display.figures import sentences
 from convcli.display.figures.description import Figure, Key, Panel, Role, Sentence, Step, short
 from convcli.display.figures.gathering import window_terms
 from convcli.display.figures.panels import Panels, window_key
-from convcli.display.figures.scattering import Addend, Growing, Stamps, merged, named, still
+from convcli.display.figures.scattering import Addend, Growing, Stamps, fullest, merged, named
 from convcli.display.figures.sentences import number, plain
 from convcli.display.figures.tensors import input_panel, kernel_panel, reader, shape_of, tensor_reader, unpadded_reader
 from convcli.engine.arrays import Array, Readable
@@ -49,7 +49,7 @@ def of_convolution(network: Network, panels: Panels, dout: Readable, found: Grad
     steps = [merged(stamps.sentence(excerpt, position) + to_dW, parts) for position, *parts in each_step]
     answers = growing_dx.answers() | growing_dW.answers()
     answers |= _db(found, (name, "gradient", stamps.value), excerpt.filters, excerpt.every_position())
-    return Figure("", "", equations, steps, answers, still(excerpt, steps))
+    return Figure("", "", equations, steps, answers, fullest(answers, "dx"))
 
 
 def of_pooling(network: Network, panels: Panels, dout: Readable, found: Gradients) -> Figure:
@@ -73,7 +73,10 @@ def of_pooling(network: Network, panels: Panels, dout: Readable, found: Gradient
             step = step._replace(winner=[*cells, window_key("dcol", position, excerpt.filter, tap)])
         steps.append(step)
     equations: list[list[Panel | str]] = [[x, "", upstream, "→", dx], [rows, "→", stamps.col_panel(panels)]]
-    return Figure("", "", equations, steps, growing.answers(), still(excerpt, steps))
+    answers = growing.answers()
+    winners = [step.winner[1] for step in steps if step.winner and step.winner[1] in answers]
+    shown = answers[max(winners, key=winners.count)] if winners else fullest(answers, "dx")
+    return Figure("", "", equations, steps, answers, shown)
 
 
 def of_transposed(network: Network, panels: Panels, dout: Readable, found: Gradients) -> Figure:
@@ -115,7 +118,7 @@ def of_transposed(network: Network, panels: Panels, dout: Readable, found: Gradi
     answers |= _db(
         found, (name, "gradient", unpadded_reader(excerpt, cell_value)), excerpt.channels, excerpt.every_cell()
     )
-    return Figure("", "", equations, steps, answers, still(excerpt, steps))
+    return Figure("", "", equations, steps, answers, fullest(answers, "dx"))
 
 
 def _stamps(

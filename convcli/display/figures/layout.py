@@ -81,10 +81,12 @@ class Sheet:
             equations[0][:0] = [_thumbnail(figure.thumbnail), "→"]
         lines = max(len(step.working) for step in every_step)
         said = [spoken(line) for step in every_step for line in step.working]
-        least = max(width_of(figure.note, NUMBER), *(width_of(line, WORKING) for line in said))
+        is_padded = any(box.is_padding for box in figure.every_box())
+        note = figure.note + "; dashed cells are padding" * is_padded
+        least = max(width_of(note, NUMBER), *(width_of(line, WORKING) for line in said))
         top = MARGIN + 76
         body = _arranged([_equation(each) for each in equations], least, top + lines * LINE + 2 * MARGIN)
-        self.marks = [(None, mark) for mark in heading(figure.title, figure.note)] + body.at(MARGIN, top)
+        self.marks = [(None, mark) for mark in heading(figure.title, note)] + body.at(MARGIN, top)
         self.working_top = top + body.height + 40
         self.width = round(max(body.width, least)) + 2 * MARGIN
         self.height = round(self.working_top + (lines - 0.5) * LINE) + MARGIN
@@ -217,9 +219,11 @@ def _panel(panel: Panel, number: int, widest: Mapping[object, float]) -> Block:
 
 
 def _grid(table: Table, panel: int, role: Role, left: int, side: int) -> Block:
-    """The groups' names share a line, above the columns' labels."""
-    has_groups = any(each and each.group for each in (*table.rows, *table.columns))
-    top = _HEAD + _GAP + 16 * has_groups
+    """Above the columns' labels stands the first group of rows, and above that the groups of columns."""
+    has_row_groups, has_column_groups = (
+        any(each and each.group for each in own) for own in (table.rows, table.columns)
+    )
+    top = _HEAD + _GAP + 16 * (has_row_groups + has_column_groups)
     xs, ys = _edges(table.columns, left, side, 10), _edges(table.rows, top, _SIDE, _GROUP_GAP)
     marks: list[Mark] = []
     for (x, wide), column in zip(xs, table.columns, strict=True):
@@ -227,9 +231,7 @@ def _grid(table: Table, panel: int, role: Role, left: int, side: int) -> Block:
     for (y, high), row in zip(ys, table.rows, strict=True):
         marks += [text(left - 6, y + high / 2, row.label, LABEL, QUIET, anchor="end")] if row else []
     column_groups, row_groups = _groups(table.columns, xs), _groups(table.rows, ys)
-    if column_groups and row_groups:
-        column_groups[0] = (f"{column_groups[0][0]}, {row_groups.pop(0)[0]}", left)
-    marks += [text(x, top - 26, name, LABEL, QUIET) for name, x in column_groups]
+    marks += [text(x, top - 26 - 16 * has_row_groups, name, LABEL, QUIET) for name, x in column_groups]
     marks += [text(left, y - (26 if y == top else 10), name, LABEL, QUIET) for name, y in row_groups]
     for (y, high), row, boxes in zip(ys, table.rows, table.boxes, strict=True):
         for (x, wide), column, box in zip(xs, table.columns, boxes, strict=True):

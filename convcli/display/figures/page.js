@@ -71,7 +71,8 @@ document.querySelectorAll(".convcli-figure:not([data-ready])").forEach((root) =>
   }
 
   function go(index) {
-    current = (index + animated.length) % animated.length;
+    const fromStill = current >= animated.length && index > 0; // That picture is no step, so they begin.
+    current = fromStill ? 0 : (index + animated.length) % animated.length;
     isStepping = true;
     showCurrent();
   }

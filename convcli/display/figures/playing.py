@@ -9,7 +9,7 @@ from typing import TextIO
 import typer
 
 from convcli.display.document import Matrix, Section
-from convcli.display.figures.description import Figure, Heading, Key, Panel, Step, Table, spoken
+from convcli.display.figures.description import Box, Figure, Heading, Key, Panel, Step, Table, spoken
 from convcli.display.terminal import has_colour, show
 
 _STYLES = {"input": "color(32)", "weights": "color(172)", "result": "color(36)", "gradient": "color(175)"}
@@ -32,7 +32,7 @@ def play(figure: Figure, stream: TextIO) -> None:
             stream.write("\n" * bool(index))
             show(_sections(figure, index, *frame, in_full=True), stream)
         return
-    index = next((index for index, step in enumerate(figure.steps) if step.terms is figure.still.terms), 0)
+    index = next((index for index, step in enumerate(figure.steps) if step is figure.still), 0)
     stream.write(_OWN_SCREEN)
     try:
         while True:
@@ -72,14 +72,14 @@ def _matrix(panel: Panel, step: Step, texts: Mapping[Key, str]) -> Matrix:
     lit = step.lit
     table = max(panel.pages, key=lambda page: sum(box.key in lit for box in page.every_box()))
     rows, columns, plane = _plane(table, lit)
-    width = max(len(text) for box in table.every_box() for text in (box.text, texts.get(box.key, ""), "."))
+    width = max(
+        len(_marked(box, text, False)) for box in table.every_box() for text in (box.text, texts.get(box.key, ""))
+    )
 
     def painted(row: int, column: int) -> tuple[str, str]:
         if (box := table.boxes[rows[row]][columns[column]]) is None:
             return "… ", "dim"
-        text = (
-            "*" * (box.key in step.winner) + (texts.get(box.key, box.text) or ("·" if box.is_padding else "."))
-        ).rjust(width)
+        text = _marked(box, texts.get(box.key, box.text), box.key in step.winner).rjust(width)
         if box.key in lit:
             return f"[{text}]", f"bold {_STYLES[panel.role]}"
         return f"{text} ".rjust(width + 2), "dim" if box.is_padding else ""
@@ -92,6 +92,10 @@ def _matrix(panel: Panel, step: Step, texts: Mapping[Key, str]) -> Matrix:
         column_label=lambda column: _label(table.columns[columns[column]]) + " ",
         is_painted=True,
     )
+
+
+def _marked(box: Box, text: str, has_won: bool) -> str:
+    return "·" * box.is_padding + "*" * has_won + text or "."
 
 
 def _plane(table: Table, lit: set[Key]) -> tuple[list[int], list[int], str]:

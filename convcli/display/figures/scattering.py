@@ -136,10 +136,10 @@ def named(key: Key, image: int, layout: Layout) -> str:
     return sentences.indexed(key[0], layout.own((image, *key[1:])))
 
 
-def still(excerpt: Excerpt, steps: list[Step]) -> Step:
-    """The step in focus. Its sums are shown finished, so it does not tell how they grow."""
-    step = steps[excerpt.every_position().index(excerpt.position)]
-    return step._replace(working=step.working[:1])
+def fullest(answers: dict[Key, Step], name: str) -> Step:
+    """For a still picture, whose sums are finished: the one of this tensor where most stamps overlap."""
+    own = [step for key, step in answers.items() if key[0] == name]
+    return max(own, key=lambda step: len(step.terms), default=Step([], [[plain("These windows hold only padding.")]]))
 
 
 def merged(first: Sentence, parts: Sequence[Step]) -> Step:

@@ -25,7 +25,11 @@ _THUMBNAIL_SIDE = 400
 
 @np.errstate(all="ignore")
 def figure_of(
-    network: Network, backward: Backward | None = None, explain: str | None = None, bare: bool = False
+    network: Network,
+    backward: Backward | None = None,
+    explain: str | None = None,
+    bare: bool = False,
+    with_col: bool = True,
 ) -> Figure:
     """Of a network's only layer: its backward pass, if there is one and `explain` does not ask for an output.
 
@@ -47,6 +51,7 @@ def figure_of(
     return figure._replace(
         title=_title(layer) + ", backward" * bool(backward),
         note="; ".join([_window(panels.excerpt), *_left_out(panels.excerpt)]),
+        equations=figure.equations if with_col else figure.equations[:-1],
         still=figure.still if key is None else figure.answers[key],
         thumbnail=None if bare else _thumbnail(network, panels.excerpt),
     )
@@ -88,8 +93,9 @@ def _window(excerpt: Excerpt) -> str:
     words = f"window {times(plan.size)}, {describe_window(plan)}"
     if not any(plan.pad):
         return words
-    cropped = " and cropped away" * layer.description.transposed
-    return f"{words}{describe_border(layer.pad_mode, layer.pad_value)}, dashed{cropped}"
+    is_ignored = isinstance(layer, Pool) and not layer.padding_counts
+    remark = ", which is cropped away" if layer.description.transposed else ", which takes no part" * is_ignored
+    return words + describe_border(layer.pad_mode, layer.pad_value) + remark
 
 
 def _left_out(excerpt: Excerpt) -> list[str]:

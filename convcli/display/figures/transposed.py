@@ -6,7 +6,7 @@ from convcli.display.explanation import spans
 from convcli.display.figures import sentences
 from convcli.display.figures.description import Figure, Panel, Sentence, Step
 from convcli.display.figures.panels import Panels
-from convcli.display.figures.scattering import Stamps, merged, named, still
+from convcli.display.figures.scattering import Stamps, fullest, merged, named
 from convcli.display.figures.tensors import input_panel, kernel_panel, shape_of, tensor_reader, unpadded_reader
 from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
@@ -62,7 +62,7 @@ def forward(network: Network, panels: Panels) -> Figure:
         steps = [
             Step(step.terms, _bare_step(network, panels, each)) for each, step in zip(positions, steps, strict=True)
         ]
-    return Figure("", "", equations, steps, answers, still(excerpt, steps))
+    return Figure("", "", equations, steps, answers, steps[0] if panels.bare else fullest(answers, "output"))
 
 
 def _bare_step(network: Network, panels: Panels, position: Shape) -> list[Sentence]:

@@ -1,6 +1,7 @@
 """Model files. A reader only turns a file into our own layers, and nothing in the file is executed."""
 
 from collections.abc import Hashable, Sequence
+from math import prod
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -58,12 +59,22 @@ class ModelFile:
         x = own.view(layout, self.dtype if self.dtype.kind == "f" else None)
         values = layout.from_engine(x[(slice(None),) * len(x.shape)])
         if values.dtype != self.dtype and not _becomes(values, self.dtype):
-            remedy = "Quantise it with the input's scale and zero point." if self.dtype.kind != "f" else ""
+            steps = self.input_steps(values.shape)
+            remedy = f"Quantise it as round(x / {steps[0]:.9g}) + {steps[1]}, clamped." if steps else ""
             raise ConvError(
                 f"the model takes {self.takes}, and the input holds other values, of type {values.dtype}", remedy
             )
         name = "channels_last" if layout.channels_last else "channels_first"
         return Input(values.astype(self.dtype, copy=False), name, input.output_layout)
+
+    def input_steps(self, shape: Shape) -> tuple[float, int] | None:
+        """The scale and the zero point of a quantised input, where its first layer states them."""
+        first = self.layers(shape)[0]
+        if first.input_scale is None:
+            return None
+        return first.parsed("input_scale").item(0), int(
+            np.ravel(0 if first.input_zero is None else first.input_zero)[0]
+        )
 
     def network(self, input: Input, descriptions: Sequence[Description]) -> Network:
         """For a `fitted` input."""
@@ -106,6 +117,9 @@ def _in_own_axes(input: Input, model: ModelFile) -> Input:
     if input.is_picture:
         array = np.atleast_3d(array)
         array = array[..., :-1] if input.extra and array.shape[-1] not in model.shape[1:] else array
+    stated = tuple(size or 1 for size in model.shape)
+    if not input.is_picture and array.size == max(array.shape, default=1) == prod(stated) and array.ndim < 3:
+        return input._replace(array=array.reshape(stated))  # A flat dump is in the model's order.
     if array.ndim == len(model.shape) - 1:
         array = array[None]
     is_last = input.is_picture or (
@@ -138,8 +152,10 @@ def _becomes(values: np.ndarray, dtype: np.dtype) -> bool:
 
 
 def _resizing_hint(input: Input) -> str:
-    return (
-        "Resize the picture first."
-        if input.is_picture
-        else f"If its axes are in another order, give {setting('layout')}."
-    )
+    if input.is_picture:
+        return "Resize the picture first."
+    if input.layout:
+        return (
+            f"{setting('layout', input.layout)} speaks of the input's own axes. Leave it out if they are the model's."
+        )
+    return f"If its axes are in another order, give {setting('layout')}."

@@ -47,6 +47,12 @@ def read(data: bytes) -> Frames:
     samples = _decode(_for_libjpeg(segments, scans), channels)
     pixels = full_scale(samples, 2**bits - 1).reshape(1, height, width, channels)
     picture = _describe(segments, has_trailer=_END not in data[-64:])
+    # Previews and gain maps are smaller than the picture.
+    if EXTRA_PICTURES in picture.metadata.others and re.search(
+        rb"\xff[\xc0-\xc2]\0." + re.escape(frame_header[:6]), scans
+    ):
+        others = (*picture.metadata.others, "its other pictures of full size")
+        picture = picture._replace(metadata=picture.metadata._replace(others=others))
     if channels == 4:  # Inks are stored as Adobe's programs store them: inverted.
         return cmyk_to_rgb(~pixels, picture.profile), picture._replace(profile=None)
     return pixels, picture
@@ -132,7 +138,7 @@ def _describe(segments: list[tuple[int, bytes]], has_trailer: bool) -> Picture:
     metadata = Metadata(
         xmp=next(iter(all_of(_XMP)), b""),
         texts=tuple(("Comment", comment.rstrip(b"\0")) for comment in all_of(_COMMENT)),
-        others=(*others, "what follows the picture") if has_trailer else tuple(others),
+        others=(*others, "what follows the picture, such as a motion photo's video") if has_trailer else tuple(others),
     )
     metadata = photoshop.with_resources(metadata, b"".join(all_of(_PHOTOSHOP)))
     if blocks := all_of(_EXIF):

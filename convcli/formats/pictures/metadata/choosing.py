@@ -48,7 +48,7 @@ def default_level(picture: Picture | None, destination: Path | None, name: str, 
     if lost := [name for name in dropped if name not in _NO_LOSS]:
         raise ConvError(
             f"{destination} would lose {', '.join(lost[:3])}",
-            f"Write another file, or add {setting('metadata', 'all')} to keep the rest.",
+            f"Write another file, or add {setting('metadata', 'all')} to lose that and keep the rest.",
         )
     if _has_location(picture.metadata):
         raise ConvError(
