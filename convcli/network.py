@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from copy import copy as copy_of
 from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple, TypeVar
@@ -24,7 +25,7 @@ from convcli.engine.arrays import (
 )
 from convcli.engine.path import Finish, copy, stored
 from convcli.engine.requantize import Seen
-from convcli.engine.tiles import Tile
+from convcli.engine.tiles import Tile, interleaved
 from convcli.errors import ConvError, about, setting
 from convcli.geometry import Shape
 from convcli.inputs import Input
@@ -98,6 +99,13 @@ class Network:
             for layer, sources in zip(self.layers, self.sources, strict=True)
         ]
 
+    def on(self, array: Array) -> "Network":
+        """The same network on another input, which must be one that would bind in the same way."""
+        twin = copy_of(self)
+        twin.input = self.input._replace(array=array)
+        twin.x = twin.input.view(self.layout)
+        return twin
+
     def about(self, number: int) -> AbstractContextManager[None]:
         return about(f"layer {number}" if self.numbered else "")
 
@@ -144,8 +152,9 @@ class Network:
 
     def lazily(self) -> list[Readable]:
         """The input and each layer's output, of which only the parts that are read get computed."""
+        part = lru_cache(8 * len(self.layers))(self.part)
         outputs = [
-            by_tile(info.shape, info.dtype, self._order(info), partial(self._around, number, lru_cache(8)(self.part)))
+            by_tile(info.shape, info.dtype, self._order(info), partial(self._around, number, part))
             for number, info in enumerate(self.infos[1:], 1)
         ]
         return [self.x, *outputs]
@@ -255,6 +264,9 @@ class Network:
         return layout.holding(self.output.shape)
 
     def _order(self, info: ArrayInfo) -> Shape:
+        """The input's. One channel lies in both orders, so then the layout decides."""
+        if self.x.shape[1] == 1 and self.layout.channels_last:
+            return interleaved(len(info.shape))
         return order_like(self.x, len(info.shape))
 
     def _empty(self, number: int, region: Tile, allocate: Allocate) -> Array:

@@ -62,7 +62,9 @@ class Model:
             if len(self._networks) >= _MOST_KEPT:
                 self._networks.clear()
             self._networks[shape] = kept
-        return Network(input, kept.layout, kept.descriptions, True, like=kept)
+        if input.array.dtype.itemsize > 2 and input.array.dtype.kind != "f":  # Its layers' types depend on its values.
+            return Network(input, kept.layout, kept.descriptions, True, like=kept)
+        return kept.on(input.array)
 
 
 def _with_channels_together(input: Input, file: ModelFile) -> Input:

@@ -1,6 +1,5 @@
 """A program makes the same call again and again, so what depends only on its shapes and settings is kept."""
 
-from copy import copy
 from math import isfinite, prod
 from typing import Any, NamedTuple
 
@@ -58,9 +57,7 @@ def keep(key: object, network: Network, x: Array, kernel: Array | None, bias: Ar
 
 
 def with_arrays(bound: Network, x: Array, kernel: Array | None, bias: Array | None) -> Network:
-    network = copy(bound)
-    network.input = bound.input._replace(array=x)
-    network.x = network.input.view(bound.layout)
+    network = bound.on(x)
     if kernel is not None and isinstance(layer := bound.layers[0], Conv):
         network.layers = [layer.with_values(kernel, bias)]
         network.descriptions = [network.layers[0].description]

@@ -19,6 +19,15 @@ Made = TypeVar("Made")
 _TRANSPOSED_TILE_BYTES = 2**23
 
 
+def once(prepared: dict[object, Any] | None, what: object, make: Callable[[], Made]) -> Made:
+    """Made each time, unless there is a place to keep it."""
+    if prepared is None:
+        return make()
+    if what not in prepared:
+        prepared[what] = make()
+    return prepared[what]
+
+
 class Filters(NamedTuple):
     weights: Array
     """(FN, C / groups, ...), in the type that the work is done in."""
@@ -33,11 +42,7 @@ class Filters(NamedTuple):
     """Where the weights never change, what is made of them is kept here."""
 
     def once(self, what: object, make: Callable[[], Made]) -> Made:
-        if self.prepared is None:
-            return make()
-        if (what, self.weights.dtype) not in self.prepared:
-            self.prepared[what, self.weights.dtype] = make()
-        return self.prepared[what, self.weights.dtype]
+        return once(self.prepared, (what, self.weights.dtype), make)
 
     @property
     def per_group(self) -> int:

@@ -13,7 +13,7 @@ from convcli.geometry import Shape
 Finish = Callable[[Array, Tile], Array]
 """Turns a tile's values into what is stored. It may overwrite them."""
 
-_CELLS_AT_ONCE = 2**17
+_CELLS_AT_ONCE = 2**19
 
 
 class Path(NamedTuple):
@@ -50,7 +50,7 @@ def cell_by_cell(values_of: Callable[[Tile], Array], shape: Shape, dtype: np.dty
         copy_into(values, values_of(tile))
         return values
 
-    return Path("cell by cell", dtype, compute, block(shape, _CELLS_AT_ONCE, order, (1, shape[1])), 2**22)
+    return Path("cell by cell", dtype, compute, block(shape, _CELLS_AT_ONCE, order, (1, shape[1])), 2**24)
 
 
 def copy(x: Readable, out: Array, finish: Finish | None = None) -> None:

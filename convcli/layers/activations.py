@@ -37,10 +37,8 @@ class Activation(NamedTuple):
         """`forward`, where `z` is no longer needed."""
         if self.clamp is None or z.dtype.kind != "f":
             return self.forward(z)
-        for limit, apply in zip(self.clamp, (np.maximum, np.minimum), strict=True):
-            if math.isfinite(limit):
-                apply(z, limit, out=z)
-        return z
+        # With both limits, clip is several times as fast as maximum.
+        return z if self.clamp == (-math.inf, math.inf) else z.clip(*self.clamp, out=z)
 
     def reach(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The least and greatest results for inputs from `low` to `high`."""
@@ -67,7 +65,7 @@ def _gated(gate: Function, gate_slope: Function) -> Activation:
         return gate(near) + near * gate_slope(near)
 
     def forward(z: Array) -> Array:
-        return np.maximum(z, -_FAR) * gate(np.clip(z, -_FAR, _FAR))
+        return np.clip(z, -_FAR, math.inf) * gate(np.clip(z, -_FAR, _FAR))
 
     @cache
     def dip() -> float:

@@ -21,6 +21,7 @@ from convcli.layers.quantizing import WITHOUT_KERNEL
 from convcli.notation import counted, times
 
 _SPARE_BITS, _SPARE_BITS_OF_INT16 = 20, 15
+_BYTES = np.arange(256, dtype=np.uint8)
 
 
 class CellWise(Layer):
@@ -57,7 +58,14 @@ class CellWise(Layer):
 
     def _terms(self, xs: list[Readable], tile: Tile) -> list[Array]:
         cells = self.cells(xs, tile)
-        return [self._term(number, each) for number, each in enumerate(cells)] if self.is_quantized else cells
+        return [self._looked_up(number, each) for number, each in enumerate(cells)] if self.is_quantized else cells
+
+    def _looked_up(self, number: int, values: Array) -> Array:
+        """A byte has only 256 values, so its terms come from a table."""
+        if values.itemsize > 1:
+            return self._term(number, values)
+        table = self.once((number, values.dtype), lambda: self._term(number, _BYTES.view(values.dtype)))
+        return table[values.view(np.uint8)]
 
     def _term(self, number: int, values: Array) -> Array:
         return np.subtract(values, self.input_zeros[number], dtype=np.int64, casting="unsafe")

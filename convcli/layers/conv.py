@@ -101,7 +101,7 @@ class Conv(Sliding):
         return kernels
 
     def engine_filters(self, types: Types) -> Filters:
-        weights = self.for_engine(self.kernels).astype(types.work, copy=False)
+        weights = self.once(types.work, lambda: self.for_engine(self.kernels).astype(types.work, copy=False))
         if self.per_channel:
             weights = np.broadcast_to(weights, (self.filters, *weights.shape[1:]))
         plain = self.description.parsed("algorithm") == "im2col"
@@ -109,7 +109,7 @@ class Conv(Sliding):
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         source = self.source(xs[0])
-        if self._has_room(1, 1, 1) and (
+        if self.once("pairs fit", lambda: self._has_room(1, 1, 1)) and (
             found := self._path_in_pairs(source, self._filters_as(self.kernels.dtype), region)
         ):
             return found
@@ -174,7 +174,7 @@ class Conv(Sliding):
         return fast.forward(source, filters, region)
 
     def _path_in_pairs(self, source: Source, filters: Filters, region: Tile) -> Path | None:
-        return fast.forward_in_pairs(source, filters, region, self._has_room(4, 9, 4))
+        return fast.forward_in_pairs(source, filters, region, self.once("squares fit", lambda: self._has_room(4, 9, 4)))
 
     def _filters_as(self, dtype: np.dtype) -> Filters:
         return self.engine_filters(Types(dtype, dtype))

@@ -1,5 +1,6 @@
 """Edge strength: the length of the gradient that two kernels measure, on each channel."""
 
+from math import prod
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from convcli.engine.convolution import Filters
 from convcli.engine.overflow import without_overflow
 from convcli.engine.path import Path
 from convcli.engine.source import Source
-from convcli.engine.tiles import Tile
+from convcli.engine.tiles import Tile, block
 from convcli.errors import ConvError, MisfitError
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
@@ -20,6 +21,8 @@ from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
 from convcli.layers.numbers import FLOAT64, Types
 from convcli.layers.sliding import Sliding
 from convcli.notation import counted
+
+_CELLS_IN_CACHE = 2**19
 
 
 class Edges(Sliding):
@@ -40,7 +43,7 @@ class Edges(Sliding):
 
     @property
     def costs(self) -> Costs:
-        macs = int(np.prod(self.output.shape)) * self.kernels.size
+        macs = prod(self.output.shape) * self.kernels.size
         return Costs("edges", self.output.shape, self.plan, parameters=self.kernels.size, macs=macs)
 
     @property
@@ -58,13 +61,22 @@ class Edges(Sliding):
                 fast.forward(source, self._filters(kernel, source.dtype), region) for kernel in self.kernels
             )
 
-            def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-                first = across.compute(tile, scratch, None)
-                kept = scratch.array("across", first.shape, first.dtype, memory_order(first))
-                kept[...] = first
-                return _hypot(down.compute(tile, scratch, target), kept, self.input.dtype.kind != "f")
+            # NumPy's hypot is slow, as it guards against squares that overflow or vanish. Few types have such squares.
+            wide = FLOAT64 if self.input.dtype.kind == "f" else source.dtype
+            can_square = self.input.dtype.kind != "f" or source.dtype != FLOAT64
 
-            return across._replace(compute=compute, worker_bytes=2 * across.worker_bytes)
+            def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+                x = across.compute(tile, scratch, None)
+                kept, other = (scratch.array(name, x.shape, wide, memory_order(x)) for name in ("across", "down"))
+                (np.square if can_square else np.positive)(x, out=kept, dtype=wide)
+                y = down.compute(tile, scratch, target)
+                if not can_square:
+                    return np.hypot(kept, y, out=y)
+                kept += np.square(y, out=other, dtype=wide)
+                return np.sqrt(kept, out=y, casting="same_kind")
+
+            most = block(across.most, _CELLS_IN_CACHE, memory_order(source.x), (1, across.channel_unit, 16))
+            return across._replace(compute=compute, most=most, worker_bytes=across.worker_bytes + 16 * prod(most))
 
         return without_overflow(
             path_for, self.source(xs[0]), lambda tile: self.needs(tile)[0], lambda: 2 * self.greatest_gain
@@ -87,13 +99,3 @@ class Edges(Sliding):
         channels, plain = self.input.shape[1], self.description.parsed("algorithm") == "im2col"
         weights = np.broadcast_to(kernel.astype(dtype), (channels, 1, *kernel.shape))
         return Filters(weights, channels, False, self.activation.whole_channels, plain, None)
-
-
-def _hypot(a: Array, b: Array, are_whole: bool) -> Array:
-    """Into `a`. NumPy's own takes several times as long, to guard against squares that whole numbers never have."""
-    if not are_whole:
-        return np.hypot(a, b, out=a)
-    a *= a
-    b *= b
-    a += b
-    return np.sqrt(a, out=a)

@@ -5,8 +5,9 @@ integer layer, a `Requantization`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
+from functools import partial
 from math import prod
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -26,6 +27,7 @@ from convcli.engine.arrays import (
     order_like,
     ordered,
 )
+from convcli.engine.convolution import Made, once
 from convcli.engine.path import Finish, Path, fill, stored
 from convcli.engine.requantize import Requantization, Seen
 from convcli.engine.rounding import Factor
@@ -206,11 +208,15 @@ class Layer(ABC):
 
     def _requantized(self, how: Requantization, sums: Array, tile: Tile, cells: int, seen: list[Seen]) -> Array:
         """`cells` is the size of the whole job."""
+        job = cells if self.prepared is None else None
+        make = partial(fast.requantizer, self.bias, how, self.types.bound or 0, sums, tile.slices[1], job)
         if not self.average and (
-            found := fast.requantized(sums, self.bias, how, tile.slices[1], self.types.bound or 0, cells)
+            compiled := self.once(("requantizer", tile.channels, sums.shape, memory_order(sums)), make)
         ):
-            seen.append(found[1])
-            return found[0]
+            values, found = compiled(sums)
+            if not (found.misfits and how.overflow == "error"):  # NumPy finds the value that the error names.
+                seen.append(found)
+                return values
         values = np.empty_like(sums, self.types.result)
         for part in Tiling(tile, block(tile.shape, _REQUANTIZED_AT_ONCE, memory_order(sums))):
             totals = self.accumulators(sums[part.within(tile)], part)
@@ -219,14 +225,24 @@ class Layer(ABC):
             values[part.within(tile)] = self.types.in_word(activated, seen)
         return values
 
+    def once(self, what: object, make: Callable[[], Made]) -> Made:
+        return once(self.prepared, what, make)
+
     def sums(self, xs: list[Readable], region: Tile) -> Array:
         out = ordered(region.shape, self.types.work, order_like(xs[0], len(region)))
         fill(out, region, self.path(xs, region))
         return out
 
     def add_bias(self, sums: Array, tile: Tile) -> Array:
-        if self.bias is not None and self.biased:
-            sums += along_channels(self.bias[tile.slices[1]].astype(sums.dtype), sums)
+        def spread() -> Array | None:
+            if self.bias is None or not self.biased:
+                return None
+            return along_channels(self.bias[tile.slices[1]].astype(sums.dtype), sums)
+
+        if (
+            bias := self.once(("bias", tile.channels, sums.shape[-1], sums.dtype, memory_order(sums)), spread)
+        ) is not None:
+            sums += bias
         return sums
 
     def accumulators(self, sums: Array, tile: Tile) -> Array:

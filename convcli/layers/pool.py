@@ -66,7 +66,11 @@ class Pool(Sliding):
     def counts(self, tile: Tile) -> Array | None:
         if not self.average:
             return None
-        return np.atleast_1d(self.pooled(np.broadcast_to(0, self.input.shape)).divisors(tile, np.dtype(np.int64)))
+
+        def divisors() -> Array:
+            return np.atleast_1d(self.pooled(np.broadcast_to(0, self.input.shape)).divisors(tile, np.dtype(np.int64)))
+
+        return self.once(("counts", tile.sides), divisors)
 
     @property
     def accumulator_extent(self) -> tuple[int, int]:

@@ -60,7 +60,7 @@ def less_zero(values: Array, zero: Array | int, magnitude: int) -> Array:
 
 
 def centred_type(zero: Array | int, magnitude: int) -> np.dtype:
-    reach = magnitude + int(np.abs(zero).max())
+    reach = magnitude + (abs(zero) if isinstance(zero, int) else int(np.abs(zero).max()))
     return np.dtype(np.int16) if reach < 2**15 else whole_type(reach)
 
 

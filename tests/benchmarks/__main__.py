@@ -6,6 +6,7 @@ time over ours. WORDs pick groups by name. A peer that is not installed is skipp
 
 import argparse
 import compileall
+import os
 import platform
 import re
 import statistics
@@ -55,6 +56,7 @@ def main():
     parser.add_argument("--photo", type=Path, help="a real photo to use instead of the drawn one")
     arguments = parser.parse_args()
     compileall.compile_dir(Path(convcli.__file__).parent, quiet=1)  # as pip does when it installs
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Commands keep their kernels beside the bytecode.
     describe_machine()
     peak_rate = functions.matrix_product_rate()
     print(f"matrix product peak: {peak_rate / 1e9:.0f} GFLOP/s")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from tests.benchmarks.models import SAMPLES
 from tests.benchmarks.timing import Case
 
 PYTHON = sys.executable
@@ -18,6 +19,24 @@ kernel, folder, ending = numpy.loadtxt(sys.argv[1], delimiter=",", dtype="f4"), 
 for path in sys.argv[3:]:
     out = cv2.filter2D(cv2.imread(path), -1, kernel, borderType=cv2.BORDER_REPLICATE)
     cv2.imwrite(os.path.join(folder, os.path.basename(path)), out, [cv2.IMWRITE_JPEG_QUALITY, 92] * (ending == "jpg"))
+"""
+OPENCV_EDGES = """import sys, cv2
+x, border = cv2.imread(sys.argv[1]), cv2.BORDER_REPLICATE
+edges = cv2.magnitude(*(cv2.Sobel(x, cv2.CV_32F, *order, borderType=border) for order in ((0, 1), (1, 0))))
+cv2.imwrite(sys.argv[2], cv2.normalize(edges, None, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U), [cv2.IMWRITE_JPEG_QUALITY, 92])
+"""
+OPENCV_UNSHARP = """import sys, cv2
+x = cv2.imread(sys.argv[1])
+soft = cv2.GaussianBlur(x, (17, 17), 2, borderType=cv2.BORDER_REPLICATE)
+cv2.imwrite(sys.argv[2], cv2.addWeighted(x, 1.7, soft, -0.7, 0), [cv2.IMWRITE_JPEG_QUALITY, 92])
+"""
+LITERT = """import sys, numpy
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+model = Interpreter(sys.argv[1], experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+model.allocate_tensors()
+model.set_tensor(model.get_input_details()[0]["index"], numpy.load(sys.argv[2]))
+model.invoke()
+numpy.save(sys.argv[3], model.get_tensor(model.get_output_details()[0]["index"]))
 """
 TORCH = """import sys, numpy, torch
 x, w = (torch.from_numpy(numpy.load(path)) for path in sys.argv[1:3])
@@ -71,7 +90,7 @@ def arrays_agree(folder):
 
 
 def ours(folder, inputs, kernel):
-    return f"{CONVCLI} conv {inputs} --kernel {kernel} --pad same --pad-mode edge -o {folder}/ours/"
+    return f"{CONVCLI} filter {inputs} --kernel {kernel} -o {folder}/ours/"
 
 
 def photos(folder, size, kernel_sizes, real):
@@ -101,6 +120,42 @@ def blurs(folder, size, real):
             yield Case(f"{ending}, gaussian({sigma})", command, peers, pictures_agree(folder, source.name))
 
 
+def other_filters(folder, size, real):
+    photo(*size, real).save(source := folder / "photo.jpg", quality=92)
+    for kernel, script in (("sobel", OPENCV_EDGES), ("'unsharp(2, 0.7)'", OPENCV_UNSHARP)):
+        (folder / "script.py").write_text(script)
+        peers = {"OpenCV": f"{PYTHON} {folder}/script.py {source} {folder}/OpenCV/photo.jpg"}
+        yield Case(f"jpg, {kernel}", ours(folder, source, kernel), peers, pictures_agree(folder, "photo.jpg"))
+
+
+def other_pictures(folder, size, real):
+    import pillow_heif
+
+    pillow_heif.from_pillow(photo(*size, real)).save(folder / "phone.heic", quality=60)
+    photo(640, 480, real).save(folder / "small.jpg", quality=92)
+    kernel = write_kernel(folder, 5)
+    for name in ("phone.heic", "small.jpg"):
+        target = Path(name).with_suffix(".jpg").name
+        peers = {"vips": f"vips conv {folder}/{name} '{folder}/vips/{target}[Q=92,subsample-mode=on]' {kernel}.mat"}
+        yield Case(f"{name}, 5x5", ours(folder, folder / name, f"{kernel}.csv"), peers, pictures_agree(folder, target))
+
+
+def figures(folder, size, real):
+    photo(*size, real).save(folder / "photo.jpg", quality=92)
+    for name, source in {"4x4": "'1,2,0,3;4,9,6,1;7,3,5,8;2,2,1,0'", "a photo": folder / "photo.jpg"}.items():
+        for ending in ("png", "gif", "html"):
+            yield Case(
+                f"{name}, {ending}", f"{CONVCLI} conv {source} -k sobel-x --figure {folder}/figure.{ending}", {}, None
+            )
+
+
+def model(folder):
+    (folder / "script.py").write_text(LITERT)
+    command = f"{CONVCLI} run {SAMPLES}/x.npy --model {SAMPLES}/tiny.tflite -o {folder}/ours.npy"
+    theirs = f"{PYTHON} {folder}/script.py {SAMPLES}/tiny.tflite {SAMPLES}/x.npy {folder}/theirs.npy"
+    yield Case("tiny.tflite", command, {"LiteRT": theirs}, arrays_agree(folder))
+
+
 def batch(folder, count, size, real):
     (many := folder / "many").mkdir()
     large, kernel = photo(2000, 1500, real), write_kernel(folder, 5)
@@ -112,7 +167,7 @@ def batch(folder, count, size, real):
     }
     yield Case(
         f"{count} PNGs of {size[0]}x{size[1]}, 5x5",
-        ours(folder, f"{many}/*.png", f"{kernel}.csv"),
+        ours(folder, many, f"{kernel}.csv"),
         peers,
         pictures_agree(folder, "7.png"),
     )
@@ -148,6 +203,10 @@ def groups(folder, other, real):
         "command: start-up": start_up(folder),
         "command: a photo": photos(folder, size, kernel_sizes, real),
         "command: a blur": blurs(folder, size, real),
+        "command: edges and sharpening": other_filters(folder, size, real),
+        "command: other pictures": other_pictures(folder, size, real),
+        "command: a figure": figures(folder, size, real),
+        "command: a model": model(folder),
         "command: many files": batch(folder, 150, (600, 512) if other else (640, 480), real),
         "command: a layer": tensors(folder, [layer], "PyTorch", TORCH, "--layout nchw --pad same"),
         "command: a large kernel": tensors(folder, [((4222, 4222), (127, 127))], "SciPy", SCIPY_LARGE, ""),

@@ -289,6 +289,17 @@ def colour_blurs(shape):
         yield Case(f"gaussian{size}", partial(ours, pad="same"), {"OpenCV": peer}, agree)
 
 
+def edges(shapes):
+    def in_opencv(x):
+        return cv2.magnitude(*(cv2.Sobel(x, cv2.CV_32F, *order, borderType=0) for order in ((0, 1), (1, 0))))
+
+    for shape in shapes:
+        x, name = RANDOM.integers(0, 256, shape, np.uint8), "x".join(map(str, shape))
+        yield Case(f"sobel, {name}", partial(conv2d, x, "sobel", pad="same"), {"OpenCV": partial(in_opencv, x)}, agree)
+        peers = {"SciPy": partial(lambda x: ndimage.gaussian_laplace(x, 2, mode="constant"), plane := floats(*shape))}
+        yield Case(f"log(2), {name}", partial(conv2d, plane, "log(2)", pad="same"), peers, agree)
+
+
 def pools(table, layout):
     for shape, size, stride, pad in table:
         x = floats(*(shape["nchw".index(axis)] for axis in layout))
@@ -334,6 +345,7 @@ def groups(other):
         "a tiny call, repeated": tiny(tiny_table),
         "one plane": planes(plane, [3, 5, 9, 13, 21, 45] if other else [3, 5, 7, 11, 15, 31, 41]),
         "variations of a 5x5 filter": other_planes(plane),
+        "edge kernels": edges([plane, (300, 400)]),
         "blurs of a plane": blurs(plane),
         "blurs of interleaved RGB": colour_blurs((1733, 2311) if other else (1536, 2048)),
     }

@@ -1,11 +1,15 @@
 """Whole models through `Model`."""
 
+from pathlib import Path
+
 import numpy as np
 
 from convcli import Model
 from tests.benchmarks.functions import agree, floats
 from tests.benchmarks.timing import Case, is_installed
 from tests.runtimes import Onnx
+
+SAMPLES = Path(__file__).parents[2] / "samples/models"
 
 
 def resnet18(x):
@@ -70,5 +74,52 @@ def resnets(folder, batches):
         yield Case(f"batch of {images}", lambda x=x, ours=ours: ours(x), peers, agree)
 
 
+def small_model():
+    """The int8 sample, whose six layers are all Python's time."""
+    if not is_installed("LiteRT"):
+        return
+    from ai_edge_litert.interpreter import Interpreter
+
+    path, x = SAMPLES / "tiny.tflite", np.load(SAMPLES / "x.npy")
+    ours, theirs = Model(path, runtime="xnnpack"), Interpreter(str(path))
+    theirs.allocate_tensors()
+
+    def invoke():
+        theirs.set_tensor(theirs.get_input_details()[0]["index"], x)
+        theirs.invoke()
+        return theirs.get_tensor(theirs.get_output_details()[0]["index"])
+
+    def within_one(peer, ours, theirs):
+        assert np.abs(ours.astype(int) - theirs).max() <= 1, peer
+
+    yield Case("tiny.tflite", lambda: ours(x), {"LiteRT": invoke}, within_one)
+
+
+def mobilenets(folder, batches):
+    """Depthwise and 1x1 layers on 96x96 pictures."""
+    if not is_installed("ONNX Runtime"):
+        return
+    import onnxruntime
+
+    for images in batches:
+        model, channels = Onnx(x := floats(images, 3, 96, 96)), 8
+        maps = model.add(
+            "Relu", model.add("Conv", "x", floats(8, 3, 3, 3) / 4, floats(8), strides=[2, 2], pads=[1] * 4)
+        )
+        for filters, stride in ((16, 1), (32, 2), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1), (256, 2)):
+            window = {"strides": [stride] * 2, "pads": [1] * 4, "group": channels}
+            maps = model.add("Relu", model.add("Conv", maps, floats(channels, 1, 3, 3) / 2, floats(channels), **window))
+            weights, channels = floats(filters, channels, 1, 1) / np.float32(channels**0.5), filters
+            maps = model.add("Relu", model.add("Conv", maps, weights, floats(filters)))
+        path = model.save(folder / "mobilenet.onnx")
+        ours, run = Model(path), onnxruntime.InferenceSession(path).run
+        peers = {"ONNX Runtime": lambda x=x, run=run: run(None, {"x": x})[0]}
+        yield Case(f"batch of {images}", lambda x=x, ours=ours: ours(x), peers, agree)
+
+
 def groups(folder, other):
-    return {"ResNet-18": resnets(folder, (1, 6) if other else (1, 8))}
+    return {
+        "ResNet-18": resnets(folder, (1, 6) if other else (1, 8)),
+        "a small MobileNet": mobilenets(folder, (1, 48) if other else (1, 64)),
+        "a small int8 model": small_model(),
+    }

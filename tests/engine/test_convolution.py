@@ -41,6 +41,19 @@ def layers(draw, types=TYPES):
     return x, ours | our_settings(window, value), {"groups": groups, "value": value or 0, **window}
 
 
+@settings(max_examples=80)
+@given(layers(["int16", "int64", "float32", "float64"]))
+def test_kept_layers_match_the_loops_on_each_new_input(case):
+    x, ours, arguments = case
+    network = network_of("conv", x, "channels_last", **ours)
+    network.layers[0].prepared = {}
+    for each in (x, np.flip(x)):
+        out = forward(network.on(to_layout(each, "channels_last")))
+        assert_array_equal(out, reference.conv(each, ours["kernel"], ours["bias"], **arguments))
+    if ours["groups"] == 1:
+        assert network.layers[0].path([network.x], Tile.whole(out.shape)).name == "gathered im2col"
+
+
 @given(layers(), layouts, st.booleans())
 def test_forward_matches_the_loops(case, layout, tiny):
     x, ours, arguments = case

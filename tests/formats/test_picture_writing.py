@@ -175,3 +175,14 @@ def test_pngs_are_about_as_small_as_pillows(samples, random):
     ):
         Image.fromarray(array).save(default := io.BytesIO(), "PNG")
         assert len(encoded(array)) <= 1.15 * default.tell()
+
+
+@pytest.mark.parametrize("channels, quality, subsampling", [(3, 92, "420"), (3, 97, "444"), (1, 80, None)])
+def test_a_jpeg_in_bands_has_the_pixels_of_one_in_one_piece(cli, random, monkeypatch, channels, quality, subsampling):
+    monkeypatch.setattr("convcli.formats.pictures.codecs.jpeg._BAND_PIXELS", 1000)
+    np.save("x", x := random.integers(0, 256, (205, 51, channels), np.uint8))
+    cli.ok(f"show x.npy --layout hwc --quality {quality} -o y.jpg")
+    whole = imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(x, quality, subsampling=subsampling))
+    assert b"\xff\xd7" in Path("y.jpg").read_bytes()
+    assert_array_equal(pixels("y.jpg"), whole)
+    assert_array_equal(cli.array("show y.jpg"), whole)

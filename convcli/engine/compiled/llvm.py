@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numpy.typing import DTypeLike
 
+from convcli.engine.compiled.cache import kept
 from convcli.engine.compiled.tables import Table
 
 _INDEX, _LANE, _POINTER = ir.IntType(64), ir.IntType(32), ir.PointerType()
@@ -338,11 +339,20 @@ def _compile(write: Callable[..., None], dtype: np.dtype, kinds: Sequence[Any], 
     write(code, *map(parameter, kinds, function.args), **constants)
     code.build.ret_void()
     machine = binding.Target.from_default_triple().create_target_machine(host().name, host().features, jit=True)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
-    # LLVM's scheduler would hoist loads until the sums no longer fit in the registers. The option is the process's.
-    binding.set_option("convcli", "-enable-misched=false")
+    text = str(module)
+
+    def machine_code() -> bytes:
+        # LLVM's scheduler would hoist loads until the sums no longer fit in the registers. The option is the process's.
+        binding.set_option("convcli", "-enable-misched=false")
+        made = machine.emit_object(binding.parse_assembly(text))
+        binding.set_option("convcli", "-enable-misched=true")
+        return made
+
+    recipe = f"{binding.llvm_version_info} {machine.triple} {host().name} {host().features}\n{text}"
+    loaded = binding.ObjectFileRef.from_data(kept(recipe, machine_code))
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(loaded)
     engine.finalize_object()
-    binding.set_option("convcli", "-enable-misched=true")
     call: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(kinds))(engine.get_function_address("kernel"))
     call.engine = engine  # It owns the machine code.
     return call

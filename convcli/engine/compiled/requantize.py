@@ -1,5 +1,6 @@
 """requantize.py in one pass, for sums and results of up to 32 bits."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import lcm, prod
 
@@ -24,11 +25,13 @@ def applies(how: Requantization, largest_sum: int, channels: slice) -> bool:
     return is_narrow and rounding.fits_int64(largest_sum, how.operands(channels)[0])
 
 
-def requantized(sums: Array, bias: Array, how: Requantization, largest_sum: int, channels: slice) -> tuple[Array, Seen]:
-    order, lanes = memory_order(sums), lanes_of(_INT32)
-    flat = np.ascontiguousarray(sums.transpose(order)).reshape(-1)
-    by_lane = order != planar(sums.ndim) or sums.ndim == 2
-    runs, period = _runs(sums.shape, by_lane, lanes)
+def for_tiles(
+    like: Array, bias: Array, how: Requantization, largest_sum: int, channels: slice
+) -> Callable[[Array], tuple[Array, Seen]]:
+    """What requantises sums of this shape."""
+    shape, order, lanes = like.shape, memory_order(like), lanes_of(_INT32)
+    by_lane = order != planar(len(shape)) or len(shape) == 2
+    runs, period = _runs(shape, by_lane, lanes)
     multiplier, bits = how.operands(channels)
     if multiplier.dtype.kind != "f":  # Processors multiply two 32-bit numbers far faster.
         multiplier = multiplier.astype(np.int32 if multiplier.max() <= _MOST else np.int64)
@@ -38,21 +41,18 @@ def requantized(sums: Array, bias: Array, how: Requantization, largest_sum: int,
     operands = (bias.astype(_INT32), multiplier, bits)
     ends = [_LEAST if how.floor is None else how.floor, _MOST if how.ceiling is None else how.ceiling]
     constants = np.array([how.zero, *(min(max(end, _LEAST), _MOST) for end in ends), *how.word.extent], _INT32)
-    out = ordered(sums.shape, how.word.dtype, order)
-    seen = np.array([[0], [_MOST], [_LEAST]], _INT32).repeat(lanes, 1)
-    _requantize(
-        _INT32,
-        inside(flat, run_of(out.size)),
-        inside(out, run_of(out.size)),
-        *(inside(np.tile(each, period // len(each)), run_of(period)) for each in operands),
-        constants,
-        seen,
-        runs,
-        rule=RULES[how.rounding],
-        overflow=how.overflow,
-        by_lane=by_lane,
-    )
-    return out, Seen(int(seen[0].sum()), (int(seen[1].min()), int(seen[2].max())))
+    repeated = [inside(np.tile(each, period // len(each)), run_of(period)) for each in operands]
+    nothing_seen = np.array([[0], [_MOST], [_LEAST]], _INT32).repeat(lanes, 1)
+
+    def requantized(sums: Array) -> tuple[Array, Seen]:
+        flat, out, seen = sums.transpose(order).ravel(), ordered(shape, how.word.dtype, order), nothing_seen.copy()
+        arrays = (inside(each, run_of(out.size)) for each in (flat, out))
+        rules = {"rule": RULES[how.rounding], "overflow": how.overflow, "by_lane": by_lane}
+        _requantize(_INT32, *arrays, *repeated, constants, seen, runs, **rules)
+        misfits, least, greatest = seen.tolist()
+        return out, Seen(sum(misfits), (min(least), max(greatest)))
+
+    return requantized
 
 
 @lru_cache(32)

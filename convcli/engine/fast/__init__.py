@@ -1,6 +1,7 @@
 """The rules that pick a path for each product. The compiled ones are imported only where they are taken."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from convcli.engine import convolution, pooling
 from convcli.engine.arrays import Array, Readable, Scratch, memory_order
 from convcli.engine.convolution import Filters
-from convcli.engine.fast import pairs, policy
+from convcli.engine.fast import gathered, pairs, policy
 from convcli.engine.fast.one_row import as_two_axes
 from convcli.engine.fast.separable import factors
 from convcli.engine.path import Path, fill
@@ -27,6 +28,8 @@ _ROWS_PER_PACKED_MEGABYTE, _MOST_ROWS_NEEDED = 256, 256  # With fewer, packing t
 
 def forward(source: Source, filters: Filters, region: Tile) -> Path:
     plan, found = source.plan, None
+    if gathered.pays(source, filters, region):
+        return gathered.forward(source, filters)
     is_planar = memory_order(source.x) == planar(len(region))
     is_thin = _is_per_channel(filters) or (is_planar and filters.per_group <= _FEW_FILTERS)
     if is_thin and len(plan) in (1, 2) and source.dtype.kind == "f" and not filters.plain:
@@ -62,12 +65,15 @@ def forward_in_pairs(source: Source, filters: Filters, region: Tile, has_room: b
     `has_room` says that they all have some bits to spare, as Winograd's transforms need.
     """
     summed = filters.weights.shape[1]
+    if gathered.pays(source, filters, region):
+        return None
     if filters.per_group <= _FEW_FILTERS or not _pairs_pay(source.plan, filters, summed, region.shape):
         return None
     from convcli.engine.compiled import layer, winograd
 
     by_squares = has_room and winograd.pays(source, filters, region)
-    source, filters = pairs.of_source(source), filters._replace(weights=pairs.of_array(filters.weights, 1))
+    paired = filters.once("pairs", partial(pairs.of_array, filters.weights, 1))
+    source, filters = pairs.of_source(source), filters._replace(weights=paired)
     found = _bounded(winograd.forward(source, filters, region) if by_squares else None)
     found = found or _bounded(layer.forward(source, filters, region))
     return found and found._replace(name=f"{found.name} in pairs")
@@ -82,20 +88,17 @@ def transposed_in_pairs(x: Readable, filters: Filters, plan: Plan, region: Tile)
     return _bounded(layer.transposed(pairs.of_maps(x), paired, plan, region)._replace(name="compiled col2im in pairs"))
 
 
-def requantized(
-    sums: Array, bias: Array | None, how: Requantization, channels: slice, largest_sum: int, cells: int
-) -> tuple[Array, Seen] | None:
-    """For one tile of a job of `cells`. None leaves it to NumPy, which also finds the value that an error names."""
-    if not policy.current().compiles(_COPIES_PER_REQUANTIZED * cells, 0):
+def requantizer(
+    bias: Array | None, how: Requantization, largest_sum: int, like: Array, channels: slice, cells: int | None
+) -> Callable[[Array], tuple[Array, Seen]] | None:
+    """For tiles `like` this one, in a job of `cells`, or in one that is repeated. None leaves them to NumPy."""
+    if cells is not None and not policy.current().compiles(_COPIES_PER_REQUANTIZED * cells, 0):
         return None
     from convcli.engine.compiled import requantize
 
     if not requantize.applies(how, largest_sum, channels):
         return None
-    values, seen = requantize.requantized(
-        sums, np.zeros(1) if bias is None else bias[channels], how, largest_sum, channels
-    )
-    return None if seen.misfits and how.overflow == "error" else (values, seen)
+    return requantize.for_tiles(like, np.zeros(1) if bias is None else bias[channels], how, largest_sum, channels)
 
 
 def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: Array) -> None:

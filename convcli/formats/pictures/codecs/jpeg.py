@@ -9,7 +9,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from convcli.engine.arrays import Array
+from convcli.engine import workers
+from convcli.engine.arrays import Array, Scratch
 from convcli.formats.picture import Metadata, Picture
 from convcli.formats.pictures.colour import cmyk_to_rgb
 from convcli.formats.pictures.metadata import exif, photoshop
@@ -19,7 +20,8 @@ from convcli.formats.pictures.samples import Frames, full_scale, require_room
 _FRAME_HEADERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE = (0xC2, 0xCA)
 _START, _END = b"\xff\xd8", b"\xff\xd9"
-_SCAN, _ADOBE = 0xDA, 0xEE
+_SCAN, _ADOBE, _RESTART_INTERVAL, _FIRST_RESTART = 0xDA, 0xEE, 0xDD, 0xD0
+_BAND_PIXELS = 2**20
 _MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])")
 _MARKER_OR_END = re.compile(rb"\xff([\xc0-\xcf\xd9-\xfe])")
 _FILLER = bytes(range(1, 255)) * 4
@@ -59,17 +61,46 @@ def read(data: bytes) -> Frames:
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
-    import imagecodecs
-
-    subsampling = None if pixels.shape[3] == 1 else "444" if quality >= 95 else "420"
-    packed = pixels.ravel().reshape(pixels.shape[1:])  # It checks strides, even those of an axis of size 1.
-    data = imagecodecs.jpeg8_encode(packed, quality, subsampling=subsampling)
+    data, *later_bands = _encoded(pixels.ravel().reshape(pixels.shape[1:]), quality)
     header = bytearray(data[:20])  # the start marker and the JFIF segment
     if picture.dpi and all(1 <= round(dots) <= 65535 for dots in picture.dpi):
         header[13:18] = struct.pack(">BHH", 1, *map(round, picture.dpi))
     for (marker, start), contents in _as_segments(picture):
         header += _packed(marker, start + contents)
-    file.writelines([header, memoryview(data)[20:]])
+    file.writelines([header, memoryview(data)[20:], *later_bands])
+
+
+def _encoded(pixels: Array, quality: int) -> list[bytes]:
+    """A file in pieces. libjpeg uses one core, so bands are encoded side by side and joined by restart markers."""
+    import imagecodecs
+
+    subsampling = None if pixels.shape[2] == 1 else "444" if quality >= 95 else "420"
+    (height, width, _), side = pixels.shape, 16 if subsampling == "420" else 8
+    blocks_across = -(-width // side)
+    block_rows = max(1, _BAND_PIXELS // (blocks_across * side * side))
+
+    def encode(top: int, scratch: Scratch) -> bytes:
+        band = pixels[top : top + block_rows * side]
+        return bytes(imagecodecs.jpeg8_encode(band, quality, subsampling=subsampling, optimize=False))
+
+    bands: list[bytes] = []
+    workers.run(range(0, height, block_rows * side), encode, bands.append)
+    if len(bands) == 1:
+        return bands
+    segments, scans = _split(bands[0])
+    pieces = [_START]
+    for marker, contents in segments:
+        pieces.append(
+            _packed(marker, contents[:1] + height.to_bytes(2) + contents[3:] if marker in _FRAME_HEADERS else contents)
+        )
+    pieces = [
+        b"".join([*pieces, _packed(_RESTART_INTERVAL, (block_rows * blocks_across).to_bytes(2))]),
+        bytes(scans[:-2]),
+    ]
+    for number, band in enumerate(bands[1:]):
+        scan = _split(band)[1]
+        pieces += bytes([0xFF, _FIRST_RESTART + number % 8]), bytes(scan[2 + int.from_bytes(scan[2:4]) : -2])
+    return [*pieces, _END]
 
 
 def _decode(data: bytes, channels: int) -> Array:
