@@ -23,7 +23,7 @@ from convcli.engine.arrays import (
     ordered,
     placed,
 )
-from convcli.engine.path import Finish, copy, stored
+from convcli.engine.path import Filling, Finish, copy, stored
 from convcli.engine.requantize import Seen
 from convcli.engine.tiles import Tile, interleaved
 from convcli.errors import ConvError, about, setting
@@ -110,19 +110,29 @@ class Network:
         return about(f"layer {number}" if self.numbered else "")
 
     def forward(
-        self, out: Array, allocate: Allocate = in_memory, keep: bool = False, then: Finish | None = None
+        self,
+        out: Array,
+        allocate: Allocate = in_memory,
+        keep: bool = False,
+        then: Finish | None = None,
+        do: Callable[[int, Filling], None] = lambda number, filling: filling.run(),
     ) -> Forward:
-        """Fill `out` with the result, or with what `then` makes of it. If `keep`, every layer's output is held."""
+        """Fill `out` with the result, or with what `then` makes of it. If `keep`, every layer's output is held.
+
+        `do` gets each layer's number and its work.
+        """
         done, last = Forward(self.lazily(), {}, {}), len(self.layers)
-        finishes = {last: then} | ({} if keep else self._early_activations())
+        early_activations = {} if keep else self._early_activations()
 
         def compute(number: int, xs: list[Readable], region: Tile) -> Readable:
             seen = done.seen.setdefault(number, [])
-            if self.sources[number - 1][0] in finishes:
+            if self.sources[number - 1][0] in early_activations:  # This activation has been applied already.
                 done.paths[number] = "cell by cell"
                 return xs[0]
             target = out if number == last else self._empty(number, region, allocate)
-            done.paths[number] = self.layers[number - 1].forward(xs, target, region, finishes.get(number), seen)
+            finish = then if number == last else early_activations.get(number)
+            do(number, filling := self.layers[number - 1].planned(xs, target, region, finish, seen))
+            done.paths[number] = filling.name
             if (then is None) if number == last else keep:
                 done.tensors[number] = target
             return target

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli.api.checking import Theirs, require_match
+from convcli.api.replay import Replay
 from convcli.api.running import working
 from convcli.engine.arrays import Array, ordered
 from convcli.engine.blas import single_threaded_blas
@@ -40,31 +41,40 @@ class Model:
             self._file = ModelFile(path)
         self.runtime, self.until, self.threads = runtime, until, threads
         self._input = Input(np.zeros(0), **settings)
-        self._networks: dict[Shape, Network] = {}
+        self._networks: dict[Shape, tuple[Network, Replay | None]] = {}
 
     def __call__(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
         with working(self.threads), single_threaded_blas():
             input = self._file.fitted(self._input._replace(array=real_array(x, "x")))
-            network = self._network(_with_channels_together(input, self._file))
+            kept, replay = self._kept(input)
+            if replay and check is None and not tolerance and replay.lock.acquire(blocking=False):
+                try:
+                    return replay(input.array)
+                finally:
+                    replay.lock.release()
+            network = Network(_with_channels_together(input, self._file), kept.layout, kept.descriptions, True, kept)
             out = network.result()
             require_match(network, check, None, **tolerance)
         return out
 
-    def _network(self, input: Input) -> Network:
+    def _kept(self, input: Input) -> tuple[Network, Replay | None]:
         """The layers stay bound, with their weights packed, for the next input of this shape."""
-        if (kept := self._networks.get(shape := input.array.shape)) is None:
+        if (found := self._networks.get(shape := input.array.shape)) is None:
             descriptions = up_to(self._file.layers(shape, self.runtime), self.until)
             require_known(descriptions)
             blank = input._replace(array=np.broadcast_to(input.array.dtype.type(0), shape))
             kept = self._file.network(blank, descriptions)
             for layer in kept.layers:
                 layer.prepared = {}
+            has_wide_integers = (
+                blank.array.dtype.kind != "f" and blank.array.itemsize > 2
+            )  # Their values set the types.
+            replays = Replay.suits(kept) and not has_wide_integers
+            found = kept, Replay(kept.on(_with_channels_together(blank, self._file).array)) if replays else None
             if len(self._networks) >= _MOST_KEPT:
                 self._networks.clear()
-            self._networks[shape] = kept
-        if input.array.dtype.itemsize > 2 and input.array.dtype.kind != "f":  # Its layers' types depend on its values.
-            return Network(input, kept.layout, kept.descriptions, True, like=kept)
-        return kept.on(input.array)
+            self._networks[shape] = found
+        return found
 
 
 def _with_channels_together(input: Input, file: ModelFile) -> Input:

@@ -1,6 +1,6 @@
 """A way to compute an output a tile at a time, and the one loop that does so."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,18 +28,35 @@ class Path(NamedTuple):
     """A tile's channels come in groups of this many."""
 
 
-def fill(out: Array, region: Tile, path: Path, finish: Finish | None = None) -> None:
-    """Compute `region` of the output into `out`."""
+class Filling(NamedTuple):
+    """Work that is planned. It reads its input only when it runs and keeps nothing of it, so it may run again."""
+
+    name: str
+    tiles: Sequence[Tile]
+    work: Callable[[Tile, Scratch], None]
+    worker_bytes: int
+
+    def run(self) -> None:
+        workers.run(self.tiles, self.work, worker_bytes=self.worker_bytes)
+
+
+def filling(out: Array, region: Tile, path: Path, finish: Finish | None = None) -> Filling:
+    """To compute `region` of the output into `out`."""
 
     def work(tile: Tile, scratch: Scratch) -> None:
-        target = out[tile.within(region)]
+        target = out if tile is region else out[tile.within(region)]
         values = path.compute(tile, scratch, target if target.dtype == path.dtype else None)
         if finish:
             values = finish(values, tile)
         if values is not target:
             copy_into(target, values)
 
-    workers.run(Tiling(region, path.most, path.channel_unit), work, worker_bytes=path.worker_bytes)
+    tiles = Tiling(region, path.most, path.channel_unit)
+    return Filling(path.name, [region] if len(tiles) == 1 else tiles, work, path.worker_bytes)
+
+
+def fill(out: Array, region: Tile, path: Path, finish: Finish | None = None) -> None:
+    filling(out, region, path, finish).run()
 
 
 def cell_by_cell(values_of: Callable[[Tile], Array], shape: Shape, dtype: np.dtype, order: Shape) -> Path:

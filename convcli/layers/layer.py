@@ -28,7 +28,7 @@ from convcli.engine.arrays import (
     ordered,
 )
 from convcli.engine.convolution import Made, once
-from convcli.engine.path import Finish, Path, fill, stored
+from convcli.engine.path import Filling, Finish, Path, fill, filling, stored
 from convcli.engine.requantize import Requantization, Seen
 from convcli.engine.rounding import Factor
 from convcli.engine.tiles import Tile, Tiling, block
@@ -189,11 +189,12 @@ class Layer(ABC):
         """The block of each input that a region of the output depends on."""
         return [region.with_channels(range(each.shape[1])) for each in self.inputs]
 
-    def forward(
-        self, xs: list[Readable], out: Array, region: Tile, then: Finish | None = None, seen: list[Seen] | None = None
-    ) -> str:
-        """Compute `region` of the output into `out`, and return the name of the path taken."""
-        seen = [] if seen is None else seen
+    def forward(self, xs: list[Readable], out: Array, region: Tile) -> None:
+        """Compute `region` of the output into `out`."""
+        self.planned(xs, out, region, None, []).run()
+
+    def planned(self, xs: list[Readable], out: Array, region: Tile, then: Finish | None, seen: list[Seen]) -> Filling:
+        """`forward`, not yet run. `then` changes each finished tile, and `seen` collects what the tiles show."""
 
         def finish(sums: Array, tile: Tile) -> Array:
             if self.requantization:
@@ -202,9 +203,7 @@ class Layer(ABC):
                 values = self.types.checked(self.activation.overwriting(self.add_bias(sums, tile)), seen)
             return then(values, tile) if then else values
 
-        path = self.path(xs, region)
-        fill(out, region, path, finish)
-        return path.name
+        return filling(out, region, self.path(xs, region), finish)
 
     def _requantized(self, how: Requantization, sums: Array, tile: Tile, cells: int, seen: list[Seen]) -> Array:
         """`cells` is the size of the whole job."""

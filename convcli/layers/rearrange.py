@@ -1,6 +1,5 @@
 """A model's layers that only move values: reshape, transpose, pad and upsample. They count axes as the model does."""
 
-from functools import cache
 from math import prod
 from typing import Self
 
@@ -48,9 +47,12 @@ class Rearrange(Layer):
         return [Tile.whole(self.input.shape)]
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
-        whole = cache(lambda: self._moved(stored(xs[0]), self.fill))
         order = (interleaved if self.input.channels_last else planar)(len(region))
-        return cell_by_cell(lambda tile: whole()[tile.slices], region.shape, self.types.work, order)
+
+        def moved(tile: Tile) -> Array:
+            return self._moved(stored(xs[0]), self.fill)[tile.slices]
+
+        return cell_by_cell(moved, region.shape, self.types.work, order)._replace(most=region.shape)
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         if (source := self._sources()[cell.slices].item()) < 0:

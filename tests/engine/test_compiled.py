@@ -23,6 +23,7 @@ from convcli.engine.arrays import Scratch, ordered
 from convcli.engine.compiled import llvm, transpose
 from convcli.engine.compiled.tables import inside, run_of
 from convcli.engine.fast import policy
+from convcli.layers.kernels import named
 from tests import integer_reference, reference
 from tests.cases import (
     always_compiled,
@@ -369,3 +370,14 @@ def test_only_large_commands_load_the_compiler(cli, random, size, loads):
     assert subprocess.check_output([sys.executable, "-c", script, *words], text=True).strip() == str(loads)
     across = pixels[:, 2:].astype(int) - pixels[:, :-2]
     assert_array_equal(np.load("out.npy"), across[:-2] + 2 * across[1:-1] + across[2:])
+
+
+@pytest.mark.parametrize("window", [{"mode": "edge"}, {"mode": "zeros", "stride": (2, 3)}])
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_an_unsharp_mask_takes_two_passes_and_its_centre(random, window, layout):
+    x, kernel = random.integers(0, 256, (1, 3, 50, 41), np.uint8), named("unsharp(1.5, 0.8)")
+    window = window | {"pad": ((6, 7), (8, 5))}
+    with always_compiled(), tiny_tiles():
+        assert path_of(x, layout, kernel=kernel, **our_settings(window)) == "separable"
+        out = forward(network_of("conv", x, layout, kernel=kernel, **our_settings(window)))
+    assert_allclose(out, reference.conv_by_taps(x.astype(float), kernel[None, None], **window), atol=1e-4)

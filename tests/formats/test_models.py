@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -263,3 +264,14 @@ def test_flat_files_with_channels_first_match_once_that_is_said(cli, tiny):
 def test_a_raw_input_takes_the_model_s_type_and_shape(cli, tiny, samples):
     np.load("dump/x.npy").tofile("x.bin")
     assert np.array_equal(cli.array(f"run x.bin --model {samples}/models/tiny.tflite"), np.load("dump/out.npy"))
+
+
+def test_a_model_keeps_nothing_of_one_call_for_the_next(cli, random):
+    model = Onnx(floats(random, 1, 3, 6, 5))
+    padded = model.add("Pad", "x", np.int64([0, 0, 1, 0, 0, 0, 0, 2]))
+    maps = model.add("Relu", model.add("Conv", padded, floats(random, 4, 3, 3, 3), floats(random, 4)))
+    model.add("Flatten", model.add("Add", maps, model.add("Conv", maps, floats(random, 4, 1, 1, 1), group=4)))
+    function, inputs = Model(model.save("m.onnx")), [floats(random, 1, 3, 6, 5) for _ in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(function, inputs))
+    assert_allclose(results, [evaluated(model.proto(), x) for x in inputs], atol=1e-4)

@@ -14,6 +14,12 @@ STRIDES = {"strideH": 2, "strideW": 1}
 POOL = ("Pool2DOptions", STRIDES | {"filterHeight": 3, "filterWidth": 2})
 
 
+def second_call(model, x):
+    """Nothing of an earlier input may stay in what the model keeps."""
+    model(np.flip(x))
+    return model(x)
+
+
 def tflite_cases(tensor, weights, x):
     """Each gives its operator, options and operands, and whether it keeps the scale."""
     return {
@@ -83,7 +89,7 @@ def test_float_tflite(cli, random, name):
     x = model.input(floats(random, *SHAPE))
     model.add(*tflite_cases(lambda shape: floats(random, *shape), weights, x)[name]()[:3], np.float32(0))
     model.save("m.tflite")
-    assert_allclose(Model("m.tflite")(model.inputs[x]), model.runner("tflite")(), atol=1e-4, strict=True)
+    assert_allclose(second_call(Model("m.tflite"), model.inputs[x]), model.runner("tflite")(), atol=1e-4, strict=True)
 
 
 @pytest.mark.parametrize("runtime", RESOLVERS)
@@ -104,7 +110,7 @@ def test_int8_tflite(cli, random, name, runtime):
         output = int8(random, ()) if not own else source if own[0] is True else Quantized(source.values, *own[0])
         model.add(operator, options, operands, output._replace(scale=output.scale * (4 if "multiply" in name else 1)))
         model.save("m.tflite")
-        ours, theirs = Model("m.tflite", runtime=runtime)(source.values), model.runner(runtime)()
+        ours, theirs = second_call(Model("m.tflite", runtime=runtime), source.values), model.runner(runtime)()
         assert_allclose(ours, theirs, atol=name == "softmax", rtol=0, strict=True)
 
 
@@ -133,7 +139,7 @@ def test_tflite_s_conversions(cli, random, name, runtime):
 def test_float_onnx(cli, random, name):
     model = Onnx(floats(random, 2, 4, 9, 8), opset=20)
     FLOAT_CASES[name](model, random)
-    assert_allclose(Model(model.save("m.onnx"))(model.x), model.run(), atol=1e-5, rtol=1e-5, strict=True)
+    assert_allclose(second_call(Model(model.save("m.onnx")), model.x), model.run(), atol=1e-5, rtol=1e-5, strict=True)
 
 
 def qdq_cases(model, random, dtype):
@@ -174,7 +180,7 @@ def test_onnx_s_qdq_form(cli, random, name, dtype):
     for _ in range(12):
         model = Onnx(2 * floats(random, 2, 16, 23, 20))
         qdq_cases(model, random, dtype)[name]()
-        assert_array_equal(Model(model.save("m.onnx"))(model.x), model.run(), strict=True)
+        assert_array_equal(second_call(Model(model.save("m.onnx")), model.x), model.run(), strict=True)
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])

@@ -11,7 +11,7 @@ from convcli.engine.arrays import Array, Readable, Scratch, memory_order
 from convcli.engine.convolution import Filters
 from convcli.engine.fast import gathered, pairs, policy
 from convcli.engine.fast.one_row import as_two_axes
-from convcli.engine.fast.separable import factors
+from convcli.engine.fast.separable import factors, factors_less_centre
 from convcli.engine.path import Path, fill
 from convcli.engine.requantize import Requantization, Seen
 from convcli.engine.source import Source
@@ -19,6 +19,7 @@ from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, planar
 from convcli.geometry import Plan, Shape
 
 _SEPARABLE_TAPS = range(25, 400**2)
+_SPLIT_TAPS = 11**2
 _FFT_COST = 80  # in multiply-adds of whole vectors, per input cell
 _MOST_POOLED_TAPS = 32**2
 _COPIES_PER_REQUANTIZED = 10  # NumPy takes as long over one value as over this many copies.
@@ -160,10 +161,17 @@ def _by_planes(source: Source, filters: Filters, region: Tile) -> Path | None:
     kernels = kernels[:1] if kernels.strides[0] == 0 or (kernels == kernels[0]).all() else kernels
     stencil, order = planes.Stencil("weight", kernels), _line_order(source, region)
     may_separate = len(kernels) == 1 and min(plan.size) > 1 and plan.taps in _SEPARABLE_TAPS
-    if may_separate and (pair := factors(kernels[0, 0], filters.exact)):
-        two_passes = planes.Stencil("weight", pair[1][None, None, None], pair[0])
-        if found := path("separable", two_passes, order) or path("separable", two_passes, planar(4)):
-            return found
+
+    def separated(column: Array, row: Array) -> Path | None:
+        two_passes = planes.Stencil("weight", row[None, None, None], column)
+        return path("separable", two_passes, order) or path("separable", two_passes, planar(4))
+
+    if may_separate and (pair := factors(kernels[0, 0], filters.exact)) and (found := separated(*pair)):
+        return found
+    # Two parts would make a NaN of an infinity, and whole numbers have none.
+    may_split = may_separate and plan.taps >= _SPLIT_TAPS and source.x.dtype.kind != "f" and not filters.exact
+    if may_split and (parts := factors_less_centre(kernels[0, 0])) and (found := separated(*parts[:2])):
+        return _plus_centre(found, source, parts[2])
     cells_read = prod(region.shape[:2]) * len(rows.cells(region[2])) * len(columns.cells(region[3]))
     is_large = macs > _FFT_COST * llvm.lanes_of(source.dtype) * cells_read
     if is_large and rows.dilation == columns.dilation == 1 and np.isfinite(kernels).all():
@@ -171,6 +179,22 @@ def _by_planes(source: Source, filters: Filters, region: Tile) -> Path | None:
         direct = path("compiled lines", stencil, planar(4)) or convolution.forward(source, plain, region)
         return fft.forward(source, kernels[:, 0], filters.exact, region, least, direct)
     return path("compiled lines", stencil, order) or path("compiled lines", stencil, planar(4))
+
+
+def _plus_centre(path: Path, source: Source, weight: float) -> Path:
+    middle = source.plan.with_taps(tuple(range(size // 2, size // 2 + 1) for size in source.plan.size))
+    centres = source._replace(plan=middle, dtype=source.x.dtype if source.fill == 0 else source.dtype)
+
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        sums = path.compute(tile, scratch, target)
+        cells, _ = centres.patch(tile, scratch, order := memory_order(sums))
+        sums += np.multiply(
+            cells, weight, out=scratch.array("centres", sums.shape, sums.dtype, order), dtype=sums.dtype
+        )
+        scratch.known_finite = False
+        return sums
+
+    return path._replace(compute=compute, worker_bytes=path.worker_bytes + 2 * prod(path.most) * source.dtype.itemsize)
 
 
 def _line_order(source: Source, region: Tile) -> Shape:
