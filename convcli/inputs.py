@@ -9,8 +9,8 @@ from convcli.engine.arrays import Array, Computed, Readable, along_channels, mem
 from convcli.engine.tiles import Index, planar
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
-from convcli.layers.layer import ExtraChannel
 from convcli.layers.numbers import FLOAT64, fits, precision, real_array
+from convcli.layers.records import ExtraChannel
 from convcli.layout import Layout
 
 SETTINGS = ("layout", "output_layout", "scale", "mean", "std", "bgr", "grey")

@@ -31,8 +31,9 @@ from convcli.geometry import Shape
 from convcli.inputs import Input
 from convcli.layers.description import Description
 from convcli.layers.kinds import kind_of
-from convcli.layers.layer import ArrayInfo, Gradients, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import FLOAT64, magnitude, real_array
+from convcli.layers.records import ArrayInfo, Gradients
 from convcli.layout import Layout, is_channels_last, layout_name
 
 Value = TypeVar("Value")

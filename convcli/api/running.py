@@ -16,8 +16,8 @@ from convcli.errors import ConvError, MisfitError
 from convcli.inputs import Input
 from convcli.layers import kernels
 from convcli.layers.description import Description
-from convcli.layers.layer import Gradients
 from convcli.layers.numbers import real_array
+from convcli.layers.records import Gradients
 from convcli.layers.weight_orders import usual_orders
 from convcli.layout import Layout, is_channels_last, layout_name, window_rank
 from convcli.network import Network

@@ -13,9 +13,9 @@ from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.layers import unfolding
 from convcli.layers.conv import Conv
-from convcli.layers.layer import Gradients
 from convcli.layers.numbers import real_array
 from convcli.layers.pool import Pool
+from convcli.layers.records import Gradients
 from convcli.network import Network
 from convcli.notation import Sizes
 

@@ -17,8 +17,9 @@ from convcli.engine.arrays import Array, Readable
 from convcli.engine.path import stored
 from convcli.engine.tiles import Tile
 from convcli.layers.activations import LINEAR, SOFTPLUS_TURNS_LINEAR, Function
-from convcli.layers.layer import Gradients, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import FLOAT64
+from convcli.layers.records import Gradients
 from convcli.network import Network
 
 Shake = Callable[[Array, Array], Array]

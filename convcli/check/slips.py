@@ -11,8 +11,9 @@ from convcli.engine.path import Path, cell_by_cell
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.layers.activations import Function
-from convcli.layers.layer import Gradients, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import Types
+from convcli.layers.records import Gradients
 
 Kind = TypeVar("Kind", bound=Layer)
 

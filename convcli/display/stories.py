@@ -13,8 +13,9 @@ from convcli.engine.source import Source
 from convcli.errors import setting
 from convcli.layers.conv import Conv
 from convcli.layers.edges import Edges
-from convcli.layers.layer import Gradients, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.pool import Pool
+from convcli.layers.records import Gradients
 from convcli.layers.sliding import Sliding
 from convcli.layers.transposed import Transposed
 from convcli.layout import Layout, window_letters

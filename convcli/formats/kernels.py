@@ -19,15 +19,19 @@ def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
     if re.fullmatch(r"\d+x\d+", argument):
         remedy = f"Name one, such as box{argument}, or give {setting('filters')} with {setting('size', argument)}."
         raise ConvError(f"{argument} is only a size", remedy)
-    # Typed matrices may start with a word too, but only as nan, inf or array([...]).
-    is_word = re.fullmatch(r"(?i)\s*(?!nan\b|inf\b)[a-z][\w-]*(\s*[(:= ,][^\[\]/\\]*)?", argument)
-    if is_word and reading.locate(argument, folder)[0] is None and not re.search(r"\.[A-Za-z]", argument):
+    if _is_meant_as_a_name(argument) and reading.locate(argument, folder)[0] is None:
         raise unknown_kernel(argument)
     tensor = reading.read(argument, folder)
     if tensor.format == "text" and np.isnan(tensor.array).any():
         row = np.argwhere(np.isnan(np.atleast_2d(tensor.array)))[0][-2] + 1
         raise ConvError(f"row {row} has a masked cell (nan)", "Write 0 for a cell that should not count.")
     return tensor
+
+
+def _is_meant_as_a_name(argument: str) -> bool:
+    """A word, perhaps with arguments. A typed matrix may start with one too, and a file has an ending or a folder."""
+    is_word = re.fullmatch(r"\s*[A-Za-z][\w-]*([(:= ,][^\[;/\\\n]*)?", argument)
+    return bool(is_word) and not re.search(r"(?i)^\s*(nan|inf|infinity|array|tensor)\b|\.[a-z]", argument)
 
 
 def read_vectors(argument: str, folder: Path = Path()) -> dict[str, Array]:

@@ -15,9 +15,10 @@ from convcli.geometry import Shape
 from convcli.layers import quantizing
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import FLOAT64, Types, magnitude
 from convcli.layers.quantizing import WITHOUT_KERNEL
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.notation import counted, times
 
 _SPARE_BITS, _SPARE_BITS_OF_INT16 = 20, 15

@@ -9,8 +9,9 @@ from convcli.engine.path import Path, cell_by_cell, stored
 from convcli.engine.tiles import Tile
 from convcli.layers.cell_wise import common_type, require_alike
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import Types
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.notation import counted
 
 

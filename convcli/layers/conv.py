@@ -22,9 +22,10 @@ from convcli.geometry import Plan, Shape
 from convcli.layers import quantizing, unfolding
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Terms, limit_result
+from convcli.layers.layer import limit_result
 from convcli.layers.numbers import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum, real_array
 from convcli.layers.quantizing import QUANTIZING
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.sliding import Sliding
 from convcli.layers.training import TRAINING_SETTINGS
 from convcli.layers.weight_orders import order_to_make, read_weights, usual_orders

@@ -11,9 +11,10 @@ from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Plan, Shape
 from convcli.layers.conv import WEIGHT_SETTINGS, Conv
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import Types, real_array
 from convcli.layers.quantizing import QUANTIZING
+from convcli.layers.records import ArrayInfo, Gradients
 from convcli.layers.weight_orders import read_weights
 from convcli.layers.weights import Weights, spelled
 from convcli.notation import counted, times

@@ -17,8 +17,9 @@ from convcli.errors import ConvError, MisfitError
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
 from convcli.layers.kernels import named
-from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import FLOAT64, Types
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.sliding import Sliding
 from convcli.notation import counted
 

@@ -8,8 +8,9 @@ from convcli.engine.arrays import Allocate, Array, Readable
 from convcli.engine.path import Path, cell_by_cell, stored
 from convcli.engine.tiles import Tile, block, interleaved, planar
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import Types
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.notation import commas, counted
 
 

@@ -5,11 +5,11 @@ integer layer, a `Requantization`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy
 from functools import partial
 from math import prod
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -32,7 +32,6 @@ from convcli.engine.path import Filling, Finish, Path, fill, filling, stored
 from convcli.engine.requantize import Requantization, Seen
 from convcli.engine.rounding import Factor
 from convcli.engine.tiles import Tile, Tiling, block
-from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting
 from convcli.geometry import Plan, Shape
 from convcli.layers import quantizing
@@ -40,78 +39,12 @@ from convcli.layers.activations import LINEAR, Activation, Function
 from convcli.layers.description import Description
 from convcli.layers.numbers import FLOAT64, Types, choose_types, magnitude, precision
 from convcli.layers.quantizing import QUANTIZING, STORING
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.training import Training
 from convcli.layers.weights import Weights
 
 _HELD_GRADIENT_BYTES = 2**26  # A larger gradient of the sums is worked out again each time that it is read.
 _REQUANTIZED_AT_ONCE = 2**15
-
-
-class ExtraChannel(Protocol):
-    """A last channel that is no data, such as a picture's alpha. It has its own rules for binding layers."""
-
-    def bind(self, description: Description, inputs: list["ArrayInfo"]) -> "Layer": ...
-
-
-class ArrayInfo(NamedTuple):
-    """All that a layer needs to know about an input before any work is done."""
-
-    shape: Shape
-    dtype: np.dtype
-    magnitude: int = 0
-    """For integers, a bound on their absolute values."""
-    channels_last: bool = False
-    has_layout: bool = True
-    """`channels_last` was said or shown, and is no mere default, so it is a clue to the order of weights."""
-    is_row: bool = False
-    """Its two axes are really one: under a window that is one row too, a single number acts along the row only."""
-    extra: ExtraChannel | None = None
-    has_assumed_order: bool = False
-    """It was flattened channels last only because no layout was given."""
-    stated: WordType | None = None
-    """Its type, which may have fewer bits than `dtype`."""
-
-    @property
-    def word(self) -> WordType:
-        return self.stated or WordType.of(self.dtype)
-
-    @property
-    def extent(self) -> tuple[int, int]:
-        """For integers, bounds on their values."""
-        low, high = self.word.extent
-        return max(low, -self.magnitude), min(high, self.magnitude)
-
-    @property
-    def data_channels(self) -> int:
-        return self.shape[1] - bool(self.extra)
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape) - 2
-
-
-class Gradients(NamedTuple):
-    inputs: list[Array]
-    dW: Array | None = None
-    db: Array | None = None
-
-
-class Terms(NamedTuple):
-    """What one sum is made of."""
-
-    values: Array
-    """(labels, window cells...)."""
-    labels: Sequence[str]
-    """What each part of `values` is, such as "channel 2"."""
-    weights: Array | None = None
-    cells: tuple[Sequence[int], ...] = ()
-    """Where the window's cells lie along each axis of the input."""
-    takes_part: Array | None = None
-    winner: int | None = None
-    divisor: int | None = None
-    col_row: int | None = None
-    is_length: bool = False
-    """The labels' sums are not added: they are the parts of a vector."""
 
 
 class Layer(ABC):

@@ -14,8 +14,9 @@ from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, MisfitError
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms, channel_totals
+from convcli.layers.layer import Layer, channel_totals
 from convcli.layers.numbers import FLOAT64, Types, fits, real_array
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.weights import Weights
 
 # For the gain, the bias, the mean and the variance: their names in PyTorch, Keras and ONNX, and their default.

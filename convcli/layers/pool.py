@@ -16,9 +16,9 @@ from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
 from convcli.layers import unfolding
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Terms
 from convcli.layers.numbers import FLOAT64, Types, choose_types, fits, is_whole, magnitude, precision
 from convcli.layers.quantizing import centred_type
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.sliding import Sliding
 from convcli.notation import times
 

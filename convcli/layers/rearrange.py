@@ -12,8 +12,9 @@ from convcli.errors import MisfitError
 from convcli.geometry import Shape
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms, limit_result
+from convcli.layers.layer import Layer, limit_result
 from convcli.layers.numbers import Types
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layout import Layout
 from convcli.notation import commas, times
 

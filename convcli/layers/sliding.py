@@ -13,8 +13,9 @@ from convcli.errors import MisfitError
 from convcli.geometry import Plan, Shape
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.quantizing import WITHOUT_KERNEL, centred_type, less_zero
+from convcli.layers.records import ArrayInfo
 from convcli.layout import window_letters
 from convcli.notation import Sizes
 

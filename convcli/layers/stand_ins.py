@@ -7,8 +7,9 @@ from convcli.engine.path import Path, cell_by_cell
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Layer, Terms
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import Types, magnitude
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 
 
 class Given(Layer):

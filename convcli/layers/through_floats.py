@@ -10,9 +10,9 @@ from convcli.errors import ConvError
 from convcli.layers.activations import LINEAR
 from convcli.layers.cell_wise import CellWise
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo, Gradients, Terms
 from convcli.layers.numbers import FLOAT32, FLOAT64, Types
 from convcli.layers.quantizing import WITHOUT_KERNEL, each_of
+from convcli.layers.records import ArrayInfo, Gradients, Terms
 
 
 class ThroughFloats(CellWise):

@@ -15,8 +15,8 @@ from convcli.engine.path import Path, fill, stored
 from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
 from convcli.layers.conv import Conv
-from convcli.layers.layer import Gradients, Terms
 from convcli.layers.numbers import Types
+from convcli.layers.records import Gradients, Terms
 from convcli.layers.weights import exchanged
 from convcli.notation import one_or_each
 

@@ -7,7 +7,7 @@ from convcli.costs import count_groups
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.layers.description import Description
-from convcli.layers.layer import ArrayInfo
+from convcli.layers.records import ArrayInfo
 from convcli.layers.weights import Weights, spelled
 from convcli.layout import window_letters
 from convcli.notation import counted, times

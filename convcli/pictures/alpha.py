@@ -15,9 +15,10 @@ from convcli.layers.conv import Conv
 from convcli.layers.description import Description
 from convcli.layers.edges import Edges
 from convcli.layers.kinds import kind_of
-from convcli.layers.layer import ArrayInfo, Gradients, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import is_whole, real_array
 from convcli.layers.pool import Pool
+from convcli.layers.records import ArrayInfo, Gradients
 from convcli.layers.sliding import Sliding
 from convcli.layers.transposed import Transposed
 from convcli.layers.weight_orders import input_meant

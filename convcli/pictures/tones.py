@@ -77,9 +77,8 @@ class Tone(NamedTuple):
 
     def pixels(self, values: Array, tile: Tile) -> Array:
         """A `Finish`."""
-        if self.rule == "exact" or (
-            self.rule == "clip" and values.dtype == self.dtype and self.high == np.iinfo(self.dtype).max
-        ):
+        are_pixels = self.rule == "clip" and values.dtype == self.dtype and self.high == np.iinfo(self.dtype).max
+        if self.rule == "exact" or are_pixels:
             return values
         levels = self.levels(values, tile)
         return np.rint(levels, out=levels)
@@ -127,7 +126,7 @@ def choose_tone(network: Network, style: PictureStyle, bits: int) -> Tone:
     in_a_row = all(layer.description.from_ is None and not layer.description.transposed for layer in layers)
     filters_pixels = has_levels and in_a_row and all(map(filters_each_channel, layers))
     if style.is_editor and filters_pixels and ordinary:
-        return _for_an_editor(filters, Tone("clip", pixel, 0, top, opaque))
+        return _for_an_editor(network, filters, Tone("clip", pixel, 0, top, opaque))
     keeps_brightness = filters_pixels and all(map(_keeps_brightness, filters))
     if bits > 16:
         typed = any(layer.description.dtype is not None for layer in layers)
@@ -143,15 +142,18 @@ def choose_tone(network: Network, style: PictureStyle, bits: int) -> Tone:
     return Tone("kernel" if np.isfinite(high - low) else "stretch", pixel, low, high, opaque)
 
 
-def _for_an_editor(filters: list[Layer], clipped: Tone) -> Tone:
+def _for_an_editor(network: Network, filters: list[Layer], clipped: Tone) -> Tone:
     """What counts is the gain of all kernels together."""
     gains = [float(each.kernels.sum(dtype=np.float64)) if isinstance(each, Conv) else 0 for each in filters]
     if sums_to_one(prod(gains)) or all(map(sums_to_one, gains)) or any(each.biased for each in filters):
         return clipped
-    low, high = _possible_range(filters, clipped.high)
     # A blur that was typed in whole numbers is divided by its sum. Stretching it would change the exposure.
-    is_blur = all(isinstance(each, Conv) and each.kernels.min() >= 0 for each in filters)
-    return clipped._replace(rule="kernel" if is_blur else "spread", low=low, high=high)
+    if all(isinstance(each, Conv) and each.kernels.min() >= 0 for each in filters):
+        return clipped._replace(rule="kernel", high=_possible_range(filters, clipped.high)[1])
+    # Rounding errors follow the levels that are there, and a deep picture may use only the lowest.
+    pixels = network.input.array
+    low, high = _possible_range(filters, max(1, int((pixels[..., :-1] if clipped.opaque else pixels).max())))
+    return clipped._replace(rule="spread", low=low, high=high)
 
 
 def _keeps_brightness(layer: Layer) -> bool:
@@ -175,9 +177,10 @@ def _possible_range(filters: list[Layer], top: float) -> tuple[float, float]:
             return 0, np.inf
         if layer.pad_value is not None or any(layer.plan.pad):
             low, high = min(low, layer.pad_value or 0), max(high, layer.pad_value or 0)
-        low, high = (
-            (0, layer.greatest_gain * (high - low)) if isinstance(layer, Edges) else _sums_range(layer, low, high)
-        )
+        if isinstance(layer, Edges):
+            low, high = 0, layer.greatest_gain * (high - low)
+        else:
+            low, high = _sums_range(layer, low, high)
         with np.errstate(all="ignore"):
             low, high = (float(end) for end in activation.reach(np.array(low), np.array(high)))
     return low, high

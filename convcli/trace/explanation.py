@@ -10,7 +10,8 @@ from convcli.engine.arrays import Array, Readable, placed
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
-from convcli.layers.layer import Layer, Terms
+from convcli.layers.layer import Layer
+from convcli.layers.records import Terms
 from convcli.network import Network
 from convcli.trace.requantizing import Worked, worked
 

@@ -15,8 +15,9 @@ from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting, unknown_name
 from convcli.formats.outbox import anywhere
 from convcli.layers.cell_wise import Add
-from convcli.layers.layer import Gradients, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import whole_type
+from convcli.layers.records import Gradients
 from convcli.layout import Layout
 from convcli.network import Backward, Network
 from convcli.trace.requantizing import bits_needed

@@ -71,6 +71,12 @@ def test_a_blank_picture_stays_blank(cli, kernels, level):
     assert np.ptp(pixels("b.png")) == 0 and abs(pixels("b.png")[0, 0] - level) <= 1
 
 
+def test_faint_detail_in_a_deep_picture_is_not_taken_for_blank(cli, random):
+    save("a.png", random.integers(100, 104, (60, 60), np.uint16))
+    cli.ok("filter a.png -k 'gaussian(3)' -k laplacian -o b.png")
+    assert np.ptp(pixels("b.png")) > 2**15
+
+
 def test_grey_bits_and_alpha(cli, photo, random):
     save("a.png", np.dstack([photo, alpha := random.integers(0, 256, photo.shape[:2], np.uint8)]))
     grey = photo @ [0.299, 0.587, 0.114]

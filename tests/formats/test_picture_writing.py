@@ -179,7 +179,7 @@ def test_pngs_are_about_as_small_as_pillows(samples, random):
 
 @pytest.mark.parametrize("channels, quality, subsampling", [(3, 92, "420"), (3, 97, "444"), (1, 80, None)])
 def test_a_jpeg_in_bands_has_the_pixels_of_one_in_one_piece(cli, random, monkeypatch, channels, quality, subsampling):
-    monkeypatch.setattr("convcli.formats.pictures.codecs.jpeg._BAND_PIXELS", 1000)
+    monkeypatch.setattr("convcli.formats.pictures.codecs.jpeg_writing._BAND_PIXELS", 1000)
     np.save("x", x := random.integers(0, 256, (205, 51, channels), np.uint8))
     cli.ok(f"show x.npy --layout hwc --quality {quality} -o y.jpg")
     whole = imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(x, quality, subsampling=subsampling))

@@ -15,9 +15,10 @@ from convcli.engine.source import add_back
 from convcli.engine.tiles import Tile
 from convcli.geometry import Plan, Shape, as_slice
 from convcli.layers.conv import Conv
-from convcli.layers.layer import Gradients, Layer
+from convcli.layers.layer import Layer
 from convcli.layers.numbers import Types
 from convcli.layers.pool import Pool
+from convcli.layers.records import Gradients
 from convcli.layers.sliding import Sliding
 from convcli.layers.weights import flipped
 from convcli.layout import window_letters

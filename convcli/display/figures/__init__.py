@@ -1,5 +1,6 @@
 """Figures of the sliding window.
 
-`scenes` makes one `description` from a trace, with `panels`, `gathering` and `scattering`. `layout` turns that into a
-`drawing`, which `svg`, `raster` and `page` write out. `playing` shows the same description in a terminal.
+`scenes` makes one `description` from a trace, through `gathering`, `transposed` or `gradients`. `layout` turns that
+into a `drawing`, which `svg`, `raster` and `page` write out.
+`playing` shows the same description in a terminal.
 """

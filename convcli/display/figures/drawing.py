@@ -10,6 +10,7 @@ from convcli.display.figures.description import Key, Role
 from convcli.engine.arrays import Array
 
 PAPER, INK, QUIET, TILE, RULE = "#ffffff", "#1f2328", "#656d76", "#f0f2f4", "#afb8c1"
+TITLE, HEADING, NUMBER, NOTE, LABEL, WORKING = 26, 18, 16, 14, 12, 19  # sizes of text
 
 
 class Colours(NamedTuple):
@@ -28,6 +29,9 @@ COLOURS: dict[Role, Colours] = {
 }
 
 
+Anchor = Literal["start", "middle", "end"]
+
+
 class Text(NamedTuple):
     x: float
     y: float
@@ -35,7 +39,7 @@ class Text(NamedTuple):
     parts: tuple[tuple[str, str], ...]
     """Each a text and its colour."""
     size: int
-    anchor: Literal["start", "middle", "end"] = "start"
+    anchor: Anchor = "start"
     bold: bool = False
 
 
@@ -92,8 +96,10 @@ class Drawing(NamedTuple):
     """For those who cannot see it."""
 
 
-def text(x: float, y: float, words: str, size: int, colour: str = INK, **style: object) -> Text:
-    return Text(x, y, ((words, colour),), size, **style)  # type: ignore[arg-type]
+def text(
+    x: float, y: float, words: str, size: int, colour: str = INK, anchor: Anchor = "start", bold: bool = False
+) -> Text:
+    return Text(x, y, ((words, colour),), size, anchor, bold)
 
 
 @cache

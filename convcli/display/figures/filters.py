@@ -6,8 +6,20 @@ import numpy as np
 from PIL import ImageColor
 
 from convcli.display.figures.description import short
-from convcli.display.figures.drawing import INK, PAPER, QUIET, Drawing, Picture, Rectangle, Shape, text, width_of
-from convcli.display.figures.layout import LABEL, MARGIN, NUMBER, heading
+from convcli.display.figures.drawing import (
+    INK,
+    LABEL,
+    NUMBER,
+    PAPER,
+    QUIET,
+    Drawing,
+    Picture,
+    Rectangle,
+    Shape,
+    text,
+    width_of,
+)
+from convcli.display.figures.layout import MARGIN, heading
 from convcli.engine.arrays import Array
 from convcli.layers.weights import Weights
 from convcli.notation import counted, times

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,14 +19,18 @@ from convcli.engine.source import Source
 from convcli.engine.tiles import Tile
 from convcli.geometry import Shape
 from convcli.layers.conv import Conv
-from convcli.layers.layer import Gradients
 from convcli.layers.pool import Pool
+from convcli.layers.records import Gradients
 from convcli.network import Network
 from convcli.trace.excerpt import Excerpt, as_applied
 from convcli.trace.matrices import place_of, shown_source, sums_gradient
 
-Factor = tuple[str, Role, Callable[[int, Shape], float | None]]
-"""A tensor's name, its role, and its value in a channel at a place."""
+
+class Factor(NamedTuple):
+    name: str
+    role: Role
+    read: Callable[[int, Shape], float | None]
+    """From a channel and a place."""
 
 
 def of_convolution(network: Network, panels: Panels, dout: Readable, found: Gradients) -> Figure:
@@ -36,7 +41,7 @@ def of_convolution(network: Network, panels: Panels, dout: Readable, found: Grad
     upstream = panels.of_positions(name, _dout_note(network, excerpt, name), "gradient", stamps.value)
     dx, growing_dx = _dx(network, panels, stamps, found)
     x = reader(excerpt, layer.source(network.x))
-    dW, growing_dW = _dW(panels, found, (name, "gradient", stamps.value), ("input", "input", x))
+    dW, growing_dW = _dW(panels, found, Factor(name, "gradient", stamps.value), Factor("input", "input", x))
     rows = panels.of_rows(name, name, "gradient", stamps.value)
     col_w = panels.of_col_w("kernel", partial(excerpt.weight, weights), turned=True)
     equations: list[list[Panel | str]] = [
@@ -48,7 +53,7 @@ def of_convolution(network: Network, panels: Panels, dout: Readable, found: Grad
     to_dW: Sentence = [plain(", and times "), ("the window", "input"), plain(" to "), ("dW", "result")]
     steps = [merged(stamps.sentence(excerpt, position) + to_dW, parts) for position, *parts in each_step]
     answers = growing_dx.answers() | growing_dW.answers()
-    answers |= _db(found, (name, "gradient", stamps.value), excerpt.filters, excerpt.every_position())
+    answers |= _db(found, Factor(name, "gradient", stamps.value), excerpt.filters, excerpt.every_position())
     return Figure("", "", equations, steps, answers, fullest(answers, "dx"))
 
 
@@ -89,7 +94,7 @@ def of_transposed(network: Network, panels: Panels, dout: Readable, found: Gradi
     x = tensor_reader(excerpt, layer.seen(network.x))
     upstream = panels.of_cells(name, _dout_note(network, excerpt, name), "gradient", cell_value)
     dx = panels.of_positions("dx", shape_of(network.input_shape, excerpt), "result", dx_value)
-    dW, growing = _dW(panels, found, ("input", "input", x), (name, "gradient", cell_value))
+    dW, growing = _dW(panels, found, Factor("input", "input", x), Factor(name, "gradient", cell_value))
     dcol = panels.of_windows(
         "dcol", "gradient", lambda place, channel, tap: cell_value(channel, excerpt.cell(place, tap))
     )
@@ -116,7 +121,7 @@ def of_transposed(network: Network, panels: Panels, dout: Readable, found: Gradi
         first, *others = (answers["dx", filter, *position] for filter in excerpt.filters)
         steps.append(merged(first.working[0], [first._replace(working=[]), *others, step]))
     answers |= _db(
-        found, (name, "gradient", unpadded_reader(excerpt, cell_value)), excerpt.channels, excerpt.every_cell()
+        found, Factor(name, "gradient", unpadded_reader(excerpt, cell_value)), excerpt.channels, excerpt.every_cell()
     )
     return Figure("", "", equations, steps, answers, fullest(answers, "dx"))
 
@@ -158,18 +163,20 @@ def _dW(panels: Panels, found: Gradients, at_position: Factor, in_window: Factor
 
     def addend(position: Shape, filter: int, channel: int, tap: Shape) -> Addend:
         key: Key = ("dW", filter, channel, *tap)
-        factors = [(*at_position, filter, position), (*in_window, channel, excerpt.cell(position, tap))]
-        a, b = (read(own, place) or 0 for _, _, read, own, place in factors)
-        words = sentences.product(number(a, at_position[1]), number(b, in_window[1]))
-        return Addend(key, a * b, words, [[*((name, own, *place) for name, _, _, own, place in factors), key]])
+        cell = excerpt.cell(position, tap)
+        a, b = at_position.read(filter, position) or 0, in_window.read(channel, cell) or 0
+        words = sentences.product(number(a, at_position.role), number(b, in_window.role))
+        return Addend(
+            key, a * b, words, [[(at_position.name, filter, *position), (in_window.name, channel, *cell), key]]
+        )
 
     numbers = as_applied(layer, np.arange(found.dW.size).reshape(found.dW.shape))
 
     def name(key: Key) -> str:
         """Along the axes of the weights as they were given."""
         _, filter, channel, *tap = key
-        number = int(excerpt.weight(numbers, filter, channel, tuple(tap)))
-        return sentences.indexed("dW", place_of(number, layer.weights.values.shape)[1:])
+        given = int(excerpt.weight(numbers, filter, channel, tuple(tap)))
+        return sentences.indexed("dW", place_of(given, layer.weights.values.shape)[1:])
 
     addends = {position: [addend(position, *each) for each in shown] for position in excerpt.every_position()}
     totals: dict[Key, float] = {

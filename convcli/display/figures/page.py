@@ -6,9 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from convcli.display.figures import svg
+from convcli.display.figures.blocks import Mark
 from convcli.display.figures.description import Key, Step
-from convcli.display.figures.drawing import COLOURS, INK, PAPER, Drawing, Tile
-from convcli.display.figures.layout import LINE, MARGIN, WORKING, Mark, Sheet
+from convcli.display.figures.drawing import COLOURS, INK, PAPER, WORKING, Drawing, Tile
+from convcli.display.figures.layout import LINE, MARGIN, Sheet
 
 _CONTROLS = """<p>
 <button type="button" data-do="previous">Previous</button>

@@ -11,8 +11,8 @@ from convcli.engine.arrays import Readable
 from convcli.errors import ConvError
 from convcli.geometry import Plan
 from convcli.layers.conv import Conv
-from convcli.layers.layer import Gradients
 from convcli.layers.pool import Pool
+from convcli.layers.records import Gradients
 from convcli.layers.sliding import Sliding
 from convcli.network import Backward, Network
 from convcli.notation import counted, describe_border, describe_window, times

@@ -13,7 +13,7 @@ from convcli.errors import ConvError
 from convcli.geometry import Shape
 from convcli.layers.description import Description
 from convcli.layers.kinds import kind_of
-from convcli.layers.layer import ArrayInfo
+from convcli.layers.records import ArrayInfo
 from convcli.layout import Layout
 
 

@@ -14,7 +14,7 @@ from convcli.formats.pictures.metadata import exif
 from convcli.formats.pictures.samples import Frames, upright
 from convcli.formats.tensor import Tensor
 
-_READERS = {"png": "png_reading", "jpg": "jpeg", "tif": "tiff_reading"}
+_READERS = {"png": "png_reading", "jpg": "jpeg_reading", "tif": "tiff_reading"}
 _STANDARD_INPUT = 0
 
 for _library in ("imagecodecs", "tifffile"):

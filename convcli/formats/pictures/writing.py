@@ -29,7 +29,7 @@ class _Abilities(NamedTuple):
 FORMATS = {
     "png": _Abilities("png_writing", 16, alpha=True, stacks=True, profile=True),
     "tif": _Abilities("tiff_writing", 64, alpha=True, stacks=True, profile=True),
-    "jpg": _Abilities("jpeg", profile=True, lossy=True, longest_side=65500),
+    "jpg": _Abilities("jpeg_writing", profile=True, lossy=True, longest_side=65500),
     "webp": _Abilities("webp", alpha=True, stacks=True, profile=True, lossy=True, longest_side=16383),
     "avif": _Abilities("avif", alpha=True, stacks=True, profile=True, lossy=True, longest_side=32768),
     "gif": _Abilities("gif", alpha=True, stacks=True, lossy=True, longest_side=65535),
