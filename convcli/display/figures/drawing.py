@@ -19,13 +19,13 @@ class Colours(NamedTuple):
     tint: str
 
 
-# Okabe and Ito's hues, which colour-blind readers can tell apart. What is lit also has an outline, so no hue is needed.
+# Okabe and Ito's hues and Tol's indigo, which colour-blind readers can tell apart. What is lit also has an outline.
 COLOURS: dict[Role, Colours] = {
     "": Colours(INK, RULE, TILE),
     "input": Colours("#0063a0", "#0072b2", "#d3e8f7"),
     "weights": Colours("#a35a00", "#e69f00", "#fdebc3"),
     "result": Colours("#00704f", "#009e73", "#cdeee2"),
-    "gradient": Colours("#a03d76", "#cc79a7", "#f6dfec"),
+    "gradient": Colours("#332288", "#332288", "#d5ccf2"),
 }
 
 

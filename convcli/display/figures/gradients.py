@@ -78,7 +78,9 @@ def of_pooling(network: Network, panels: Panels, dout: Readable, found: Gradient
             step = step._replace(winner=[*cells, window_key("dcol", position, excerpt.filter, tap)])
         steps.append(step)
     equations: list[list[Panel | str]] = [[x, "", upstream, "→", dx], [rows, "→", stamps.col_panel(panels)]]
-    answers = growing.answers()
+    answers = {
+        key: step._replace(terms=[*step.terms, [("input", *key[1:])]]) for key, step in growing.answers().items()
+    }
     winners = [step.winner[1] for step in steps if step.winner and step.winner[1] in answers]
     shown = answers[max(winners, key=winners.count)] if winners else fullest(answers, "dx")
     return Figure("", "", equations, steps, answers, shown)

@@ -12,7 +12,7 @@ from convcli.display.document import Matrix, Section
 from convcli.display.figures.description import Box, Figure, Heading, Key, Panel, Step, Table, spoken
 from convcli.display.terminal import has_colour, show
 
-_STYLES = {"input": "color(32)", "weights": "color(172)", "result": "color(36)", "gradient": "color(175)"}
+_STYLES = {"input": "color(32)", "weights": "color(172)", "result": "color(36)", "gradient": "color(99)"}
 _MOST_BOXES = 10  # along an axis; of more, those from the window on
 _HELP = "→ or space: next   ←: back   Home, End   q: quit"
 _MOVES = {
