@@ -1,6 +1,5 @@
 """The typer application. It only parses: the command that it returns runs outside it."""
 
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ import typer
 
 from convcli import __version__
 from convcli.cli.groups import flattened, usage_errors, with_hyphens
-from convcli.cli.guesses import for_command
+from convcli.cli.guesses import catch_habits, for_command
 from convcli.cli.help import Command, Group
 from convcli.errors import ConvError, unknown_name
 
@@ -68,13 +67,7 @@ def parse(words: list[str]) -> Callable[[], int | None]:
     if first not in COMMANDS and not first.startswith("-"):
         hint = for_command(first)
         raise ConvError(f"unknown command '{first}'", hint) if hint else unknown_name("command", first, COMMANDS)
-    if first in ("shape", "conv") and any(with_hyphens(word).startswith("--pool-size") for word in words):
-        remedy = "Use pool, or for sizes alone: convcli shape --h 32 --layer 'pool --size 2'"
-        raise ConvError(f"--pool-size is for pooling, and {first} would make a convolution of it", remedy)
-    if first == "conv" and sum(word in ("-k", "--kernel") for word in words) > 1 and sys.stderr.isatty():
-        typer.echo("note: only the last --kernel counts. filter and run apply several in turn.", sys.stderr)
-    if first == "shape" and any(word[:2] == "-h" for word in words):
-        raise ConvError("shape has no option -h", "The input's height is --h, and the help is --help.")
+    catch_habits(first, words[1:])
     # Building a command takes time, so only the one that is asked for is built.
     command = build([first] if first in COMMANDS and first != "help" else list(COMMANDS))
     with usage_errors(f"convcli {first} --help" if first in COMMANDS else "convcli --help"):

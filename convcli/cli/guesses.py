@@ -1,5 +1,9 @@
 """What people type from habit, and what it is called here."""
 
+import sys
+
+from convcli.errors import ConvError
+
 _COMMANDS = {
     "blur sharpen edges edge convert": "Use filter, as in: convcli filter a.jpg -k 'gaussian(2)' -o b.jpg",
     "deconv upconv transposed": "Use conv with --transposed.",
@@ -33,6 +37,19 @@ def for_command(word: str) -> str | None:
 
 def for_flag(word: str) -> str | None:
     return _hint(_FLAGS, word)
+
+
+def catch_habits(command: str, words: list[str]) -> None:
+    """Those that the parser would take, or would refuse without a useful word."""
+    if command == "shape" and any(word[:2] == "-h" for word in words):
+        raise ConvError("shape has no option -h", "The input's height is --h, and the help is --help.")
+    if command == "shape" and words and words[0].endswith((".tflite", ".onnx")):
+        raise ConvError("shape takes no file by itself", "Put --model before it.")
+    if command in ("shape", "conv") and any(word.startswith(("--pool-size", "--pool_size")) for word in words):
+        remedy = "Use pool, or for sizes alone: convcli shape --h 32 --layer 'pool --size 2'"
+        raise ConvError(f"--pool-size is for pooling, and {command} would make a convolution of it", remedy)
+    if command == "conv" and sum(word in ("-k", "--kernel") for word in words) > 1 and sys.stderr.isatty():
+        print("note: only the last --kernel counts. filter and run apply several in turn.", file=sys.stderr)
 
 
 def _hint(table: dict[str, str], word: str) -> str | None:

@@ -66,6 +66,7 @@ def test_kernels(cli):
         ("conv 1,2 --kernel gausian5", "did you mean gaussian5"),
         ("shape --h 32 --pool-size 2", "--layer 'pool --size 2'"),
         ("conv 1,2 -k 1 --backward", "--dout"),
+        ("shape m.tflite", "--model"),
         ("deconv 1,2", "--transposed"),
         ("conv 1,2 --kernel box0", "0x0"),
         ("conv 1,2 --kernel box99999", "past the limit"),

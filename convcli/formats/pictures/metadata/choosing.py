@@ -47,12 +47,12 @@ def default_level(picture: Picture | None, destination: Path | None, name: str, 
     _, dropped = choose(picture.metadata, "all", name)
     if lost := [name for name in dropped if name not in _NO_LOSS]:
         raise ConvError(
-            f"{destination} would lose {', '.join(lost[:3])}",
+            f"the replaced file would lose {', '.join(lost[:3])}",
             f"Write another file, or add {setting('metadata', 'all')} to lose that and keep the rest.",
         )
     if _has_location(picture.metadata):
         raise ConvError(
-            f"{destination} says where it was taken, and would be replaced",
+            "the file says where it was taken, and would be replaced",
             f"Add {setting('metadata', 'all')} to keep the location, or {setting('metadata', 'basic')} to lose it.",
         )
     return "all"
