@@ -1,5 +1,6 @@
 """Between the axes of a user's array and ours, which are always images, channels, then the window's."""
 
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from convcli.errors import ConvError, MisfitError, one_of, setting
@@ -41,6 +42,15 @@ def suits_picture(name: str, shape: Shape) -> bool:
     if "c" not in name:
         return rank == len(shape) == 2
     return rank == 2 or (rank == 3 and len(shape) == 4)
+
+
+def order_name(channels_last: bool) -> str:
+    """The `layout_name` that suits a window of any rank."""
+    return "channels_last" if channels_last else "channels_first"
+
+
+def is_flat(shape: Shape) -> bool:
+    return max(shape, default=1) == prod(shape)
 
 
 def reorder(array: AnyArray, source: str, target: str) -> AnyArray:

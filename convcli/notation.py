@@ -127,6 +127,10 @@ def commas(numbers: Iterable[int]) -> str:
     return ",".join(map(str, numbers))
 
 
+def indexed(name: str, place: Iterable[int]) -> str:
+    return f"{name}[{', '.join(map(str, place))}]"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else 'axes' if noun == 'axis' else noun + 's'}"
 

@@ -66,11 +66,8 @@ class Model:
             kept = self._file.network(blank, descriptions)
             for layer in kept.layers:
                 layer.prepared = {}
-            has_wide_integers = (
-                blank.array.dtype.kind != "f" and blank.array.itemsize > 2
-            )  # Their values set the types.
-            replays = Replay.suits(kept) and not has_wide_integers
-            found = kept, Replay(kept.on(_with_channels_together(blank, self._file).array)) if replays else None
+            replay = Replay(kept.on(_with_channels_together(blank, self._file).array)) if Replay.suits(kept) else None
+            found = kept, replay
             if len(self._networks) >= _MOST_KEPT:
                 self._networks.clear()
             self._networks[shape] = found

@@ -23,6 +23,9 @@ class Replay:
 
     @staticmethod
     def suits(network: Network) -> bool:
+        array = network.input.array
+        if array.dtype.kind != "f" and array.itemsize > 2:  # The values of wide integers set the layers' types.
+            return False
         return sum(prod(info.shape) * info.dtype.itemsize for info in network.infos) <= _MOST_KEPT_BYTES
 
     @np.errstate(all="ignore")

@@ -10,7 +10,7 @@ import numpy as np
 
 from convcli.check.change import Cause
 from convcli.check.comparison import Rules
-from convcli.check.folder_files import Files
+from convcli.check.folder_files import TENSORS, Files
 from convcli.check.theirs import File
 from convcli.check.verdict import Verdict, check
 from convcli.engine.arrays import Array
@@ -18,7 +18,7 @@ from convcli.errors import about
 from convcli.formats.tensor import Tensor
 from convcli.layers.description import Description
 from convcli.layers.numbers import is_whole
-from convcli.layout import Layout, is_channels_last, layout_name
+from convcli.layout import Layout, is_channels_last, is_flat, layout_name, reorder
 from convcli.network import Network
 
 
@@ -41,7 +41,7 @@ def check_folder(network: Network, files: Files, rules: Rules, diagnoses: bool =
         for path, tensor, stage in own:
             with about(str(path)):
                 searches = diagnoses and all(each.verdict.match for each in found)
-                if stage in ("x", "out"):
+                if stage in TENSORS:
                     tensor = _in_said_order(network, number, tensor)
                     verdict, tensor = _in_either_layout(part, tensor, rules, stage, searches)
                 else:
@@ -50,7 +50,7 @@ def check_folder(network: Network, files: Files, rules: Rules, diagnoses: bool =
             found.append(Checked(number, stage, path, verdict._replace(causes=causes), unseen))
             if not (verdict.match or diagnoses):
                 return found
-            is_tensor = stage in ("x", "out") and number not in given
+            is_tensor = stage in TENSORS and number not in given
             if is_tensor and (values := _as_input(network, number, tensor)) is not None:
                 given[number] = values
     return found
@@ -59,12 +59,12 @@ def check_folder(network: Network, files: Files, rules: Rules, diagnoses: bool =
 def _in_said_order(network: Network, number: int, tensor: Tensor) -> Tensor:
     """A layer's flat file is in the network's order, unless an output layout is given."""
     said, shape, layout = network.input.output_layout, network.infos[number].shape, _layout(network, number)
-    if not (said and number and tensor.array.size == max(tensor.array.shape, default=1) == prod(shape)):
+    if not (said and number and is_flat(tensor.array.shape) and tensor.array.size == prod(shape)):
         return tensor
     other = layout._replace(channels_last=is_channels_last(layout_name(said)))
 
     def turned(flat: Array) -> Array:
-        return layout.from_engine(other.to_engine(flat.reshape(other.own(shape)))).ravel()
+        return reorder(flat.reshape(other.own(shape)), other.axes, layout.axes).ravel()
 
     return replace(
         tensor, array=turned(tensor.array), unknown=None if tensor.unknown is None else turned(tensor.unknown)
@@ -83,7 +83,7 @@ def _in_either_layout(
     other = layout._replace(channels_last=not layout.channels_last)
     other_shape = other.own(info.shape)
     if tensor.array.ndim > 2 and tensor.array.squeeze().shape == tuple(size for size in other_shape if size > 1):
-        turned = Tensor(layout.from_engine(other.to_engine(tensor.array.reshape(other_shape))), tensor.format)
+        turned = Tensor(reorder(tensor.array.reshape(other_shape), other.axes, layout.axes), tensor.format)
         is_only_reading = not File(tensor).holds(layout.own(info.shape))
         verdict = check(part, turned, rules, stage, searches=searches and is_only_reading)
         if verdict.match or is_only_reading:

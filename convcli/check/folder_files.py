@@ -11,6 +11,9 @@ from convcli.formats.tensor import Tensor
 from convcli.network import Network
 from convcli.trace.stages import Stage, every_stage
 
+TENSORS = ("x", "out")
+"""The stages that layers hand to each other."""
+
 
 class Found(NamedTuple):
     path: Path
@@ -46,7 +49,7 @@ def _by_name(network: Network) -> dict[str, tuple[int, Stage]]:
     for stage in every_stage(network, None):
         prefix, _, own = stage.name.rpartition(".")
         number = int(prefix or (0 if own == "x" else last))
-        if own in ("x", "out"):
+        if own in TENSORS:
             stage = stage._replace(word=network.infos[number].word)
         found[_plain(stage.name)] = number, stage
     found.setdefault(f"{last}_out", found["out"])

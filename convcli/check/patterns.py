@@ -12,6 +12,7 @@ from convcli.errors import setting
 from convcli.notation import counted
 
 _NOUNS = {"n": "image", "c": "channel", "d": "slice", "h": "row", "w": "column", "o": "filter", "i": "channel"}
+_NOUNS |= {"r": "row", "k": "column"}  # of a matrix
 _MOST_LISTED = 4
 _MOST_SORTED = 2**24
 _ENOUGH = 8  # Fewer values than this have most patterns by chance.
@@ -24,10 +25,10 @@ def where(found: Differences, axes: str) -> str:
         wrong = np.flatnonzero(counts)
         is_telling = letter in "nc" or (found.interior and found.total >= 2 * len(wrong))
         if len(wrong) < len(counts) and len(wrong) <= _MOST_LISTED and is_telling:
-            noun = (_NOUNS | {"r": "row", "k": "column"})[letter]
+            noun = _NOUNS[letter]
             places.append(f"only in {noun}{'s' * (len(wrong) > 1)} {', '.join(map(str, wrong))}")
         elif letter != "n" and len(wrong) > _MOST_LISTED and found.total >= _ENOUGH * len(wrong):
-            places += _stretch(wrong, len(counts), (_NOUNS | {"r": "row", "k": "column"})[letter])
+            places += _stretch(wrong, len(counts), _NOUNS[letter])
     return ", ".join(places) or ("everywhere" if (found.map > 0).mean() > 0.75 else "in some places")
 
 

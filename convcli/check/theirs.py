@@ -13,6 +13,7 @@ from convcli.engine.arrays import Array, extent
 from convcli.engine.tiles import Tile
 from convcli.formats.tensor import Tensor
 from convcli.geometry import Shape
+from convcli.layout import is_flat
 
 _SOME = 2000
 
@@ -63,8 +64,7 @@ class File:
 
     def may_be_stream(self, shape: Shape) -> bool:
         """Whether it could be the words of such an array, with some more or fewer."""
-        is_flat = max(self.shape, default=1) == self.tensor.array.size
-        return self.holds(shape) or (is_flat and 2 / 3 <= self.tensor.array.size / prod(shape) <= 2)
+        return self.holds(shape) or (is_flat(self.shape) and 2 / 3 <= self.tensor.array.size / prod(shape) <= 2)
 
     def as_shape(self, shape: Shape, lag: int | None = None) -> Laid:
         """`lag` words are passed over, and the file may be of any length."""

@@ -20,7 +20,7 @@ from convcli.inputs import Input
 from convcli.layers.description import Description
 from convcli.layers.kernels import edge_operator
 from convcli.layers.quantizing import QUANTIZING
-from convcli.layout import is_channels_last, layout_name, suits_picture
+from convcli.layout import is_channels_last, layout_name, order_name, suits_picture
 
 
 class Builder:
@@ -102,5 +102,5 @@ def _with_default_layout(input: Input) -> Input:
     if has_own_rank:
         if "c" not in name:
             return input
-        name = "channels_last" if is_channels_last(name) else "channels_first"
+        name = order_name(is_channels_last(name))
     return input._replace(layout=name, layout_origin=LAYOUT_VARIABLE)

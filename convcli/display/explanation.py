@@ -8,7 +8,7 @@ from convcli.display.document import Matrix, Section, figure
 from convcli.engine.arrays import Array
 from convcli.formats.vectors import jsonable
 from convcli.layers.activations import LINEAR
-from convcli.notation import commas
+from convcli.notation import commas, indexed
 from convcli.pictures import alpha
 from convcli.trace.explanation import Explanation
 from convcli.trace.matrices import Cell, is_padding, place_of
@@ -34,7 +34,7 @@ def explanation_facts(found: Explanation) -> dict[str, Any]:
 
 
 def explanation_sections(found: Explanation) -> Iterator[Section]:
-    layer, name = found.layer, f"output[{', '.join(map(str, found.place))}]"
+    layer, name = found.layer, indexed("output", found.place)
     yield Section(name, f"comes from {origin(found)}", lines=integers.centring_notes(layer))
     if alpha.is_copied(layer, found.channel):
         yield Section(facts=[("alpha", "is copied from the window's centre"), ("value", figure(found.value))])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from convcli.check.folder import Checked
+from convcli.check.folder_files import TENSORS
 from convcli.display.document import Listing, Section
 from convcli.display.verdict import Settings, verdict_facts, verdict_sections
 from convcli.network import Network
@@ -36,7 +37,7 @@ def folder_sections(
     runtimes: list[str] | None,
     spelled: Callable[[Settings], str],
 ) -> Iterator[Section]:
-    rows, shown = [], [each for each in checked if each.stage in ("x", "out") or not each.verdict.match]
+    rows, shown = [], [each for each in checked if each.stage in TENSORS or not each.verdict.match]
     for number, name in enumerate(["input", *(each.kind for each in network.descriptions)]):
         own = [[each.path.name, _outcome(each)] for each in shown if each.number == number]
         rows += [[f"{number} {name}", *line] for line in own or [["", "no file"]] * bool(number)]

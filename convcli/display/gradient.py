@@ -9,7 +9,7 @@ from convcli.display.document import Section, figure
 from convcli.display.explanation import as_sum, as_table
 from convcli.engine.arrays import Array
 from convcli.formats.vectors import jsonable
-from convcli.notation import commas, counted
+from convcli.notation import commas, counted, indexed
 from convcli.trace.gradient import Part, WorkedGradient
 from convcli.trace.matrices import place_of
 
@@ -27,10 +27,8 @@ def gradient_facts(found: WorkedGradient) -> dict[str, Any]:
 
 
 def gradient_sections(found: WorkedGradient) -> Iterator[Section]:
-    name, (origin, slope) = (
-        f"{found.stage}[{', '.join(map(str, found.place))}]",
-        _SLOPES[found.stage.rpartition(".")[2]],
-    )
+    name = indexed(found.stage, found.place)
+    origin, slope = _SLOPES[found.stage.rpartition(".")[2]]
     yield Section(name, f"sums the gradient of {origin}")
     sums: list[float] = []
     for part in found.parts:

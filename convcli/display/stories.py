@@ -214,7 +214,7 @@ def _parameter_gradients(layer: Conv, found: Gradients, product: str, summed: st
     if layer.plan:
         yield matrices.planes("dW", note, layer.weights._replace(values=found.dW).standard, first="filter")
     else:
-        yield Section("dW", note, matrices=[_like_col_w(layer, trace.like_col_w(layer, found.dW))])
+        yield Section("dW", note, matrices=[_like_col_w(layer, trace.col_w(layer, found.dW))])
     if found.db is not None:
         note = f"{found.db.shape}: the sum of {summed}" + (penalty if layer.training.bias else "")
         yield Section("db", note, matrices=[_row(found.db, "f")])

@@ -29,7 +29,8 @@ TENSOR_FORMATS = ("npy", "bin", *TEXT_FORMATS)
 PICTURE_FORMATS = ("png", "jpg", "tif", "webp", "avif", "gif", "bmp", "pnm", "ppm", "pgm")
 RANGES = ("auto", "clip", "abs", "stretch", "each")
 METADATA_LEVELS = ("none", "basic", "all")
-_ONLY_READ = (".heic", ".heif", ".hif", ".pam", ".pbm", ".pfm")
+HEIC_ENDINGS = (".heic", ".heif", ".hif")
+_ONLY_READ = (*HEIC_ENDINGS, ".pam", ".pbm", ".pfm")
 _ALIASES = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif", "apng": "png"}
 
 

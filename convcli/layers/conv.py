@@ -30,7 +30,7 @@ from convcli.layers.sliding import Sliding
 from convcli.layers.training import TRAINING_SETTINGS
 from convcli.layers.weight_orders import order_to_make, read_weights, usual_orders
 from convcli.layers.weights import Weights, flipped_axes, spelled, turned, turned_back
-from convcli.layout import reorder
+from convcli.layout import is_flat, reorder
 from convcli.notation import counted, times
 
 WEIGHT_SETTINGS = TRAINING_SETTINGS | {
@@ -110,9 +110,8 @@ class Conv(Sliding):
 
     def path(self, xs: list[Readable], region: Tile) -> Path:
         source = self.source(xs[0])
-        if self.once("pairs fit", lambda: self._has_room(1, 1, 1)) and (
-            found := self._path_in_pairs(source, self._filters_as(self.kernels.dtype), region)
-        ):
+        pairs_fit = self.once("pairs fit", lambda: self._has_room(1, 1, 1))
+        if pairs_fit and (found := self._path_in_pairs(source, self._filters_as(self.kernels.dtype), region)):
             return found
         filters = self.engine_filters(self.types)
 
@@ -292,7 +291,7 @@ class Conv(Sliding):
                 return np.zeros(self.filters)
             return given.parsed("bias_initializer")(self._random(1), (self.filters,))
         bias = real_array(given.bias, "the bias")
-        if bias.size not in (1, self.filters) or max(bias.shape, default=1) != bias.size:
+        if bias.size not in (1, self.filters) or not is_flat(bias.shape):
             message = f"the bias has shape {bias.shape}, and there are {self.filters} output channels"
             raise MisfitError(message, "Give one value, or one per output channel.")
         return np.broadcast_to(bias.ravel(), self.filters)

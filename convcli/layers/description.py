@@ -18,6 +18,7 @@ from convcli.layers.constraints import constraint
 from convcli.layers.initializers import initializer
 from convcli.layers.numbers import is_whole, real_array, result_word
 from convcli.layers.regularizers import regularizer
+from convcli.layout import is_flat
 from convcli.notation import Sizes
 
 
@@ -143,7 +144,7 @@ def _epsilon(value: Any) -> float:
 
 def _listed(name: str, value: Any) -> Array:
     values = real_array(value, setting(name))
-    if max(values.shape, default=1) != values.size:
+    if not is_flat(values.shape):
         raise ConvError(f"{setting(name)} has shape {values.shape}", "Give one value, or a list.")
     if name.startswith("output") and values.size > 1:
         raise ConvError(f"{setting(name)} has {values.size} values", "Give one.")

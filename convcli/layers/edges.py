@@ -69,10 +69,12 @@ class Edges(Sliding):
             def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
                 x = across.compute(tile, scratch, None)
                 kept, other = (scratch.array(name, x.shape, wide, memory_order(x)) for name in ("across", "down"))
-                (np.square if can_square else np.positive)(x, out=kept, dtype=wide)
-                y = down.compute(tile, scratch, target)
                 if not can_square:
+                    kept[...] = x  # The next sums may reuse its memory.
+                    y = down.compute(tile, scratch, target)
                     return np.hypot(kept, y, out=y)
+                np.square(x, out=kept, dtype=wide)
+                y = down.compute(tile, scratch, target)
                 kept += np.square(y, out=other, dtype=wide)
                 return np.sqrt(kept, out=y, casting="same_kind")
 

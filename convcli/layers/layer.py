@@ -142,9 +142,10 @@ class Layer(ABC):
         """`cells` is the size of the whole job."""
         job = cells if self.prepared is None else None
         make = partial(fast.requantizer, self.bias, how, self.types.bound or 0, sums, tile.slices[1], job)
-        if not self.average and (
-            compiled := self.once(("requantizer", tile.channels, sums.shape, memory_order(sums)), make)
-        ):
+        compiled = (
+            None if self.average else self.once(("requantizer", tile.channels, sums.shape, memory_order(sums)), make)
+        )
+        if compiled:
             values, found = compiled(sums)
             if not (found.misfits and how.overflow == "error"):  # NumPy finds the value that the error names.
                 seen.append(found)
@@ -171,9 +172,8 @@ class Layer(ABC):
                 return None
             return along_channels(self.bias[tile.slices[1]].astype(sums.dtype), sums)
 
-        if (
-            bias := self.once(("bias", tile.channels, sums.shape[-1], sums.dtype, memory_order(sums)), spread)
-        ) is not None:
+        bias = self.once(("bias", tile.channels, sums.shape[-1], sums.dtype, memory_order(sums)), spread)
+        if bias is not None:
             sums += bias
         return sums
 

@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from convcli.engine.arrays import (
-    Array,
-)
+from convcli.engine.arrays import Array
 from convcli.engine.word_type import WordType
 from convcli.geometry import Shape
 from convcli.layers.description import Description

@@ -14,10 +14,10 @@ from convcli.engine.pooling import shares, winners
 from convcli.engine.tiles import Tile
 from convcli.geometry import Axis, Plan, Shape, runs
 from convcli.layers.conv import Conv
-from convcli.layers.numbers import FLOAT64, Types
+from convcli.layers.numbers import FLOAT64
 from convcli.layers.pool import Pool
 from convcli.layers.sliding import Sliding
-from convcli.layers.weights import turned
+from convcli.trace.matrices import as_applied
 
 _CHANNELS_SHOWN = 3
 
@@ -116,15 +116,6 @@ class Excerpt:
         won = None if self.layer.average else winners(pooled, output, Scratch())
         stamp = shares(pooled, output, Tile.whole(self.plan.size), dout[output.slices].astype(FLOAT64), won)
         return stamp.reshape(1, *self.plan.size), None if won is None else won.item()
-
-
-def as_applied(layer: Conv, like_weights: Array | None = None) -> Array:
-    """The layer's weights, or an array in their given form, as (filters, the group's channels, window...)."""
-    weights = layer.engine_filters(Types(layer.kernels.dtype, layer.kernels.dtype)).weights
-    if like_weights is None:
-        return weights
-    turned_alike = turned(layer.weights._replace(values=like_weights), layer.description)
-    return np.broadcast_to(layer.for_engine(turned_alike), weights.shape)
 
 
 def weight_in_focus(layer: Conv, place: Shape) -> Focus:

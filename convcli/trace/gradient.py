@@ -4,7 +4,6 @@ It is the sum over all outputs of their gradient times their slope against this 
 slopes are the layer's own sums for an input, or weights, that are 1 in this cell and 0 elsewhere.
 """
 
-from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -108,7 +107,7 @@ def _of_input(layer: Layer, xs: list[Readable], ones: list[Readable]) -> Array:
 
 def _of_weight(layer: Layer, xs: list[Readable], place: Shape) -> Array:
     assert layer.weights is not None
-    one, twin = np.zeros(layer.weights.values.shape), copy(layer.in_float64(np.asarray, np.asarray))
+    one, twin = np.zeros(layer.weights.values.shape), layer.in_float64(np.asarray, np.asarray)
     one[place] = 1
     if isinstance(twin, Conv):
         twin.kernels = turned(layer.weights._replace(values=one), layer.description)

@@ -115,15 +115,19 @@ def times_transposed(rows: Grid, matrix: Array) -> Grid:
     return Grid((rows.shape[0], len(matrix)), cell)
 
 
-def col_w(layer: Conv) -> Array:
+def as_applied(layer: Conv, like_weights: Array | None = None) -> Array:
+    """The layer's weights, or an array in their given form, as (filters, the group's channels, window...)."""
+    weights = layer.engine_filters(Types(layer.kernels.dtype, layer.kernels.dtype)).weights
+    if like_weights is None:
+        return weights
+    turned_alike = turned(layer.weights._replace(values=like_weights), layer.description)
+    return np.broadcast_to(layer.for_engine(turned_alike), weights.shape)
+
+
+def col_w(layer: Conv, like_weights: Array | None = None) -> Array:
     """Of the first group, which stands for all."""
-    filters = layer.engine_filters(Types(layer.kernels.dtype, layer.kernels.dtype))
-    return im2col.as_columns(filters.weights[: filters.per_group])
-
-
-def like_col_w(layer: Conv, dW: Array) -> Array:
-    applied = layer.for_engine(turned(layer.weights._replace(values=dW), layer.description))
-    return im2col.as_columns(applied[: col_w(layer).shape[1]])
+    weights = as_applied(layer, like_weights)
+    return im2col.as_columns(weights[: len(weights) // layer.groups])
 
 
 def sums(layer: Conv, x: Readable, filters: int) -> Grid:

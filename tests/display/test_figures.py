@@ -50,6 +50,15 @@ def assert_shows(figure, image, tensors, weights):
     assert overlap.sum() == len(corners)
 
 
+def assert_answers(figure, stage, place, x, w, dout, results):
+    assert spoken(figure.still.working[-1]).endswith(f" = {int(results[stage][place])}")
+    if stage == "out":
+        assert_shows(figure, place[0], {"input": x, "output": results["out"]}, {"kernel": w})
+    else:
+        tensors, weights = {"input": x, "dout": dout, "dx": results["dx"]}, {"kernel": w, "dW": results["dW"]}
+        assert_shows(figure, place[0] if stage == "dx" else 0, tensors, weights)
+
+
 def somewhere(random, shape):
     return tuple(int(random.integers(side)) for side in shape)
 
@@ -72,17 +81,11 @@ def test_a_convolution_and_its_gradients(case, groups, channels, stage, random):
     out = reference.conv(x, w, groups=groups, **window)
     dout = random.integers(-3, 4, out.shape)
     dx, dw, db = reference.conv_gradients(x, w, dout, groups, **window)
-    wanted = {"out": out, "dx": dx, "dW": dw, "db": db}[stage]
-    place, explain = asked(random, stage, wanted)
+    results = {"out": out, "dx": dx, "dW": dw, "db": db}
+    place, explain = asked(random, stage, results[stage])
     figure = conv_steps(x, w, groups=groups, dout=dout, explain=explain, **cases.our_settings(window))._figure()
     assert spoken(figure.still.working[-1]).startswith(f"{stage.replace('out', 'output')}{list(place)} = ")
-    assert spoken(figure.still.working[-1]).endswith(f" = {int(wanted[place])}")
-    if stage == "out":
-        assert_shows(figure, place[0], {"input": x, "output": out}, {"kernel": w})
-    else:
-        assert_shows(
-            figure, place[0] if stage == "dx" else 0, {"input": x, "dout": dout, "dx": dx}, {"kernel": w, "dW": dw}
-        )
+    assert_answers(figure, stage, place, x, w, dout, results)
 
 
 @settings(max_examples=30)
@@ -99,16 +102,10 @@ def test_a_transposed_layer_and_its_gradients(rank, channels, stage, random):
     }
     dout = random.integers(-3, 4, reference.conv_transpose(x, w, groups=1, **window)[0].shape)
     out, dx, dw = reference.conv_transpose(x, w, dout, groups=1, **window)
-    wanted = {"out": out, "dx": dx, "dW": dw}[stage]
-    place, explain = asked(random, stage, wanted)
+    results = {"out": out, "dx": dx, "dW": dw}
+    place, explain = asked(random, stage, results[stage])
     figure = conv_steps(x, w, transposed=True, dout=dout, explain=explain, **window)._figure()
-    assert spoken(figure.still.working[-1]).endswith(f" = {int(wanted[place])}")
-    if stage == "out":
-        assert_shows(figure, place[0], {"input": x, "output": out}, {"kernel": w})
-    else:
-        assert_shows(
-            figure, place[0] if stage == "dx" else 0, {"input": x, "dout": dout, "dx": dx}, {"kernel": w, "dW": dw}
-        )
+    assert_answers(figure, stage, place, x, w, dout, results)
 
 
 @settings(max_examples=30)

@@ -1,6 +1,6 @@
 """Rounding, overflow and loss of digits in a result that was right."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -101,5 +101,5 @@ def _printed(form: str, values: Array) -> Array:
     return np.array([float(form % each) for each in values.ravel().tolist()]).reshape(values.shape)
 
 
-def _through(function: Function) -> "partial[Span]":
-    return partial(lambda function, span, tile: span.mapped(function), function)
+def _through(function: Function) -> Callable[[Span, Tile], Span]:
+    return lambda span, tile: span.mapped(function)

@@ -12,9 +12,10 @@ from convcli.display.document import Listing, Section
 from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
 from convcli.formats import arrays, reading
-from convcli.formats.models import ENDINGS, ModelFile
+from convcli.formats.models import ENDINGS, ModelFile, input_steps
 from convcli.geometry import Shape
 from convcli.inputs import Input
+from convcli.layout import order_name
 from convcli.network import Network
 from convcli.notation import counted, times, up_to
 
@@ -30,9 +31,7 @@ def planned(
             f"{model.path} takes {model.takes}, so its sizes are open", "Give them to shape, with --h and --w."
         )
     shape = model.layout.own(tuple(sizes))
-    input = Input(
-        np.broadcast_to(model.dtype.type(0), shape), "channels_last" if model.layout.channels_last else "channels_first"
-    )
+    input = Input(np.broadcast_to(model.dtype.type(0), shape), order_name(model.layout.channels_last))
     return model.network(input, up_to(model.layers(shape, runtime), until))
 
 
@@ -78,6 +77,6 @@ def _of_model(path: Path) -> tuple[dict[str, Any], list[Section]]:
         f"Layer {number}: {each.refusal}." for number, each in enumerate(network.descriptions, 1) if each.refusal
     ]
     listing = Listing(["layer", "tensor", "type", "shape"], rows, left_aligned=3)
-    steps = model.input_steps(network.input_shape)
+    steps = input_steps(network.descriptions[0])
     scale = [("input", f"scale {steps[0]:.9g}, zero point {steps[1]}")] if steps else []
     return facts, [Section(str(path), f"takes {model.takes}", facts=scale, listing=listing, lines=refusals)]

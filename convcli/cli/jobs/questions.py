@@ -83,7 +83,7 @@ def _checked(
 def _checked_folder(network: Network, folder: Path, inspect: InspectOptions, rivals: Rivals) -> Report:
     from convcli.check.comparison import Rules
     from convcli.check.folder import check_folder
-    from convcli.check.folder_files import read_folder
+    from convcli.check.folder_files import TENSORS, read_folder
     from convcli.display.folder import folder_facts, folder_sections
 
     rules, words = Rules(inspect.rtol, inspect.atol), partial(command_words, numbered=network.numbered)
@@ -91,7 +91,7 @@ def _checked_folder(network: Network, folder: Path, inspect: InspectOptions, riv
         files, others = read_folder(folder, network)
     checked = check_folder(network, files, rules)
     # Runtimes differ only in how they round outputs.
-    settled = {each.path for each in checked if each.verdict.match and each.stage not in ("x", "out")}
+    settled = {each.path for each in checked if each.verdict.match and each.stage not in TENSORS}
     files = {number: [each for each in own if each.path not in settled] for number, own in files.items()}
     matching = {
         runtime: all(each.verdict.match for each in check_folder(own, files, rules, diagnoses=False))

@@ -11,7 +11,14 @@ from convcli.cli.options.files import OutputOptions
 from convcli.errors import ConvError
 from convcli.formats import reading
 from convcli.formats.outbox import STANDARD_OUTPUT, descriptor, is_stream
-from convcli.formats.writing import PICTURE_FORMATS, Destination, format_of, is_picture_ending, known_format
+from convcli.formats.writing import (
+    HEIC_ENDINGS,
+    PICTURE_FORMATS,
+    Destination,
+    format_of,
+    is_picture_ending,
+    known_format,
+)
 
 _WRITTEN_AS = {"pnm": "tif", "heic": "jpg"}
 
@@ -87,7 +94,7 @@ def name_for(argument: str, wanted: str | None, keeps_apart: bool = False) -> st
     HEIC always does, as nobody asks for its change.
     """
     name, path = _plain_name(argument, wanted), Path(argument)
-    keeps_apart = keeps_apart or path.suffix.lower() in (".heic", ".heif", ".hif")
+    keeps_apart = keeps_apart or path.suffix.lower() in HEIC_ENDINGS
     if keeps_apart and name != path.name and os.path.isfile(argument) and has_namesake(path):
         return path.name + Path(name).suffix
     return name

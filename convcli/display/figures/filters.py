@@ -12,6 +12,7 @@ from convcli.display.figures.drawing import (
     NUMBER,
     PAPER,
     QUIET,
+    TITLE,
     Drawing,
     Picture,
     Rectangle,
@@ -92,7 +93,7 @@ def _filters(name: str, weights: Array, note: str) -> Drawing:
 
 
 def _titled(title: str, note: str, width: float, height: float, shapes: list[Shape]) -> Drawing:
-    width = max(width, width_of(note, NUMBER), 1.1 * width_of(title, 26))
+    width = max(width, width_of(note, NUMBER), 1.1 * width_of(title, TITLE))
     size = round(width) + 2 * MARGIN, round(_TOP + height) + MARGIN
     return Drawing(*size, [*heading(title, note), *shapes], f"{title}: {note}")
 

@@ -13,9 +13,9 @@ from convcli.geometry import Shape
 from convcli.layers.conv import Conv
 from convcli.layers.pool import Pool
 from convcli.network import Network
-from convcli.trace.excerpt import Excerpt, as_applied
+from convcli.trace.excerpt import Excerpt
 from convcli.trace.explanation import Explanation, explain_at
-from convcli.trace.matrices import place_of, shown_source
+from convcli.trace.matrices import as_applied, place_of, shown_source
 
 _MOST_STEPS = 64
 

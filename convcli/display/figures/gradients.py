@@ -22,8 +22,9 @@ from convcli.layers.conv import Conv
 from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
 from convcli.network import Network
-from convcli.trace.excerpt import Excerpt, as_applied
-from convcli.trace.matrices import place_of, shown_source, sums_gradient
+from convcli.notation import indexed
+from convcli.trace.excerpt import Excerpt
+from convcli.trace.matrices import as_applied, place_of, shown_source, sums_gradient
 
 
 class Factor(NamedTuple):
@@ -178,7 +179,7 @@ def _dW(panels: Panels, found: Gradients, at_position: Factor, in_window: Factor
         """Along the axes of the weights as they were given."""
         _, filter, channel, *tap = key
         given = int(excerpt.weight(numbers, filter, channel, tuple(tap)))
-        return sentences.indexed("dW", place_of(given, layer.weights.values.shape)[1:])
+        return indexed("dW", place_of(given, layer.weights.values.shape)[1:])
 
     addends = {position: [addend(position, *each) for each in shown] for position in excerpt.every_position()}
     totals: dict[Key, float] = {

@@ -14,7 +14,7 @@ from convcli.display.figures.sentences import number, plain
 from convcli.engine.arrays import Array
 from convcli.geometry import Shape
 from convcli.layout import Layout
-from convcli.notation import commas
+from convcli.notation import commas, indexed
 from convcli.trace.excerpt import Excerpt
 from convcli.trace.matrices import is_padding
 
@@ -133,7 +133,7 @@ class Stamps(NamedTuple):
 
 def named(key: Key, image: int, layout: Layout) -> str:
     """Along the user's axes."""
-    return sentences.indexed(key[0], layout.own((image, *key[1:])))
+    return indexed(key[0], layout.own((image, *key[1:])))
 
 
 def fullest(answers: dict[Key, Step], name: str) -> Step:

@@ -9,6 +9,7 @@ from convcli.display.figures.description import Phrase, Role, Sentence, short
 from convcli.display.figures.panels import with_gaps
 from convcli.engine.arrays import Array
 from convcli.geometry import Shape
+from convcli.notation import indexed
 from convcli.pictures import alpha
 from convcli.trace.excerpt import Excerpt
 from convcli.trace.explanation import Explanation
@@ -18,10 +19,6 @@ _MOST_LETTERS = 112
 
 def plain(text: str) -> Phrase:
     return text, ""
-
-
-def indexed(name: str, place: Shape) -> str:
-    return f"{name}[{', '.join(map(str, place))}]"
 
 
 def number(value: float, role: Role) -> Phrase:

@@ -13,8 +13,8 @@ from convcli.layers.conv import Conv
 from convcli.layers.weights import flipped_axes
 from convcli.network import Network
 from convcli.pictures.alpha import is_weighted
-from convcli.trace.excerpt import Excerpt, as_applied
-from convcli.trace.matrices import is_padding, padded_value_at, value_at
+from convcli.trace.excerpt import Excerpt
+from convcli.trace.matrices import as_applied, is_padding, padded_value_at, value_at
 
 
 def reader(excerpt: Excerpt, source: Source) -> Callable[[int, Shape], float | None]:

@@ -12,8 +12,8 @@ from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
 from convcli.layers.conv import Conv
 from convcli.network import Network
-from convcli.trace.excerpt import as_applied
 from convcli.trace.explanation import Explanation, explain_at
+from convcli.trace.matrices import as_applied
 
 
 def forward(network: Network, panels: Panels) -> Figure:

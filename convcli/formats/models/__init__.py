@@ -16,7 +16,7 @@ from convcli.geometry import Shape
 from convcli.inputs import Input
 from convcli.layers.description import Description
 from convcli.layers.numbers import is_whole
-from convcli.layout import Layout, is_channels_last, layout_name
+from convcli.layout import Layout, is_channels_last, is_flat, layout_name, order_name, reorder
 from convcli.network import Network
 
 ENDINGS = (".tflite", ".onnx")
@@ -59,22 +59,12 @@ class ModelFile:
         x = own.view(layout, self.dtype if self.dtype.kind == "f" else None)
         values = layout.from_engine(x[(slice(None),) * len(x.shape)])
         if values.dtype != self.dtype and not _becomes(values, self.dtype):
-            steps = self.input_steps(values.shape)
+            steps = input_steps(self.layers(values.shape)[0])
             remedy = f"Quantise it as round(x / {steps[0]:.9g}) + {steps[1]}, clamped." if steps else ""
             raise ConvError(
                 f"the model takes {self.takes}, and the input holds other values, of type {values.dtype}", remedy
             )
-        name = "channels_last" if layout.channels_last else "channels_first"
-        return Input(values.astype(self.dtype, copy=False), name, input.output_layout)
-
-    def input_steps(self, shape: Shape) -> tuple[float, int] | None:
-        """The scale and the zero point of a quantised input, where its first layer states them."""
-        first = self.layers(shape)[0]
-        if first.input_scale is None:
-            return None
-        return first.parsed("input_scale").item(0), int(
-            np.ravel(0 if first.input_zero is None else first.input_zero)[0]
-        )
+        return Input(values.astype(self.dtype, copy=False), order_name(layout.channels_last), input.output_layout)
 
     def network(self, input: Input, descriptions: Sequence[Description]) -> Network:
         """For a `fitted` input."""
@@ -84,6 +74,14 @@ class ModelFile:
         return len(shape) == len(self.shape) and all(
             own in (None, size) for own, size in zip(self.shape, shape, strict=True)
         )
+
+
+def input_steps(first: Description) -> tuple[float, int] | None:
+    """The scale and the zero point of a quantised input, where a model's first layer states them."""
+    if first.input_scale is None:
+        return None
+    zero = 0 if first.input_zero is None else int(np.ravel(first.input_zero)[0])
+    return first.parsed("input_scale").item(0), zero
 
 
 def require_known(descriptions: Sequence[Description]) -> None:
@@ -118,18 +116,15 @@ def _in_own_axes(input: Input, model: ModelFile) -> Input:
         array = np.atleast_3d(array)
         array = array[..., :-1] if input.extra and array.shape[-1] not in model.shape[1:] else array
     stated = tuple(size or 1 for size in model.shape)
-    if not input.is_picture and array.size == max(array.shape, default=1) == prod(stated) and array.ndim < 3:
+    if not input.is_picture and is_flat(array.shape) and array.size == prod(stated) and array.ndim < 3:
         return input._replace(array=array.reshape(stated))  # A flat dump is in the model's order.
     if array.ndim == len(model.shape) - 1:
         array = array[None]
     is_last = input.is_picture or (
         is_channels_last(layout_name(input.layout)) if input.layout else layout.channels_last
     )
-    turned = (
-        layout.from_engine(layout._replace(channels_last=is_last).to_engine(array))
-        if array.ndim == layout.ndim
-        else array
-    )
+    given = layout._replace(channels_last=is_last)
+    turned = reorder(array, given.axes, layout.axes) if array.ndim == layout.ndim else array
     # A model from Keras may take pixels with their channels last, whatever its kind of file.
     keeps_pixels = input.is_picture and not model.suits(turned.shape) and model.suits(array.shape)
     if keeps_pixels and (input.scaling or input.bgr):

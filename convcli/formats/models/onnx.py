@@ -23,10 +23,8 @@ _QLINEAR: dict[str, tuple[str, tuple[int, ...], int, int | None]] = {
     **{f"QLinear{name}": (name, (0, 3), 6, None) for name in ("Add", "Mul")},
     **{f"QLinear{name}": (name, (0,), 3, None) for name in ("GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax")},
 }
-_IN_INTEGERS = frozenset(
-    {name for name, *_ in _QLINEAR.values()}
-    | {"MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Resize"}
-)
+_ONLY_MOVING = frozenset({"MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Resize"})
+_IN_INTEGERS = _ONLY_MOVING | {name for name, *_ in _QLINEAR.values()}
 """ONNX Runtime computes the others in floats, between their DequantizeLinear and QuantizeLinear."""
 
 
@@ -158,7 +156,7 @@ class _Reader:
         has_operands = node.op_type in ("Conv", "Gemm", "MatMul", "Add", "Mul")
         if has_operands and not all(each in self.dequantized for each in node.input if each):
             return None
-        only_moves = node.op_type not in {name for name, *_ in _QLINEAR.values()}
+        only_moves = node.op_type in _ONLY_MOVING
         output = self._quantization(*readers[0].input[1:3])
         return None if only_moves and not (output and output.is_like(first.quantization)) else readers[0]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from convcli.formats.models import operators
 from convcli.formats.models.graph import Graph, Operand, Result, require
+from convcli.layout import window_letters
 
 Attributes = dict[str, Any]
 """With the model's `opset` among them."""
@@ -26,7 +27,7 @@ def _window(graph: Graph, x: Operand, given: Attributes) -> dict[str, Any]:
 def _convolution(
     graph: Graph, result: Result, given: Attributes, x: Operand, w: Operand, b: Operand | None = None
 ) -> None:
-    axes = "oi" + "dhw"[5 - w.constant.ndim :]
+    axes = "oi" + window_letters(w.constant.ndim - 2)
     operators.weighted(
         graph, result, "conv", x, w, b, kernel_layout=axes, groups=given.get("group", 1), **_window(graph, x, given)
     )
@@ -37,7 +38,7 @@ def _transposed(
 ) -> None:
     require("output_shape" not in given, "it states its output's shape, not its padding")
     settings = {
-        "kernel_layout": "io" + "dhw"[5 - w.constant.ndim :],
+        "kernel_layout": "io" + window_letters(w.constant.ndim - 2),
         "groups": given.get("group", 1),
         "transposed": True,
     }

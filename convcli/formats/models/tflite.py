@@ -110,19 +110,14 @@ def _window(options: Any) -> dict[str, Any]:
     return {"stride": (options.StrideH(), options.StrideW()), "pad": "same" if options.Padding() == _SAME else "valid"}
 
 
-def _convolution(graph: Graph, result: Result, options: Any, x: Operand, w: Operand, b: Operand | None = None) -> None:
-    groups = graph.shape_of(x)[-1] // w.constant.shape[-1]
+def _convolution(
+    axes: str, graph: Graph, result: Result, options: Any, x: Operand, w: Operand, b: Operand | None = None
+) -> None:
+    """`axes` are the weights'. A depthwise layer's begin with their one input channel."""
+    groups = graph.shape_of(x)[-1] // (1 if axes == "ihwo" else w.constant.shape[-1])
     settings = {"dilation": (options.DilationHFactor(), options.DilationWFactor()), "activation": _fused(options)}
     operators.weighted(
-        graph, result, "conv", x, w, b, kernel_layout="ohwi", groups=groups, **settings, **_window(options)
-    )
-
-
-def _depthwise(graph: Graph, result: Result, options: Any, x: Operand, w: Operand, b: Operand | None = None) -> None:
-    settings = {"dilation": (options.DilationHFactor(), options.DilationWFactor()), "activation": _fused(options)}
-    groups = graph.shape_of(x)[-1]
-    operators.weighted(
-        graph, result, "conv", x, w, b, kernel_layout="ihwo", groups=groups, **settings, **_window(options)
+        graph, result, "conv", x, w, b, kernel_layout=axes, groups=groups, **settings, **_window(options)
     )
 
 
@@ -209,8 +204,8 @@ def _resize(graph: Graph, result: Result, options: Any, x: Operand, _: Operand) 
 
 
 _OPERATORS: dict[str, tuple[Callable[..., None], str]] = {
-    "CONV_2D": (_convolution, "Conv2DOptions"),
-    "DEPTHWISE_CONV_2D": (_depthwise, "DepthwiseConv2DOptions"),
+    "CONV_2D": (partial(_convolution, "ohwi"), "Conv2DOptions"),
+    "DEPTHWISE_CONV_2D": (partial(_convolution, "ihwo"), "DepthwiseConv2DOptions"),
     "CONV_3D": (_convolution_3d, "Conv3DOptions"),
     "TRANSPOSE_CONV": (_transposed, "TransposeConvOptions"),
     "FULLY_CONNECTED": (_dense, "FullyConnectedOptions"),
