@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from convcli import forks
 from convcli.errors import ConvError, Mismatch
 
 if TYPE_CHECKING:
@@ -57,8 +58,6 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'convcli' has no attribute '{name}'")
     module = _MODULES.get(name, "functions")
-    from convcli import forks
-
     with forks.held_off():
         globals()[name] = getattr(import_module(f"convcli.api.{module}"), name)
     return globals()[name]

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
@@ -39,15 +39,10 @@ def require_match(
     __tracebackhide__ = True  # for pytest
     upstream = None if dout is None else network.upstream(dout)
     for name, values in (theirs if isinstance(theirs, Mapping) else {"out" if dout is None else "dx": theirs}).items():
-        tensor, stage = Tensor(real_array(_detached(values), "check"), "npy"), find_stage(network, upstream, name).name
+        tensor, stage = Tensor(real_array(values, "check"), "npy"), find_stage(network, upstream, name).name
         if not (verdict := check(network, tensor, Rules(rtol, atol), stage, upstream)).match:
             show(verdict_sections("the array", verdict, _as_keywords), text := io.StringIO())
             raise Mismatch(text.getvalue().replace("the file", "the array").rstrip(), verdict)
-
-
-def _detached(values: Any) -> Any:
-    """PyTorch refuses to hand over a tensor that has a gradient."""
-    return values.detach().cpu() if hasattr(values, "detach") else values
 
 
 def _as_keywords(settings: "Settings") -> str:

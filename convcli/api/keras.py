@@ -88,6 +88,10 @@ class Conv2D:
         if input_shape is not None:
             self.build(input_shape)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled or copied layer keeps its weights and gradients, but not its last input."""
+        return vars(self) | {"_network": None}
+
     @working()
     def build(self, input_shape: Sequence[int | None]) -> None:
         """Make the weights, unless they exist, for inputs of this shape. The batch axis may be left out."""

@@ -10,7 +10,7 @@ from convcli.api.checking import Theirs, require_match
 from convcli.api.replay import Replay
 from convcli.api.running import working
 from convcli.engine.arrays import Array, ordered
-from convcli.engine.blas import single_threaded_blas
+from convcli.engine.blas import with_single_threaded_blas
 from convcli.engine.tiles import interleaved
 from convcli.formats.models import ModelFile, require_known
 from convcli.geometry import Shape
@@ -43,18 +43,25 @@ class Model:
         self._input = Input(np.zeros(0), **settings)
         self._networks: dict[Shape, tuple[Network, Replay | None]] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled or copied model holds the file's contents, and binds its layers again when it is called."""
+        return vars(self) | {"_networks": {}}
+
     def __call__(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
-        with working(self.threads), single_threaded_blas():
-            input = self._file.fitted(self._input._replace(array=real_array(x, "x")))
-            kept, replay = self._kept(input)
-            if replay and check is None and not tolerance and replay.lock.acquire(blocking=False):
-                try:
-                    return replay(input.array)
-                finally:
-                    replay.lock.release()
-            network = Network(_with_channels_together(input, self._file), kept.layout, kept.descriptions, True, kept)
-            out = network.result()
-            require_match(network, check, None, **tolerance)
+        with working(self.threads):
+            return with_single_threaded_blas(lambda: self._run(x, check, tolerance))
+
+    def _run(self, x: ArrayLike, check: Theirs | None, tolerance: dict[str, float]) -> Array:
+        input = self._file.fitted(self._input._replace(array=real_array(x, "x")))
+        kept, replay = self._kept(input)
+        if replay and check is None and not tolerance and replay.lock.acquire(blocking=False):
+            try:
+                return replay(input.array)
+            finally:
+                replay.lock.release()
+        network = Network(_with_channels_together(input, self._file), kept.layout, kept.descriptions, True, kept)
+        out = network.result()
+        require_match(network, check, None, **tolerance)
         return out
 
     def _kept(self, input: Input) -> tuple[Network, Replay | None]:

@@ -16,7 +16,7 @@ from convcli.errors import ConvError, MisfitError
 from convcli.inputs import Input
 from convcli.layers import kernels
 from convcli.layers.description import Description
-from convcli.layers.numbers import real_array
+from convcli.layers.numbers import real_array, without_torch
 from convcli.layers.records import Gradients
 from convcli.layers.weight_orders import usual_orders
 from convcli.layout import Layout, is_channels_last, layout_name, window_rank
@@ -72,6 +72,7 @@ def result(kind: str, x: Any, rank: int | None, settings: dict[str, Any]) -> Arr
 
 
 def _bound(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) -> Network:
+    settings = {name: without_torch(value) for name, value in settings.items()}
     array, of_input = real_array(x, "x"), {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
     if unknown := settings.keys() - Description._fields[1:]:
         raise TypeError(f"unexpected keyword argument '{min(unknown)}'")

@@ -1,6 +1,7 @@
 """A layer's work, to look at: as tables when it is printed, and as a figure in a notebook."""
 
 import io
+from copy import copy
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from convcli.display.terminal import show
 from convcli.engine.arrays import Array, Readable
 from convcli.formats.outbox import Outbox
 from convcli.geometry import Shape
-from convcli.layers.numbers import real_array
+from convcli.layers.numbers import real_array, without_torch
 from convcli.network import Forward
 from convcli.notation import Sizes, commas
 from convcli.trace.stages import find_stage
@@ -34,9 +35,7 @@ class Steps:
         self._explain = explain if explain is None or isinstance(explain, str) else commas(np.ravel(explain))
         with working(self._threads):
             # Copies, so that it shows the same after the caller's arrays have changed.
-            own = {
-                name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in settings.items()
-            }
+            own = {name: copy(without_torch(value)) for name, value in settings.items()}
             self._network = network = one_layer(kind, np.array(real_array(x, "x")), None, **own)
             self.output = network.result()
             self._tensors: list[Readable] = [network.x, network.output_layout.to_engine(self.output)]

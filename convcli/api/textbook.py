@@ -110,7 +110,7 @@ class Convolution(_Layer):
     def col_W(self) -> Array:
         if self._network is not None and self.settings and isinstance(layer := self._network.layers[0], Conv):
             return layer.kernels.reshape(len(layer.kernels), -1).T
-        return np.reshape(self.W, (len(self.W), -1)).T
+        return real_array(self.W, "W").reshape(len(self.W), -1).T
 
 
 class Pooling(_Layer):

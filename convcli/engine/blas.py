@@ -3,42 +3,66 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 _THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 _lock = threading.Lock()
-_holders = 0
-_counts_before: list[int] = []
+_holders: set[object] = set()
+"""A token for each call that needs BLAS to stay at one thread."""
+_original_counts: list[int] = []
+"""Each library's number of threads before we changed it. It is emptied only once they are all restored."""
 
 
 def start_single_threaded() -> None:
     """For a process that is ours alone: BLAS never starts its threads, which is cheaper than limiting them."""
-    global _holders
     if "numpy" not in sys.modules:
         os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
-        _holders += 1
+        _holders.add("the process")
 
 
-@contextmanager
-def single_threaded_blas() -> Iterator[None]:
-    """The setting is the whole process's, so the first caller in changes it and the last one out restores it."""
-    global _holders
-    with _lock:
-        if not _holders:
-            _counts_before[:] = [library.get_num_threads() for library in _libraries()]
-            _set_threads([1] * len(_counts_before))
-        _holders += 1
+def with_single_threaded_blas(work: Callable[[], Result]) -> Result:
+    """The setting is the whole process's, so the first caller in changes it and the last one out restores it.
+
+    This is no context manager, because Ctrl-C can keep one from running its exit.
+    """
+    token = object()
     try:
-        yield
-    finally:
         with _lock:
-            _holders -= 1
-            if not _holders:
-                _set_threads(_counts_before)
+            is_first = not _holders
+            _holders.add(token)
+            if is_first:
+                _limit()
+        return work()
+    finally:
+        interrupt = None
+        while True:  # Ctrl-C may come again while we clean up after it.
+            try:
+                _release(token)
+                break
+            except KeyboardInterrupt as error:
+                interrupt = error
+        if interrupt:
+            raise interrupt
+
+
+def _limit() -> None:
+    if not _original_counts:
+        _original_counts[:] = [library.get_num_threads() for library in _libraries()]
+    _set_threads([1] * len(_original_counts))
+
+
+def _release(token: object) -> None:
+    """Calling it twice does no harm."""
+    with _lock:
+        _holders.discard(token)
+        if _original_counts and not _holders:
+            _set_threads(_original_counts)
+            _original_counts.clear()
 
 
 def _set_threads(counts: list[int]) -> None:

@@ -1,21 +1,23 @@
-"""Running tiles, or whole files, on all cores."""
+"""Running tiles, or whole files, on all cores.
+
+Ctrl-C can arrive between any two steps of Python code. `Condition`, `Event` and `ThreadPoolExecutor` are written in
+Python, and it can leave them locked for ever. So the threads here share only `Lock`s and `SimpleQueue`s, which are not.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from functools import cache
-from threading import Condition, Event, get_ident
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from queue import SimpleQueue
+from threading import Lock, Thread, get_ident
+from typing import Any, TypeVar
 
 import numpy as np
 
 from convcli import forks
 from convcli.engine.arrays import Scratch
-from convcli.engine.blas import single_threaded_blas
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+from convcli.engine.blas import with_single_threaded_blas
 
 Item = TypeVar("Item")
 Progress = Callable[[int, int], None]
@@ -29,8 +31,8 @@ _idle_scratch: dict[tuple[int, int], Scratch] = {}
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
 _depth: ContextVar[int] = ContextVar("depth", default=0)
-_stops: ContextVar[tuple[Event, ...]] = ContextVar("stops", default=())
-"""One for each parallel run that this work is part of."""
+_failures: ContextVar[tuple[list[BaseException], ...]] = ContextVar("failures", default=())
+"""A list for each parallel run that this work is part of. The work stops as soon as one of them holds an error."""
 
 
 @contextmanager
@@ -61,10 +63,10 @@ def run(
     `worker_bytes` is the memory that one worker needs: it caps their number.
     """
     threads, progress, count = available_threads(), _progress.get(), len(items)
-    size = max(1, min(threads, count, WORKING_BYTES // worker_bytes))
+    size = max(1, min(threads, count, _MOST_THREADS, WORKING_BYTES // worker_bytes))
 
     def attempt(item: Item) -> Any:
-        if any(stop.is_set() for stop in _stops.get()):
+        if any(_failures.get()):
             raise KeyboardInterrupt
         with using(threads // size, progress if count == 1 else None), _borrowed_scratch() as scratch:
             return work(item, scratch)
@@ -75,13 +77,15 @@ def run(
         if progress:
             progress(number + 1, count)
 
-    # NaN and infinity are values here, not events.
-    with single_threaded_blas(), np.errstate(all="ignore"):
+    @np.errstate(all="ignore")  # NaN and infinity are values here, not events.
+    def run_all() -> None:
         if size == 1:
             for number, item in enumerate(items):
                 deliver(number, attempt(item))
         else:
             _side_by_side(lambda number: attempt(items[number]), deliver, count, size)
+
+    with_single_threaded_blas(run_all)
 
 
 def prepare(items: Sequence[Item], work: Callable[[Item, Scratch], None], share: bool = True) -> None:
@@ -92,22 +96,25 @@ def prepare(items: Sequence[Item], work: Callable[[Item, Scratch], None], share:
 
 def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], None], count: int, size: int) -> None:
     """The caller works too. Whoever finishes the item whose turn it is delivers it, and those that waited for it."""
-    stop, turn = Event(), Condition()
-    numbers, delivered = iter(range(count)), 0
+    numbers, delivered, delivering = iter(range(count)), 0, Lock()
     finished: dict[int, _Outcome] = {}
+    failures: list[BaseException] = []
+    # Results wait in memory for their turn, so no worker may run far ahead: an item holds a ticket until then.
+    tickets: SimpleQueue[None] = SimpleQueue()
+    for _ in range(2 * size + 1):
+        tickets.put(None)
 
     def serve() -> None:
         nonlocal delivered
-        _stops.set((*_stops.get(), stop))
+        _failures.set((*_failures.get(), failures))
         try:
-            for number in numbers:
-                with turn:  # Results wait in memory for their turn, so no worker may run far ahead.
-                    while number > delivered + 2 * size and not stop.is_set():
-                        turn.wait()
-                if stop.is_set():
+            while True:
+                tickets.get()
+                number = next(numbers, None)
+                if failures or number is None:
                     return
                 outcome = _outcome(attempt, number)
-                with turn:
+                with delivering:
                     finished[number] = outcome
                     while delivered in finished:
                         result, failure = finished.pop(delivered)
@@ -115,25 +122,32 @@ def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], N
                             raise failure
                         deliver(delivered, result)
                         delivered += 1
-                    turn.notify_all()
+                        tickets.put(None)
         except BaseException as error:
             failures.append(error)
-            end()
+        finally:
+            tickets.put(None)  # This wakes the next worker, which then ends too.
 
-    def end() -> None:
-        stop.set()
-        with turn:
-            turn.notify_all()
+    def serve_as_helper(busy: Lock) -> None:
+        with busy:
+            serve()
 
-    failures: list[BaseException] = []
-    helpers = [_pool().submit(copy_context().run, serve) for _ in range(size - 1)]
+    def wait_for_helpers() -> None:
+        """A helper that has not started yet will find nothing to do."""
+        for busy in helper_locks:
+            with busy:
+                pass
+
+    helper_locks = [Lock() for _ in range(size - 1)]
     try:
+        for busy in helper_locks:
+            _Helper.take().tasks.put(partial(copy_context().run, serve_as_helper, busy))
         copy_context().run(serve)
-        _wait_for(helpers)
-    except BaseException:
-        end()
-        _wait_for(helpers)
-        raise
+        wait_for_helpers()
+    except BaseException as error:
+        failures.append(error)
+        tickets.put(None)
+        wait_for_helpers()
     if failures:
         raise failures[0]
 
@@ -146,20 +160,43 @@ def _outcome(attempt: Callable[[int], Any], number: int) -> _Outcome:
         return None, error
 
 
-def _wait_for(helpers: list["Future[None]"]) -> None:
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+class _Helper(Thread):
+    """A thread that waits for tasks. It is kept, because starting one costs as much as a small tile."""
+
+    started: list["_Helper"] = []
+    idle: list["_Helper"] = []
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    @classmethod
+    def take(cls) -> "_Helper":
+        """An idle helper, or else a new one."""
+        try:
+            return cls.idle.pop()
+        except IndexError:
+            helper = cls()
+        helper.start()
+        cls.started.append(helper)
+        return helper
+
+    @classmethod
+    def end_all(cls) -> None:
+        while cls.started:
+            helper = cls.started.pop()
+            helper.tasks.put(None)
+            helper.join(timeout=1)
+        cls.idle.clear()
+
+    def run(self) -> None:
+        for task in iter(self.tasks.get, None):
+            task()
+            del task  # It holds the caller's arrays.
+            self.idle.append(self)
 
 
-@cache
-def _pool() -> "ThreadPoolExecutor":
-    """Its threads start as they are needed, and stay: starting one costs as much as a small tile."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(_MOST_THREADS)
-    forks.before_next.extend([pool.shutdown, _pool.cache_clear])
-    return pool
+forks.before_each.append(_Helper.end_all)
 
 
 @contextmanager

@@ -102,7 +102,7 @@ class Conv(Sliding):
         return kernels
 
     def engine_filters(self, types: Types) -> Filters:
-        weights = self.once(types.work, lambda: self.for_engine(self.kernels).astype(types.work, copy=False))
+        weights = self.once(types.work, lambda: np.require(self.for_engine(self.kernels), types.work, ["ALIGNED"]))
         if self.per_channel:
             weights = np.broadcast_to(weights, (self.filters, *weights.shape[1:]))
         plain = self.description.parsed("algorithm") == "im2col"

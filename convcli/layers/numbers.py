@@ -1,6 +1,6 @@
 """Which type work is done in and which it ends in, so that integers are exact and nothing wraps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,6 +12,7 @@ from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_TORCH_FLOATS_IN_NUMPY = ("torch.float16", "torch.float32", "torch.float64")
 
 
 class Types(NamedTuple):
@@ -91,6 +92,15 @@ class Types(NamedTuple):
             raise ConvError(f"the result holds {written}, which does not fit {self.word}", remedy)
 
 
+def without_torch(values: Any) -> Any:
+    """A PyTorch tensor as a NumPy array, also if it requires a gradient. Anything else is returned as it is."""
+    if not hasattr(values, "requires_grad"):
+        return values
+    if values.is_floating_point() and str(values.dtype) not in _TORCH_FLOATS_IN_NUMPY:
+        values = values.float()  # float32 holds every bfloat16 and float8 value.
+    return values.numpy(force=True)
+
+
 def real_array(values: ArrayLike, what: str = "the array") -> Array:
     """`values` as a non-empty array of real numbers, not copied if it already is one."""
     if hasattr(values, "denominator"):
@@ -98,9 +108,11 @@ def real_array(values: ArrayLike, what: str = "the array") -> Array:
     if hasattr(values, "mask") and np.ma.is_masked(values):
         raise ConvError(f"{what} has masked cells", "Give them a value first, with .filled().")
     try:
-        array = np.asarray(values)
+        array = np.asarray(without_torch(values))
     except ValueError:
         raise ConvError(f"{what} is ragged: its rows differ in length") from None
+    if array.dtype.kind not in "biuf" and np.can_cast(array.dtype, FLOAT32):  # such as the bfloat16 of ml_dtypes
+        array = array.astype(FLOAT32)
     if array.dtype.kind not in "biuf":
         raise ConvError(f"{what} holds {array.dtype} values", "Only integers, floats and booleans are supported.")
     if not array.size:

@@ -203,3 +203,21 @@ def test_pytorch_s_chains_and_their_gradients_pass_the_check(cli, torch, random,
         assert cli.run(f"{command} --check {key}={key}.npy")[0] == 0, key
         np.save("wrong.npy", tensor.detach().numpy() * 1.1)
         assert cli.run(f"{command} --check {key}=wrong.npy")[0] == 1, key
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_that_require_a_gradient_are_taken_everywhere(torch, dtype):
+    from convcli import Conv2D, Convolution, conv, conv_steps, im2col, max_pool
+
+    torch.manual_seed(0)
+    module = torch.nn.Conv2d(3, 4, 3).to(getattr(torch, dtype))
+    x = torch.randn(2, 3, 8, 8).to(module.weight.dtype).requires_grad_()
+    w, b, functional = module.weight, module.bias, torch.nn.functional
+    expected = functional.conv2d(x.float(), w.float(), b.float()).detach()
+    layer, keras_layer = Convolution(w, b), Conv2D(4, 3, data_format="channels_first")
+    keras_layer.set_weights([w.permute(2, 3, 1, 0), b])
+    for out in (conv(x, w, b), layer.forward(x), keras_layer(x), conv_steps(x, w, b).output):
+        np.testing.assert_allclose(out, expected, atol=1e-5)
+    assert layer.backward(module(x)).shape == x.shape and layer.col_W.shape == (27, 4)
+    np.testing.assert_array_equal(max_pool(x), functional.max_pool2d(x, 2).float().detach())
+    np.testing.assert_array_equal(im2col(x, 3, 3)[:36].T, functional.unfold(x, 3)[0].float().detach())

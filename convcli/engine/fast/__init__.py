@@ -93,7 +93,8 @@ def requantizer(
     bias: Array | None, how: Requantization, largest_sum: int, like: Array, channels: slice, cells: int | None
 ) -> Callable[[Array], tuple[Array, Seen]] | None:
     """For tiles `like` this one, in a job of `cells`, or in one that is repeated. None leaves them to NumPy."""
-    if cells is not None and not policy.current().compiles(_COPIES_PER_REQUANTIZED * cells, 0):
+    pays = cells is None or policy.current().compiles(_COPIES_PER_REQUANTIZED * cells, 0)
+    if not (pays and policy.can_compile()):
         return None
     from convcli.engine.compiled import requantize
 

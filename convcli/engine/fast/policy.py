@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import NamedTuple
 
 # In seconds of plain im2col. A program repeats its calls, while a command must win back the compiling at once.
@@ -19,7 +20,20 @@ class Policy(NamedTuple):
     def compiles(self, copies: int, macs: int) -> bool:
         """For work whose `col` has `copies` cells."""
         seconds = copies * _SECONDS_PER_COPY + macs * _SECONDS_PER_MAC
-        return seconds >= _FUNCTIONS_FROM and (not self.files or seconds * self.files >= _COMMANDS_FROM)
+        pays = seconds >= _FUNCTIONS_FROM and (not self.files or seconds * self.files >= _COMMANDS_FROM)
+        return pays and can_compile()
+
+
+@cache
+def can_compile() -> bool:
+    """False where llvmlite is missing, or the system denies executable memory. NumPy then does all the work."""
+    try:
+        from llvmlite import binding
+
+        binding.check_jit_execution()
+    except (ImportError, OSError):
+        return False
+    return True
 
 
 _policy: ContextVar[Policy | None] = ContextVar("policy", default=None)
