@@ -1,9 +1,24 @@
-"""Settings, spelled as flags."""
+"""The words of a command line: settings spelled as flags, and arguments that only look like flags."""
 
+import os
+import re
 import shlex
 from collections.abc import Mapping
 
 from convcli.notation import commas
+
+_LOOKS_LIKE_A_FLAG = r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*|-:.*"
+
+
+def protected(word: str) -> str:
+    """A leading space keeps a matrix such as -1,0,1, or -:raw, from being read as a flag."""
+    return f" {word}" if re.fullmatch(_LOOKS_LIKE_A_FLAG, word) else word
+
+
+def as_typed(argument: str) -> str:
+    """Without the space that `protected` added. A file's own spaces stay."""
+    was_protected = argument == protected(argument[1:]) and not os.path.lexists(argument)
+    return argument[1:] if was_protected else argument
 
 
 def as_flag(name: str, value: object) -> str:

@@ -2,13 +2,12 @@
 
 import gc
 import os
-import re
 import sys
 import warnings
 from contextlib import suppress
 from typing import NoReturn
 
-from convcli.cli.flags import as_flag
+from convcli.cli.flags import as_flag, protected
 from convcli.cli.signals import until_signalled
 from convcli.cli.status import Status
 from convcli.engine import blas
@@ -36,7 +35,7 @@ def run(words: list[str]) -> int:
 
     try:
         with spelling(as_flag):
-            status = parse([_not_an_option(word) for word in words])() or Status.DONE
+            status = parse([protected(word) for word in words])() or Status.DONE
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -70,8 +69,3 @@ def _explained(error: Exception) -> ConvError:
     if isinstance(error, OSError):
         return ConvError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
     return ConvError(f"internal error: {error!r}", "This is a fault in convcli. CONVCLI_DEBUG=1 shows where.")
-
-
-def _not_an_option(word: str) -> str:
-    """A leading space keeps a matrix such as -1,0,1, or -:raw, from being read as an option."""
-    return f" {word}" if re.fullmatch(r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*|-:.*", word) else word

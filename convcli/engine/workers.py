@@ -128,28 +128,30 @@ def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], N
         finally:
             tickets.put(None)  # This wakes the next worker, which then ends too.
 
-    def serve_as_helper(busy: Lock) -> None:
-        with busy:
-            serve()
-
-    def wait_for_helpers() -> None:
-        """A helper that has not started yet will find nothing to do."""
-        for busy in helper_locks:
-            with busy:
-                pass
-
     helper_locks = [Lock() for _ in range(size - 1)]
     try:
         for busy in helper_locks:
-            _Helper.take().tasks.put(partial(copy_context().run, serve_as_helper, busy))
+            _Helper.take().tasks.put(partial(copy_context().run, _holding, busy, serve))
         copy_context().run(serve)
-        wait_for_helpers()
+        _wait_for(helper_locks)
     except BaseException as error:
         failures.append(error)
         tickets.put(None)
-        wait_for_helpers()
+        _wait_for(helper_locks)
     if failures:
         raise failures[0]
+
+
+def _holding(lock: Lock, work: Callable[[], None]) -> None:
+    with lock:
+        work()
+
+
+def _wait_for(helper_locks: list[Lock]) -> None:
+    """A helper holds its lock while it works. One that has not started yet will find nothing to do."""
+    for lock in helper_locks:
+        with lock:
+            pass
 
 
 def _outcome(attempt: Callable[[int], Any], number: int) -> _Outcome:

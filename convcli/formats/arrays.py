@@ -54,6 +54,9 @@ def read_npy(file: BinaryIO) -> Tensor:
         start, size = file.tell(), prod(shape) * dtype.itemsize
         if (stored := file.seek(0, os.SEEK_END) - start) < size:
             raise EOFError(f"shape {shape} needs {size:,} bytes, and it has {stored:,}")
+        file.seek(start + size)
+        if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+            raise ConvError("it holds several arrays, one after another", "Save each in a file of its own.")
         array = _stored(file, start, size).view(dtype).reshape(shape, order="F" if fortran else "C")
         return Tensor(real_array(array), "npy")
 

@@ -6,6 +6,7 @@ import stat
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
@@ -29,7 +30,7 @@ class Outbox:
         self._staged: list[tuple[Path, Path]] = []
         self._new_folders: list[Path] = []
         self.allowed_mode = 0o777
-        """A new file gets no permission beyond these."""
+        """A file gets no permission beyond these."""
 
     def __enter__(self) -> "Outbox":
         _unfinished.add(self)
@@ -44,11 +45,11 @@ class Outbox:
             self.clear_up()
             _unfinished.discard(self)
 
-    def make_folder(self, folder: Path) -> None:
-        """It is taken away again if nothing is put there."""
+    def make_folder(self, folder: Path, allowed_mode: int = 0o777) -> None:
+        """It is taken away again if nothing is put there. `allowed_mode` does not apply to its parents."""
         self._new_folders[:0] = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
         with about(str(folder)):
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(allowed_mode, parents=True, exist_ok=True)
 
     def clear_up(self) -> None:
         for temporary, _ in self._staged:
@@ -72,11 +73,10 @@ class Outbox:
                 raise ConvError("the file is read-only")
             temporary = path.with_name(f"{_temporary_stem(path)}-{os.urandom(6).hex()}.tmp")
             self._staged.append((temporary, path))
-            with open(temporary, "x+b") as file:
+            mode = (0o666 if old_mode is None else old_mode) & self.allowed_mode
+            with open(temporary, "x+b", opener=partial(os.open, mode=mode)) as file:
                 if old_mode is not None:
-                    temporary.chmod(old_mode)  # A private file stays private.
-                elif (mode := stat.S_IMODE(temporary.stat().st_mode)) & ~self.allowed_mode:
-                    temporary.chmod(mode & self.allowed_mode)
+                    temporary.chmod(mode)  # The umask applies to new files only.
                 yield file
 
 

@@ -54,6 +54,21 @@ class Cicp(NamedTuple):
     full_range: bool = True
 
 
+class Storage(NamedTuple):
+    """How a file stores its pixels. An output of the same format follows it."""
+
+    format: str = ""
+    bits: int = 8
+    lossless: bool = False
+    """It is a WebP, an AVIF or a JPEG that uses its format's lossless mode."""
+    compression: str = "none"
+    """This, `predictor` and `tile` are a TIFF's, under tifffile's names."""
+    predictor: bool = False
+    tile: tuple[int, int] | None = None
+    end: int | None = None
+    """Where the picture ends in the file, if its format tells."""
+
+
 class Picture(NamedTuple):
     alpha: bool = False
     profile: bytes | None = None
@@ -68,7 +83,12 @@ class Picture(NamedTuple):
     stacks: tuple[Stack, ...] = ()
     """One after another, they cover all pages."""
     metadata: Metadata = Metadata()
+    storage: Storage = Storage()
     notes: tuple[str, ...] = ()
     """What the decoder passed over or decided."""
     source: str | int | None = None
     """The file that it was read from: a path, or 0 for standard input."""
+
+    def with_other(self, name: str) -> "Picture":
+        """The same, with one more thing that the file holds and no output gets."""
+        return self._replace(metadata=self.metadata._replace(others=(*self.metadata.others, name)))

@@ -1,5 +1,6 @@
 """From an argument to a tensor. The words after a file's name, its contents and its ending decide how it is read."""
 
+import io
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from convcli.formats.tensor import Tensor
 from convcli.layers.numbers import real_array
 
 _HEAD_BYTES = 512
+_NEXT_PICTURE_WITHIN = 2**18
 _MOST_WORDS = 64
 _C_ENDINGS = (".h", ".c", ".hpp", ".cc", ".cpp", ".inc", ".ino")
 _NEVER_RAW = (*_C_ENDINGS, ".csv", ".tsv", ".json", ".coe", ".mif", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
@@ -184,10 +186,36 @@ def _read_picture_or_text(
         from convcli.formats.pictures.reading import read_picture
 
         declared.allow("a picture")
-        return read_picture(file, name)
+        tensor = read_picture(file, name)
+        assert tensor.picture is not None
+        is_stream = not isinstance(tensor.picture.source, str)
+        if is_stream and _has_another_picture(file, tensor.picture.storage.end):
+            raise ConvError(
+                "it holds several pictures, one after another", "Give each as a file, or run the command once for each."
+            )
+        return tensor
     for signature, (what, remedy) in _UNSUPPORTED.items():
         if re.match(signature, head, re.DOTALL):
             raise ConvError(f"this is {what}", remedy)
     from convcli.formats import text
 
     return text.read(file, suffix, declared, dump_type)
+
+
+def _has_another_picture(file: BinaryIO, end: int | None) -> bool:
+    """Whether a picture starts at `end`, or soon after it. Bytes can look like a start by chance, so it must decode."""
+    from convcli.formats.pictures.reading import read_picture
+
+    if end is None:
+        return False
+    file.seek(end)
+    nearby = file.read(_NEXT_PICTURE_WITHIN)
+    if _picture_format(nearby):
+        return True
+    for name, signature in _PICTURES.items():
+        if start := re.search(signature, nearby, re.DOTALL):
+            file.seek(end + start.start())
+            with suppress(ConvError):
+                read_picture(io.BytesIO(file.read()), name)
+                return True
+    return False

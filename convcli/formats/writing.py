@@ -29,6 +29,7 @@ TENSOR_FORMATS = ("npy", "bin", *TEXT_FORMATS)
 PICTURE_FORMATS = ("png", "jpg", "tif", "webp", "avif", "gif", "bmp", "pnm", "ppm", "pgm")
 RANGES = ("auto", "clip", "abs", "stretch", "each")
 METADATA_LEVELS = ("none", "basic", "all")
+COMPRESSIONS = ("none", "deflate", "lzw", "zstd")
 HEIC_ENDINGS = (".heic", ".heif", ".hif")
 _ONLY_READ = (*HEIC_ENDINGS, ".pam", ".pbm", ".pfm")
 _ALIASES = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif", "apng": "png"}
@@ -55,10 +56,13 @@ def known_format(ending: str) -> str:
 class PictureStyle(NamedTuple):
     range: str
     grid: bool
-    quality: int
+    quality: int | None
+    """If it was asked for."""
     metadata: str | None = None
     """One of `METADATA_LEVELS`, if it was asked for."""
     bits: int | None = None
+    compression: str | None = None
+    """One of `COMPRESSIONS`, if it was asked for."""
     is_editor: bool = False
     """A picture editor's defaults: basic metadata, and results that fill the levels."""
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -256,3 +257,62 @@ def test_edge_strength_is_explained_and_checked(cli, random):
     assert "--pad-mode edge" in cli.run("conv x.npy -k sobel --pad same --check right.npy")[1]
     assert "no cause" in cli.run("conv x.npy -k sobel --pad same --pad-mode edge --check wrong.npy")[1]
     assert "no backward pass" in cli.error("conv x.npy -k sobel --dout ones")
+
+
+def modes(*names):
+    return [os.stat(name).st_mode & 0o777 for name in names]
+
+
+@pytest.fixture
+def photos(cli):
+    """A public picture, a private one, and a public one in a private folder."""
+    previous = os.umask(0o022)
+    for name in ("photos/open.png", "photos/own.png", "photos/secret/2024/deep.png"):
+        save(name, np.zeros((4, 4), np.uint8))
+    os.chmod("photos/own.png", 0o600)
+    os.chmod("photos/secret", 0o700)
+    yield
+    os.umask(previous)
+
+
+def test_new_folders_and_files_are_as_private_as_their_sources(cli, photos):
+    cli.ok("filter photos -k box3 -o out/")
+    assert modes("out", "out/open.png", "out/own.png", "out/secret") == [0o755, 0o644, 0o600, 0o700]
+    cli.ok("filter photos/secret -k box3 -o new/inner/")
+    assert modes("new", "new/inner") == [0o755, 0o700]
+
+
+def test_outputs_that_exist_do_not_make_a_private_photo_readable(cli, photos):
+    for name in ("out/open.png", "out/own.png", "out/secret/2024/deep.png"):
+        save(name, np.zeros((4, 4), np.uint8))
+    os.chmod("out/open.png", 0o640)
+    cli.ok("filter photos -k box3 -o out/")
+    assert modes("out/open.png", "out/own.png", "out/secret/2024/deep.png") == [0o640, 0o600, 0o600]
+
+
+def test_a_file_that_leaves_a_private_folder_becomes_private_itself(cli, photos):
+    cli.ok("filter photos/secret/2024/deep.png -k box3 -o outside.png")
+    cli.ok("filter photos/secret/2024/deep.png -k box3 -o photos/secret/inside.png")
+    cli.process("filter - -k box3 -o redirected.png < photos/own.png")
+    assert modes("outside.png", "photos/secret/inside.png", "redirected.png") == [0o600, 0o644, 0o600]
+
+
+def test_a_picture_that_was_replaced_by_an_older_one_is_done_again(cli):
+    save("photos/a.png", np.full((4, 4), 10, np.uint8))
+    save("old.png", np.full((4, 4), 200, np.uint8))
+    os.utime("old.png", (1e9, 1e9))
+    cli.ok("filter photos -k box3 -o out/")
+    time.sleep(0.02)  # File times are coarse.
+    os.replace("old.png", "photos/a.png")
+    assert "1 picture written" in cli.ok("filter photos -k box3 -o out/ --skip-existing")
+    assert pixels("out/a.png").min() == 200
+    assert "1 up to date" in cli.ok("filter photos -k box3 -o out/ --skip-existing")
+
+
+def test_json_gives_names_as_they_were_typed(cli):
+    save(" a.png ", np.zeros((4, 4), np.uint8), format="png")
+    Path(" bad.png").write_text("no picture")
+    assert cli.json("filter ' a.png ' -k box3 -o b.png")["input"] == " a.png "
+    assert json.loads(cli.run("filter ' bad.png' -k box3 -o b.png --json")[1])["input"] == " bad.png"
+    found = cli.json("conv -1,2 -k 1 --check -1,2")
+    assert (found["input"], found["check"]["file"]) == ("-1,2", "-1,2")

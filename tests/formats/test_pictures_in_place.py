@@ -1,8 +1,10 @@
 """A picture that replaces its own input loses nothing unasked."""
 
 import struct
+from functools import partial
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -51,6 +53,28 @@ def with_pages(*options):
             tiff.write(PIXELS, **each)
 
 
+def with_pyramid(in_sub_pages):
+    with tifffile.TiffWriter("x.tif") as tiff:
+        tiff.write(np.ones((64, 64), "u1"), tile=(16, 16), subifds=1 if in_sub_pages else None)
+        tiff.write(np.ones((32, 32), "u1"), tile=(16, 16), subfiletype=1)
+
+
+def with_mask():
+    with tifffile.TiffWriter("x.tif") as tiff:
+        tiff.write(PIXELS, metadata=None)
+        tiff.write(PIXELS > 0, subfiletype=4, photometric="mask", metadata=None)
+
+
+def with_trailer(ending):
+    Image.fromarray(PIXELS).save(path := Path(f"x.{ending}"))
+    path.write_bytes(path.read_bytes() * 2)
+
+
+def with_undeclared_alpha():
+    header = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + 64, 54, 40, 4, 4, 1, 32)
+    Path("x.bmp").write_bytes(header + bytes(range(64)))
+
+
 def with_webp_chunk():
     Image.fromarray(PIXELS).save("x.webp", xmp=xmp(""))
     Path("x.webp").write_bytes(Path("x.webp").read_bytes().replace(b"XMP ", b"C2PA"))
@@ -76,6 +100,13 @@ def with_webp_chunk():
         (lambda: with_segment(0xE3, b"a camera's own"), "APP3"),
         (lambda: Path("x.pgm").write_bytes(b"P5\n# dish 7\n4 4\n255\n" + bytes(16)), "comments"),
         (with_webp_chunk, "C2PA"),
+        (lambda: with_pyramid(in_sub_pages=True), "pyramid"),
+        (lambda: with_pyramid(in_sub_pages=False), "pyramid"),
+        (with_mask, "mask"),
+        (lambda: Image.new("CMYK", (4, 4)).save("x.jpg"), "CMYK"),
+        (lambda: Image.new("CMYK", (4, 4)).save("x.tif"), "CMYK"),
+        (with_undeclared_alpha, "fourth byte"),
+        *((partial(with_trailer, ending), "what follows") for ending in ("png", "jpg", "gif", "webp", "bmp", "avif")),
     ],
 )
 def test_what_would_be_lost_is_named_and_the_file_is_left_alone(cli, make, lost):
@@ -99,3 +130,27 @@ def test_a_tiff_keeps_a_description_that_its_pages_share(cli):
     cli.ok(in_place("x.tif"))
     with tifffile.TiffFile("x.tif") as tiff:
         assert (tiff.pages[0].description, len(tiff.pages)) == ("dish 7", 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoded", "lost"),
+    [
+        ("x.avif", lambda rgb: imagecodecs.avif_encode(rgb.astype("u2") * 4, 80, bitspersample=10), "depth"),
+        ("x.jpg", lambda rgb: imagecodecs.jpeg8_encode(rgb.astype("u2") * 16, bitspersample=12), "depth"),
+        ("x.avif", lambda rgb: imagecodecs.avif_encode(rgb, 100), "lossless"),
+        ("x.jpg", lambda rgb: imagecodecs.jpeg8_encode(rgb[..., 0].copy(), lossless=True), "lossless"),
+    ],
+)
+def test_pixels_are_not_stored_worse_until_the_hint_is_followed(cli, random, name, encoded, lost):
+    Path(name).write_bytes(before := encoded(random.integers(0, 256, (16, 16, 3), np.uint8)))
+    message = cli.error(f"{in_place(name)} --metadata all")
+    assert lost in message and Path(name).read_bytes() == before
+    cli.ok(f"{in_place(name)} {message.partition('or add ')[2].partition(' to lose')[0]}")
+
+
+def test_a_tiff_s_thumbnail_is_no_loss(cli):
+    with tifffile.TiffWriter("x.tif") as tiff:
+        tiff.write(np.ones((64, 64), "u1"), metadata=None)
+        tiff.write(PIXELS, subfiletype=1, metadata=None)
+    cli.ok(in_place("x.tif"))
+    assert tifffile.imread("x.tif").shape == (64, 64)

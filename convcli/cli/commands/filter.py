@@ -6,7 +6,7 @@ import typer
 
 from convcli.cli.groups import option, switch
 from convcli.cli.layer_lines import LayerLine
-from convcli.cli.options.files import InputOptions, OutputOptions
+from convcli.cli.options.files import COMPRESSION_HELP, QUALITY_HELP, InputOptions, OutputOptions
 from convcli.cli.options.window import Text
 from convcli.errors import ConvError
 
@@ -24,7 +24,8 @@ def filter(
         bool, option("", "--grey/--no-grey --gray/--no-gray", None, "Turn colour into grey first.")
     ] = False,
     bits: Annotated[Text, option("", "--bits", "8|16", "The depth. Default: the input's.")] = None,
-    quality: Annotated[int, option("", "--quality", "Q", "For JPEG, WebP and AVIF.", min=1, max=100)] = 92,
+    quality: Annotated[int | None, option("", "--quality", "Q", QUALITY_HELP, min=1, max=100)] = None,
+    compression: Annotated[Text, option("", "--compression", "NAME", COMPRESSION_HELP)] = None,
     metadata: Annotated[
         Text,
         option(
@@ -47,7 +48,7 @@ def filter(
     convcli filter photo.jpg --grey -k 'gaussian(1)' -k sobel -o edges.png
     convcli filter photos -k 'unsharp(2, 0.7)' -o sharp/ --skip-existing
     """
-    if not (kernel or grey or bits or format):
+    if not (kernel or grey or bits or format or compression):
         raise ConvError(
             "there is no kernel",
             "Give one, such as -k sharpen, or -k identity just to convert. 'convcli kernels' lists them.",
@@ -66,6 +67,7 @@ def filter(
         range=range,
         bits=bits,
         quality=quality,
+        compression=compression,
         metadata=metadata,
         force=force,
         json=json,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TextIO
 
 from convcli.binding import bind
 from convcli.cli.building import Builder, as_input
+from convcli.cli.flags import as_typed
 from convcli.cli.jobs import targets
 from convcli.cli.jobs.inputs import InputFiles
 from convcli.cli.jobs.rehearsal import rehearse
@@ -26,7 +27,7 @@ from convcli.errors import ConvError, about, one_of
 from convcli.formats.outbox import Outbox
 from convcli.formats.tensor import Tensor
 from convcli.formats.watch import Watch, file_of
-from convcli.formats.writing import METADATA_LEVELS, RANGES, Destination, PictureStyle
+from convcli.formats.writing import COMPRESSIONS, METADATA_LEVELS, RANGES, Destination, PictureStyle
 from convcli.inputs import Input
 from convcli.layers.description import Description
 from convcli.network import Network
@@ -47,7 +48,9 @@ class Report(NamedTuple):
 def picture_style(options: OutputOptions) -> PictureStyle:
     metadata = None if options.metadata is None else one_of("--metadata", options.metadata, METADATA_LEVELS)
     bits = None if options.bits is None else int(one_of("--bits", options.bits, ("8", "16")))
-    return PictureStyle(one_of("--range", options.range, RANGES), options.grid, options.quality, metadata, bits)
+    compression = None if options.compression is None else one_of("--compression", options.compression, COMPRESSIONS)
+    rule = one_of("--range", options.range, RANGES)
+    return PictureStyle(rule, options.grid, options.quality, metadata, bits, compression)
 
 
 def shape_facts(network: Network) -> dict[str, Any]:
@@ -104,9 +107,10 @@ class Job(ABC):
         self.is_batch = len(arguments) > 1
         return list(zip(arguments, self.plan(arguments), strict=True))
 
-    def folders(self, work: list[Work]) -> list[Path]:
-        """Those to make first."""
-        return [folder] if (folder := targets.output_folder(self.options)) else []
+    def folders(self, work: list[Work]) -> dict[Path, int]:
+        """Those to make first, each with the permissions that it may have."""
+        folder = targets.output_folder(self.options)
+        return {folder: 0o777} if folder else {}
 
     def read(self, argument: str) -> tuple[Tensor, Watch]:
         return self._files.read(argument, self.raw_type)
@@ -131,8 +135,8 @@ class Job(ABC):
         try:
             rules = policy.Policy(len(work), winograd=not self.is_reference)
             with Outbox() as outbox, workers.using(self.options.threads, self._bar.update), policy.following(rules):
-                for folder in self.folders(work):
-                    outbox.make_folder(folder)
+                for folder, mode in self.folders(work).items():
+                    outbox.make_folder(folder, mode)
                 workers.run(work, self._attempt, self._deliver)
         finally:
             self._bar.clear()
@@ -147,11 +151,11 @@ class Job(ABC):
                 rehearse(lambda blank: bind(self.input_of(blank), self.descriptions[:1]), *size)
             tensor, watch = self.read(name)
             with about(name if self.is_batch else ""), Outbox() as outbox:
-                report = self.process(name.strip(), tensor, destination, outbox)
+                report = self.process(as_typed(name), tensor, destination, outbox)
                 watch.require_unchanged()
                 self.builder.watch.require_unchanged()
             written = {"output_file": destination.name} if destination else {}
-            return name, report._replace(facts={"input": name.strip(), **written, **report.facts})
+            return name, report._replace(facts={"input": as_typed(name), **written, **report.facts})
         except ConvError as error:
             return name, error
 

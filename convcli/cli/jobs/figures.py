@@ -9,6 +9,7 @@ from typing import TextIO
 import numpy as np
 
 from convcli.cli.building import Builder
+from convcli.cli.flags import as_typed
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options.window import FigureOptions, FilterOptions, WindowOptions
 from convcli.costs import Costs
@@ -34,7 +35,7 @@ def public_name(argument: str) -> str:
     """A figure is for showing to others, so it does not name the user's folders."""
     path = file_of(argument) if argument else None
     if not isinstance(path, Path):
-        return source_name(argument.strip())
+        return source_name(as_typed(argument))
     return argument[argument.rfind(path.name) :]
 
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from convcli.binding import bind
+from convcli.cli.flags import as_typed
 from convcli.cli.jobs import results, targets
 from convcli.cli.jobs.batch import Job, Report, Work, shape_facts
-from convcli.cli.jobs.folders import Mirror, is_up_to_date
+from convcli.cli.jobs.folders import Mirror, allowed_mode, is_up_to_date
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options.files import InputOptions, OutputOptions
 from convcli.display import summary
@@ -18,7 +19,7 @@ from convcli.errors import ConvError
 from convcli.formats import reading
 from convcli.formats.outbox import Outbox, remove_leftovers
 from convcli.formats.tensor import Tensor
-from convcli.formats.watch import Watch
+from convcli.formats.watch import Watch, file_of
 from convcli.formats.writing import PICTURE_FORMATS, Destination, format_of
 from convcli.notation import counted
 
@@ -28,8 +29,8 @@ class FilterJob(Job):
         super().__init__(reading, writing)
         self.descriptions = self.builder.descriptions(lines, numbered=False)
         self.style, self.resumes = self.style._replace(is_editor=True), resumes
-        self._passed_over: list[Path] = []
         self._up_to_date = 0
+        self._mirror: Mirror | None = None
 
     def work(self, arguments: Sequence[str]) -> list[Work]:
         has_folder, name = any(map(os.path.isdir, arguments)), self.options.output or ""
@@ -42,16 +43,16 @@ class FilterJob(Job):
         if out is None:
             (destination,) = targets.destinations(arguments, self.options, usual_format="png")
             return self._still_to_do([(arguments[0], destination)])
-        mirror = Mirror(arguments, out, self.options.format)
-        self._passed_over = mirror.passed_over
+        self._mirror = mirror = Mirror(arguments, out, self.options.format)
         for error in mirror.unreadable:
             self.fail(error.filename, ConvError(f"{error.filename}: {error.strerror}"))
         if not mirror.pairs:
             raise ConvError(f"there are no pictures in {', '.join(arguments[:3])}")
         return self._still_to_do([(source, Destination.of(target, None)) for source, target in mirror.pairs])
 
-    def folders(self, work: list[Work]) -> list[Path]:
-        return list(dict.fromkeys(each.path.parent for _, each in work if each and each.path))
+    def folders(self, work: list[Work]) -> dict[Path, int]:
+        targets = (destination.path for _, destination in work if destination and destination.path)
+        return self._mirror.folders_for(targets) if self._mirror else {}
 
     def read(self, argument: str) -> tuple[Tensor, Watch]:
         if os.path.isfile(argument) and os.path.getsize(argument) and not reading.picture_format_at(argument):
@@ -65,8 +66,8 @@ class FilterJob(Job):
         if tensor.picture is None:
             raise ConvError("the input is not a picture", "conv takes tensors and text.")
         destination = self._in_own_format(destination, tensor)
-        if isinstance(tensor.picture.source, str):  # As with cp, a private photo's copy is private.
-            outbox.allowed_mode = os.stat(tensor.picture.source).st_mode | 0o600
+        if destination.path and (source := file_of(name)) is not None:
+            outbox.allowed_mode = allowed_mode(source, destination.path)
         network = bind(self.input_of(tensor), self.descriptions)
         forward, written = results.produce(network, tensor.picture, outbox, destination, self.style, keep=False)
         facts = shape_facts(network) | {"output_file": destination.name} | dict(written)
@@ -84,17 +85,17 @@ class FilterJob(Job):
     def fail(self, name: str, error: ConvError) -> None:
         super().fail(name, error)
         if self.options.json:
-            show_json({"input": name.strip(), "error": error.message}, self.stream)
+            show_json({"input": as_typed(name), "error": error.message}, self.stream)
 
     def tally(self) -> str:
         parts = [f"{counted(self.done, 'picture')} written"]
         parts += [
             f"{count:,} {what}" for what, count in (("up to date", self._up_to_date), ("failed", self.failed)) if count
         ]
-        if self._passed_over:
-            endings = Counter(path.suffix.lower() or path.name for path in self._passed_over)
+        if self._mirror and self._mirror.passed_over:
+            endings = Counter(path.suffix.lower() or path.name for path in self._mirror.passed_over)
             common = ", ".join(ending for ending, _ in endings.most_common(5))
-            parts.append(f"{len(self._passed_over):,} passed over ({common})")
+            parts.append(f"{len(self._mirror.passed_over):,} passed over ({common})")
         return ", ".join(parts)
 
     def _still_to_do(self, work: list[Work]) -> list[Work]:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from convcli.cli.flags import command_words
+from convcli.cli.flags import as_typed, command_words
 from convcli.cli.jobs.batch import Report
 from convcli.cli.jobs.inputs import stage_and_file
 from convcli.cli.options.files import InspectOptions
@@ -75,9 +75,9 @@ def _checked(
         index = commas(comparison.own(verdict.differences.worst[0].place))
         hint = f"--explain {'' if stage.name == 'out' else f'{stage.name}:'}{index} works out one of ours by hand."
     notes = [Section(facts=[("note", f"{name}: {note}") for note in theirs.notes])] if theirs.notes else []
-    sections = verdict_sections(name.strip(), verdict, lambda settings: shlex.join(words(settings)), hint)
+    sections = verdict_sections(as_typed(name), verdict, lambda settings: shlex.join(words(settings)), hint)
     status = Status.DONE if verdict.match else Status.DIFFERENT
-    return Report(verdict_facts(name.strip(), verdict, words), [*notes, *sections], status)
+    return Report(verdict_facts(as_typed(name), verdict, words), [*notes, *sections], status)
 
 
 def _checked_folder(network: Network, folder: Path, inspect: InspectOptions, rivals: Rivals) -> Report:

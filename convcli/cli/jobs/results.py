@@ -1,6 +1,8 @@
 """Computing a network's result, and sending it where it is to go."""
 
+import os
 from math import prod
+from pathlib import Path
 from typing import Any
 
 from convcli import limits
@@ -62,14 +64,16 @@ def _compute(network: Network, allocate: Allocate, keep: bool) -> Forward:
 def _write_picture(
     network: Network, source: Picture | None, outbox: Outbox, destination: Destination, style: PictureStyle, keep: bool
 ) -> tuple[Forward, Lines]:
-    from convcli.formats.pictures.metadata.choosing import default_level
+    from convcli.formats.pictures.metadata.choosing import level_in_place
     from convcli.pictures.rendering import as_frames, plan_picture
 
-    usual = "basic" if style.is_editor else "none"
-    style = style._replace(
-        metadata=style.metadata or default_level(source, destination.path, destination.format, usual)
-    )
+    is_in_place = source is not None and _is_same_file(source.source, destination.path)
+    if source and is_in_place and style.metadata is None:
+        style = style._replace(metadata=level_in_place(source, destination.format))
+    style = style._replace(metadata=style.metadata or ("basic" if style.is_editor else "none"))
     picture, tone = plan_picture(network, source, destination.format, style)
+    if is_in_place:
+        picture.require_as_good_as_source()
     pixels = ordered(network.output.shape, tone.dtype, interleaved(len(network.output.shape)), anywhere)
     if keep or tone.needs_result:
         done = _compute(network, anywhere, keep)
@@ -84,3 +88,12 @@ def _write_picture(
     if picture.dropped:
         lines.append(("dropped", f"{', '.join(picture.dropped)} (--metadata {style.metadata})"))
     return done, lines
+
+
+def _is_same_file(source: str | int | None, destination: Path | None) -> bool:
+    if source is None or destination is None:
+        return False
+    try:
+        return os.path.samestat(os.stat(source), os.stat(destination))
+    except OSError:
+        return False

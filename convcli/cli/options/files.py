@@ -9,6 +9,8 @@ from convcli.cli.groups import option, switch
 from convcli.cli.options.window import Json, Layout, Text
 
 _ONE_INPUT = "A picture, a tensor or text file, - or a matrix like '1,2;3,4'."
+QUALITY_HELP = "For JPEG, WebP and AVIF. Default: 92, but a lossless WebP stays lossless."
+COMPRESSION_HELP = "For TIFF: none, deflate, lzw or zstd. Default: the input's."
 
 Input = Annotated[str, typer.Argument(metavar="INPUT", help=_ONE_INPUT, show_default=False)]
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help=_ONE_INPUT, show_default=False)]
@@ -41,7 +43,8 @@ class OutputOptions:
     ] = "auto"
     grid: Annotated[bool, switch("pictures", "grid", "Write the channels as a grid of tiles.")] = False
     bits: Annotated[Text, option("pictures", "--bits", "8|16", "The pixels' depth, if not the input's.")] = None
-    quality: Annotated[int, option("pictures", "--quality", "Q", "For JPEG, WebP and AVIF.", min=1, max=100)] = 92
+    quality: Annotated[int | None, option("pictures", "--quality", "Q", QUALITY_HELP, min=1, max=100)] = None
+    compression: Annotated[Text, option("pictures", "--compression", "NAME", COMPRESSION_HELP)] = None
     metadata: Annotated[
         Text,
         option("pictures", "--metadata", "LEVEL", "A photo's data to keep: none, basic or all (with the location)."),

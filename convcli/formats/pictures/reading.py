@@ -16,6 +16,7 @@ from convcli.formats.tensor import Tensor
 
 _READERS = {"png": "png_reading", "jpg": "jpeg_reading", "tif": "tiff_reading"}
 _STANDARD_INPUT = 0
+_FILLER = b"\0\xff \r\n\x1a"
 
 for _library in ("imagecodecs", "tifffile"):
     logging.getLogger(_library).addHandler(logging.NullHandler())  # They log harmless remarks to standard error.
@@ -23,7 +24,8 @@ for _library in ("imagecodecs", "tifffile"):
 
 def read_picture(file: BinaryIO, name: str) -> Tensor:
     pixels, picture = _decode(file, name)
-    picture = _plausible(picture, len(pixels))._replace(source=_source(file))
+    storage = picture.storage._replace(format=name, bits=8 * pixels.itemsize)
+    picture = _plausible(picture, len(pixels))._replace(source=_source(file), storage=storage)
     pixels, picture = upright(pixels, picture, None if name == "heic" else _orientation(picture.metadata))
     if len(pixels) == 1:
         pixels = pixels[0, :, :, 0] if pixels.shape[3] == 1 else pixels[0]
@@ -37,7 +39,11 @@ def _decode(file: BinaryIO, name: str) -> Frames:
             return codec.read(file)
         size = file.seek(0, io.SEEK_END)  # Without a size, a buffered file copies everything twice.
         file.seek(0)
-        return codec.read(file.read(size))
+        data = file.read(size)
+        pixels, picture = codec.read(data)
+    if picture.storage.end and data[picture.storage.end :].strip(_FILLER):
+        picture = picture.with_other("what follows the picture, such as a motion photo's video")
+    return pixels, picture
 
 
 def _plausible(picture: Picture, frames: int) -> Picture:

@@ -15,6 +15,8 @@ from convcli.formats.pictures.metadata.choosing import choose
 from convcli.formats.writing import PictureStyle
 from convcli.geometry import Shape
 
+_USUAL_QUALITY, _LOSSLESS_QUALITY = 92, 100
+
 
 class _Abilities(NamedTuple):
     codec: str
@@ -46,11 +48,18 @@ class PictureFile:
     ) -> None:
         """For pixels of (N, H, W, C) `shape`, made by this `change` from a file that said `source`."""
         self.name, self.style, self.can, self.dtype = name, style, FORMATS[name], dtype
+        self._source = source
+        is_same_format = source.storage.format == name
+        if is_same_format and name == "bmp" and change.colours == 3:  # Many programs cannot read alpha in a BMP.
+            self.can = self.can._replace(alpha=True)
+        stays_lossless = is_same_format and name == "webp" and source.storage.lossless
+        self.quality = style.quality or (_LOSSLESS_QUALITY if stays_lossless else _USUAL_QUALITY)
         images, height, width, channels = shape
         self.grid = is_grid(name, change, style)
         picture, self._notes = self._carried(source, change)
         metadata, self.dropped = choose(source.metadata, style.metadata or "none", name)
-        self.picture = picture._replace(metadata=metadata)
+        storage = source.storage._replace(compression=style.compression or source.storage.compression)
+        self.picture = picture._replace(metadata=metadata, storage=storage)
         if images > 1 and not self.grid and not self.can.stacks:
             raise ConvError(
                 f"{name} cannot hold a stack of {images} pictures", f"Write .tif or .png, or add {setting('grid')}."
@@ -69,6 +78,22 @@ class PictureFile:
     def alters_pixels(self) -> bool:
         return self.can.lossy or self.grid or self.name == "ppm" or (self.picture.alpha and not self.can.alpha)
 
+    @property
+    def is_lossless_webp(self) -> bool:
+        return self.name == "webp" and self.quality == _LOSSLESS_QUALITY
+
+    def require_as_good_as_source(self) -> None:
+        """For a file that replaces its own input, which was the only copy."""
+        source, style = self._source, self.style
+        if self.picture.alpha and not self.can.alpha:
+            raise ConvError("the replaced file would lose its alpha", "Write another file.")
+        if source.storage.bits > self.can.bits and style.bits is None:
+            remedy = f"Write a .png or .tif file, or add {setting('bits', 8)} to lose that."
+            raise ConvError("the replaced file would lose its depth of more than 8 bits", remedy)
+        if source.storage.lossless and self.can.lossy and not self.is_lossless_webp and style.quality is None:
+            remedy = f"Write a .png or .tif file, or add {setting('quality', _USUAL_QUALITY)} to lose that."
+            raise ConvError("the replaced file would lose its lossless coding", remedy)
+
     def arrange(self, pixels: Array) -> tuple[Array, list[str]]:
         """(N, H, W, C) pixels as the format can hold them, and what that took."""
         notes = list(self._notes)
@@ -81,14 +106,16 @@ class PictureFile:
             notes.append(f"{self.name} has no alpha, so the picture was laid on white")
         if self.name == "gif" and pixels.shape[3] > 1:
             notes.append("gif has at most 256 colours, and no partial transparency")
+        elif self.is_lossless_webp:
+            notes.append(f"lossless ({setting('quality')} changes this)")
         elif self.can.lossy and self.name != "gif":
-            notes.append(f"quality {self.style.quality} ({setting('quality')} changes this)")
+            notes.append(f"quality {self.quality} ({setting('quality')} changes this)")
         return pixels.repeat(3, axis=3) if self.name == "ppm" and pixels.shape[3] == 1 else pixels, notes
 
     def encode(self, file: BinaryIO, pixels: Array) -> None:
         self._require_sides(*pixels.shape[1:3])
         codec = import_module(f"convcli.formats.pictures.codecs.{self.can.codec}")
-        codec.write(file, pixels, self.picture, self.style.quality)
+        codec.write(file, pixels, self.picture, self.quality)
 
     def _carried(self, picture: Picture, change: Change) -> tuple[Picture, list[str]]:
         """What the output says about its pixels, and notes on what the format cannot say."""

@@ -10,14 +10,16 @@ from PIL.AvifImagePlugin import AvifImageFile
 
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.formats.picture import Cicp, Metadata, Picture
+from convcli.formats.picture import Cicp, Metadata, Picture, Storage
 from convcli.formats.pictures.codecs import pillow
+from convcli.formats.pictures.codecs.boxes import boxes_of, end_of_boxes
 from convcli.formats.pictures.colour import named_space
 from convcli.formats.pictures.metadata.exif import ORIENTATION, with_exif
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _CODEC_FLAGS = re.compile(rb"av1C\x81.(.)", re.DOTALL)
 _COLOUR_SPACE = re.compile(rb"(?<=colrnclx)....", re.DOTALL)
+_KEEPS_RGB = re.compile(rb"colrnclx....\0\0", re.DOTALL)  # Only lossless files skip the conversion to YCbCr.
 _EXIF_ITEM = re.compile(rb"\0\0\0(?:\0|\x06Exif\0\0)(?=II\*\0|MM\0\*)")  # An offset, then a TIFF header.
 _DEEP, _TWELVE_BITS = 0x40, 0x20
 
@@ -25,6 +27,7 @@ warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # It remarks on
 
 
 def read(data: bytes) -> Frames:
+    data = data[: end_of_boxes(data)]
     others: tuple[str, ...] = ()
     try:
         image = AvifImageFile(io.BytesIO(data))
@@ -34,7 +37,8 @@ def read(data: bytes) -> Frames:
     tops = {4095 if flags[0] & _TWELVE_BITS else 1023 for flags in _found(_CODEC_FLAGS, data) if flags[0] & _DEEP}
     pixels, picture = _read_deep(data, image, tops) if tops else pillow.frames_of(image)
     metadata = _with_stored_exif(picture.metadata, data)
-    picture = picture._replace(metadata=metadata._replace(others=(*metadata.others, *others)))
+    storage = Storage(lossless=bool(_matches(_KEEPS_RGB, data)), end=len(data))
+    picture = picture._replace(metadata=metadata._replace(others=(*metadata.others, *others)), storage=storage)
     return pixels, picture if picture.profile else picture._replace(cicp=_colour_space(data))
 
 
@@ -81,12 +85,5 @@ def _found(pattern: re.Pattern[bytes], data: bytes) -> list[bytes]:
 
 def _matches(pattern: re.Pattern[bytes], data: bytes) -> list[re.Match[bytes]]:
     """Only in the boxes that describe pictures: the compressed pixels could hold any bytes."""
-    matches: list[re.Match[bytes]] = []
-    position = 0
-    while position + 16 <= len(data):
-        size, name, long_size = struct.unpack_from(">I4sQ", data, position)
-        end = min(len(data), position + ((long_size if size == 1 else size) or len(data)))
-        if name in (b"meta", b"moov"):
-            matches.extend(pattern.finditer(data, position, end))
-        position = end
-    return matches
+    described = (box for box in boxes_of(data) if box.name in (b"meta", b"moov"))
+    return [match for box in described for match in pattern.finditer(data, box.start, box.end)]

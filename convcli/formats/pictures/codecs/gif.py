@@ -2,6 +2,7 @@
 
 import io
 import struct
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from convcli.engine.arrays import Array
-from convcli.formats.picture import Metadata, Picture
+from convcli.formats.picture import Metadata, Picture, Storage
 from convcli.formats.pictures.animation import Patch, compose
 from convcli.formats.pictures.samples import Frames, require_room
 
@@ -39,8 +40,8 @@ class _Frame(NamedTuple):
 
 def read(data: bytes) -> Frames:
     file = io.BytesIO(data)
-    width, height, flags = struct.unpack("<6xHHB2x", file.read(13))
-    frames, picture = _parse(file, _read_palette(file, flags) or _GREYS)
+    width, height = struct.unpack_from("<6xHH", data)
+    frames, picture = _parse(file)
     width = max(width, *(frame.left + frame.width for frame in frames))
     height = max(height, *(frame.top + frame.height for frame in frames))
     require_room(len(frames), height, width, 4)
@@ -49,24 +50,30 @@ def read(data: bytes) -> Frames:
     alpha = frames[0].transparent is not None or bool(pixels[..., 3].min() == 0)
     is_grey = len(frames) == 1 and _GREYS.startswith(frames[0].palette)
     pixels = pixels.take(([0] if is_grey else [0, 1, 2]) + ([3] if alpha else []), axis=3)
-    return pixels, picture._replace(alpha=alpha, durations=tuple(frame.duration for frame in frames))
+    durations = tuple(frame.duration for frame in frames)
+    return pixels, picture._replace(alpha=alpha, durations=durations, storage=Storage(end=file.tell()))
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
     is_see_through = picture.alpha and bool(pixels[..., -1].min() < 128)
     if picture.alpha and not is_see_through:
         pixels = pixels[..., :-1]
-    frames = (_with_palette(frame, is_see_through) for frame in pixels)
+    frames: Iterator[Image.Image] = (_with_palette(frame, is_see_through) for frame in pixels)
     durations = [min(655350, round(each, -1)) for each in picture.durations or [100] * len(pixels)]
     is_animated = len(pixels) > 1
     # A GIF counts repeats, and says nothing if there are none.
     repeats = {"loop": min(65535, max(0, picture.loop - 1))} if is_animated and picture.loop != 1 else {}
     first = next(frames)
     if not is_see_through and len(pixels) <= _MOST_HELD_FRAMES:
-        timing = {"duration": durations} if is_animated else {}
-        first.save(file, "GIF", save_all=True, append_images=list(frames), optimize=is_animated, **timing, **repeats)
-        return
-    # Whole frames, one at a time: Pillow's own cropping takes black for transparent, and holds every frame.
+        rest, timing = list(frames), {"duration": durations} if is_animated else {}
+        encoded = io.BytesIO()
+        first.save(encoded, "GIF", save_all=True, append_images=rest, optimize=is_animated, **timing, **repeats)
+        written_frames, _ = _parse(encoded)
+        if len(written_frames) == len(pixels):
+            file.write(encoded.getbuffer())
+            return
+        frames = iter(rest)
+    # Whole frames, one at a time. Pillow would merge equal frames, take black for transparent, and hold every frame.
     first.info["version"] = b"89a"
     file.writelines(GifImagePlugin.getheader(first.copy(), info=repeats)[0])
     layout: dict[str, Any] = {"disposal": _CLEAR if is_see_through else _KEEP, "include_color_table": first.mode == "P"}
@@ -101,7 +108,10 @@ def _with_palette(frame: Array, has_alpha: bool) -> Image.Image:
     return image
 
 
-def _parse(file: BinaryIO, shared_palette: bytes) -> tuple[list[_Frame], Picture]:
+def _parse(file: BinaryIO) -> tuple[list[_Frame], Picture]:
+    file.seek(0)
+    (flags,) = struct.unpack("<10xB2x", file.read(13))
+    shared_palette = _read_palette(file, flags) or _GREYS
     frames: list[_Frame] = []
     control, plays, comments = b"", 1, []
     metadata = Metadata()

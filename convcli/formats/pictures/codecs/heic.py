@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from convcli.errors import ConvError
-from convcli.formats.picture import Cicp, Metadata, Picture
+from convcli.formats.picture import Cicp, Metadata, Picture, Storage
+from convcli.formats.pictures.codecs.boxes import end_of_boxes
 from convcli.formats.pictures.colour import named_space
 from convcli.formats.pictures.metadata.choosing import EXTRA_PICTURES
 from convcli.formats.pictures.metadata.exif import PREVIEW, with_exif
@@ -34,6 +35,7 @@ def read(data: bytes) -> Frames:
         profile=info.get("icc_profile"),
         cicp=None if info.get("icc_profile") else _colour_space(info.get("nclx_profile")),
         metadata=with_exif(metadata, info["exif"]) if info.get("exif") else metadata,
+        storage=Storage(end=end_of_boxes(data)),
         notes=(f"only the main one of its {len(file)} pictures is read",) * (len(file) > 1),
     )
     return full_scale(pixels, top), picture

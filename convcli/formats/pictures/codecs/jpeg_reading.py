@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.formats.picture import Storage
 from convcli.formats.pictures.codecs.jpeg_segments import (
     ADOBE,
     END,
@@ -16,14 +17,15 @@ from convcli.formats.pictures.codecs.jpeg_segments import (
     SCAN,
     START,
     describe,
+    end_of_pictures,
     packed,
     split,
 )
 from convcli.formats.pictures.colour import cmyk_to_rgb
-from convcli.formats.pictures.metadata.choosing import EXTRA_PICTURES
+from convcli.formats.pictures.metadata.choosing import EXTRA_PICTURES, INKS
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
-_PROGRESSIVE = (0xC2, 0xCA)
+_PROGRESSIVE, _LOSSLESS = (0xC2, 0xCA), (0xC3, 0xCB)
 _MARKER_OR_END = re.compile(rb"\xff([\xc0-\xcf\xd9-\xfe])")
 _FILLER = bytes(range(1, 255)) * 4
 
@@ -37,13 +39,13 @@ def read(data: bytes) -> Frames:
         raise EOFError("its last scans are missing")
     samples = _decode(_for_libjpeg(segments, scans), channels)
     pixels = full_scale(samples, 2**bits - 1).reshape(1, height, width, channels)
-    picture = describe(segments, has_trailer=END not in data[-64:])
+    is_lossless = any(marker in _LOSSLESS for marker, _ in segments)
+    picture = describe(segments)._replace(storage=Storage(lossless=is_lossless, end=end_of_pictures(data)))
     same_size = rb"\xff[\xc0-\xc2]\0." + re.escape(frame_header[:6])  # Previews and gain maps are smaller.
     if EXTRA_PICTURES in picture.metadata.others and re.search(same_size, scans):
-        others = (*picture.metadata.others, "its other pictures of full size")
-        picture = picture._replace(metadata=picture.metadata._replace(others=others))
+        picture = picture.with_other("its other pictures of full size")
     if channels == 4:  # Inks are stored as Adobe's programs store them: inverted.
-        return cmyk_to_rgb(~pixels, picture.profile), picture._replace(profile=None)
+        return cmyk_to_rgb(~pixels, picture.profile), picture.with_other(INKS)._replace(profile=None)
     return pixels, picture
 
 

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 
 from convcli.formats.picture import Metadata, Picture
 from convcli.formats.pictures.metadata import exif, photoshop
@@ -13,6 +14,8 @@ START, END = b"\xff\xd8", b"\xff\xd9"
 SCAN, ADOBE = 0xDA, 0xEE
 _MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])")
 _SEGMENT_BYTES = 65533
+# The entry NumberOfImages of a multi-picture index, in either byte order.
+_PICTURE_COUNT = re.compile(rb"\x01\xb0\x04\0\x01\0\0\0(.)|\xb0\x01\0\x04\0\0\0\x01...(.)", re.DOTALL)
 
 # A kind of segment is a marker and the start of its contents.
 JFIF, _EXIF, _PROFILE, _COMMENT = (0xE0, b"JFIF\0"), (0xE1, b"Exif\0\0"), (0xE2, b"ICC_PROFILE\0"), (0xFE, b"")
@@ -26,9 +29,9 @@ _OF_THE_OLD_PIXELS = (0xE0, b"JFXX"), (0xE2, b"urn:iso:std:iso:ts:21496"), (0xEA
 _KNOWN = (JFIF, _EXIF, _PROFILE, _XMP, _PHOTOSHOP, *_OTHERS.values(), *_OF_THE_OLD_PIXELS)
 
 
-def split(data: bytes) -> tuple[list[tuple[int, bytes]], memoryview]:
+def split(data: bytes, start: int = 0) -> tuple[list[tuple[int, bytes]], memoryview]:
     """The markers and contents that come before the pixels, and the rest."""
-    segments, position = [], 2
+    segments, position = [], start + len(START)
     while (found := _MARKER.search(data, position)) and found[1][0] != SCAN:
         position = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
         segments.append((found[1][0], data[found.end() + 2 : position]))
@@ -37,11 +40,28 @@ def split(data: bytes) -> tuple[list[tuple[int, bytes]], memoryview]:
     return segments, memoryview(data)[found.start() :]
 
 
+def end_of_pictures(data: bytes) -> int:
+    """Where the JPEG ends, together with the extra pictures that it declares, such as a gain map."""
+    segments, scans = split(data)
+    end = data.find(END, len(data) - len(scans)) + len(END)
+    marker, start = _OTHERS[EXTRA_PICTURES]
+    index = b"".join(contents for each, contents in segments if each == marker and contents.startswith(start))
+    count = _PICTURE_COUNT.search(index)
+    pictures = ord(count[1] or count[2]) if count else 1
+    for _ in range(pictures - 1):
+        following = data.find(START, end)
+        if following < 0:
+            break
+        with suppress(EOFError):
+            end = data.find(END, len(data) - len(split(data, following)[1])) + len(END)
+    return end
+
+
 def packed(marker: int, contents: bytes) -> bytes:
     return struct.pack(">BBH", 0xFF, marker, 2 + len(contents)) + contents
 
 
-def describe(segments: list[tuple[int, bytes]], has_trailer: bool) -> Picture:
+def describe(segments: list[tuple[int, bytes]]) -> Picture:
     def all_of(kind: tuple[int, bytes]) -> list[bytes]:
         marker, start = kind
         return [contents[len(start) :] for each, contents in segments if each == marker and contents.startswith(start)]
@@ -55,7 +75,7 @@ def describe(segments: list[tuple[int, bytes]], has_trailer: bool) -> Picture:
     metadata = Metadata(
         xmp=next(iter(all_of(_XMP)), b""),
         texts=tuple(("Comment", comment.rstrip(b"\0")) for comment in all_of(_COMMENT)),
-        others=(*others, "what follows the picture, such as a motion photo's video") if has_trailer else tuple(others),
+        others=tuple(others),
     )
     metadata = photoshop.with_resources(metadata, b"".join(all_of(_PHOTOSHOP)))
     if blocks := all_of(_EXIF):

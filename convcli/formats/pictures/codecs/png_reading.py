@@ -9,6 +9,7 @@ import numpy as np
 
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
+from convcli.formats.picture import Storage
 from convcli.formats.pictures.animation import Patch, compose
 from convcli.formats.pictures.codecs.png_chunks import SIGNATURE, Chunk, chunk, chunks_of, describe
 from convcli.formats.pictures.samples import Frames, require_room
@@ -28,7 +29,8 @@ def read(data: bytes) -> Frames:
     count, plays = struct.unpack(">II", animation.contents) if animation else (1, 0)
     require_room(count, height, width, _CHANNELS[colour_type] * (2 if depth == 16 else 1))
     tables = b"".join(each.whole for each in chunks if each.name in (b"PLTE", b"tRNS"))
-    picture = describe(chunks)
+    end = len(SIGNATURE) + sum(len(each.whole) for each in chunks)
+    picture = describe(chunks)._replace(storage=Storage(end=end))
     if animation:
         frames = _frames(chunks)
         if len(frames) != count:

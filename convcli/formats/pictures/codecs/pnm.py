@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.formats.picture import Metadata, Picture
+from convcli.formats.picture import Metadata, Picture, Storage
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _COMMENT = rb"#[^\r\n]*+"
@@ -37,7 +37,7 @@ def read(data: bytes) -> Frames:
             raise ValueError("its header is incomplete")
         frames.append(pixels)
         comments += [("Comment", each[1:].strip()) for each in re.findall(_COMMENT, header[0])]
-    return np.stack(frames), Picture(alpha, metadata=Metadata(texts=tuple(comments)))
+    return np.stack(frames), Picture(alpha, metadata=Metadata(texts=tuple(comments)), storage=Storage(end=position))
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:

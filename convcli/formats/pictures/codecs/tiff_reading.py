@@ -1,24 +1,33 @@
 """Reading a TIFF, through tifffile: Pillow silently misreads several of its sample types and byte orders."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 import tifffile
-from tifffile import EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
 from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.formats.picture import ExifField, Metadata, Picture
+from convcli.formats.picture import ExifField, Metadata, Picture, Storage
 from convcli.formats.pictures.codecs.tiff_stacks import dpi_of, read_stacks, says_only_a_shape
 from convcli.formats.pictures.colour import cmyk_to_rgb
 from convcli.formats.pictures.metadata import exif
+from convcli.formats.pictures.metadata.choosing import INKS
 from convcli.formats.pictures.samples import Frames, full_scale, require_room
 
 _JPEG = (6, 7)
 _JPEG_2000_OF_SLIDES = (33003, 33004)  # These may hold YCbCr while the page says RGB.
+_LOSSLESS = {
+    COMPRESSION.NONE: "none",
+    COMPRESSION.LZW: "lzw",
+    COMPRESSION.PACKBITS: "packbits",
+    COMPRESSION.LZMA: "lzma",
+    COMPRESSION.ZSTD: "zstd",
+}
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _XMP, _IPTC = 700, 33723
 _ARRANGEMENT = rb'(?s)^(ImageJ=|SCIFIO=|shape=|\{.*"shape":)|OME>[\s\0]*$'
@@ -57,7 +66,7 @@ def _blocks(tiff: Any) -> list[Any]:
             is_one_piece = len(tiff.pages) == 1 or series.dataoffset
             if is_one_piece and series.size >= len(tiff.pages) * first.size and not _is_cut(first, tiff):
                 return [series]
-    tiff.pages.useframes = False
+    tiff.pages.useframes, tiff.pages.cache = False, True
     pages = _full_sized(tiff.pages) or _full_sized(first.pages or ()) or [first]
     if len({(page.keyframe.shaped[2:4], page.keyframe.samplesperpixel, page.dtype) for page in pages}) > 1:
         sizes = ", ".join(dict.fromkeys(f"{page.shape} {page.dtype}" for page in pages[:99]))
@@ -69,8 +78,11 @@ def _blocks(tiff: Any) -> list[Any]:
 
 def _is_cut(page: Any, tiff: Any) -> bool:
     """libjpeg would fill in what is missing."""
-    ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
-    return page.keyframe.compression > 1 and max(ends) > tiff.filehandle.size
+    return page.keyframe.compression > 1 and _end_of_pixels(page) > tiff.filehandle.size
+
+
+def _end_of_pixels(page: Any) -> int:
+    return max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)), default=0)
 
 
 def _full_sized(pages: Any) -> list[Any]:
@@ -143,6 +155,10 @@ def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Pict
     if any(_says_more(file, block.keyframe, tags) for block in blocks[1:]):
         others += ("the later pages' own descriptions and tags",)
     descriptions = _own_descriptions(file, tiff)
+    unread_pages = _unread_pages(tiff, blocks)
+    others += tuple(_names_of_unread(unread_pages, page))
+    if page.photometric == PHOTOMETRIC.SEPARATED:
+        others += (INKS,)
     if descriptions[1:] or (descriptions and (tiff.is_ome or tiff.is_imagej)):
         others += ("a second description",)
     metadata = exif.with_exif(Metadata(None, _stored(file, tags, _XMP), _stored(file, tags, _IPTC), (), others), file)
@@ -159,8 +175,49 @@ def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Pict
         dpi=(dpi_of(stacks[0]) if stacks else None) or exif.dpi(metadata.exif),
         stacks=stacks,
         metadata=metadata,
+        storage=_storage(page)._replace(end=_end_of(tiff, [*blocks, *unread_pages])),
         notes=("alpha was moved behind the other extra channels",) if is_moved else (),
     )
+
+
+def _storage(page: Any) -> Storage:
+    """Deflate stands in for a compression that loses detail, or that suits only pictures of one bit."""
+    is_tiled = page.is_tiled and page.tilelength % 16 == page.tilewidth % 16 == 0  # The standard asks for that.
+    return Storage(
+        compression=_LOSSLESS.get(page.compression, "deflate"),
+        predictor=page.predictor > 1 or page.compression in _JPEG,
+        tile=(page.tilelength, page.tilewidth) if is_tiled else None,
+    )
+
+
+def _unread_pages(tiff: Any, blocks: list[Any]) -> list[Any]:
+    """The pages, and the first page's sub-pages, that are no part of the picture."""
+    is_series = isinstance(blocks[0], tifffile.TiffPageSeries)
+    pages = [*([] if is_series else tiff.pages), *(tiff.pages.first.pages or ())]
+    read = {block.keyframe.offset if is_series else block.offset for block in blocks}
+    return [page for page in pages if page.offset not in read]
+
+
+def _names_of_unread(unread_pages: list[Any], main_page: Any) -> Iterator[str]:
+    """A thumbnail is not named, as nobody would miss it."""
+    smaller = [page.keyframe for page in unread_pages if page.keyframe.is_reduced and not page.keyframe.is_mask]
+    if any(page.is_tiled or 4 * page.imagewidth >= main_page.imagewidth for page in smaller):
+        yield "its pyramid of smaller copies"
+    if any(page.keyframe.is_mask for page in unread_pages):
+        yield "its mask"
+    if any(not (page.keyframe.is_reduced or page.keyframe.is_mask) for page in unread_pages):
+        yield "the other pictures in its sub-pages"
+
+
+def _end_of(tiff: Any, blocks: list[Any]) -> int:
+    """A TIFF has no end mark. At most a few small tables lie past this."""
+    ends = [tiff.pages.next_page_offset, *(tag.valueoffset + tag.valuebytecount for tag in tiff.pages.first.tags)]
+    for block in blocks:
+        if isinstance(block, tifffile.TiffPageSeries) and block.dataoffset:
+            ends.append(block.dataoffset + block.nbytes)
+        else:
+            ends.append(_end_of_pixels(block.keyframe if isinstance(block, tifffile.TiffPageSeries) else block))
+    return max(ends)
 
 
 def _own_descriptions(file: BinaryIO, tiff: Any) -> list[bytes]:

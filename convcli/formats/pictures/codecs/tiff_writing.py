@@ -7,9 +7,10 @@ from typing import Any, BinaryIO
 
 import tifffile
 
+from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, setting
-from convcli.formats.picture import Exif, Metadata, Picture, Stack
+from convcli.formats.picture import Exif, Metadata, Picture, Stack, Storage
 from convcli.formats.pictures.codecs.tiff_stacks import imagej_options, ome_options, shaped_options
 from convcli.formats.pictures.metadata import exif
 
@@ -29,7 +30,8 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
     if inner and is_big:
         raise ConvError("a TIFF of more than 4 GB cannot take the camera's data", f"Add {setting('metadata', 'none')}.")
     is_ome = any(stack.kind == "OME" for stack in picture.stacks)
-    options = _pixel_options(pixels, picture) | _tag_options(picture.metadata, inner)
+    options = _pixel_options(pixels, picture) | _storage_options(pixels, picture.storage)
+    options |= _tag_options(picture.metadata, inner)
     handle = tifffile.FileHandle(file, "wb", name="picture.tif")
     with tifffile.TiffWriter(handle, bigtiff=is_big, byteorder=order, ome=is_ome) as writer:
         pages = pixels if pixels.shape[3] > 1 else pixels[..., 0]
@@ -62,6 +64,18 @@ def _pixel_options(pixels: Array, picture: Picture) -> dict[str, Any]:
         "iccprofile": picture.profile,
         "resolution": dpi,
         "resolutionunit": "inch" if dpi else None,
+    }
+
+
+def _storage_options(pixels: Array, storage: Storage) -> dict[str, Any]:
+    if storage.compression == "none":
+        return {"tile": storage.tile}
+    has_predictor = pixels.dtype.kind == "f" or pixels.itemsize <= 4
+    return {
+        "tile": storage.tile,
+        "compression": "zlib" if storage.compression == "deflate" else storage.compression,
+        "predictor": storage.predictor and has_predictor and storage.compression != "packbits",
+        "maxworkers": workers.available_threads(),
     }
 
 

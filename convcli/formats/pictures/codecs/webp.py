@@ -9,13 +9,14 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.formats.picture import Picture
+from convcli.formats.picture import Picture, Storage
 from convcli.formats.pictures.codecs import pillow
 from convcli.formats.pictures.metadata.exif import as_block
 from convcli.formats.pictures.samples import Frames, require_room
 
 _FLAGS = {b"ICCP": 0x20, b"EXIF": 0x08, b"XMP ": 0x04}
-_ANIMATED_WITH_ALPHA, _NO_BLENDING = 0x12, b"\2"
+_ANIMATED, _HAS_ALPHA, _NO_BLENDING = 0x02, 0x10, b"\2"
+_FRAME_HEADER_BYTES = 16
 _KNOWN_CHUNKS = {*_FLAGS, b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ANIM", b"ANMF"}
 _MOST_FRAMES = 20_000  # For each frame, libwebp walks past all those before it.
 
@@ -26,8 +27,12 @@ def read(data: bytes) -> Frames:
     image = WebPImageFile(io.BytesIO(data))
     limits.enforce(image.n_frames, _MOST_FRAMES, "frames in a WebP", "Split it, or save it as TIFF.")
     pixels, picture = pillow.frames_of(image)
-    unknown = {f"the chunk {name.decode()}": None for name, _ in _chunks_of(data) if _is_unknown(name)}
-    return pixels, picture._replace(metadata=picture.metadata._replace(others=(*picture.metadata.others, *unknown)))
+    names = [name for name, _ in _chunks_of(data)]
+    for name in dict.fromkeys(filter(_is_unknown, names)):
+        picture = picture.with_other(f"the chunk {name.decode()}")
+    names_in_frames = [bytes(frame[_FRAME_HEADER_BYTES:][:4]) for name, frame in _chunks_of(data) if name == b"ANMF"]
+    is_lossless = b"VP8L" in names + names_in_frames
+    return pixels, picture._replace(storage=Storage(lossless=is_lossless, end=_end_of(data)))
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
@@ -36,11 +41,14 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
     def encoded(frames: Array, facts: Picture) -> bytes:
         return pillow.encoded(frames, "WEBP", facts, quality=quality, lossless=quality == 100, exact=True)
 
-    # libwebp's animations wipe the colours under transparent pixels, and its single pictures do not.
-    if len(pixels) > 1 and picture.alpha and (pixels[..., -1] == 0).any():
-        file.write(_animation([encoded(frame[None], Picture()) for frame in pixels], pixels, picture))
-    else:
-        file.write(encoded(pixels, picture))
+    # libwebp's animations wipe the colours under transparent pixels, and merge frames that are alike. Stills do not.
+    hides_colours = picture.alpha and (pixels[..., -1] == 0).any()
+    if len(pixels) == 1 or not hides_colours:
+        data = encoded(pixels, picture)
+        if len(pixels) == 1 or sum(name == b"ANMF" for name, _ in _chunks_of(data)) == len(pixels):
+            file.write(data)
+            return
+    file.write(_animation([encoded(frame[None], Picture()) for frame in pixels], pixels, picture))
 
 
 def _animation(stills: list[bytes], pixels: Array, picture: Picture) -> bytes:
@@ -52,7 +60,8 @@ def _animation(stills: list[bytes], pixels: Array, picture: Picture) -> bytes:
     exif = as_block(picture.metadata.exif) if picture.metadata.exif else b""
     facts = {b"ICCP": picture.profile, b"EXIF": exif, b"XMP ": picture.metadata.xmp}
     extras = {name: _chunk(name, contents) for name, contents in facts.items() if contents}
-    header = _chunk(b"VP8X", struct.pack("<I", _ANIMATED_WITH_ALPHA + sum(_FLAGS[name] for name in extras)) + size)
+    flags = _ANIMATED + (_HAS_ALPHA if picture.alpha else 0) + sum(_FLAGS[name] for name in extras)
+    header = _chunk(b"VP8X", struct.pack("<I", flags) + size)
     profile, timing = extras.pop(b"ICCP", b""), _chunk(b"ANIM", struct.pack("<IH", 0, min(65535, picture.loop)))
     return _chunk(b"RIFF", b"".join([b"WEBP", header, profile, timing, *frames, *extras.values()]))
 
@@ -65,9 +74,13 @@ def _is_unknown(name: bytes) -> bool:
     return name not in _KNOWN_CHUNKS and name.strip().isalnum()
 
 
+def _end_of(data: bytes) -> int:
+    return min(len(data), 8 + int.from_bytes(data[4:8], "little"))
+
+
 def _chunks_of(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    position = 12
-    while position + 8 <= len(data):
+    position, end = 12, _end_of(data)
+    while position + 8 <= end:
         name, size = struct.unpack_from("<4sI", data, position)
         yield name, memoryview(data)[position + 8 : position + 8 + size]
         position += 8 + size + size % 2

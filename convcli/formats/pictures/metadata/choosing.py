@@ -1,9 +1,6 @@
 """The levels of metadata: what an output gets, and the names of what it does not."""
 
-import os
 import re
-from contextlib import suppress
-from pathlib import Path
 
 from convcli.errors import ConvError, setting
 from convcli.formats.picture import Exif, ExifField, Metadata, Picture
@@ -18,6 +15,7 @@ from convcli.formats.pictures.metadata.exif import (
 )
 
 EXTRA_PICTURES, COPIES = "the extra pictures", "ImageMagick's copies of metadata"
+INKS = "its CMYK inks"
 _NO_LOSS = (PREVIEW, EXTRA_PICTURES, COPIES)
 
 _DATE = {306, 36867, 36868, 36880, 36881, 36882, 37520, 37521, 37522}
@@ -40,10 +38,8 @@ _JPEG_SEGMENT_BYTES = 65500
 _PNG_TIME = "the time of the last change"
 
 
-def default_level(picture: Picture | None, destination: Path | None, name: str, usual: str = "none") -> str:
-    """The level when none is given. A file that replaces its own input is the only copy."""
-    if picture is None or destination is None or not _is_same_file(picture.source, destination):
-        return usual
+def level_in_place(picture: Picture, name: str) -> str:
+    """The level for a file that replaces its own input, when none is given. That input was the only copy."""
     _, dropped = choose(picture.metadata, "all", name)
     if lost := [name for name in dropped if name not in _NO_LOSS]:
         raise ConvError(
@@ -81,13 +77,6 @@ def choose(found: Metadata, level: str, name: str) -> tuple[Metadata, list[str]]
         dropped.append(_PNG_TIME)
     kept = Metadata(exif, xmp, iptc, tuple(texts), png_time=found.png_time if name == "png" else b"")
     return kept, list(dict.fromkeys([*dropped, *found.others]))
-
-
-def _is_same_file(source: str | int | None, destination: Path) -> bool:
-    with suppress(OSError):
-        if source is not None:
-            return os.path.samestat(os.stat(source), os.stat(destination))
-    return False
 
 
 def _has_location(found: Metadata) -> bool:
