@@ -24,7 +24,12 @@ class Costs(NamedTuple):
     """The numbers of the layers that it reads, where 0 is the network's input."""
     name: str = ""
     """That of its output, in a model."""
+    operator: str = ""
     refusal: str = ""
+    """Why a model's `operator` is not supported."""
+    is_computed: bool = True
+    """False for such an operator, and for layers whose sizes depend on one. Their `output` is what the file states,
+    with 0 for a size that it leaves open, and no axes if it says nothing."""
     biases: int = 0
     """How many of a convolution's parameters they are."""
 
@@ -79,14 +84,16 @@ def _divided(jump: "int | Fraction", stride: int) -> "Fraction":
     return Fraction(jump, stride)
 
 
-def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Shape]:
-    """How many input cells along each axis one output of each layer can see."""
+def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Shape | None]:
+    """How many input cells along each axis one output of each layer can see. None behind an unknown operator."""
     rank = len(input_shape) - 2
     fields: list[list[int | Fraction]] = [[1] * rank]
     jumps: list[list[int | Fraction]] = [[1] * rank]
     shapes = [input_shape, *(layer.output for layer in layers)]
+    is_known = [True]
     for layer in layers:
         numbers = layer.sources
+        is_known.append(layer.is_computed and all(is_known[number] for number in numbers))
         field = [max(fields[number][index] for number in numbers) for index in range(rank)]
         jump = list(jumps[numbers[0]])
         for index, axis in enumerate(layer.plan[:rank]):
@@ -101,4 +108,4 @@ def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Sh
                 field[index] += (length - 1) * jump[index]
         fields.append(field)
         jumps.append(jump)
-        yield tuple(map(ceil, field))
+        yield tuple(map(ceil, field)) if is_known[-1] else None

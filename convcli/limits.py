@@ -12,6 +12,8 @@ TEXT_NESTING = 5
 TEXT_RESULT_VALUES = 2**26
 KERNEL_CELLS = 2**24
 MODEL_BYTES = 2**31
+# The constants that a model computes may have this many values in all, and some more for each byte that it stores.
+FOLDED_VALUES, FOLDED_VALUES_PER_BYTE = 2**27, 8
 RESULT_BYTES = 2**40
 
 

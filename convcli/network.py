@@ -96,7 +96,7 @@ class Network:
     @property
     def costs(self) -> list[Costs]:
         return [
-            layer.costs._replace(sources=sources, name=layer.description.name, refusal=layer.description.refusal)
+            layer.costs._replace(sources=sources, name=layer.description.name)
             for layer, sources in zip(self.layers, self.sources, strict=True)
         ]
 

@@ -12,12 +12,11 @@ from convcli.api.running import working
 from convcli.engine.arrays import Array, ordered
 from convcli.engine.blas import with_single_threaded_blas
 from convcli.engine.tiles import interleaved
-from convcli.formats.models import ModelFile, require_known
+from convcli.formats.models import ModelFile
 from convcli.geometry import Shape
 from convcli.inputs import Input
 from convcli.layers.numbers import real_array
 from convcli.network import Network
-from convcli.notation import up_to
 
 _MOST_KEPT = 4
 
@@ -67,8 +66,9 @@ class Model:
     def _kept(self, input: Input) -> tuple[Network, Replay | None]:
         """The layers stay bound, with their weights packed, for the next input of this shape."""
         if (found := self._networks.get(shape := input.array.shape)) is None:
-            descriptions = up_to(self._file.layers(shape, self.runtime), self.until)
-            require_known(descriptions)
+            contents = self._file.read(shape, self.runtime, self.until)
+            descriptions = contents.descriptions()
+            contents.require_one_output()
             blank = input._replace(array=np.broadcast_to(input.array.dtype.type(0), shape))
             kept = self._file.network(blank, descriptions)
             for layer in kept.layers:

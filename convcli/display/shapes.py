@@ -32,46 +32,60 @@ def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> I
 def network_section(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> Section:
     rows = [["input", times(_own(input_shape, channels_last)), "", "", "", ""]]
     for number, (costs, field) in enumerate(zip(layers, receptive_fields(layers, input_shape), strict=True), 1):
-        output, col = times(_own(costs.output, channels_last)), times(costs.col_shape or ())
-        rows.append([_name(number, costs), output, f"{costs.parameters:,}", f"{costs.macs:,}", col, times(field)])
-    parameters, macs = sum(each.parameters for each in layers), sum(each.macs for each in layers)
-    rows.append(["total", "", f"{parameters:,}", f"{macs:,}", "", ""])
+        parameters = "?" if costs.kind == "unknown" else f"{costs.parameters:,}"
+        macs, col = (f"{costs.macs:,}", times(costs.col_shape or ())) if costs.is_computed else ("?", "")
+        output = output_text(costs, channels_last)
+        rows.append([_name(number, costs), output, parameters, macs, col, "?" if field is None else times(field)])
+    is_complete = all(costs.is_computed for costs in layers)
+    totals = sum(costs.parameters for costs in layers), sum(costs.macs for costs in layers)
+    rows.append(["total" if is_complete else "known total", "", *(f"{total:,}" for total in totals), "", ""])
     output = f"output\n{_layout(input_shape, channels_last).name}"
     header = ["layer", output, "parameters", "multiply-\nadds", "col", "receptive\nfield"]
     remarks = [each.refusal or each.unread_note for each in layers]
     notes = [f"Layer {number}: {remark}." for number, remark in enumerate(remarks, 1) if remark]
+    if not is_complete:
+        notes.append("A ? depends on an operator that is not supported.")
     return Section(listing=Listing(header, rows), lines=notes)
+
+
+def output_text(costs: Costs, channels_last: bool) -> str:
+    return "x".join(str(size or "?") for size in _own(costs.output, channels_last)) if costs.output else "?"
 
 
 def shape_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> dict[str, Any]:
     """For JSON. Sizes are the last layer's, and costs are totals."""
     each, layout = layer_facts(layers, input_shape, channels_last), _layout(input_shape, channels_last)
     totals = {"parameters": sum(costs.parameters for costs in layers), "macs": sum(costs.macs for costs in layers)}
-    last = {key: value for key, value in each[-1].items() if key not in ("layer", "inputs", "name", "refusal")}
+    last = {
+        key: value for key, value in each[-1].items() if key not in ("layer", "inputs", "name", "operator", "refusal")
+    }
     return {"input_shape": layout.own(input_shape), "layout": layout.name, **last, **totals, "layers": each}
 
 
 def layer_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> list[dict[str, Any]]:
+    fields = receptive_fields(layers, input_shape)
     return [
-        {
-            "layer": costs.kind,
-            **({"name": costs.name} if costs.name else {}),
-            **({"refusal": costs.refusal} if costs.refusal else {}),
-            "inputs": costs.sources,
-            **{
-                f"o{letter}": size
-                for letter, size in zip(window_letters(len(costs.output) - 2), costs.output[2:], strict=True)
-            },
-            "pad": costs.plan.pad,
-            "unread": [0 if costs.transposed else axis.unread for axis in costs.plan],
-            "output_shape": _own(costs.output, channels_last),
-            "col_shape": costs.col_shape,
-            "parameters": costs.parameters,
-            "macs": costs.macs,
-            "receptive_field": field,
-        }
-        for costs, field in zip(layers, receptive_fields(layers, input_shape), strict=True)
+        _facts_of(costs, channels_last) | {"receptive_field": field}
+        for costs, field in zip(layers, fields, strict=True)
     ]
+
+
+def _facts_of(costs: Costs, channels_last: bool) -> dict[str, Any]:
+    """What depends on an operator that is not supported is None."""
+    texts = {"name": costs.name, "operator": costs.operator, "refusal": costs.refusal}
+    sides = costs.output[2:]
+    return {
+        "layer": costs.kind,
+        **{key: text for key, text in texts.items() if text},
+        "inputs": costs.sources,
+        **{f"o{letter}": size or None for letter, size in zip(window_letters(len(sides)), sides, strict=True)},
+        "pad": costs.plan.pad,
+        "unread": [0 if costs.transposed else axis.unread for axis in costs.plan],
+        "output_shape": tuple(size or None for size in _own(costs.output, channels_last)) if costs.output else None,
+        "col_shape": costs.col_shape,
+        "parameters": None if costs.kind == "unknown" else costs.parameters,
+        "macs": costs.macs if costs.is_computed else None,
+    }
 
 
 def _layout(shape: Shape, channels_last: bool) -> Layout:
@@ -83,7 +97,7 @@ def _own(shape: Shape, channels_last: bool) -> Shape:
 
 
 def _name(number: int, costs: Costs) -> str:
-    words = [str(number), costs.refusal.split()[0] if costs.refusal else costs.kind]
+    words = [str(number), costs.operator if costs.kind == "unknown" else costs.kind]
     if costs.plan:
         words.append(times(costs.plan.size))
         if (stride := one_or_each([axis.stride for axis in costs.plan])) != "1":

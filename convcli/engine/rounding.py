@@ -50,6 +50,8 @@ class Rule(NamedTuple):
     """The product is first rounded to its high word, as by Arm's SQRDMULH."""
     floats: str | None = None
     """The product is made in this type, and not exactly."""
+    short_multiplier: bool = False
+    """The multiplier is first rounded to 16 bits, which leaves room for sums of 48."""
 
 
 RULES = {
@@ -58,6 +60,7 @@ RULES = {
     "double-up": Rule("half-up", first="half-up"),
     "double-floor": Rule("floor", first="half-up"),
     "floor-double": Rule("half-away", first="floor"),
+    "int16": Rule("half-up", short_multiplier=True),
     "float32": Rule("half-even", floats="float32"),
     "float64": Rule("half-away", floats="float64"),
 }
@@ -112,6 +115,8 @@ class Factor(NamedTuple):
         if rule.floats:
             return getattr(self, rule.floats), np.zeros_like(self.shift)
         multiplier, bits = self.multiplier, (0 if rule.first else _HIGH_WORD) - self.shift
+        if rule.short_multiplier:
+            multiplier = np.minimum((multiplier + 2**15) >> 16, 2**15 - 1) << 16
         if not rule.first:  # A plain shift then multiplies by 1, which leaves room for a wide sum.
             spare = np.minimum(np.bitwise_count((multiplier & -multiplier) - 1), np.maximum(bits, 0))
             multiplier, bits = multiplier >> spare, bits - spare

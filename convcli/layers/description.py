@@ -95,7 +95,6 @@ class Description(NamedTuple):
     broadcasts: bool = False
     gains: tuple[int, ...] = ()
     in_floats: str = ""
-    refusal: str = ""
 
     @property
     def given(self) -> list[str]:

@@ -8,12 +8,12 @@ from convcli.layers.dense import Dense
 from convcli.layers.description import Description
 from convcli.layers.edges import Edges
 from convcli.layers.flatten import Flatten
+from convcli.layers.given import Given
 from convcli.layers.layer import Layer
 from convcli.layers.mean import Mean
 from convcli.layers.norm import BatchNorm
 from convcli.layers.pool import Pool
 from convcli.layers.rearrange import Rearrange
-from convcli.layers.stand_ins import Given, Unknown
 from convcli.layers.through_floats import ThroughFloats
 from convcli.layers.transposed import Transposed
 
@@ -33,7 +33,6 @@ KINDS: dict[str, type[Layer]] = {
     **dict.fromkeys(("reshape", "transpose", "pad", "upsample"), Rearrange),
     **dict.fromkeys(("quantize", "dequantize"), Add),
     "given": Given,
-    "unknown": Unknown,
 }
 
 

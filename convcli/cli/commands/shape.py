@@ -92,8 +92,9 @@ def _of_model(given: ModelOptions, sizes: Sizes) -> tuple[list[Costs], Shape, bo
     from convcli.formats.models import ModelFile
 
     sides = _sides(sizes, may_have_none=True)
-    network = planned(ModelFile(given.model or ""), sizes.n, sides, given.runtime, given.until)
-    return network.costs, network.x.shape, network.layout.channels_last
+    model = ModelFile(given.model or "")
+    contents, input_shape = planned(model, sizes.n, sides, given.runtime, given.until)
+    return [layer.costs for layer in contents.layers], input_shape, model.layout.channels_last
 
 
 def _print(
@@ -102,7 +103,11 @@ def _print(
     if json:
         show_json(shapes.shape_facts(layers, input_shape, channels_last), sys.stdout)
     elif plain:
-        print(*(layers[-1].output[2:] or layers[-1].output[1:]))
+        sizes = layers[-1].output[2:] or layers[-1].output[1:]
+        if not (sizes and all(sizes)):
+            refusal = next(costs.refusal for costs in layers if costs.refusal)
+            raise ConvError(f"the output's size is not known, as {refusal}", "Leave out --plain to see the layers.")
+        print(*sizes)
     elif is_network:
         show([shapes.network_section(layers, input_shape, channels_last)], sys.stdout)
     else:

@@ -5,34 +5,27 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from convcli.display import shapes
 from convcli.display.document import Listing, Section
 from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
 from convcli.formats import arrays, reading
-from convcli.formats.models import ENDINGS, ModelFile, input_steps
+from convcli.formats.models import ENDINGS, Contents, ModelFile
 from convcli.geometry import Shape
-from convcli.inputs import Input
-from convcli.layout import order_name
-from convcli.network import Network
-from convcli.notation import counted, times, up_to
+from convcli.notation import counted, times
 
 
 def planned(
     model: ModelFile, images: int = 1, sides: Shape = (), runtime: str | None = None, until: int | None = None
-) -> Network:
-    """`sides` are the sizes of the maps, for a model that leaves them free."""
+) -> tuple[Contents, Shape]:
+    """A model's layers, and the shape of its input as (N, C, ...). `sides` are for a model that leaves them free."""
     stated = model.layout.engine(tuple(size or 0 for size in model.shape))
     sizes = [own or given for own, given in zip(stated, (images, 0, *(sides or [0] * len(stated))), strict=False)]
     if len(sizes) < len(stated) or not all(sizes):
         raise ConvError(
             f"{model.path} takes {model.takes}, so its sizes are open", "Give them to shape, with --h and --w."
         )
-    shape = model.layout.own(tuple(sizes))
-    input = Input(np.broadcast_to(model.dtype.type(0), shape), order_name(model.layout.channels_last))
-    return model.network(input, up_to(model.layers(shape, runtime), until))
+    return model.read(model.layout.own(tuple(sizes)), runtime, until), tuple(sizes)
 
 
 def holds_many(argument: str) -> bool:
@@ -62,21 +55,21 @@ def _of_archive(path: Path) -> tuple[dict[str, Any], list[Section]]:
 
 
 def _of_model(path: Path) -> tuple[dict[str, Any], list[Section]]:
-    network = planned(model := ModelFile(path))
-    facts = shapes.shape_facts(network.costs, network.x.shape, network.layout.channels_last)
+    model = ModelFile(path)
+    (contents, input_shape), channels_last = planned(model), model.layout.channels_last
+    costs = [layer.costs for layer in contents.layers]
     rows = [
         [
-            f"{number} {layer.description.kind}",
-            re.sub(";.*", ";...", layer.description.name),  # TFLite joins the names of all that it has fused.
-            str(layer.output.word),
-            times(own["output_shape"]),
+            f"{number} {layer.costs.kind}",
+            re.sub(";.*", ";...", layer.costs.name),  # TFLite joins the names of all that it has fused.
+            "?" if layer.dtype is None else layer.dtype.name,
+            shapes.output_text(layer.costs, channels_last),
         ]
-        for number, (layer, own) in enumerate(zip(network.layers, facts["layers"], strict=True), 1)
+        for number, layer in enumerate(contents.layers, 1)
     ]
-    refusals = [
-        f"Layer {number}: {each.refusal}." for number, each in enumerate(network.descriptions, 1) if each.refusal
-    ]
+    refusals = [f"Layer {number}: {each.refusal}." for number, each in enumerate(costs, 1) if each.refusal]
     listing = Listing(["layer", "tensor", "type", "shape"], rows, left_aligned=3)
-    steps = input_steps(network.descriptions[0])
+    steps = contents.input_steps
     scale = [("input", f"scale {steps[0]:.9g}, zero point {steps[1]}")] if steps else []
-    return facts, [Section(str(path), f"takes {model.takes}", facts=scale, listing=listing, lines=refusals)]
+    section = Section(str(path), f"takes {model.takes}", facts=scale, listing=listing, lines=refusals)
+    return shapes.shape_facts(costs, input_shape, channels_last), [section]

@@ -1,19 +1,19 @@
 """`run --model`."""
 
+import os
 from collections.abc import Sequence
 
+from convcli.cli.jobs.inputs import stage_and_file
 from convcli.cli.jobs.layers import LayerJob
 from convcli.cli.layer_lines import LayerLine, with_amendments
 from convcli.cli.options.files import InputOptions, InspectOptions, OutputOptions
 from convcli.cli.options.window import FigureOptions, ModelOptions
 from convcli.engine.rounding import RUNTIMES
 from convcli.engine.word_type import WordType
-from convcli.formats.models import ModelFile, require_known
+from convcli.formats.models import ModelFile
 from convcli.formats.tensor import Tensor
-from convcli.inputs import Input
 from convcli.layers.description import Description
 from convcli.network import Network
-from convcli.notation import up_to
 
 
 class ModelJob(LayerJob):
@@ -33,18 +33,32 @@ class ModelJob(LayerJob):
         input = self.input_of(tensor)
         # A standing default says nothing of this model, which has a layout of its own.
         input = self.model.fitted(input._replace(layout=None) if input.layout_origin else input)
-        require_known(descriptions := self._descriptions(input, self.given.runtime))
+        contents = self.model.read(input.array.shape, self.given.runtime, self.given.until)
+        descriptions = self._amended(contents.descriptions())
+        if not self._is_about_every_layer:
+            contents.require_one_output()
         return self.model.network(input, descriptions)
 
     def rivals(self, network: Network) -> dict[str, Network]:
         if self.amendments or all(layer.output.dtype.kind == "f" for layer in network.layers):
             return {}  # No runtime computes an amended model.
-        described = {runtime: self._descriptions(network.input, runtime) for runtime in RUNTIMES}
-        known = {runtime: own for runtime, own in described.items() if not any(each.refusal for each in own)}
-        return {runtime: self.model.network(network.input, own) for runtime, own in known.items()}
+        shape, networks = network.input.array.shape, {}
+        for runtime in RUNTIMES:
+            contents = self.model.read(shape, runtime, self.given.until)
+            if contents.is_supported and len(contents.layers) == len(network.layers):
+                networks[runtime] = self.model.network(network.input, contents.descriptions())
+        return networks
 
-    def _descriptions(self, input: Input, runtime: str | None) -> list[Description]:
-        descriptions = self.model.layers(input.array.shape, runtime)
+    @property
+    def _is_about_every_layer(self) -> bool:
+        """Whether the command only dumps or checks the layers by their numbers, so that no output has to be picked."""
+        inspect, checked = self.inspect, self.inspect.check or []
+        if self.options.output is not None or inspect.dout is not None or inspect.explain is not None:
+            return False
+        names_its_layer = [os.path.isdir(each) or stage_and_file(each)[0] != "out" for each in checked]
+        return all(names_its_layer) if checked else inspect.dump is not None
+
+    def _amended(self, descriptions: list[Description]) -> list[Description]:
         lines = with_amendments([LayerLine(each.kind, {}) for each in descriptions], self.amendments)
         for index, line in enumerate(lines):
             if line.settings:
@@ -52,4 +66,4 @@ class ModelJob(LayerJob):
                 descriptions[index] = descriptions[index]._replace(
                     **{name: getattr(amended, name) for name in line.settings}
                 )
-        return up_to(descriptions, self.given.until)
+        return descriptions

@@ -1,124 +1,137 @@
 """A model's operators as they become our layers, one after another."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from convcli.engine.arrays import Array
-from convcli.engine.rounding import RUNTIMES
+from convcli import limits
+from convcli.costs import Costs
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
+from convcli.formats.models.node import Node, Operand, Result, Target, require
 from convcli.geometry import Shape
 from convcli.layers.description import Description
 from convcli.layers.kinds import kind_of
 from convcli.layers.records import ArrayInfo
-from convcli.layout import Layout
+
+_RANKS = range(2, 6)
+
+Reader = Callable[[Node], Description]
+"""Turns one kind of operator into a layer, or raises a `ConvError` that says why it cannot."""
 
 
-class Quantization(NamedTuple):
-    scale: Array
-    """One, or one for each filter. So is `zero`."""
-    zero: Array
-    dtype: np.dtype
-
-    def as_settings(self, side: str) -> dict[str, Any]:
-        return {f"{side}_scale": self.scale, f"{side}_zero": self.zero}
-
-    def is_like(self, other: "Quantization | None") -> bool:
-        if other is None or other.dtype != self.dtype:
-            return False
-        return np.array_equal(self.scale, other.scale) and np.array_equal(self.zero, other.zero)
+class ModelError(ConvError):
+    """The file as a whole cannot be read, so this is no reason to refuse just one operator."""
 
 
-class Operand(NamedTuple):
-    number: int | None
-    """The layer that makes it, unless it is constant."""
-    values: Array | None = None
-    quantization: Quantization | None = None
-
-    @property
-    def constant(self) -> Array:
-        if self.values is None:
-            raise ConvError("one of its settings or weights is computed, not constant")
-        return self.values
-
-    @property
-    def numbers(self) -> Shape:
-        return tuple(self.constant.ravel().tolist())
-
-
-class Result(NamedTuple):
-    """What the file says of an operator's output."""
-
-    key: Hashable
-    name: str
-    quantization: Quantization | None = None
-    shape: Shape | None = None
-    dtype: np.dtype | None = None
+class ModelLayer(NamedTuple):
+    description: Description | None
+    """None for an operator that we do not implement, and for one whose input's size depends on such an operator."""
+    costs: Costs
+    dtype: np.dtype | None
 
 
 class Graph:
-    def __init__(self, key: Hashable, shape: Shape, dtype: np.dtype, channels_last: bool, runtime: str) -> None:
-        """Of the model's input. Shapes are along the model's own axes."""
-        self.channels_last, self.runtime, self.rules = channels_last, runtime, RUNTIMES[runtime]
-        self.descriptions: list[Description] = []
-        self.numbers: dict[Hashable, int] = {key: 0}
-        largest = 0 if dtype.kind == "f" else min(2**31, max(map(abs, WordType.of(dtype).extent)))
-        self._infos = [ArrayInfo(self.layout(len(shape)).engine(shape), dtype, largest, channels_last)]
+    def __init__(self, key: Hashable, shape: Shape, dtype: np.dtype, target: Target, stored_bytes: int) -> None:
+        """`key`, `shape` and `dtype` are those of the model's input."""
+        self.target = target
+        self.layers: list[ModelLayer] = []
+        self.tensors: dict[Hashable, Operand] = {key: Operand(0, shape, dtype)}
+        self._computed_values = 0
+        self._max_computed_values = limits.FOLDED_VALUES + limits.FOLDED_VALUES_PER_BYTE * stored_bytes
 
-    def layout(self, ndim: int) -> Layout:
-        return Layout(ndim - 2, self.channels_last, ndim)
+    def operand(self, key: Hashable, name: str) -> Operand:
+        if key not in self.tensors:
+            raise ModelError(f"an operator reads '{name}', which none before it makes", "Is there a cycle?")
+        return self.tensors[key]
 
-    def shape_of(self, operand: Operand) -> Shape:
-        if operand.number is None:
-            return operand.constant.shape
-        shape = self._infos[operand.number].shape
-        return self.layout(len(shape)).own(shape)
-
-    def dtype_of(self, operand: Operand) -> np.dtype:
-        return operand.constant.dtype if operand.number is None else self._infos[operand.number].dtype
-
-    def number_of(self, key: Hashable, name: str) -> int:
-        if key not in self.numbers:
-            raise DamagedError(f"an operator reads '{name}', which none before it makes", "Is there a cycle?")
-        return self.numbers[key]
-
-    def add(self, result: Result, kind: str, operands: Sequence[Operand], **settings: Any) -> None:
-        numbers = [each.number for each in operands if each.number is not None]
-        if not numbers or operands[0].number is None:
-            raise ConvError("its input is constant")
-        description = Description(kind, numbers[0], tuple(numbers[1:]), name=result.name, **settings)
-        description.check()
-        output = kind_of(description)(description, [self._infos[number] for number in numbers]).output
-        own = self.layout(len(output.shape)).own(output.shape)
-        if kind != "unknown" and result.shape is not None and own[1:] != result.shape[1:]:
-            raise ConvError(f"we would make the shape {own} of it, where the file states {result.shape}")
-        self.descriptions.append(description)
-        self._infos.append(output)
-        self.numbers[result.key] = len(self.descriptions)
-
-    @contextmanager
-    def operator(self, name: str, result: Result, operands: Sequence[Operand]) -> Iterator[None]:
-        """One that we cannot compute stays in the list, as a layer that refuses to run."""
+    def reserve(self, shape: Shape) -> None:
+        """Count a constant that is computed. Without a limit, a tiny file could ask for any amount of memory."""
+        self._computed_values += prod(shape)
         try:
-            yield
-        except DamagedError:
+            limits.enforce(self._computed_values, self._max_computed_values, "values of computed constants")
+        except ConvError as error:
+            raise ModelError(error.message) from None
+
+    def add(self, node: Node, reader: Reader | None, stated: Callable[[], Sequence[Result]]) -> None:
+        """Add a node's layer. If we cannot compute it, it is still listed, with what is `stated` of its outputs."""
+        costs = Costs("unknown", (), operator=node.name, is_computed=False)
+        try:
+            if reader is None:
+                costs = costs._replace(refusal=f"{node.name} is not supported")
+            elif node.is_certain:
+                self.append(self.bind(node, reader), node.result)
+                return
+            else:
+                bound = self.bind(node, reader).costs
+                costs = costs._replace(
+                    kind=bound.kind, plan=bound.plan, parameters=bound.parameters, transposed=bound.transposed
+                )
+        except ModelError:
             raise
         except ConvError as error:
-            tensors = [each for each in operands if each.number is not None] or [Operand(0)]
-            shape = result.shape if result.shape and 2 <= len(result.shape) <= 5 and min(result.shape) > 0 else ()
-            engine = self.layout(len(shape)).engine((self.shape_of(tensors[0])[0], *shape[1:])) if shape else ()
-            dtype = result.dtype if result.dtype is not None and result.dtype.kind in "iuf" else None
-            refusal = f"{name} is not supported" + (f": {error.message}" if error.message else "")
-            self.add(result, "unknown", tensors, arrangement=engine, dtype=dtype, refusal=refusal)
+            if node.is_certain:  # Otherwise the error may come only from our guess at a size.
+                costs = costs._replace(refusal=f"{node.name} is not supported: {error.message}")
+        self._append_uncomputed(node, costs, stated())
 
+    def bind(self, node: Node, reader: Reader) -> ModelLayer:
+        """A node's layer, which is not yet added. A `ConvError` says why there is none."""
+        require(not node.result.problem, node.result.problem)
+        try:
+            description = reader(node)._replace(name=node.result.name)
+        except ConvError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            raise ConvError("its inputs or attributes have a form that we cannot read") from None
+        node.require_all_read()
+        description.check()
+        if description.constant is not None:
+            self.reserve(np.shape(description.constant))
+        sources = (description.from_ or 0, *description.with_)
+        by_number = {operand.number: operand for operand in node.operands}
+        layer = kind_of(description)(description, [self._info(by_number[number]) for number in sources])
+        self._require_as_stated(layer.output, node.result)
+        return ModelLayer(description, layer.costs._replace(sources=sources, name=description.name), layer.output.dtype)
 
-class DamagedError(ConvError):
-    """The file as a whole makes no sense."""
+    def append(self, layer: ModelLayer, result: Result) -> None:
+        self.layers.append(layer)
+        shape = self.target.layout(len(layer.costs.output)).own(layer.costs.output)
+        self.tensors[result.key] = Operand(len(self.layers), shape, layer.dtype)
 
+    def add_unknown_constants(self, name: str, inputs: Sequence[Operand], results: Sequence[Result]) -> None:
+        """For an operator on constants alone that we cannot compute. Only a layer that needs its values is refused."""
+        problem = f"it needs the result of {name}, which is not supported"
+        is_certain = all(operand.is_certain for operand in inputs)
+        for result in results:
+            self.tensors[result.key] = Operand(None, result.sizes, result.dtype, problem=problem, is_certain=is_certain)
 
-def require(holds: object, otherwise: str) -> None:
-    if not holds:
-        raise ConvError(otherwise)
+    def _append_uncomputed(self, node: Node, costs: Costs, results: Sequence[Result]) -> None:
+        first, sizes = results[0], results[0].sizes or ()
+        output = tuple(size or 0 for size in sizes) if len(sizes) in _RANKS else ()
+        sources = [operand.number for operand in node.operands if operand.number is not None] or [0]
+        engine_output = self.target.layout(len(output)).engine(output) if output else ()
+        costs = costs._replace(output=engine_output, sources=sources, name=first.name)
+        self.layers.append(ModelLayer(None, costs, first.dtype))
+        for result in results:
+            is_certain = result.sizes is not None and None not in result.sizes and result.dtype is not None
+            self.tensors[result.key] = Operand(len(self.layers), result.sizes, result.dtype, is_certain=is_certain)
+
+    def _info(self, operand: Operand) -> ArrayInfo:
+        shape, dtype = operand.shape, operand.dtype
+        require(len(shape) in _RANKS and min(shape) > 0, f"its input has shape {shape}, and a tensor has 2 to 5 axes")
+        if dtype is None or dtype.kind not in "iuf":
+            raise ConvError(f"its input has the type {dtype}")
+        magnitude = 0 if dtype.kind == "f" else min(2**31, max(map(abs, WordType.of(dtype).extent)))
+        return ArrayInfo(self.target.layout(len(shape)).engine(shape), dtype, magnitude, self.target.channels_last)
+
+    def _require_as_stated(self, output: ArrayInfo, result: Result) -> None:
+        """The batch size is not compared, as files state the one that they were made with."""
+        shape, stated = self.target.layout(len(output.shape)).own(output.shape), result.sizes
+        if stated is not None:
+            pairs = zip(shape[1:], stated[1:], strict=False)
+            agrees = len(shape) == len(stated) and all(stated_size in (None, size) for size, stated_size in pairs)
+            require(agrees, f"we would make the shape {shape} of it, where the file states {stated}")
+        if result.dtype is not None and not result.dtype.kind == output.dtype.kind == "f":
+            require(result.dtype == output.dtype, f"it gives {result.dtype}, where we would give {output.dtype}")

@@ -1,211 +1,334 @@
 """ONNX files. An operator between DequantizeLinear and QuantizeLinear is one integer layer, as is its QLinear form."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 from convcli.formats.models import onnx_constants, operators
-from convcli.formats.models.graph import Graph, Operand, Quantization, Result, require
-from convcli.formats.models.onnx_operators import OPERATORS, Attributes
+from convcli.formats.models.graph import Graph, ModelError, Reader
+from convcli.formats.models.node import Node, Operand, Quantization, Result, Target, require
+from convcli.formats.models.onnx_operators import READERS
 from convcli.geometry import Shape
+from convcli.layers.description import Description
 
-# The plain operator, and where in the inputs its operands and its result have their scales and zero points.
-_QLINEAR: dict[str, tuple[str, tuple[int, ...], int, int | None]] = {
-    "QLinearConv": ("Conv", (0, 3), 6, 8),
-    "QLinearMatMul": ("MatMul", (0, 3), 6, None),
-    "QGemm": ("Gemm", (0, 3), 7, 6),
-    **{f"QLinear{name}": (name, (0, 3), 6, None) for name in ("Add", "Mul")},
-    **{f"QLinear{name}": (name, (0,), 3, None) for name in ("GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax")},
+
+class _QLinear(NamedTuple):
+    """An operator that takes its scales and zero points as inputs."""
+
+    plain: str
+    operands: tuple[int, ...]
+    """Where each is among the inputs. Its scale and its zero point follow it."""
+    output_scale: int
+    bias: int | None = None
+
+
+_QLINEAR = {
+    "QLinearConv": _QLinear("Conv", (0, 3), 6, 8),
+    "QLinearMatMul": _QLinear("MatMul", (0, 3), 6),
+    "QGemm": _QLinear("Gemm", (0, 3), 7, 6),
+    **{f"QLinear{name}": _QLinear(name, (0, 3), 6) for name in ("Add", "Mul")},
+    **{f"QLinear{name}": _QLinear(name, (0,), 3) for name in ("GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax")},
 }
 _ONLY_MOVING = frozenset({"MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Resize"})
-_IN_INTEGERS = _ONLY_MOVING | {name for name, *_ in _QLINEAR.values()}
+_FUSED = _ONLY_MOVING | {form.plain for form in _QLINEAR.values()} | {"AveragePool"}
 """ONNX Runtime computes the others in floats, between their DequantizeLinear and QuantizeLinear."""
+_FLOAT32 = np.dtype(np.float32)
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_ALSO_MICROSOFT_S = frozenset({*_QLINEAR, "QuantizeLinear", "DequantizeLinear"})
+_FURTHER_DEFAULTS = {"channels_last": 0}  # of Microsoft's operators, which have no schema in onnx
 
 
 class OnnxFile:
     runtime, channels_last = "onnxruntime", False
 
     def __init__(self, data: bytes, folder: Path) -> None:
-        self._model = onnx.load_model_from_string(data)
-        graph = self._model.graph
-        self._stored = {each.name: onnx_constants.values_of(each, folder) for each in graph.initializer}
-        inputs = [each for each in graph.input if each.name not in self._stored]
+        self.model, self.folder = onnx.load_model_from_string(data), folder
+        graph = self.model.graph
+        self.constants = {each.name: Operand.of(onnx_constants.values_of(each, folder)) for each in graph.initializer}
+        self.stored_bytes = len(data) + sum(each.constant.nbytes for each in self.constants.values())
+        for sparse in graph.sparse_initializer:
+            self.constants[sparse.values.name] = Operand(None, None, None, problem="it has a sparse constant")
+        inputs = [onnx_constants.stated(each) for each in graph.input if each.name not in self.constants]
         if len(inputs) != 1:
             raise ConvError(f"it has {len(inputs)} inputs, and only models with one are supported")
-        self._folder, self.input_name = folder, inputs[0].name
-        self.input_shape, self.input_dtype = _stated(inputs[0])
-        self.outputs = [each.name for each in graph.output]
-        self._opset = next(each.version for each in self._model.opset_import if each.domain in ("", "ai.onnx"))
+        self.input_name, self.input_dtype = inputs[0].name, inputs[0].dtype
+        self.input_shape = tuple(size or None for size in inputs[0].sizes or ())
+        self.outputs = {each.name: each.name for each in graph.output}
+        self.opset = max(
+            (each.version for each in self.model.opset_import if each.domain in _STANDARD_DOMAINS), default=1
+        )
 
     def graph(self, shape: Shape, runtime: str) -> Graph:
         assert self.input_dtype is not None
-        graph = Graph(self.input_name, shape, self.input_dtype, False, runtime)
-        reader = _Reader(graph, self._model, dict(self._stored), self._opset, self._folder)
-        for node in self._model.graph.node:
-            reader.read(node)
+        graph = Graph(self.input_name, shape, self.input_dtype, Target(runtime, False), self.stored_bytes)
+        graph.tensors |= self.constants
+        reader = _GraphReader(self, graph)
+        for proto in self.model.graph.node:
+            reader.read(proto)
         for name in self.outputs:
             reader.operand(name)
         return graph
 
 
-def _stated(value: Any) -> tuple[tuple[int | None, ...], np.dtype | None]:
-    tensor = value.type.tensor_type
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
-    return tuple(dim.dim_value or None for dim in tensor.shape.dim), dtype
+class _GraphReader:
+    def __init__(self, file: OnnxFile, graph: Graph) -> None:
+        self.file, self.graph = file, graph
+        self.put_off: dict[str, Any] = {}
+        """The DequantizeLinear nodes by their outputs. One becomes a layer only if something needs its floats."""
+        self.consumers = defaultdict[str, list[Any]](list)
+        for proto in file.model.graph.node:
+            for name in proto.input:
+                self.consumers[name].append(proto)
+        described = [*file.model.graph.value_info, *file.model.graph.output]
+        self.stated = {each.name: onnx_constants.stated(each) for each in described}
 
-
-class _Reader:
-    def __init__(self, graph: Graph, model: Any, constants: dict[str, Array], opset: int, folder: Path) -> None:
-        self.graph, self.model, self.constants, self.opset, self.folder = graph, model, constants, opset, folder
-        self.dequantized: dict[str, Operand] = {}
-        """The integers behind each DequantizeLinear. It becomes a layer only if something reads it as floats."""
-        self.readers = defaultdict[str, list[Any]](list)
-        for node in model.graph.node:
-            for name in node.input:
-                self.readers[name].append(node)
-        self.outputs = {each.name for each in model.graph.output}
-        self._inferred: dict[str, Any] | None = None
-
-    def read(self, node: Any) -> None:
-        kind, name, given = node.op_type, node.output[0], self._attributes(node)
-        if name in self.graph.numbers:  # a QuantizeLinear that was taken with its operator
+    def read(self, proto: Any) -> None:
+        kind = _kind(proto)
+        if not proto.output or proto.output[0] in self.graph.tensors:  # A QuantizeLinear may have been fused.
             return
         if kind == "DequantizeLinear":
-            self.dequantized[name] = self._integers(*node.input)
-        elif kind in ("Identity", "Dropout"):
-            self._alias(name, node.input[0])
+            self.put_off[proto.output[0]] = proto
+        elif kind in ("Identity", "Dropout") and self._passes_its_input_on(proto):
+            self._alias(proto.output[0], proto.input[0])
         elif kind == "Constant":
-            (value,) = (each for key, each in given.items() if key != "opset")
-            self.constants[name] = np.asarray(value, np.float32 if "float" in next(iter(given)) else None)
+            self._add_constant(proto)
         elif kind == "Shape":
-            operand = self.dequantized.get(node.input[0]) or self.operand(node.input[0])
-            assert operand is not None
-            shape = self.graph.shape_of(operand)
-            self.constants[name] = np.array(shape[given.get("start", 0) : given.get("end")], np.int64)
-        elif not self._fold(node):
-            self._layer(node, given)
+            self._add_shape(proto)
+        elif not (kind in _FUSED and self._add_fused(proto)):
+            self._add(proto)
 
     def operand(self, name: str) -> Operand | None:
-        """As the file has it: floats, if it comes from a DequantizeLinear."""
-        if name in self.dequantized and name not in self.graph.numbers and name not in self.constants:
-            integers, result = self.dequantized[name], Result(name, name)
-            if integers.number is None:
-                self._fold(next(node for node in self.model.graph.node if name in node.output))
-            else:
-                with self.graph.operator("DequantizeLinear", result, [integers]):
-                    operators.dequantize(self.graph, result, integers)
-        if name in self.constants:
-            return Operand(None, self.constants[name])
-        return Operand(self.graph.number_of(name, name)) if name else None
+        """As the file has it: floats, if it comes from a DequantizeLinear. An input that is left out has no name."""
+        if name in self.put_off and name not in self.graph.tensors:
+            proto = self.put_off[name]
+            if proto.output[0] not in self.graph.tensors:
+                self._add(proto)
+            self.graph.tensors[name] = self.graph.tensors[proto.output[0]]
+        return self.graph.operand(name, name) if name else None
 
-    def _layer(self, node: Any, given: Attributes) -> None:
-        kind, operands, result = self._parts(node)
-        is_known = (node.domain in ("", "ai.onnx") and kind in OPERATORS) or node.op_type in (
-            *_QLINEAR,
-            "QuantizeLinear",
-        )
-        present = [each for each in operands if each]
-        with self.graph.operator(node.op_type, result if is_known else self._as_inferred(result), present):
-            require(is_known, "")
-            others = [name for name in node.output[1:] if name]
-            require(
-                not any(self.readers[name] or name in self.outputs for name in others), "its further outputs are used"
-            )
-            if kind == "QuantizeLinear":
-                require(result.quantization, "its scale is computed")
-                operators.quantize(self.graph, result, present[0])
-            else:
-                OPERATORS[kind](self.graph, result, given, *operands)
-        self.graph.numbers |= {name: len(self.graph.descriptions) for name in node.output[1:] if name}
+    def _add(self, proto: Any) -> None:
+        """A node by itself: a constant if all its inputs are, and else a layer."""
+        kind = _kind(proto)
+        has_subgraph = any(each.type == onnx.AttributeProto.GRAPH for each in proto.attribute)
+        if not has_subgraph and all(self._is_constant(name) for name in proto.input if name):
+            self._fold(proto)
+            return
+        names = list(proto.input)
+        source = self._integers_behind(names[0]) if kind == "QuantizeLinear" else None
+        inputs = [source if source and index == 0 else self.operand(name) for index, name in enumerate(names)]
+        reader: Reader | None = _READERS.get(kind)
+        if reader and self._further_outputs_are_used(proto):
+            reader = _refuse_further_outputs
+        self.graph.add(self._node(proto, inputs), reader, lambda: self._results(proto, inputs))
 
-    def _parts(self, node: Any) -> tuple[str, list[Operand | None], Result]:
-        """The plain operator that a node stands for, its operands and its result."""
-        kind, name, inputs = node.op_type, node.output[0], [*node.input, *[""] * 9]
-        if kind in _QLINEAR:
-            kind, starts, scale, bias = _QLINEAR[kind]
-            integers = [self._integers(*inputs[start : start + 3]) for start in starts]
-            quantization = self._quantization(inputs[scale], inputs[scale + 1], like=integers[0])
-            return (
-                kind,
-                [*integers, *([] if bias is None else [self.operand(inputs[bias])])],
-                Result(name, name, quantization),
-            )
-        quantizer = node if kind == "QuantizeLinear" else self._quantizer(node)
-        if quantizer is None:
-            return kind, [self.operand(each) for each in node.input], Result(name, name)
-        operands = [
-            self.dequantized.get(each) or self.operand(each)
-            for each in (inputs[:1] if quantizer is node else node.input)
-        ]
+    def _add_fused(self, proto: Any) -> bool:
+        """Add a node and the QuantizeLinear after it as one integer layer, if ONNX Runtime runs them as one."""
+        consumers = self.consumers[proto.output[0]]
+        is_used_otherwise = proto.output[0] in self.file.outputs or self._further_outputs_are_used(proto)
+        if is_used_otherwise or [_kind(each) for each in consumers] != ["QuantizeLinear"] or not proto.input:
+            return False
+        x, quantizer = self._integers_behind(proto.input[0]), consumers[0]
+        output = self._quantization(quantizer)
+        if x is None or output is None or output.dtype.itemsize > 1 or output.dtype != x.dtype:
+            return False
+        # Only a reshape's shape and the like come as plain constants.
+        read_other = self.operand if _kind(proto) in _ONLY_MOVING else self._integers_behind
+        others = [read_other(name) if name else None for name in proto.input[1:]]
+        if any(name and operand is None for name, operand in zip(proto.input[1:], others, strict=True)):
+            return False
         name = quantizer.output[0]
-        return kind, operands, Result(name, name, self._quantization(*quantizer.input[1:3]))
+        node = self._node(proto, [x, *others], Result(name, name, output))
+        if all(operand.number is None for operand in node.operands):
+            return False
+        # In floats, an average would round many of its ties the other way, so it is refused.
+        if node.is_certain and node.name != "AveragePool":
+            try:
+                self.graph.append(self.graph.bind(node, READERS[node.name]), node.result)
+            except ModelError:
+                raise
+            except ConvError:
+                return False  # The three nodes still mean what they say, in floats.
+        else:
+            result = node.result._replace(sizes=self._results(proto, [x, *others])[0].sizes, dtype=output.dtype)
+            self.graph.add(node, READERS[node.name], lambda: [result])
+        return True
 
-    def _quantizer(self, node: Any) -> Any:
-        """The QuantizeLinear that makes an operator on dequantised operands an integer one."""
-        readers, first = self.readers[node.output[0]], self.dequantized.get(node.input[0]) if node.input else None
-        if node.op_type not in _IN_INTEGERS or first is None or node.output[0] in self.outputs:
-            return None
-        if [each.op_type for each in readers] != ["QuantizeLinear"] or readers[0].input[1] not in self.constants:
-            return None
-        has_operands = node.op_type in ("Conv", "Gemm", "MatMul", "Add", "Mul")
-        if has_operands and not all(each in self.dequantized for each in node.input if each):
-            return None
-        only_moves = node.op_type in _ONLY_MOVING
-        output = self._quantization(*readers[0].input[1:3])
-        return None if only_moves and not (output and output.is_like(first.quantization)) else readers[0]
+    def _node(self, proto: Any, inputs: Sequence[Operand | None], result: Result | None = None) -> Node:
+        kind, name = _kind(proto), proto.output[0]
+        attributes = {each.name: self._value_of(each) for each in proto.attribute}
+        attributes.pop("consumed_inputs", None)  # a hint for the memory's use, in opset 1
+        defaults = _FURTHER_DEFAULTS | _defaults(_QLINEAR[kind].plain if kind in _QLINEAR else kind, self.file.opset)
+        result = result or Result(name, name)
+        return Node(proto.op_type, inputs, result, attributes, defaults, self.graph.target, self.file.opset)
 
-    def _integers(self, name: str, scale: str, zero: str = "") -> Operand:
-        operand = self.operand(name)
-        assert operand is not None
-        return operand._replace(quantization=self._quantization(scale, zero, like=operand))
-
-    def _quantization(self, scale: str, zero: str = "", like: Operand | None = None) -> Quantization | None:
-        if scale not in self.constants:
+    def _quantization(self, proto: Any) -> Quantization | None:
+        """That of a QuantizeLinear or a DequantizeLinear, unless it has a form that no integer layer takes."""
+        inputs = [self.graph.tensors.get(name) if name else None for name in proto.input]
+        if any(name and operand is None for name, operand in zip(proto.input[1:], inputs[1:], strict=True)):
             return None
-        dtype = self.constants[zero].dtype if zero else self.graph.dtype_of(like) if like else np.dtype(np.uint8)
-        scales = self.constants[scale].astype(np.float32).ravel()
-        return Quantization(scales, np.broadcast_to(self.constants[zero].ravel() if zero else 0, scales.shape), dtype)
+        with suppress(ConvError):
+            node = self._node(proto, inputs)
+            quantization = _read_quantization(node)
+            node.require_all_read()
+            return quantization
+        return None
+
+    def _integers_behind(self, name: str) -> Operand | None:
+        """What a DequantizeLinear reads, with its scale. None if `name` has another source."""
+        if name not in self.put_off:
+            return None
+        integers = self.operand(self.put_off[name].input[0])
+        quantization = self._quantization(self.put_off[name])
+        return integers._replace(quantization=quantization) if integers and quantization else None
+
+    def _is_constant(self, name: str) -> bool:
+        if name in self.put_off and name not in self.graph.tensors:
+            return all(self._is_constant(each) for each in self.put_off[name].input if each)
+        return self.graph.operand(name, name).number is None
+
+    def _further_outputs_are_used(self, proto: Any) -> bool:
+        return any(self.consumers[name] or name in self.file.outputs for name in proto.output[1:] if name)
+
+    def _passes_its_input_on(self, proto: Any) -> bool:
+        """A Dropout does so unless it is told to train."""
+        training = self.operand(proto.input[2]) if len(proto.input) > 2 else None
+        may_train = training is not None and (training.values is None or training.values.any())
+        return not may_train and not self._further_outputs_are_used(proto)
 
     def _alias(self, name: str, source: str) -> None:
-        if source in self.dequantized and self.dequantized[source].number is not None:
-            self.dequantized[name] = self.dequantized[source]
-        elif (operand := self.operand(source)) and operand.number is None:
-            self.constants[name] = operand.constant
-        elif operand:
-            self.graph.numbers[name] = operand.number  # type: ignore[assignment]
+        if source in self.put_off:
+            self.put_off[name] = self.put_off[source]
+        else:
+            self.graph.tensors[name] = self.graph.operand(source, source)
 
-    def _fold(self, node: Any) -> bool:
-        names = [name for name in node.input if name]
-        if not all(
-            name in self.constants or (name in self.dequantized and self.dequantized[name].number is None)
-            for name in names
-        ):
-            return False
-        inputs = {name: operand.constant for name in names if (operand := self.operand(name))}
-        values = onnx_constants.folded(node, inputs, self.opset)
-        self.constants |= dict(zip(node.output, values or (), strict=False))
-        return values is not None
+    def _add_constant(self, proto: Any) -> None:
+        (attribute,) = proto.attribute
+        if attribute.name == "sparse_value":
+            self._add_unknown_constants(proto, [])
+            return
+        values = np.asarray(self._value_of(attribute), np.float32 if "float" in attribute.name else None)
+        self.graph.tensors[proto.output[0]] = Operand.of(values)
 
-    def _attributes(self, node: Any) -> Attributes:
-        found = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        for name, value in found.items():
-            if isinstance(value, onnx.TensorProto):
-                found[name] = onnx_constants.values_of(value, self.folder)
-            elif isinstance(value, bytes):
-                found[name] = value.decode(errors="replace")
-        return found | {"opset": found.get("opset", self.opset)}
+    def _add_shape(self, proto: Any) -> None:
+        x = self._integers_behind(proto.input[0]) or self.operand(proto.input[0])
+        assert x is not None
+        if not x.is_certain or x.sizes is None:
+            self._add_unknown_constants(proto, [x])
+            return
+        node = self._node(proto, [x])
+        sizes = x.shape[node.attribute("start", 0) : node.attribute("end")]
+        self.graph.tensors[proto.output[0]] = Operand.of(np.array(sizes, np.int64))
 
-    def _as_inferred(self, result: Result) -> Result:
-        """Only an operator that we do not have needs ONNX's own idea of its shape."""
-        if self._inferred is None:
-            graph = onnx.shape_inference.infer_shapes(self.model).graph
-            self._inferred = {each.name: each for each in [*graph.value_info, *graph.output]}
-        shape, dtype = _stated(self._inferred[result.name]) if result.name in self._inferred else ((), None)
-        known = tuple(size or (0 if axis else 1) for axis, size in enumerate(shape))
-        return result._replace(shape=known, dtype=dtype)
+    def _fold(self, proto: Any) -> None:
+        inputs = {name: operand for name in proto.input if (operand := self.operand(name))}
+        outputs = onnx_constants.folded(proto, inputs, self.file.opset, self.graph) if _kind(proto) else None
+        if outputs is None:
+            self._add_unknown_constants(proto, [inputs.get(name) for name in proto.input])
+            return
+        for name, values in zip(filter(None, proto.output), outputs, strict=True):
+            self.graph.tensors[name] = Operand.of(values)
+
+    def _add_unknown_constants(self, proto: Any, inputs: Sequence[Operand | None]) -> None:
+        present = [operand for operand in inputs if operand]
+        self.graph.add_unknown_constants(proto.op_type, present, self._results(proto, inputs))
+
+    def _results(self, proto: Any, inputs: Sequence[Operand | None]) -> list[Result]:
+        """The outputs of a node that we do not compute, as far as the standard or else the file tells."""
+        named = {name: operand for name, operand in zip(proto.input, inputs, strict=False) if operand}
+        for name, operand in named.items():
+            if operand.quantization:  # It stands for the floats of a DequantizeLinear.
+                named[name] = operand._replace(dtype=_FLOAT32, values=None)
+        inferred = onnx_constants.inferred(proto, named, self.file.opset) if _kind(proto) else {}
+        results = []
+        for name in filter(None, proto.output):
+            sources = [inferred.get(name), self.stated.get(name)]
+            with_shapes = (each for each in sources if each and each.sizes is not None)
+            results.append(min(with_shapes, key=_count_unknown_sizes, default=Result(name, name)))
+        return results
+
+    def _value_of(self, attribute: Any) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return onnx_constants.values_of(value, self.file.folder)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _kind(proto: Any) -> str:
+    """The operator's name, or nothing if it belongs to a domain in which that name may mean anything."""
+    is_microsoft_s = proto.domain == "com.microsoft" and proto.op_type in _ALSO_MICROSOFT_S
+    return proto.op_type if proto.domain in _STANDARD_DOMAINS or is_microsoft_s else ""
+
+
+def _count_unknown_sizes(result: Result) -> int:
+    return (result.sizes or ()).count(None)
+
+
+@cache
+def _defaults(kind: str, opset: int) -> dict[str, Any]:
+    """The default value of each attribute that has one."""
+    if not onnx.defs.has(kind, opset):
+        return {}
+    stated = {name: each.default_value for name, each in onnx.defs.get_schema(kind, opset).attributes.items()}
+    values = {name: helper.get_attribute_value(default) for name, default in stated.items() if default.type}
+    return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
+
+
+def _scale_and_zero(node: Node, index: int, dtype: np.dtype | None, axis: int | None = None) -> Quantization:
+    """From the input at `index` and the next one. `dtype` is that of the integers if there is no zero point."""
+    scale, zero = node.input(index).constant, node.optional_input(index + 1)
+    require(scale.dtype == np.float32, f"its scale has the type {scale.dtype}")
+    dtype = zero.dtype if zero else dtype
+    if dtype is None or dtype.kind not in "iu":
+        raise ConvError(f"it has values of the type {dtype}")
+    scales, zeros = np.broadcast_arrays(scale.ravel(), zero.constant.ravel() if zero else 0)
+    return Quantization(scales, zeros, dtype, axis)
+
+
+def _read_quantization(node: Node) -> Quantization:
+    """That of the result of a QuantizeLinear, or of the input of a DequantizeLinear."""
+    x, stated_type = node.optional_input(0), node.attribute("output_dtype")
+    if node.name == "QuantizeLinear":
+        node.ignore("saturate")  # It is only for float8.
+        dtype = helper.tensor_dtype_to_np_dtype(stated_type or onnx.TensorProto.UINT8)
+    else:
+        require(stated_type in (None, 0, onnx.TensorProto.FLOAT), "it gives another type than float32")
+        dtype = x and x.dtype
+    return _scale_and_zero(node, 1, dtype, node.attribute("axis", 1))
+
+
+def _quantize(node: Node) -> Description:
+    node.result = node.result._replace(quantization=_read_quantization(node))
+    return operators.quantize(node)
+
+
+def _dequantize(node: Node) -> Description:
+    x = node.input(0)._replace(quantization=_read_quantization(node))
+    return operators.dequantize(node.with_inputs([x], node.result))
+
+
+def _qlinear(node: Node) -> Description:
+    """It is read as the plain operator, on operands that carry their scales."""
+    form, operands = _QLINEAR[node.name], list[Operand | None]()
+    for index in form.operands:
+        integers = node.input(index)
+        operands.append(integers._replace(quantization=_scale_and_zero(node, index + 1, integers.dtype)))
+    if form.bias is not None:
+        operands.append(node.optional_input(form.bias))
+    require(node.optional_input(form.output_scale), "it gives floats")
+    output = _scale_and_zero(node, form.output_scale, node.input(0).dtype)
+    return READERS[form.plain](node.with_inputs(operands, node.result._replace(quantization=output)))
+
+
+def _refuse_further_outputs(node: Node) -> Description:
+    raise ConvError("its further outputs are used")
+
+
+_READERS = READERS | dict.fromkeys(_QLINEAR, _qlinear) | {"QuantizeLinear": _quantize, "DequantizeLinear": _dequantize}

@@ -1,4 +1,4 @@
-"""ONNX's operators. Each takes the graph, its result, its attributes and its operands, quantised or not."""
+"""A reader for each of ONNX's operators. Its operands may be floats, or integers with their scales."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,196 +7,198 @@ from typing import Any
 
 import numpy as np
 
+from convcli.engine.arrays import Array
 from convcli.formats.models import operators
-from convcli.formats.models.graph import Graph, Operand, Result, require
+from convcli.formats.models.graph import Reader
+from convcli.formats.models.node import Node, Operand, require
+from convcli.geometry import Shape
+from convcli.layers.description import Description
 from convcli.layout import window_letters
 
-Attributes = dict[str, Any]
-"""With the model's `opset` among them."""
-
-_AUTO_PADS = {"SAME_UPPER": "same", "SAME_LOWER": "same-lower", "VALID": "valid"}
+_AUTO_PADS = {"SAME_UPPER": "same", "SAME_LOWER": "same-lower", "VALID": "valid", "NOTSET": None, "": None}
 
 
-def _window(graph: Graph, x: Operand, given: Attributes) -> dict[str, Any]:
-    rank = len(graph.shape_of(x)) - 2
-    pads = given.get("pads", [0] * 2 * rank)
-    pad = _AUTO_PADS.get(given.get("auto_pad", "")) or tuple(side for axis in range(rank) for side in pads[axis::rank])
-    return {"stride": tuple(given.get("strides", [1])), "dilation": tuple(given.get("dilations", [1])), "pad": pad}
+def _numbers(node: Node, index: int, name: str) -> Shape:
+    """Later opsets take as an input what earlier ones took as the attribute `name`."""
+    operand = node.optional_input(index)
+    return operand.numbers if operand else tuple(np.ravel(node.attribute(name, ())).tolist())
 
 
-def _convolution(
-    graph: Graph, result: Result, given: Attributes, x: Operand, w: Operand, b: Operand | None = None
-) -> None:
-    axes = "oi" + window_letters(w.constant.ndim - 2)
-    operators.weighted(
-        graph, result, "conv", x, w, b, kernel_layout=axes, groups=given.get("group", 1), **_window(graph, x, given)
-    )
-
-
-def _transposed(
-    graph: Graph, result: Result, given: Attributes, x: Operand, w: Operand, b: Operand | None = None
-) -> None:
-    require("output_shape" not in given, "it states its output's shape, not its padding")
-    settings = {
-        "kernel_layout": "io" + window_letters(w.constant.ndim - 2),
-        "groups": given.get("group", 1),
-        "transposed": True,
+def _window(node: Node) -> dict[str, Any]:
+    rank = len(node.input(0).shape) - 2
+    pads = node.attribute("pads", [0] * 2 * rank)
+    sides = tuple(side for axis in range(rank) for side in pads[axis::rank])
+    return {
+        "stride": tuple(node.attribute("strides", [1])),
+        "dilation": tuple(node.attribute("dilations", [1])),
+        "pad": _AUTO_PADS[node.attribute("auto_pad", "NOTSET")] or sides,
     }
-    extra = tuple(given.get("output_padding", [0]))
-    operators.weighted(graph, result, "conv", x, w, b, output_padding=extra, **settings, **_window(graph, x, given))
 
 
-def _dense(graph: Graph, result: Result, given: Attributes, x: Operand, w: Operand, b: Operand | None = None) -> None:
-    is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")
-    require(is_plain and len(graph.shape_of(x)) == w.constant.ndim == 2, "it is more than a dense layer")
-    operators.weighted(graph, result, "dense", x, w, b, kernel_layout="oi" if given.get("transB") else "io")
+def _convolution(node: Node, channel_axes: str = "oi", **settings: Any) -> Description:
+    x, weights, bias = node.input(0), node.input(1), node.optional_input(2)
+    size = weights.constant.shape[2:]
+    require(tuple(node.attribute("kernel_shape", size)) == size, "its kernel_shape is not that of its weights")
+    settings |= _window(node) | {"kernel_layout": channel_axes + window_letters(len(size))}
+    return operators.weighted(node, "conv", x, weights, bias, groups=node.attribute("group", 1), **settings)
 
 
-def _pool(mode: str, graph: Graph, result: Result, given: Attributes, x: Operand) -> None:
-    require(result.quantization is None or mode == "max", "on integers, the order of its float sums decides its ties")
-    settings = {"size": tuple(given["kernel_shape"]), "mode": mode, "ceil": bool(given.get("ceil_mode"))}
-    settings |= {"count_pad": bool(given.get("count_include_pad"))} if mode == "avg" else {}
-    operators.moving(graph, result, "pool", [x], **settings, **_window(graph, x, given))
+def _transposed(node: Node) -> Description:
+    return _convolution(node, "io", transposed=True, output_padding=tuple(node.attribute("output_padding", [0])))
 
 
-def _global_average(graph: Graph, result: Result, given: Attributes, x: Operand) -> None:
-    require(not given.get("channels_last"), "it has its channels last")
-    operators.mean(graph, result, x, tuple(range(2, len(graph.shape_of(x)))), keeps_axes=True)
+def _dense(node: Node) -> Description:
+    x, weights, bias = node.input(0), node.input(1), node.optional_input(2)
+    require(len(x.shape) == weights.constant.ndim == 2, "it multiplies more than two matrices")
+    if bias is None:
+        node.ignore("beta")
+    return operators.weighted(node, "dense", x, weights, bias, kernel_layout="oi" if node.attribute("transB") else "io")
 
 
-def _mean(graph: Graph, result: Result, given: Attributes, x: Operand, axes: Operand | None = None) -> None:
-    operators.mean(
-        graph, result, x, axes.numbers if axes else tuple(given.get("axes", ())), bool(given.get("keepdims", 1))
-    )
+def _pool(mode: str, node: Node) -> Description:
+    settings = {"size": tuple(node.attribute("kernel_shape")), "mode": mode, "ceil": bool(node.attribute("ceil_mode"))}
+    if mode == "avg":
+        require(node.result.quantization is None, "on integers, the order of its float sums decides its ties")
+        settings["count_pad"] = bool(node.attribute("count_include_pad"))
+    node.ignore("storage_order")  # It is about the indices of the maxima, a further output.
+    return operators.moving(node, "pool", [node.input(0)], **settings, **_window(node))
 
 
-def _batch_norm(graph: Graph, result: Result, given: Attributes, x: Operand, *vectors: Operand) -> None:
-    require(not given.get("training_mode"), "it is in training mode")
-    weights = {name: each.constant for name, each in zip(("scale", "B", "mean", "var"), vectors, strict=True)}
-    graph.add(result, "batchnorm", [x], weights=weights, epsilon=given.get("epsilon", 1e-5))
+def _global_average(node: Node) -> Description:
+    return operators.mean(node, tuple(range(2, len(node.input(0).shape))), keeps_axes=True)
 
 
-def _with_constant(
-    kind: str, change: Callable[[Any], Any], graph: Graph, result: Result, _: Attributes, a: Operand, b: Operand
-) -> None:
-    require(b.number is None and b.constant.dtype.kind == "f", "its second operand is no constant float")
-    with np.errstate(all="ignore"):
-        operators.cell_wise(graph, result, kind, [a, Operand(None, change(b.constant))])
+def _mean(node: Node) -> Description:
+    node.ignore("noop_with_empty_axes")  # A mean without axes is refused anyway.
+    return operators.mean(node, _numbers(node, 1, "axes"), bool(node.attribute("keepdims", 1)))
 
 
-def _function(name: str, default: float | None, graph: Graph, result: Result, given: Attributes, x: Operand) -> None:
-    """`default` is that of its alpha, if it has one."""
-    operators.activation(graph, result, x, name if default is None else f"{name}({given.get('alpha', default)!r})")
+def _batch_norm(node: Node) -> Description:
+    node.ignore("momentum", "is_test")
+    weights = {name: node.input(index).constant for index, name in enumerate(("scale", "B", "mean", "var"), 1)}
+    return operators.layer("batchnorm", [node.input(0)], weights=weights, epsilon=node.attribute("epsilon", 1e-5))
 
 
-def _hard_sigmoid(graph: Graph, result: Result, given: Attributes, x: Operand) -> None:
-    slope, offset = given.get("alpha", 0.2), given.get("beta", 0.5)
+def _cell_wise(kind: str, change: Callable[[Array], Array] | None, node: Node) -> Description:
+    """With a `change`, the second operand must be a constant, and is changed first."""
+    node.ignore("broadcast")  # Before opset 7, it allowed what is now always allowed.
+    first, second = node.input(0), node.input(1)
+    if change:
+        require(second.number is None and second.is_float, "its second operand is no constant float")
+        with np.errstate(all="ignore"):
+            second = Operand.of(np.asarray(change(second.constant)))
+    return operators.cell_wise(node, kind, [first, second])
+
+
+def _with_alpha(name: str, default: float, node: Node) -> Description:
+    return operators.activation(node, f"{name}({node.attribute('alpha', default)!r})")
+
+
+def _gelu(node: Node) -> Description:
+    return operators.activation(node, f"gelu({node.attribute('approximate') == 'tanh'})")
+
+
+def _hard_sigmoid(node: Node) -> Description:
+    slope, offset = node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
     require(isclose(slope, 1 / 6, rel_tol=1e-6) and offset == 0.5, "its slope is not 1/6")
-    operators.activation(graph, result, x, "hard_sigmoid")
+    return operators.activation(node, "hard_sigmoid")
 
 
-def _clip(graph: Graph, result: Result, given: Attributes, x: Operand, *limits: Operand | None) -> None:
-    low, high = (each and each.constant.item() for each in [*limits, None, None][:2])
-    low, high = (
-        None if end is None or np.isinf(end) else end for end in (given.get("min", low), given.get("max", high))
-    )
-    operators.activation(graph, result, x, "relu6" if (low, high) == (0, 6) else f"clip({low!r}, {high!r})")
+def _clip(node: Node) -> Description:
+    stated = _numbers(node, 1, "min"), _numbers(node, 2, "max")
+    low, high = (limit[0] if limit and np.isfinite(limit[0]) else None for limit in stated)
+    return operators.activation(node, "relu6" if (low, high) == (0, 6) else f"clip({low!r}, {high!r})")
 
 
-def _softmax(name: str, graph: Graph, result: Result, given: Attributes, x: Operand) -> None:
-    shape, is_old = graph.shape_of(x), given["opset"] < 13  # Then it took all the axes from its own on.
-    is_over_channels = operators.is_channel_axis(graph, given.get("axis", 1 if is_old else -1), len(shape))
-    require(is_over_channels and not (is_old and prod(shape[2:]) > 1), "it is over another axis than the channels")
-    operators.activation(graph, result, x, name)
+def _softmax(name: str, node: Node) -> Description:
+    takes_later_axes_too = node.attribute("opset", node.opset) < 13
+    axis = node.attribute("axis", 1 if takes_later_axes_too else -1)
+    has_more_axes = takes_later_axes_too and prod(node.input(0).shape[2:]) > 1
+    require(operators.is_channel_axis(node, axis) and not has_more_axes, "it is over another axis than the channels")
+    return operators.activation(node, name)
 
 
-def _reshape(graph: Graph, result: Result, given: Attributes, x: Operand, shape: Operand) -> None:
-    own = graph.shape_of(x)
-    operators.reshape(graph, result, x, tuple(size or own[axis] for axis, size in enumerate(shape.numbers)))
+def _reshape(node: Node) -> Description:
+    old, new = node.input(0).shape, _numbers(node, 1, "shape")
+    if not node.attribute("allowzero"):
+        new = tuple(size or old[axis] for axis, size in enumerate(new))
+    return operators.reshape(node, new)
 
 
-def _flatten(graph: Graph, result: Result, given: Attributes, x: Operand) -> None:
-    operators.reshape(graph, result, x, (prod(graph.shape_of(x)[: given.get("axis", 1)]), -1))
+def _flatten(node: Node) -> Description:
+    return operators.reshape(node, (prod(node.input(0).shape[: node.attribute("axis", 1)]), -1))
 
 
-def _squeeze(
-    change: Callable[..., Any], graph: Graph, result: Result, given: Attributes, x: Operand, axes: Operand | None = None
-) -> None:
-    named = axes.numbers if axes else tuple(given.get("axes", ())) or None
-    operators.reshape(graph, result, x, change(np.broadcast_to(0, graph.shape_of(x)), named).shape)
+def _transpose(node: Node) -> Description:
+    return operators.transpose(node, tuple(node.attribute("perm", range(len(node.input(0).shape))[::-1])))
 
 
-def _transpose(graph: Graph, result: Result, given: Attributes, x: Operand) -> None:
-    order = given.get("perm", range(len(graph.shape_of(x)))[::-1])
-    operators.moving(graph, result, "transpose", [x], arrangement=tuple(order))
+def _pad(node: Node) -> Description:
+    pairs, value = np.reshape(_numbers(node, 1, "pads"), (2, -1)).T, _numbers(node, 2, "value")
+    return operators.pad(node, pairs, value[0] if value else None)
 
 
-def _pad(graph: Graph, result: Result, given: Attributes, x: Operand, *others: Operand | None) -> None:
-    pads, value, axes = [*others, None, None, None][:3]
-    require(given.get("mode", "constant") == "constant" and axes is None, "it pads with more than a constant")
-    pairs = np.reshape(pads.constant if pads else given["pads"], (2, -1)).T
-    operators.pad(graph, result, x, pairs, value.constant.item() if value else given.get("value"))
+def _resize(node: Node) -> Description:
+    """Only nearest-neighbour resizing that repeats each cell."""
+    is_old = node.opset < 11
+    coordinates = node.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
+    rounding = node.attribute("nearest_mode", "floor" if is_old else "round_prefer_floor")
+    if coordinates == "asymmetric":
+        repeats = rounding == "floor"
+    else:
+        repeats = coordinates in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
+    require(node.attribute("mode", "nearest") == "nearest" and repeats, "it does more than repeat cells")
+    # These, and the region of interest, matter only in the other modes.
+    node.ignore("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value")
+    node.optional_input(1)
+    scales, sizes = _numbers(node, 1 if is_old else 2, "scales"), _numbers(node, 3, "sizes")
+    if not sizes:
+        require(all(scale == int(scale) for scale in scales), "it does not enlarge by whole factors")
+        sizes = tuple(int(scale) * size for scale, size in zip(scales, node.input(0).shape, strict=True))
+    return operators.upsample(node, sizes)
 
 
-def _resize(graph: Graph, result: Result, given: Attributes, x: Operand, *others: Operand | None) -> None:
-    way = given.get("coordinate_transformation_mode", "half_pixel" if given["opset"] > 10 else "asymmetric")
-    rounds_down = given.get("nearest_mode", "round_prefer_floor" if given["opset"] > 10 else "floor") == "floor"
-    repeats = (
-        rounds_down
-        if way == "asymmetric"
-        else way.endswith("half_pixel") and given.get("nearest_mode", "round").startswith("round")
-    )
-    require(
-        given.get("mode", "nearest") == "nearest" and repeats and "axes" not in given, "it does more than repeat cells"
-    )
-    last = next(each.constant for each in others[::-1] if each and each.constant.size)  # the sizes, or else the scales
-    sizes = last if last.dtype.kind == "i" else np.floor(last * graph.shape_of(x))
-    require(last.dtype.kind == "i" or (last == np.rint(last)).all(), "it does not enlarge by whole factors")
-    operators.upsample(graph, result, x, tuple(int(size) for size in sizes))
+_ACTIVATIONS = {
+    "Relu": "relu",
+    "Sigmoid": "sigmoid",
+    "Tanh": "tanh",
+    "HardSwish": "hard_swish",
+    "Softplus": "softplus",
+    "Softsign": "softsign",
+    "Mish": "mish",
+}
 
-
-OPERATORS: dict[str, Callable[..., None]] = {
+READERS: dict[str, Reader] = {
     "Conv": _convolution,
     "ConvTranspose": _transposed,
-    **dict.fromkeys(("Gemm", "MatMul"), _dense),
+    "Gemm": _dense,
+    "MatMul": _dense,
     "MaxPool": partial(_pool, "max"),
     "AveragePool": partial(_pool, "avg"),
     "GlobalAveragePool": _global_average,
-    "GlobalMaxPool": lambda graph, result, _, x: operators.moving(graph, result, "pool", [x], global_=True),
+    "GlobalMaxPool": lambda node: operators.moving(node, "pool", [node.input(0)], global_=True),
     "ReduceMean": _mean,
     "BatchNormalization": _batch_norm,
-    "Add": lambda graph, result, _, a, b: operators.cell_wise(graph, result, "add", [a, b]),
-    "Mul": lambda graph, result, _, a, b: operators.cell_wise(graph, result, "multiply", [a, b]),
-    "Sub": partial(_with_constant, "add", np.negative),
-    "Div": partial(_with_constant, "multiply", np.reciprocal),
-    **{
-        operator: partial(_function, name, None)
-        for operator, name in {
-            "Relu": "relu",
-            "Sigmoid": "sigmoid",
-            "Tanh": "tanh",
-            "HardSwish": "hard_swish",
-            "Softplus": "softplus",
-            "Softsign": "softsign",
-            "Mish": "mish",
-        }.items()
-    },
-    "LeakyRelu": partial(_function, "leaky_relu", 0.01),
-    "Elu": partial(_function, "elu", 1.0),
-    "Celu": partial(_function, "celu", 1.0),
-    "Gelu": lambda graph, result, given, x: operators.activation(
-        graph, result, x, f"gelu({given.get('approximate') == 'tanh'})"
-    ),
+    "Add": partial(_cell_wise, "add", None),
+    "Mul": partial(_cell_wise, "multiply", None),
+    "Sub": partial(_cell_wise, "add", np.negative),
+    "Div": partial(_cell_wise, "multiply", np.reciprocal),
+    **{operator: partial(operators.activation, name=name) for operator, name in _ACTIVATIONS.items()},
+    "LeakyRelu": partial(_with_alpha, "leaky_relu", 0.01),
+    "Elu": partial(_with_alpha, "elu", 1.0),
+    "Celu": partial(_with_alpha, "celu", 1.0),
+    "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
     "Clip": _clip,
     "Softmax": partial(_softmax, "softmax"),
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "Reshape": _reshape,
     "Flatten": _flatten,
-    "Squeeze": partial(_squeeze, np.squeeze),
-    "Unsqueeze": partial(_squeeze, np.expand_dims),
+    "Squeeze": lambda node: operators.squeeze(node, _numbers(node, 1, "axes")),
+    "Unsqueeze": lambda node: operators.unsqueeze(node, _numbers(node, 1, "axes")),
     "Transpose": _transpose,
-    "Concat": lambda graph, result, given, *operands: operators.concat(graph, result, list(operands), given["axis"]),
+    "Concat": lambda node: operators.concat(node, node.attribute("axis", 1)),
     "Pad": _pad,
-    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    "Resize": _resize,
+    "Upsample": _resize,
 }

@@ -1,4 +1,4 @@
-"""What both kinds of model file have, as our layers, with each runtime's way of doing it in integers."""
+"""The operators that both formats have, as our layers, with each runtime's way of computing them in integers."""
 
 from math import frexp, prod
 from typing import Any
@@ -7,61 +7,101 @@ import numpy as np
 
 from convcli.engine.arrays import Array
 from convcli.engine.rounding import ROUNDINGS, Factor
-from convcli.formats.models.graph import Graph, Operand, Quantization, Result, require
+from convcli.errors import ConvError
+from convcli.formats.models.node import Node, Operand, Quantization, require
 from convcli.geometry import Shape
+from convcli.layers.description import Description
 
 _GAIN_BITS = 20
 
 
-def _storing(graph: Graph, rule: str, output: Quantization) -> dict[str, Any]:
-    return {"rounding": graph.rules[rule], "dtype": output.dtype, "overflow": "saturate", "output_zero": output.zero}
+def layer(kind: str, operands: list[Operand], **settings: Any) -> Description:
+    """The layer reads those of the operands that other layers make."""
+    first, *others = operands
+    if first.number is None:
+        raise ConvError(first.problem or "its input is constant")
+    return Description(kind, first.number, tuple(each.number for each in others if each.number is not None), **settings)
 
 
-def _quantized(graph: Graph, rule: str, operands: list[Operand], result: Result) -> dict[str, Any]:
-    """Nothing for floats."""
-    own = [each.quantization for each in operands]
-    if result.quantization is None:
-        require(all(graph.dtype_of(each).kind == "f" for each in operands), "it mixes integers and floats")
+def per_tensor(quantization: Quantization | None) -> Quantization:
+    """Only weights and biases may have a scale for each channel."""
+    if quantization is None:
+        raise ConvError("it has integers without a scale, or mixes integers and floats")
+    require(len(quantization.scale) == 1, "its input or output has a scale for each channel")
+    require(quantization.dtype.kind in "iu", f"it has values of the type {quantization.dtype}")
+    return quantization
+
+
+def _storing(node: Node, rule: str) -> dict[str, Any]:
+    output = per_tensor(node.result.quantization)
+    return {
+        "rounding": node.target.rules[rule],
+        "dtype": output.dtype,
+        "overflow": "saturate",
+        "output_zero": output.zero,
+        "output_scale": output.scale,
+    }
+
+
+def _quantized(node: Node, rule: str, operands: list[Operand]) -> dict[str, Any]:
+    """The settings that make a layer an integer one. There are none for floats."""
+    if node.result.quantization is None and all(operand.is_float for operand in operands):
         return {}
-    require(all(own), "it mixes integers and floats")
-    scales, zeros = (np.concatenate([each[field] for each in own if each]) for field in (0, 1))
-    output = _storing(graph, rule, result.quantization) | {"output_scale": result.quantization.scale}
-    return {"input_scale": scales, "input_zero": zeros} | output
+    inputs = [per_tensor(operand.quantization) for operand in operands]
+    scales, zeros = np.concatenate([each.scale for each in inputs]), np.concatenate([each.zero for each in inputs])
+    return {"input_scale": scales, "input_zero": zeros} | _storing(node, rule)
 
 
-def weighted(
-    graph: Graph, result: Result, kind: str, x: Operand, weights: Operand, bias: Operand | None, **settings: Any
-) -> None:
+def weighted(node: Node, kind: str, x: Operand, weights: Operand, bias: Operand | None, **settings: Any) -> Description:
     """A convolution or a dense layer."""
-    is_grouped = settings.get("groups", 1) > 1 and settings["kernel_layout"] != "ihwo"
-    rule = "grouped" if is_grouped else kind
-    settings |= _quantized(graph, rule, [x], result) | {"kernel": weights.constant}
-    require((weights.constant.dtype.kind == "f") == (result.quantization is None), "its weights alone are quantised")
-    if result.quantization and weights.quantization:
-        settings |= weights.quantization.as_settings("kernel")
-        settings["kernel_zero"] = settings["kernel_zero"] if settings["kernel_zero"].any() else None
-    settings |= {"use_bias": False} if bias is None else {"bias": bias.constant.ravel()}
-    graph.add(result, kind, [x], **settings)
+    axes = settings["kernel_layout"]
+    is_grouped = settings.get("groups", 1) > 1 and axes != "ihwo"
+    settings = _quantized(node, "grouped" if is_grouped else kind, [x]) | {"kernel": weights.constant} | settings
+    if node.result.quantization:
+        settings |= _quantized_weights(x, weights, bias, axes.index("o"))
+    else:
+        require(weights.is_float and (bias is None or bias.is_float), "its weights alone are quantised")
+    if bias is None:
+        return layer(kind, [x], use_bias=False, **settings)
+    require(prod(bias.constant.shape[:-1]) == 1, "its bias differs from row to row")
+    return layer(kind, [x], bias=bias.constant.ravel(), **settings)
 
 
-def cell_wise(graph: Graph, result: Result, kind: str, operands: list[Operand], activation: str | None = None) -> None:
+def _quantized_weights(x: Operand, weights: Operand, bias: Operand | None, filter_axis: int) -> dict[str, Any]:
+    kernel = weights.quantization
+    if kernel is None:
+        raise ConvError("its input is quantised, and its weights are not")
+    require(weights.constant.dtype in (np.int8, np.uint8), f"its weights have the type {weights.constant.dtype}")
+    is_per_filter = kernel.axis is None or kernel.axis % weights.constant.ndim == filter_axis
+    require(len(kernel.scale) == 1 or is_per_filter, "its weights have scales along another axis than the filters")
+    if bias is not None:
+        require(bias.constant.dtype in (np.int32, np.int64), f"its bias has the type {bias.constant.dtype}")
+    if bias is not None and bias.quantization:
+        scale_of_sums = per_tensor(x.quantization).scale * kernel.scale
+        is_like_sums = np.allclose(bias.quantization.scale, scale_of_sums, rtol=1e-6, atol=0)
+        require(is_like_sums and not bias.quantization.zero.any(), "its bias has a scale of its own")
+    return {"kernel_scale": kernel.scale, "kernel_zero": kernel.zero if kernel.zero.any() else None}
+
+
+def cell_wise(node: Node, kind: str, operands: list[Operand], activation: str | None = None) -> Description:
     """`add` or `multiply`, of two operands."""
-    operands = operands if operands[0].number is not None else operands[::-1]
-    ndim, other = len(graph.shape_of(operands[0])), graph.shape_of(operands[1])
-    settings = _quantized(graph, kind, operands, result) | {"broadcasts": True, "activation": activation}
-    require(len(other) <= ndim if operands[1].number is None else len(other) == ndim, "its operands differ in rank")
-    padded = (1,) * (ndim - len(other)) + other
+    first, second = operands if operands[0].number is not None else operands[::-1]
+    ndim, other_shape = len(first.shape), second.constant.shape if second.number is None else second.shape
+    settings = _quantized(node, kind, [first, second]) | {"broadcasts": True, "activation": activation}
+    has_rank = len(other_shape) <= ndim if second.number is None else len(other_shape) == ndim
+    require(has_rank, "its operands differ in rank")
+    padded = (1,) * (ndim - len(other_shape)) + other_shape
     require(
-        all(1 in pair or len(set(pair)) == 1 for pair in zip(graph.shape_of(operands[0]), padded, strict=True)),
+        all(1 in pair or pair[0] == pair[1] for pair in zip(first.shape, padded, strict=True)),
         "its operands differ in shape",
     )
-    if operands[1].number is None:
-        settings["constant"] = graph.layout(ndim).to_engine(operands[1].constant.reshape(padded))
-    if result.quantization and kind == "add" and graph.runtime == "xnnpack":
+    if second.number is None:
+        settings["constant"] = node.target.layout(ndim).to_engine(second.constant.reshape(padded))
+    if node.result.quantization and kind == "add" and node.target.runtime == "xnnpack":
         settings = _with_gains(settings)
-    elif result.quantization and kind == "add" and graph.runtime == "onnxruntime":
+    elif node.result.quantization and kind == "add" and node.target.runtime == "onnxruntime":
         settings["in_floats"] = "fuse"
-    graph.add(result, kind, operands, **settings)
+    return layer(kind, [first, second], **settings)
 
 
 def _with_gains(settings: dict[str, Any]) -> dict[str, Any]:
@@ -77,28 +117,26 @@ def _with_gains(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"gains": gains, "right_shift": shift}
 
 
-def activation(graph: Graph, result: Result, x: Operand, name: str, is_clamp: bool = False) -> None:
+def activation(node: Node, name: str, is_clamp: bool = False) -> Description:
     """On integers, all but a clamp go through floats, which is what the runtimes' tables of 256 values hold."""
-    if result.quantization is None or (is_clamp and graph.runtime != "onnxruntime"):
-        graph.add(result, "activation", [x], activation=name, **_quantized(graph, "clamp", [x], result))
-    else:
-        require(result.quantization.dtype.itemsize == 1, "it has words of more than 8 bits")
-        settings = _quantized(graph, "table", [x], result) | {"in_floats": graph.rules["order"]}
-        graph.add(result, "activation", [x], activation=name, **settings)
+    x, output = node.input(0), node.result.quantization
+    if output is None or (is_clamp and node.target.runtime != "onnxruntime"):
+        return layer("activation", [x], activation=name, **_quantized(node, "clamp", [x]))
+    require(output.dtype.itemsize == 1, "it has words of more than 8 bits")
+    settings = _quantized(node, "table", [x])
+    return layer("activation", [x], activation=name, in_floats=node.target.rules["order"], **settings)
 
 
-def quantize(graph: Graph, result: Result, x: Operand) -> None:
-    assert result.quantization is not None
-    if x.quantization and graph.runtime != "onnxruntime":
-        settings = _quantized(graph, "clamp", [x], result)
-        ratio = float(x.quantization.scale[0] / result.quantization.scale[0])
-        if graph.runtime == "xnnpack" and x.quantization.dtype == result.quantization.dtype:
-            settings |= _xnnpack_s_conversion(ratio)
-        graph.add(result, "quantize", [x], **settings)
-        return
-    settings = _storing(graph, "quantize", result.quantization) | {"output_scale": result.quantization.scale}
-    settings |= x.quantization.as_settings("input") if x.quantization else {}
-    graph.add(result, "quantize", [x], in_floats=graph.rules["quantize order"], **settings)
+def quantize(node: Node) -> Description:
+    x, output, target = node.input(0), per_tensor(node.result.quantization), node.target
+    if x.is_float:
+        return layer("quantize", [x], in_floats=target.rules["quantize order"], **_storing(node, "quantize"))
+    if target.runtime == "onnxruntime":
+        return layer("quantize", [x], in_floats=target.rules["quantize order"], **_quantized(node, "quantize", [x]))
+    settings, source = _quantized(node, "clamp", [x]), per_tensor(x.quantization)
+    if target.runtime == "xnnpack" and source.dtype == output.dtype:
+        settings |= _xnnpack_s_conversion(float(source.scale[0] / output.scale[0]))
+    return layer("quantize", [x], **settings)
 
 
 def _xnnpack_s_conversion(ratio: float) -> dict[str, Any]:
@@ -108,78 +146,91 @@ def _xnnpack_s_conversion(ratio: float) -> dict[str, Any]:
     return gain | {"input_scale": None, "output_scale": None}
 
 
-def dequantize(graph: Graph, result: Result, x: Operand) -> None:
-    require(x.quantization, "its input has no scale")
-    assert x.quantization is not None
-    graph.add(result, "dequantize", [x], in_floats="divide", **x.quantization.as_settings("input"))
+def dequantize(node: Node) -> Description:
+    x = node.input(0)
+    return layer("dequantize", [x], in_floats="divide", **per_tensor(x.quantization).as_settings("input"))
 
 
-def mean(graph: Graph, result: Result, x: Operand, axes: Shape, keeps_axes: bool) -> None:
-    shape = graph.shape_of(x)
-    maps = range(1, len(shape) - 1) if graph.channels_last else range(2, len(shape))
+def mean(node: Node, axes: Shape, keeps_axes: bool) -> Description:
+    x = node.input(0)
+    shape = x.shape
+    maps = range(1, len(shape) - 1) if node.target.channels_last else range(2, len(shape))
     require(sorted({axis % len(shape) for axis in axes}) == list(maps) != [], "it is not over whole maps")
-    settings, count = _quantized(graph, "mean", [x], result), prod(shape[axis] for axis in maps)
+    settings, count = _quantized(node, "mean", [x]), prod(shape[axis] for axis in maps)
     if settings and settings["rounding"] == "float32":
         settings["output_scale"] = settings["output_scale"] * np.float32(count)
-    elif settings and graph.runtime == "tflite-optimized" and keeps_axes and len(shape) == 4:
+    elif settings and node.target.runtime == "tflite-optimized" and keeps_axes and len(shape) == 4:
         scale, output_scale = settings.pop("input_scale"), settings.pop("output_scale")
         ratio = scale / (np.float32(count) * output_scale)
-        factor, moved = (
-            Factor.of_floats(ratio, ratio.astype(np.float64)),
-            settings.pop("input_zero").astype(np.float32) * scale / output_scale,
-        )
-        zero = settings["output_zero"] - ROUNDINGS["half-away"].of_floats(moved)
+        factor = Factor.of_floats(ratio, ratio.astype(np.float64))
+        moved = settings.pop("input_zero").astype(np.float32) * scale / output_scale
         settings |= {
             "multiplier": factor.multiplier,
             "shift": factor.shift,
-            "output_zero": zero,
-            "rounding": graph.rules["conv"],
+            "output_zero": settings["output_zero"] - ROUNDINGS["half-away"].of_floats(moved),
+            "rounding": node.target.rules["conv"],
         }
     elif settings:
         ratio = settings.pop("input_scale").astype(np.float64) / settings.pop("output_scale")
         factor = Factor.of_floats(ratio.astype(np.float32), ratio)
         extra = min(count.bit_length() - 1, 32, 31 + factor.shift.item())  # TFLite divides the multiplier by the count.
         settings |= {"multiplier": (factor.multiplier << extra) // count, "shift": factor.shift - extra}
-    graph.add(result, "mean", [x], flattens=not keeps_axes, **settings)
+    return layer("mean", [x], flattens=not keeps_axes, **settings)
 
 
-def moving(graph: Graph, result: Result, kind: str, operands: list[Operand], **settings: Any) -> None:
+def moving(node: Node, kind: str, operands: list[Operand], **settings: Any) -> Description:
     """A layer that only moves or picks values, and so keeps their scale."""
-    keeps_scale = result.quantization is None or all(
-        result.quantization.is_like(each.quantization) for each in operands
-    )
-    require(keeps_scale, "it changes the scale")
-    graph.add(result, kind, operands, **settings)
+    if node.result.quantization:
+        output = per_tensor(node.result.quantization)
+        require(all(output.is_like(operand.quantization) for operand in operands), "it changes the scale")
+    return layer(kind, operands, **settings)
 
 
-def reshape(graph: Graph, result: Result, x: Operand, shape: Shape) -> None:
-    own = graph.shape_of(x)
+def reshape(node: Node, shape: Shape) -> Description:
+    """One size may be -1."""
+    x = node.input(0)
     known = prod(size for size in shape if size != -1)
-    shape = tuple(prod(own) // max(known, 1) if size == -1 else size for size in shape)
-    if shape == (own[0], prod(own[1:])):
-        moving(graph, result, "flatten", [x])
-    else:
-        moving(graph, result, "reshape", [x], arrangement=shape)
+    shape = tuple(prod(x.shape) // max(known, 1) if size == -1 else size for size in shape)
+    if shape == (x.shape[0], prod(x.shape[1:])):
+        return moving(node, "flatten", [x])
+    return moving(node, "reshape", [x], arrangement=shape)
 
 
-def concat(graph: Graph, result: Result, operands: list[Operand], axis: int) -> None:
-    ndim = len(graph.shape_of(operands[0]))
-    require(all(each.number is not None for each in operands), "it joins a constant")
-    require(is_channel_axis(graph, axis, ndim), "it joins along another axis than the channels")
-    moving(graph, result, "concat" if len(operands) > 1 else "activation", operands)
+def squeeze(node: Node, axes: Shape) -> Description:
+    """Without `axes`, every axis of size 1 goes."""
+    return reshape(node, np.squeeze(np.broadcast_to(0, node.input(0).shape), axes or None).shape)
 
 
-def pad(graph: Graph, result: Result, x: Operand, pairs: Array, value: float | None) -> None:
+def unsqueeze(node: Node, axes: Shape) -> Description:
+    return reshape(node, np.expand_dims(np.broadcast_to(0, node.input(0).shape), axes).shape)
+
+
+def transpose(node: Node, order: Shape) -> Description:
+    return moving(node, "transpose", [node.input(0)], arrangement=tuple(axis % len(order) for axis in order))
+
+
+def concat(node: Node, axis: int) -> Description:
+    operands = node.inputs_from(0)
+    for operand in operands:
+        require(operand.number is not None, operand.problem or "it joins a constant")
+    require(is_channel_axis(node, axis), "it joins along another axis than the channels")
+    return moving(node, "concat" if len(operands) > 1 else "activation", operands)
+
+
+def pad(node: Node, pairs: Array, value: float | None) -> Description:
+    x = node.input(0)
     if value is None:
         value = x.quantization.zero.item() if x.quantization else 0
-    moving(graph, result, "pad", [x], arrangement=tuple(pairs.ravel().tolist()), pad_value=value)
+    return moving(node, "pad", [x], arrangement=tuple(pairs.ravel().tolist()), pad_value=value)
 
 
-def upsample(graph: Graph, result: Result, x: Operand, shape: Shape) -> None:
-    pairs = list(zip(shape, graph.shape_of(x), strict=True))
-    require(all(size >= own and size % own == 0 for size, own in pairs), "it does not enlarge by whole factors")
-    moving(graph, result, "upsample", [x], arrangement=tuple(size // own for size, own in pairs))
+def upsample(node: Node, shape: Shape) -> Description:
+    x = node.input(0)
+    pairs = list(zip(shape, x.shape, strict=True))
+    require(all(new >= old and new % old == 0 for new, old in pairs), "it does not enlarge by whole factors")
+    return moving(node, "upsample", [x], arrangement=tuple(new // old for new, old in pairs))
 
 
-def is_channel_axis(graph: Graph, axis: int, ndim: int) -> bool:
-    return axis % ndim == (ndim - 1 if graph.channels_last else 1)
+def is_channel_axis(node: Node, axis: int) -> bool:
+    ndim = len(node.input(0).shape)
+    return axis % ndim == (ndim - 1 if node.target.channels_last else 1)

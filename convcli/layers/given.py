@@ -1,11 +1,10 @@
-"""Layers that compute nothing: one whose result is given, and a model's operator that we do not have."""
+"""A layer that computes nothing. It stands for a tensor that is read from a file when a folder is checked."""
 
 import numpy as np
 
 from convcli.engine.arrays import Allocate, Readable, memory_order
 from convcli.engine.path import Path, cell_by_cell
 from convcli.engine.tiles import Tile
-from convcli.errors import ConvError
 from convcli.layers.description import Description
 from convcli.layers.layer import Layer
 from convcli.layers.numbers import Types, magnitude
@@ -41,27 +40,3 @@ class Given(Layer):
 
     def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         return Gradients([np.zeros(self.input.shape, types.result)])
-
-
-class Unknown(Layer):
-    """It is there to be listed, with the shape that its file states."""
-
-    settings = frozenset({"from_", "with_", "arrangement", "dtype", "name", "refusal"})
-
-    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
-        super().__init__(description, inputs)
-        dtype = self.input.dtype if description.dtype is None else description.parsed("dtype")
-        self.types = Types(dtype, dtype)
-        self._set_output(description.arrangement or self.input.shape)
-
-    def describe(self) -> str:
-        return self.description.refusal
-
-    def path(self, xs: list[Readable], region: Tile) -> Path:
-        raise ConvError(self.describe())
-
-    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
-        raise ConvError(self.describe())
-
-    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        raise ConvError(self.describe())

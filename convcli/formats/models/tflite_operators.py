@@ -1,0 +1,179 @@
+"""A reader for each of TensorFlow Lite's operators."""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import tflite
+
+from convcli.errors import ConvError
+from convcli.formats.models import operators
+from convcli.formats.models.graph import Reader
+from convcli.formats.models.node import Node, Operand, require
+from convcli.geometry import Shape
+from convcli.layers.description import Description
+
+_FUSED_ACTIVATIONS = {0: None, 1: "relu", 2: "hard_tanh", 3: "relu6"}
+_PADDINGS = {tflite.Padding.SAME: "same", tflite.Padding.VALID: "valid"}
+
+
+def _fused_activation(node: Node) -> str | None:
+    code = node.attribute("fused_activation_function", 0)
+    require(code in _FUSED_ACTIVATIONS, "its fused activation is no clamp")
+    return _FUSED_ACTIVATIONS[code]
+
+
+def _window(node: Node, axes: str = "hw") -> dict[str, Any]:
+    stride = tuple(node.attribute(f"stride_{axis}") for axis in axes)
+    return {"stride": stride, "pad": _PADDINGS[node.attribute("padding")]}
+
+
+def _dilation(node: Node, axes: str = "hw") -> Shape:
+    return tuple(node.attribute(f"dilation_{axis}_factor") for axis in axes)
+
+
+def _weighted(
+    node: Node, kind: str, x: Operand, weights: Operand, bias: Operand | None, **settings: Any
+) -> Description:
+    """LiteRT's kernels add a bias as it is stored, whatever scale the file gives it."""
+    if weights.quantization and weights.dtype == np.int8 and kind == "conv":
+        require(not weights.quantization.zero.any(), "its int8 weights have a zero point")
+    bias_type = node.attribute("quantized_bias_type", 0)
+    has_narrow_sums = bias.dtype == np.int32 if bias else bias_type == tflite.TensorType.INT32
+    if x.dtype == np.int16 and not has_narrow_sums:
+        settings["rounding"] = "int16"
+    bias = bias and bias._replace(quantization=None)
+    return operators.weighted(node, kind, x, weights, bias, activation=_fused_activation(node), **settings)
+
+
+def _convolution(axes: str, node: Node) -> Description:
+    """`axes` are the weights'. A depthwise layer's begin with their one input channel."""
+    x, weights, window_axes = node.input(0), node.input(1), axes.strip("io")
+    node.ignore("depth_multiplier")  # LiteRT works it out from the shapes.
+    groups = x.shape[-1] // weights.constant.shape[axes.index("i")]
+    window = _window(node, window_axes) | {"dilation": _dilation(node, window_axes)}
+    return _weighted(node, "conv", x, weights, node.optional_input(2), kernel_layout=axes, groups=groups, **window)
+
+
+def _stated_shape(node: Node) -> Shape:
+    """For an operator whose output's shape is computed by other operators. The first size is left as -1."""
+    sizes = node.result.sizes
+    if not sizes or None in sizes[1:]:
+        raise ConvError("the shape of its output is computed while the model runs")
+    return -1, *(size or 0 for size in sizes[1:])
+
+
+def _transposed(node: Node) -> Description:
+    output_shape, weights, x, window = node.input(0), node.input(1), node.input(2), _window(node)
+    lengths = (_stated_shape(node) if output_shape.values is None else output_shape.numbers)[1:3]
+    pad, extra = list[int](), list[int]()
+    for length, size, stride, wanted in zip(
+        x.shape[1:3], weights.constant.shape[1:3], window["stride"], lengths, strict=True
+    ):
+        surplus = (length - 1) * stride + size - wanted
+        before = max(surplus, 0) // 2 if window["pad"] == "same" else 0
+        pad += before, max(surplus - before, 0)
+        extra.append(max(-surplus, 0))
+    window |= {"pad": tuple(pad), "output_padding": tuple(extra)}
+    return _weighted(node, "conv", x, weights, node.optional_input(3), transposed=True, kernel_layout="ohwi", **window)
+
+
+def _dense(node: Node) -> Description:
+    x, weights = node.input(0), node.input(1)
+    node.ignore("asymmetric_quantize_inputs")  # It is for quantised weights on floats, which are refused.
+    if len(x.shape) == 2:
+        node.ignore("keep_num_dims")
+    require(prod(x.shape[1:]) == weights.constant.shape[-1], "it takes several rows of each image")
+    return _weighted(node, "dense", x, weights, node.optional_input(2), kernel_layout="oi", flattens=len(x.shape) > 2)
+
+
+def _pool(mode: str, node: Node) -> Description:
+    size = node.attribute("filter_height"), node.attribute("filter_width")
+    rounding = "half-away" if node.result.quantization and mode == "avg" else None
+    return operators.moving(node, "pool", [node.input(0)], size=size, mode=mode, rounding=rounding, **_window(node))
+
+
+def _mean(node: Node) -> Description:
+    return operators.mean(node, node.input(1).numbers, bool(node.attribute("keep_dims")))
+
+
+def _cell_wise(kind: str, node: Node) -> Description:
+    operands, output = [node.input(0), node.input(1)], node.result.quantization
+    if node.attribute("pot_scale_int16", kind == "add") and output and output.dtype == np.int16:
+        scales = [each.scale for each in (output, *(operand.quantization for operand in operands)) if each]
+        exponents = np.log2(np.concatenate(scales))
+        is_plain_shift = np.allclose(exponents, np.rint(exponents), rtol=0, atol=1e-3)
+        require(not is_plain_shift, "on int16 with scales that are powers of 2, it has a formula of its own")
+    return operators.cell_wise(node, kind, operands, _fused_activation(node))
+
+
+def _subtract(node: Node) -> Description:
+    x, other = node.input(0), node.input(1)
+    require(x.is_float and other.number is None, "it subtracts more than a constant float")
+    node.ignore("pot_scale_int16")
+    return operators.cell_wise(node, "add", [x, Operand.of(np.asarray(-other.constant))], _fused_activation(node))
+
+
+def _float_function(name: str, node: Node) -> Description:
+    require(node.result.quantization is None, "in integers it has a formula of its own")
+    return operators.activation(node, f"{name}({node.attribute('alpha', 0.0)!r})" if name == "leaky_relu" else name)
+
+
+def _softmax(node: Node) -> Description:
+    require(node.attribute("beta") == 1, "its beta is not 1")
+    return operators.activation(node, "softmax")
+
+
+def _reshape(node: Node) -> Description:
+    """The shape is its second input if that is a vector, and else an option."""
+    shape, from_options = node.optional_input(1), tuple(node.attribute("new_shape", ()))
+    if shape is not None and shape.values is None:
+        return operators.reshape(node, _stated_shape(node))
+    return operators.reshape(node, shape.numbers if shape and len(shape.shape) == 1 else from_options)
+
+
+def _pad(node: Node) -> Description:
+    value = node.optional_input(2)
+    return operators.pad(node, node.input(1).constant, value.constant.item() if value else None)
+
+
+def _resize(node: Node) -> Description:
+    node.ignore("half_pixel_centers")  # With whole factors, it picks the same cells.
+    (images, *_, channels), size = node.input(0).shape, node.input(1)
+    lengths = _stated_shape(node)[1:3] if size.values is None else size.numbers
+    return operators.upsample(node, (images, *lengths, channels))
+
+
+READERS: dict[str, Reader] = {
+    "CONV_2D": partial(_convolution, "ohwi"),
+    "DEPTHWISE_CONV_2D": partial(_convolution, "ihwo"),
+    "CONV_3D": partial(_convolution, "dhwio"),
+    "TRANSPOSE_CONV": _transposed,
+    "FULLY_CONNECTED": _dense,
+    "AVERAGE_POOL_2D": partial(_pool, "avg"),
+    "MAX_POOL_2D": partial(_pool, "max"),
+    "MEAN": _mean,
+    "ADD": partial(_cell_wise, "add"),
+    "MUL": partial(_cell_wise, "multiply"),
+    "SUB": _subtract,
+    "RELU": partial(operators.activation, name="relu", is_clamp=True),
+    "RELU6": partial(operators.activation, name="relu6", is_clamp=True),
+    "RELU_N1_TO_1": partial(operators.activation, name="hard_tanh", is_clamp=True),
+    "LOGISTIC": partial(operators.activation, name="sigmoid"),
+    "TANH": partial(operators.activation, name="tanh"),
+    "HARD_SWISH": partial(_float_function, "hard_swish"),
+    "ELU": partial(_float_function, "elu"),
+    "LEAKY_RELU": partial(_float_function, "leaky_relu"),
+    "SOFTMAX": _softmax,
+    "RESHAPE": _reshape,
+    "SQUEEZE": lambda node: operators.squeeze(node, tuple(node.attribute("squeeze_dims", ()))),
+    "EXPAND_DIMS": lambda node: operators.unsqueeze(node, node.input(1).numbers),
+    "TRANSPOSE": lambda node: operators.transpose(node, node.input(1).numbers),
+    "CONCATENATION": lambda node: operators.concat(node, node.attribute("axis", 0)),
+    "PAD": _pad,
+    "PADV2": _pad,
+    "RESIZE_NEAREST_NEIGHBOR": _resize,
+    "QUANTIZE": operators.quantize,
+    "DEQUANTIZE": operators.dequantize,
+}
