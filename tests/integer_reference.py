@@ -13,7 +13,7 @@ PLAIN = {
     "half-even": round,
     "half-away": lambda value: math.floor(abs(value) + HALF) * (-1 if value < 0 else 1),
 }
-RULES = [*PLAIN, "double", "double-up", "double-floor", "floor-double", "float32", "float64"]
+RULES = [*PLAIN, "double", "double-up", "double-floor", "floor-double", "int16", "float32", "float64"]
 
 
 class Factor:
@@ -37,6 +37,9 @@ class Factor:
             return round(float(np.int64(total).astype(np.float32) * (self.narrow / np.float32(count))))
         if rule == "float64":
             return PLAIN["half-away"](Fraction(float(total) * (self.wide / count)))
+        if rule == "int16":
+            short = min(PLAIN["half-up"](Fraction(self.multiplier, 2**16)), 2**15 - 1)
+            return PLAIN["half-up"](total * short * Fraction(2) ** (self.shift - 15) / count)
         if rule in PLAIN:
             return PLAIN[rule](total * self.multiplier * Fraction(2) ** (self.shift - 31) / count)
         high = ((total << max(self.shift, 0)) * self.multiplier + (0 if rule == "floor-double" else 2**30)) >> 31

@@ -9,7 +9,7 @@ from convcli.display import matrices
 from convcli.display.document import Matrix, Section, figure
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.requantize import Requantization, Seen
-from convcli.engine.rounding import ROUNDINGS, RULES, Step
+from convcli.engine.rounding import ROUNDINGS, RULES, Rule, Step
 from convcli.layers.activations import LINEAR
 from convcli.layers.layer import Layer
 from convcli.notation import counted
@@ -101,11 +101,15 @@ def sections(layer: Layer, xs: list[Readable]) -> Iterator[Section]:
         if rule.first:
             note = f"acc × M × 2^max(S, 0) / 2^31, {ROUNDINGS[rule.first].words}"
             yield table("high", note, lambda found: found.steps[0].result)
-        scaling = "high / 2^max(-S, 0)" if rule.first else "acc × the factor" if _has_factor(how) else "acc"
+        scaling = "high / 2^max(-S, 0)" if rule.first else f"acc × {_factor_name(rule)}" if _has_factor(how) else "acc"
         note = f"{scaling}{divided}{f' in {rule.floats}' if rule.floats else ''}, {ROUNDINGS[rule.last].words}"
         yield table("scaled", note, lambda found: found.with_zero - how.zero)
     if how.zero:
         yield table("shifted", f"plus the output's zero point, {how.zero}", lambda found: found.with_zero)
+
+
+def _factor_name(rule: Rule) -> str:
+    return "the factor with M rounded to 16 bits" if rule.short_multiplier else "the factor"
 
 
 def centring_notes(layer: Layer) -> list[str]:
@@ -146,7 +150,8 @@ def working(layer: Layer, found: Worked, channel: int) -> Facts:
         yield "rounding", f"{total}{left} × M / 2^31 = {_rounded(first, channel)}"
         yield "", f"{first.result[channel]} / 2^{max(-shift, 0)}{divided} = {_rounded(last, channel, found.divisor)}"
     elif _rounds(layer, how):
-        product = f"{total}{' × the factor' * _has_factor(how)}{divided}{f' in {rule.floats}' if rule.floats else ''}"
+        scaling = f" × {_factor_name(rule)}" if _has_factor(how) else ""
+        product = f"{total}{scaling}{divided}{f' in {rule.floats}' if rule.floats else ''}"
         yield "rounding", f"{product} = {_rounded(found.steps[0], channel, None if rule.floats else found.divisor)}"
     with_zero, activated, stored = (int(each[channel]) for each in (found.with_zero, found.activated, found.stored))
     if how.zero:

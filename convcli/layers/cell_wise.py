@@ -198,8 +198,7 @@ class Multiply(CellWise):
     def _factor(self, channels: int) -> Factor:
         assert self.scales is not None
         first, second = np.broadcast_to(self.scales[:, None], (2, channels))
-        factor = quantizing.of_scales(first, second, self.description.parsed("output_scale")[0])
-        return Factor.of_floats(factor.float32, factor.float32.astype(FLOAT64))  # TFLite forms it in float32 here.
+        return quantizing.of_scales(first, second, self.description.parsed("output_scale")[0])
 
 
 def _broadcast(shapes: list[Shape]) -> Shape:

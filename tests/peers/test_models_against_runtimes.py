@@ -1,10 +1,12 @@
 """Each operator of a model file against its runtime: integers to the bit, and floats to rounding."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from convcli import Model
+from convcli import ConvError, Model
 from tests.onnx_cases import FLOAT_CASES, floats
 from tests.runtimes import RESOLVERS, Onnx, Quantized, Tflite
 
@@ -74,10 +76,12 @@ def tflite_cases(tensor, weights, x):
 TFLITE_CASES = list(tflite_cases(None, None, None))
 
 
-def int8(random, shape):
-    return Quantized(
-        random.integers(-128, 128, shape, np.int8), random.uniform(0.02, 0.06), int(random.integers(-99, 99))
-    )
+def quantized(random, shape, dtype=np.int8):
+    limits = np.iinfo(dtype)
+    values, scale = random.integers(limits.min, limits.max + 1, shape, dtype), random.uniform(0.02, 0.06)
+    if dtype == np.int16:
+        return Quantized(values, scale / 256)
+    return Quantized(values, scale, limits.min + int(random.integers(29, 227)))
 
 
 @pytest.mark.parametrize("name", TFLITE_CASES)
@@ -92,46 +96,68 @@ def test_float_tflite(cli, random, name):
     assert_allclose(second_call(Model("m.tflite"), model.inputs[x]), model.runner("tflite")(), atol=1e-4, strict=True)
 
 
+INTEGER_CASES = [
+    *((name, dtype, np.int32) for name in TFLITE_CASES for dtype in (np.int8, np.uint8)),
+    *((name, np.int16, np.int64) for name in TFLITE_CASES if name not in ("sigmoid", "tanh", "softmax")),
+    *((name, np.int16, np.int32) for name in ("conv", "transposed", "dense")),
+    *((name, np.int16, None) for name in ("transposed", "dense")),
+]
+
+
 @pytest.mark.parametrize("runtime", RESOLVERS)
-@pytest.mark.parametrize("name", TFLITE_CASES)
-def test_int8_tflite(cli, random, name, runtime):
-    for _ in range(12):
-        source, model = int8(random, SHAPE), Tflite()
+@pytest.mark.parametrize(("name", "dtype", "bias_type"), INTEGER_CASES)
+def test_integer_tflite(cli, random, name, dtype, bias_type, runtime):
+    for _ in range(12 if dtype == np.int8 else 4):
+        source, model = quantized(random, SHAPE, dtype), Tflite()
 
         def weights(shape, axis=0, source=source):
             scales = random.uniform(0.01, 0.02, shape[axis]) / np.sqrt(np.prod(shape) / shape[axis])
-            bias = Quantized(
-                random.integers(-999, 999, len(scales), np.int32), np.float32(scales) * np.float32(source.scale)
-            )
-            return Quantized(random.integers(-127, 128, shape, np.int8), scales, 0, axis), bias
+            kernel = Quantized(random.integers(-127, 128, shape, np.int8), scales, 0, axis)
+            if dtype == np.uint8:
+                kernel = Quantized(kernel.values.view(np.uint8), scales[0], 120)
+            if bias_type is None:
+                return kernel, -1
+            bias = random.integers(-999, 999, shape[axis], bias_type)
+            return kernel, Quantized(bias, np.float32(kernel.scale) * np.float32(source.scale))
 
         x = model.input(source)
-        operator, options, operands, *own = tflite_cases(lambda shape: int8(random, shape), weights, x)[name]()
-        output = int8(random, ()) if not own else source if own[0] is True else Quantized(source.values, *own[0])
+        operator, options, operands, *rest = tflite_cases(lambda shape: quantized(random, shape, dtype), weights, x)[
+            name
+        ]()
+        output = quantized(random, (), dtype)
+        if rest == [True]:
+            output = source
+        elif rest:
+            output = Quantized(source.values, rest[0][0], rest[0][1] + 128 + np.iinfo(dtype).min)
         model.add(operator, options, operands, output._replace(scale=output.scale * (4 if "multiply" in name else 1)))
         model.save("m.tflite")
         ours, theirs = second_call(Model("m.tflite", runtime=runtime), source.values), model.runner(runtime)()
         assert_allclose(ours, theirs, atol=name == "softmax", rtol=0, strict=True)
 
 
+CONVERSIONS = [
+    *((np.float32, dtype) for dtype in (np.int8, np.uint8, np.int16)),
+    *((dtype, np.float32) for dtype in (np.int8, np.uint8, np.int16)),
+    *((np.int8, dtype) for dtype in (np.int8, np.uint8)),
+    *((dtype, np.int8) for dtype in (np.uint8, np.int16)),
+    (np.int16, np.int16),
+]
+
+
 @pytest.mark.parametrize("runtime", RESOLVERS)
-@pytest.mark.parametrize("name", ["quantize", "requantize", "to uint8", "dequantize"])
-def test_tflite_s_conversions(cli, random, name, runtime):
+@pytest.mark.parametrize(("old", "new"), CONVERSIONS)
+def test_tflite_s_conversions(cli, random, old, new, runtime):
     for _ in range(12):
-        source, model, output = int8(random, SHAPE), Tflite(), int8(random, ())
-        if name == "quantize":
+        model, output = Tflite(), np.float32(0) if new == np.float32 else quantized(random, (), new)
+        if old == np.float32:
             source = np.float32(random.integers(-300, 300, SHAPE) / 2) * np.float32(output.scale)  # many near ties
-        elif name == "to uint8":
-            output = Quantized(np.uint8(0), output.scale, output.zero + 128)
+        else:
+            source = quantized(random, SHAPE, old)
         x = model.input(source)
-        model.add(
-            "DEQUANTIZE" if name == "dequantize" else "QUANTIZE",
-            None,
-            [x],
-            np.float32(0) if name == "dequantize" else output,
-        )
+        model.add("DEQUANTIZE" if new == np.float32 else "QUANTIZE", None, [x], output)
         model.save("m.tflite")
-        ours = Model("m.tflite", runtime=runtime)(model.inputs[x], check=(theirs := model.runner(runtime)()))
+        theirs = model.runner(runtime)()
+        ours = Model("m.tflite", runtime=runtime)(model.inputs[x], check=theirs)
         assert_allclose(ours, theirs, atol=2e-6, rtol=0, strict=True)
 
 
@@ -210,3 +236,32 @@ def test_what_onnx_runtime_s_own_quantiser_makes(cli, random, form):
     import onnxruntime
 
     assert_array_equal(Model("m.onnx")(model.x), onnxruntime.InferenceSession("m.onnx").run(None, {"x": model.x})[0])
+
+
+def test_an_operator_s_code_may_be_in_either_field_and_buffer_0_an_empty_vector(cli, random):
+    model = Tflite()
+    x = model.input(floats(random, *SHAPE))
+    model.add("MUL", ("MulOptions", {}), [x, factor := floats(random, 16)], np.float32(0))
+    model.save("m.tflite")
+    model.model.buffers[0].data = np.zeros(0, np.uint8)
+    model.graph.tensors[x].buffer = model.graph.tensors[-1].buffer = 0
+    for older, newer in ((0, 18), (18, 0)):
+        model.model.operatorCodes[0].deprecatedBuiltinCode, model.model.operatorCodes[0].builtinCode = older, newer
+        Path("m.tflite").write_bytes(model.packed())
+        assert_array_equal(Model("m.tflite")(model.inputs[x]), model.inputs[x] * factor)
+
+
+@pytest.mark.parametrize(
+    ("operator", "options", "reason"),
+    [
+        ("MAX_POOL_2D", (POOL[0], POOL[1] | {"fusedActivationFunction": 1}), "fused_activation_function = 1"),
+        ("SOFTMAX", ("SoftmaxOptions", {"beta": 2}), "its beta is not 1"),
+    ],
+)
+def test_a_tflite_option_that_is_not_read_refuses_the_operator(cli, random, operator, options, reason):
+    model = Tflite()
+    x = model.input(floats(random, *SHAPE))
+    model.add(operator, options, [x], np.float32(0))
+    model.save("m.tflite")
+    with pytest.raises(ConvError, match=f"{operator} is not supported: .*{reason}"):
+        Model("m.tflite")(model.inputs[x])

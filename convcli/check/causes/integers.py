@@ -20,6 +20,7 @@ _KNOWN_FOR = {
     "floor": ["a plain right shift"],
     "trunc": ["C's division and casts"],
     "half-up": ["cmsis-nn with CMSIS_NN_USE_SINGLE_ROUNDING", "adding a half before the shift"],
+    "int16": ["the int16 kernels of TFLite and CMSIS-NN"],
     "half-away": ["C's round", "TFLite's average pooling"],
 }
 
@@ -39,6 +40,7 @@ def rounding(layer: Layer) -> Iterator[Change]:
             high_word = "cut" if rule.first == "floor" else "rounded"
             first = f"the product is {high_word} to its high word, then " if rule.first else "values are "
             floats = f"scaled in {rule.floats} and " if rule.floats else ""
+            floats = "scaled by a multiplier of 16 bits and " if rule.short_multiplier else floats
             words = f"the rounding is {name}, not {layer.types.rounding}: {first}{floats}{ROUNDINGS[rule.last].words}"
             runtimes = [each for each, rules in RUNTIMES.items() if rules.get(layer.description.kind) == name]
             tools = ", ".join([*(runtimes if has_factor else ()), *_KNOWN_FOR.get(name, ())])

@@ -77,7 +77,7 @@ class TypeOptions:
             "--rounding",
             "RULE",
             "floor, trunc, half-up (single), half-even, half-away, double, double-up, "
-            "double-floor, floor-double, float32 or float64.",
+            "double-floor, floor-double, int16, float32 or float64.",
         ),
     ] = None
     overflow: Annotated[Text, option("integers", "--overflow", "RULE", "error, saturate or wrap.")] = None

@@ -13,7 +13,7 @@ from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 from convcli.formats.models.graph import Graph, ModelError
 from convcli.formats.models.node import Node, Operand, Quantization, Result, Target
-from convcli.formats.models.tflite_operators import READERS
+from convcli.formats.models.tflite_operators import READERS, runtime_for
 from convcli.geometry import Shape
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
@@ -57,7 +57,8 @@ class TfliteFile:
         if name == "SHAPE" or all(operand.number is None for operand in present):
             _add_constants(graph, name, present, results)
             return
-        node = Node(name, inputs, results[0], *_options(operator), graph.target)
+        target = graph.target._replace(runtime=runtime_for(name, present, graph.target.runtime))
+        node = Node(name, inputs, results[0], *_options(operator), target)
         reader = READERS.get(name) if len(results) == 1 and not code.CustomCode() else None
         graph.add(node, reader, lambda: results)
 

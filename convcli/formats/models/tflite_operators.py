@@ -1,5 +1,6 @@
 """A reader for each of TensorFlow Lite's operators."""
 
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -15,7 +16,19 @@ from convcli.geometry import Shape
 from convcli.layers.description import Description
 
 _FUSED_ACTIVATIONS = {0: None, 1: "relu", 2: "hard_tanh", 3: "relu6"}
+_OPTIMIZED_FOR_INT16 = ("CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "QUANTIZE")
 _PADDINGS = {tflite.Padding.SAME: "same", tflite.Padding.VALID: "valid"}
+
+
+def runtime_for(name: str, operands: Sequence[Operand], runtime: str) -> str:
+    """Whose kernel LiteRT runs. Where XNNPACK has none, an optimised one is used, or else the reference kernel."""
+    dtypes = {operand.dtype for operand in operands}
+    if runtime in ("xnnpack", "tflite-optimized") and np.dtype(np.int16) in dtypes:
+        is_optimized = name in _OPTIMIZED_FOR_INT16 and np.dtype(np.int64) not in dtypes
+        return "tflite-optimized" if is_optimized else "tflite"
+    if runtime == "tflite-optimized" and name == "DEPTHWISE_CONV_2D" and np.dtype(np.uint8) in dtypes:
+        return "tflite"
+    return runtime
 
 
 def _fused_activation(node: Node) -> str | None:
@@ -41,7 +54,8 @@ def _weighted(
         require(not weights.quantization.zero.any(), "its int8 weights have a zero point")
     bias_type = node.attribute("quantized_bias_type", 0)
     has_narrow_sums = bias.dtype == np.int32 if bias else bias_type == tflite.TensorType.INT32
-    if x.dtype == np.int16 and not has_narrow_sums:
+    has_int16_rule = kind == "conv" or node.target.runtime == "cmsis-nn"  # LiteRT scales a dense layer in float64.
+    if x.dtype == np.int16 and has_int16_rule and not has_narrow_sums:
         settings["rounding"] = "int16"
     bias = bias and bias._replace(quantization=None)
     return operators.weighted(node, kind, x, weights, bias, activation=_fused_activation(node), **settings)
