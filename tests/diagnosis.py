@@ -4,8 +4,9 @@ from convcli.api.running import one_layer
 from convcli.check.comparison import Rules
 from convcli.check.verdict import check
 from convcli.formats.tensor import Tensor
+from convcli.trace.stages import Run
 
 
 def verdict_on(layer, theirs):
     network = one_layer(layer.kind, layer.x, None, **layer.settings)
-    return check(network, Tensor(theirs, "npy"), Rules(), layer.stage, layer.dout)
+    return check(Run(network, layer.dout), Tensor(theirs, "npy"), Rules(), layer.stage)

@@ -4,6 +4,7 @@ import io
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli.errors import ConvError, Mismatch, setting
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 Theirs = ArrayLike | Mapping[str, ArrayLike]
 """One array, or several under the names of their stages."""
+_BFLOAT16_EPSILON = 2**-7
 
 
 def require_match(
@@ -34,15 +36,26 @@ def require_match(
     from convcli.display.terminal import show
     from convcli.display.verdict import verdict_sections
     from convcli.formats.tensor import Tensor
-    from convcli.trace.stages import find_stage
+    from convcli.trace.stages import Run
 
     __tracebackhide__ = True  # for pytest
-    upstream = None if dout is None else network.upstream(dout)
-    for name, values in (theirs if isinstance(theirs, Mapping) else {"out" if dout is None else "dx": theirs}).items():
-        tensor, stage = Tensor(real_array(values, "check"), "npy"), find_stage(network, upstream, name).name
-        if not (verdict := check(network, tensor, Rules(rtol, atol), stage, upstream)).match:
-            show(verdict_sections("the array", verdict, _as_keywords), text := io.StringIO())
+    run = Run(network, None if dout is None else network.upstream(dout))
+    arrays = theirs if isinstance(theirs, Mapping) else {"out" if dout is None else "dx": theirs}
+    for name, values in arrays.items():
+        rules = Rules(rtol, atol, stored_epsilon=_BFLOAT16_EPSILON if _works_in_bfloat16(network, values) else 0)
+        verdict = check(run, Tensor(real_array(values, "check"), "npy"), rules, run.stage(name).name)
+        if not verdict.match:
+            text = io.StringIO()
+            show(verdict_sections("the array", verdict, _as_keywords), text)
             raise Mismatch(text.getvalue().replace("the file", "the array").rstrip(), verdict)
+
+
+def _works_in_bfloat16(network: Network, theirs: ArrayLike) -> bool:
+    """Whether their result is bfloat16 and the input was too. We hold such an input as float32 whose low half is 0."""
+    x = network.input.array
+    if not str(getattr(theirs, "dtype", "")).endswith("bfloat16") or x.dtype != np.float32:
+        return False
+    return not (x.view(np.uint32) & 0xFFFF).any()
 
 
 def _as_keywords(settings: "Settings") -> str:

@@ -24,7 +24,7 @@ from convcli.geometry import Shape
 from convcli.layers.numbers import real_array, without_torch
 from convcli.network import Forward
 from convcli.notation import Sizes, commas
-from convcli.trace.stages import find_stage
+from convcli.trace.stages import Run
 
 
 class Steps:
@@ -48,11 +48,11 @@ class Steps:
 
     @property
     def col(self) -> Array:
-        return find_stage(self._network, None, "col").values()
+        return Run(self._network).stage("col").values()
 
     @property
     def col_W(self) -> Array:
-        return find_stage(self._network, None, "col_W").values()
+        return Run(self._network).stage("col_W").values()
 
     def save(self, path: str | PathLike[str], col: bool = True) -> None:
         """Write the figure as .gif, .png, .svg or .html; without `col`, it has no matrices."""

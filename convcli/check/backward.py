@@ -2,10 +2,14 @@
 
 Rounding in the forward pass may put a sum on the other side of a relu's corner, or make another maximum win, and the
 gradient then jumps. So its tolerance is found by trial: the pass is repeated with every value shaken within its own.
+Values that come from identical windows are shaken alike, since a program gives them the same rounding: they are exact
+ties, and the first one wins.
 """
 
-from collections.abc import Callable
+from itertools import product
 from math import prod
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,90 +17,145 @@ from convcli.check.reference import tensors_of
 from convcli.check.slips import patched
 from convcli.check.span import finite_size
 from convcli.check.tolerance import MOST_DRIFT, Arithmetic, Bounded, sums_of
-from convcli.engine.arrays import Array, Readable
+from convcli.engine.arrays import Array
 from convcli.engine.path import stored
 from convcli.engine.tiles import Tile
 from convcli.layers.activations import LINEAR, SOFTPLUS_TURNS_LINEAR, Function
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import FLOAT64
+from convcli.layers.numbers import FLOAT64, is_whole
+from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
 from convcli.network import Network
+from convcli.trace.stages import Run
 
-Shake = Callable[[Array, Array], Array]
-"""From values and their radius to values within it."""
+GradientKey = tuple[str, int]
+"""dW or db with the number of its layer, or dx with 1."""
 
 _PAIRS_OF_TRIALS_IN_DEPTH = 5
 _MOST_UNCERTAINTY = 2**-5  # What the trials may add to a usual value of a network, as a share of the mean value.
+_UNDERFLOW = 1e-30  # A zero with no larger radius is exact: only numbers that are not 0 can underflow.
+_BOUNDS = WeakKeyDictionary[Run, dict[Arithmetic, dict[GradientKey, tuple[Array, Array]]]]()
 
 
-def gradient_span(
-    network: Network, arithmetic: Arithmetic, dout: Readable, name: str, number: int
-) -> tuple[Array, Array]:
-    """The values of dx, or of a layer's dW or db, and the radius of each."""
-    tensors = [_whole(each) for each in tensors_of(network, arithmetic, len(network.layers) - 1)]
-    passes = _Passes(network, arithmetic, tensors, stored(dout, dtype=FLOAT64), name, 1 if name == "dx" else number)
-    values, own = passes.run(lambda values, radius: values)
-    if len(network.layers) == 1 and network.layers[0].activation is LINEAR and tensors[0][1] is None:
-        return values, own
-    spread, is_deep = np.zeros(values.shape), len(network.layers) > 1
-    for seed in range(_PAIRS_OF_TRIALS_IN_DEPTH if is_deep else 2):
-        for sign in (1, -1):
-            spread = np.maximum(spread, finite_size(passes.run(_shaking(seed, sign))[0] - values))
-    most, usual = _MOST_UNCERTAINTY * finite_size(values).mean(), np.median(spread)
-    return values, own + 2 * spread * (most / usual if is_deep and usual > most else 1)
+class _Tensor(NamedTuple):
+    values: Array
+    radius: Array | None
+    ties: Array | None = None
+    """For each value, the flat index of one that is certain to equal it."""
 
 
-def _shaking(seed: int, sign: int) -> Shake:
-    random = np.random.default_rng(seed)
-    return lambda values, radius: (
-        values + sign * radius * random.uniform(0.5, 1.5, values.shape) * random.choice([-1, 1], values.shape)
-    )
+class _Shaker:
+    """It moves values within their radius. With a sign of 0 it leaves them alone."""
+
+    def __init__(self, seed: int = 0, sign: int = 0) -> None:
+        self.random, self.sign = np.random.default_rng(seed), sign
+
+    def __call__(self, values: Array, radius: Array | None, ties: Array | None = None) -> Array:
+        if radius is not None and self.sign:
+            noise = self.random.uniform(0.5, 1.5, values.shape) * self.random.choice([-1, 1], values.shape)
+            values = values + self.sign * noise * np.where((values == 0) & (radius < _UNDERFLOW), 0, radius)
+        return values if ties is None else values.ravel()[ties]
 
 
-def _whole(tensor: Bounded) -> tuple[Array, Array | None]:
-    return stored(tensor.values, dtype=FLOAT64), None if tensor.radius is None else stored(tensor.radius)
+def gradient_bounds(run: Run, arithmetic: Arithmetic) -> dict[GradientKey, tuple[Array, Array]]:
+    """The values of every gradient, and the radius of each. They are worked out once for a run."""
+    known = _BOUNDS.setdefault(run, {})
+    if arithmetic not in known:
+        assert run.dout is not None
+        known[arithmetic] = _bounds(run.network, arithmetic, stored(run.dout, dtype=FLOAT64))
+    return known[arithmetic]
+
+
+def _bounds(network: Network, arithmetic: Arithmetic, dout: Array) -> dict[GradientKey, tuple[Array, Array]]:
+    tensors = [
+        _Tensor(stored(values, dtype=FLOAT64), None if radius is None else stored(radius))
+        for values, radius in tensors_of(network, arithmetic, len(network.layers) - 1)
+    ]
+    passes = _Passes(network, arithmetic, _with_ties(network, tensors, arithmetic), dout)
+    bounds, is_deep = passes.run(_Shaker()), len(network.layers) > 1
+    if not is_deep and network.layers[0].activation is LINEAR and tensors[0].radius is None:
+        return bounds
+    spreads = {key: np.zeros(values.shape) for key, (values, _) in bounds.items()}
+    for seed, sign in product(range(_PAIRS_OF_TRIALS_IN_DEPTH if is_deep else 2), (1, -1)):
+        for key, (shaken, _) in passes.run(_Shaker(seed, sign)).items():
+            spreads[key] = np.maximum(spreads[key], finite_size(shaken - bounds[key][0]))
+    for key, (values, radius) in bounds.items():
+        most, usual = _MOST_UNCERTAINTY * finite_size(values).mean(), np.median(spreads[key])
+        bounds[key] = values, radius + 2 * spreads[key] * (most / usual if is_deep and usual > most else 1)
+    return bounds
+
+
+def _with_ties(network: Network, tensors: list[_Tensor], arithmetic: Arithmetic) -> list[_Tensor]:
+    """Mark the exact ties in each tensor that a max pooling reads.
+
+    Equal values are not enough: different sums that happen to be equal may still round differently. So the network runs
+    once more with slightly changed weights, after which only values from identical windows are still equal.
+    """
+    pooled = {
+        sources[0]
+        for layer, sources in zip(network.layers, network.sources, strict=True)
+        if isinstance(layer, Pool) and not layer.average and tensors[sources[0]].radius is not None
+    }
+    random, fingerprints = np.random.default_rng(0), [tensors[0].values]
+    for layer, sources in zip(network.layers[: max(pooled, default=0)], network.sources, strict=False):
+        xs, whole = [fingerprints[source] for source in sources], Tile.whole(layer.output.shape)
+        is_exact = all(map(is_whole, xs)) and (layer.weights is None or is_whole(layer.weights.values))
+        twin = layer.in_float64(np.asarray if is_exact else lambda w: w * random.uniform(1, 1.001, w.shape), np.asarray)
+        fingerprints.append(layer.activation.forward(twin.add_bias(twin.sums(list(xs), whole), whole)))
+    in_float64 = 4 * float(np.finfo(FLOAT64).eps / np.finfo(arithmetic.dtype).eps)
+    return [
+        tensor._replace(ties=_ties(tensor, fingerprints[number], in_float64)) if number in pooled else tensor
+        for number, tensor in enumerate(tensors)
+    ]
+
+
+def _ties(tensor: _Tensor, fingerprints: Array, closeness: float) -> Array:
+    """Fingerprints count as equal within this share of the radius, as even float64 may round like windows apart."""
+    assert tensor.radius is not None
+    order = np.argsort(fingerprints, axis=None)
+    allowed = closeness * tensor.radius.ravel()[order[1:]]
+    is_tied = np.abs(np.diff(fingerprints.ravel()[order])) <= allowed
+    is_tied &= np.abs(np.diff(tensor.values.ravel()[order])) <= allowed
+    group_starts = np.maximum.accumulate(np.where(np.r_[False, is_tied], 0, np.arange(len(order))))
+    ties = np.empty_like(order)
+    ties[order] = order[group_starts]
+    return ties.reshape(fingerprints.shape)
 
 
 class _Passes:
-    def __init__(
-        self,
-        network: Network,
-        arithmetic: Arithmetic,
-        tensors: list[tuple[Array, Array | None]],
-        dout: Array,
-        name: str,
-        number: int,
-    ) -> None:
+    def __init__(self, network: Network, arithmetic: Arithmetic, tensors: list[_Tensor], dout: Array) -> None:
         self.network, self.arithmetic, self.tensors, self.dout = network, arithmetic, tensors, dout
-        self.name, self.number, self.epsilon = name, number, float(np.finfo(arithmetic.dtype).eps)
+        self.epsilon = float(np.finfo(arithmetic.dtype).eps)
         self._sums: dict[int, tuple[Array, Array]] = {}
         self._own: dict[int, Gradients] = {}
 
-    def run(self, shake: Shake) -> tuple[Array, Array]:
-        """The gradient, and the error that its last sums add. The first run measures such errors for the others."""
+    def run(self, shake: _Shaker) -> dict[GradientKey, tuple[Array, Array]]:
+        """Each gradient, and the error that its last sums add. The first run measures such errors for the others."""
         flowing = {len(self.network.layers): self.dout}
         errors: dict[int, Array] = {}
-        for number in range(len(self.network.layers), self.number - 1, -1):
+        gradients: dict[GradientKey, tuple[Array, Array]] = {}
+        for number in range(len(self.network.layers), 0, -1):
             layer, sources = self.network.layers[number - 1], self.network.sources[number - 1]
-            xs = [x if radius is None else shake(x, radius) for x, radius in (self.tensors[each] for each in sources)]
+            xs = [shake(*self.tensors[source]) for source in sources]
             dsums = self._through_activation(number, flowing.pop(number, np.zeros(layer.output.shape)), shake)
             found = _linear(layer, np.asarray).backward(list(xs), dsums)
             if number not in self._own:
                 self._own[number] = self._errors(layer, xs, dsums, found)
             for source, dx, error in zip(sources, found.inputs, self._own[number].inputs, strict=True):
-                flowing[source] = flowing.get(source, 0) + shake(dx, error if source else np.zeros(()))
+                flowing[source] = flowing.get(source, 0) + shake(dx, error if source else None)
                 errors[source] = errors.get(source, 0) + error
-        if self.name == "dx":
-            return flowing[0], np.asarray(errors[0])
-        return getattr(found, self.name), getattr(self._own[self.number], self.name)
+            for name in ("dW", "db"):
+                if getattr(found, name) is not None:
+                    gradients[name, number] = getattr(found, name), getattr(self._own[number], name)
+        return gradients | {("dx", 1): (flowing[0], np.asarray(errors[0]))}
 
-    def _through_activation(self, number: int, gradient: Array, shake: Shake) -> Array:
+    def _through_activation(self, number: int, gradient: Array, shake: _Shaker) -> Array:
         layer = self.network.layers[number - 1]
         activation, activity = layer.activation, layer.training.activity
         if activation is LINEAR and not activity:
             return gradient
         if number not in self._sums:
-            inputs = [Bounded(*self.tensors[each]) for each in self.network.sources[number - 1]]
+            inputs = [Bounded(*self.tensors[each][:2]) for each in self.network.sources[number - 1]]
             span = sums_of(layer, inputs, Tile.whole(layer.output.shape), self.arithmetic)[0]
             self._sums[number] = span.values, np.zeros(()) if layer.types.exact else span.tolerance
         z = shake(*self._sums[number])
@@ -125,7 +184,7 @@ class _Passes:
         return Gradients(inputs, error(found.dW, terms.dW, positions), error(found.db, terms.db, positions))  # type: ignore[arg-type]
 
     def _stored_epsilon(self, layer: Layer) -> float:
-        return float(np.finfo(np.float16).eps) if layer.output.dtype == np.float16 else self.epsilon
+        return max(self.arithmetic.epsilon_of(layer), self.epsilon)
 
 
 def _linear(layer: Layer, change: Function) -> Layer:

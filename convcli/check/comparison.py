@@ -12,7 +12,7 @@ from convcli.check.differences import Differences, first_difference, tally
 from convcli.check.span import Span, finite_size
 from convcli.check.theirs import File, Laid
 from convcli.check.tolerance import Arithmetic
-from convcli.engine.arrays import Array, Readable
+from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
 from convcli.formats.picture import Picture
 from convcli.formats.writing import PictureStyle
@@ -21,6 +21,7 @@ from convcli.layers import kernels
 from convcli.layers.numbers import FLOAT32, precision
 from convcli.layout import reorder
 from convcli.network import Network
+from convcli.trace.stages import Run
 
 Expected = Callable[[Tile], Span]
 
@@ -34,6 +35,8 @@ class Rules(NamedTuple):
     """That of the picture which we would write, if theirs is one."""
     source: Picture | None = None
     """What the input's file said about its pixels."""
+    stored_epsilon: float = 0
+    """That of the type in which they store every layer's values, where our arrays cannot show it."""
 
 
 class Subject(NamedTuple):
@@ -42,7 +45,8 @@ class Subject(NamedTuple):
     name: str
     is_output: bool = False
     """It is the result of the network that it is compared with."""
-    dout: Readable | None = None
+    run: Run | None = None
+    """It gives the values of any other stage."""
 
     @property
     def is_gradient(self) -> bool:
@@ -65,7 +69,9 @@ class Comparison(ABC):
         dtype = self._coarsest_type()
         self.epsilon = 0.0 if dtype is None else float(np.finfo(dtype).eps)
         has_own_tolerance = rules.rtol is not None or rules.atol is not None
-        self.arithmetic = None if dtype is None or has_own_tolerance else Arithmetic(dtype, **arithmetic)
+        self.arithmetic = (
+            None if dtype is None or has_own_tolerance else Arithmetic(dtype, rules.stored_epsilon, **arithmetic)
+        )
         self._probed: dict[Tile, Span] = {}
 
     @abstractmethod
@@ -150,9 +156,12 @@ class Comparison(ABC):
         rules = _with(rules._replace(style=rules.style and _with(rules.style, others)), others)
         changed = Network(_with(network.input, others), network.layout, descriptions, network.numbered, network)
         for change in changes:
-            for number in change.layers if change.slip else ():
-                changed.layers[number - 1] = change.slip(changed.layers[number - 1])  # type: ignore[misc]
-        return type(self)(changed, self.stage, self.file, rules)
+            for part in change.parts or (change,):
+                if part.slip:
+                    index = part.layers[0] - 1
+                    changed.layers[index] = part.slip(changed.layers[index])
+        run = self.stage.run and Run(changed, self.stage.run.dout)
+        return type(self)(changed, self.stage._replace(run=run), self.file, rules)
 
     def within_own_tolerance(self, values: Array) -> Span:
         rtol, atol = self.rules.rtol, self.rules.atol or 0
@@ -166,7 +175,8 @@ class Comparison(ABC):
         layers, file = self.network.layers, self.file.tensor
         types = [precision(layer.output.dtype) for layer in layers if layer.output.dtype.kind == "f"]
         types += [layer.types.work for layer in layers if not layer.types.exact]
-        if self.stage.is_gradient and self.stage.dout is not None and self.stage.dout.dtype.kind == "f" and not types:
+        dout = self.stage.run.dout if self.stage.run and self.stage.is_gradient else None
+        if dout is not None and dout.dtype.kind == "f" and not types:
             types.append(precision(self.network.x.dtype))
         if file.array.dtype.kind == "f":
             # Plain text does not say what it was computed in, and float16 is a cause to name, not a tolerance to grant.

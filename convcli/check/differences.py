@@ -44,6 +44,7 @@ class Differences:
         """How many lie where the window reads no padding."""
         self.largest = self.tolerance = self.largest_value = 0.0
         """The largest difference, allowed or not; the largest that is allowed; and the largest of our values."""
+        self.least_tolerance = np.inf
         self.counts: Counter[str] = Counter()
         """Of the differing values: those that are `above` ours, or `undefined`, and where ours are `negative`, ..."""
         self.steps: Counter[float] = Counter()
@@ -71,6 +72,7 @@ class Differences:
         if theirs.known is not None:
             sizes = np.where(theirs.known, sizes, 0)
         self.largest, self.tolerance = max(self.largest, float(sizes.max())), max(self.tolerance, float(allowed.max()))
+        self.least_tolerance = min(self.least_tolerance, float(allowed.min()))
         self.largest_value = max(self.largest_value, float(finite_size(span.values).max()))
         self.counts["positive of all"] += int(np.count_nonzero(span.values > 0))
         self.counts["negative of all"] += int(np.count_nonzero(span.values < 0))

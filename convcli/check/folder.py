@@ -10,7 +10,7 @@ import numpy as np
 
 from convcli.check.change import Cause
 from convcli.check.comparison import Rules
-from convcli.check.folder_files import TENSORS, Files
+from convcli.check.folder_files import TENSORS, StageFile
 from convcli.check.theirs import File
 from convcli.check.verdict import Verdict, check
 from convcli.engine.arrays import Array
@@ -20,6 +20,7 @@ from convcli.layers.description import Description
 from convcli.layers.numbers import is_whole
 from convcli.layout import Layout, is_channels_last, is_flat, layout_name, reorder
 from convcli.network import Network
+from convcli.trace.stages import Run, is_gradient, prefix
 
 
 class Checked(NamedTuple):
@@ -31,28 +32,34 @@ class Checked(NamedTuple):
     """Earlier layers that had to be computed for it, as no file of theirs could be used."""
 
 
-def check_folder(network: Network, files: Files, rules: Rules, diagnoses: bool = True) -> list[Checked]:
+def check_folder(run: Run, files: Sequence[StageFile], rules: Rules, diagnoses: bool = True) -> list[Checked]:
     """Only the first mismatch is diagnosed. Without `diagnoses`, it is the last to be checked."""
+    network = run.network
     given: dict[int, Array] = {}
     found: list[Checked] = []
-    for number, own in files.items():
-        part, numbers = _part(network, number, given) if number else (network, [0])
-        unseen = [each for each in numbers[1:-1] if each not in given]
-        for path, tensor, stage in own:
-            with about(str(path)):
-                searches = diagnoses and all(each.verdict.match for each in found)
+    for path, tensor, number, stage in files:
+        searches = diagnoses and all(each.verdict.match for each in found)
+        with about(str(path)):
+            if is_gradient(stage):  # It depends on the whole network.
+                name = stage if stage in ("dx", "dout") else prefix(network, number) + stage
+                found.append(Checked(number, stage, path, check(run, tensor, rules, name, searches)))
+            else:
+                earlier = {source: values for source, values in given.items() if source < number}
+                part, numbers = _part(network, number, earlier) if number else (network, [0])
                 if stage in TENSORS:
-                    tensor = _in_said_order(network, number, tensor)
-                    verdict, tensor = _in_either_layout(part, tensor, rules, stage, searches)
+                    verdict, tensor = _in_either_layout(
+                        part, _in_said_order(network, number, tensor), rules, stage, searches
+                    )
                 else:
-                    verdict = check(part, tensor, rules, f"{len(part.layers)}.{stage}", searches=searches)
-            causes = tuple(_renumbered(each, numbers) for each in verdict.causes)
-            found.append(Checked(number, stage, path, verdict._replace(causes=causes), unseen))
-            if not (verdict.match or diagnoses):
-                return found
-            is_tensor = stage in TENSORS and number not in given
-            if is_tensor and (values := _as_input(network, number, tensor)) is not None:
-                given[number] = values
+                    verdict = check(Run(part), tensor, rules, f"{len(part.layers)}.{stage}", searches)
+                causes = tuple(_renumbered(each, numbers) for each in verdict.causes)
+                unseen = [each for each in numbers[1:-1] if each not in given]
+                found.append(Checked(number, stage, path, verdict._replace(causes=causes), unseen))
+        if not (found[-1].verdict.match or diagnoses):
+            break
+        values = _as_input(network, number, tensor) if stage in TENSORS else None
+        if values is not None:
+            given.setdefault(number, values)
     return found
 
 
@@ -85,10 +92,10 @@ def _in_either_layout(
     if tensor.array.ndim > 2 and tensor.array.squeeze().shape == tuple(size for size in other_shape if size > 1):
         turned = Tensor(reorder(tensor.array.reshape(other_shape), other.axes, layout.axes), tensor.format)
         is_only_reading = not File(tensor).holds(layout.own(info.shape))
-        verdict = check(part, turned, rules, stage, searches=searches and is_only_reading)
+        verdict = check(Run(part), turned, rules, stage, searches=searches and is_only_reading)
         if verdict.match or is_only_reading:
             return verdict, turned
-    return check(part, tensor, rules, stage, searches=searches), tensor
+    return check(Run(part), tensor, rules, stage, searches), tensor
 
 
 def _as_input(network: Network, number: int, tensor: Tensor) -> Array | None:

@@ -46,6 +46,8 @@ def pattern(comparison: Comparison, found: Differences | None) -> str:
         parts.insert(0, f"{counted(comparison.file.unknown, 'word')} with x or z digits")
     if _is_reordered(comparison, found):
         parts.insert(0, "the same values as ours, in another order")
+    elif _is_moved_among_ties(comparison):
+        parts.insert(0, "the gradient is only moved among cells of equal input, as when other maxima win exact ties")
     return "; ".join(parts)
 
 
@@ -115,3 +117,14 @@ def _is_reordered(comparison: Comparison, found: Differences | None) -> bool:
         return False
     ours = np.sort(comparison.values(Tile.whole(comparison.shape)), axis=None)
     return bool((np.abs(np.subtract(ours, np.sort(words), dtype=np.float64)) <= slack).all())
+
+
+def _is_moved_among_ties(comparison: Comparison) -> bool:
+    """Whichever of several identical windows wins, the cells that hold any one value get the same total."""
+    run, theirs, whole = comparison.stage.run, comparison.theirs(), Tile.whole(comparison.shape)
+    if not (run and run.has_ties and comparison.stage.name == "dx" and theirs and prod(whole.shape) <= _MOST_SORTED):
+        return False
+    expected = comparison.expected(whole)(whole)
+    groups = np.unique(run.network.x[whole.slices], return_inverse=True)[1].ravel()
+    totals = np.bincount(groups, (theirs.values - expected.values).ravel())
+    return bool((np.abs(totals) <= np.bincount(groups, expected.tolerance.ravel())).all())

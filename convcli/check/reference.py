@@ -16,6 +16,7 @@ from convcli.network import Network
 
 # A layer's mean uncertainty, as a share of its mean value. Deep networks would pass any share, and then any file.
 _MOST_UNCERTAINTY = 2**-9
+_MOST_UNCERTAIN_STEPS = 4  # The same for integers, as a mean number of steps.
 
 
 def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callable[[Tile], Span]:
@@ -23,7 +24,7 @@ def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callabl
     regions, layer = network.regions(len(network.layers), region), network.layers[-1]
     last_inputs = network.sweep_to_last(regions, _input(network, arithmetic), _stepper(network, arithmetic))
     if layer.requantization or layer.is_definite:
-        return lambda tile: requantized(layer, last_inputs, tile)
+        return lambda tile: requantized(layer, last_inputs, tile, arithmetic)
     return lambda tile: finished(layer, sums_of(layer, last_inputs, tile, arithmetic)[0], arithmetic)
 
 
@@ -43,7 +44,7 @@ def _stepper(network: Network, arithmetic: Arithmetic) -> Callable[[int, list[Bo
         nonlocal most
         layer = network.layers[number - 1]
         if layer.requantization or layer.is_definite:
-            return Bounded(placed(requantized(layer, inputs, needed).values, needed, layer.output.shape))
+            return _integer_layer(layer, inputs, needed, arithmetic)
         found, most = _whole_layer(layer, inputs, needed, arithmetic, most)
         return found
 
@@ -64,6 +65,14 @@ def _input(network: Network, arithmetic: Arithmetic) -> Bounded:
     return Bounded(x, mapped(x, lambda values: share * (finite_size(values) + cancelled), FLOAT64))
 
 
+def _integer_layer(layer: Layer, inputs: list[Bounded], region: Tile, arithmetic: Arithmetic) -> Bounded:
+    span, shape = requantized(layer, inputs, region, arithmetic), layer.output.shape
+    values, radii = placed(span.values, region, shape), span.tolerance
+    if layer.output.dtype.kind != "f" and radii.mean() > _MOST_UNCERTAIN_STEPS:
+        radii = np.ceil(radii * (_MOST_UNCERTAIN_STEPS / radii.mean()))
+    return Bounded(values, placed(radii, region, shape) if radii.any() else None)
+
+
 def _whole_layer(
     layer: Layer, inputs: list[Bounded], region: Tile, arithmetic: Arithmetic, most: float
 ) -> tuple[Bounded, float]:
@@ -75,18 +84,24 @@ def _whole_layer(
         sums, own = sums_of(layer, inputs, tile, arithmetic)
         found, place = finished(layer, sums, arithmetic), tile.within(region)
         values[place], radii[place] = found.values, found.tolerance
-        return [float(finite_size(each).mean()) for each in (sums.values, own, found.values, radii[place])]
+        cancelled = layer.activation.cancelled(sums.values)
+        return [float(finite_size(each).mean()) for each in (sums.values, own, cancelled, found.values, radii[place])]
 
     workers.run(tiles_of(region), work, totals.append, worker_bytes=2**25)
-    sums, rounding, size, uncertainty = np.mean(totals, 0).tolist()
+    sums, rounding, cancelled, size, uncertainty = np.mean(totals, 0).tolist()
     if layer.output.dtype.kind == "f":
-        most = max(most, 8 * float(np.finfo(layer.output.dtype).eps))
-    elif not layer.types.exact:
+        most = max(most, 8 * arithmetic.epsilon_of(layer))
+    elif layer.types.exact:
+        np.floor(radii, out=radii)
+    else:
         radii *= 2  # A value that rounds the other way is off by all of its radius, where others are by a small part.
+    if layer.output.dtype.kind != "f" and uncertainty and radii.any():
         most = max(most, 2 / size) if size else np.inf
-    if rounding > most * sums / 4:  # These sums cancel, so what is left of them really is that uncertain.
-        most = 4 * rounding / sums if sums else np.inf
+    # Where the sums or the activation's formula cancel, what is left really is that uncertain.
+    for error, value in ((rounding, sums), (2 * float(np.finfo(arithmetic.dtype).eps) * cancelled, size)):
+        if error > most * value / 4:
+            most = 4 * error / value if value else np.inf
     if size and uncertainty > most * size:
         radii *= most * size / uncertainty
     shape = layer.output.shape
-    return Bounded(placed(values, region, shape), placed(radii, region, shape)), most
+    return Bounded(placed(values, region, shape), placed(radii, region, shape) if radii.any() else None), most

@@ -47,7 +47,7 @@ class Search:
         self.far_fetched = changes[len(self.changes) :]
         """These are tried only alone, or last."""
         self.reshaping = [change for change in self.changes if causes.can_reshape(change)]
-        self.most_cost = evidence.most_cost(baseline.file, differences)
+        self.most_cost = evidence.most_cost(baseline, differences)
         self.suspects = [differences.worst[0].place] if differences else []
         self.effort, self.budget = 0.0, float(_EFFORT)
         self.found: dict[Key, Changes] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from convcli.check.backward import gradient_span
+from convcli.check.backward import gradient_bounds
 from convcli.check.change import Change
 from convcli.check.comparison import Comparison, Expected, Rules, Subject, axis_orders
 from convcli.check.outputs import OutputComparison
@@ -14,7 +14,7 @@ from convcli.check.reference import tensors_of
 from convcli.check.span import Span, finite_size
 from convcli.check.theirs import File
 from convcli.check.tolerance import Arithmetic
-from convcli.engine.arrays import Array, Readable, in_memory, mapped
+from convcli.engine.arrays import Array, in_memory, mapped
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.layers.numbers import FLOAT64
@@ -22,23 +22,25 @@ from convcli.layers.quantizing import QUANTIZING, STORING
 from convcli.layers.weights import spelled
 from convcli.layout import Layout, reorder
 from convcli.network import Network
-from convcli.trace.stages import find_stage
+from convcli.trace.stages import Run
 
 _AFTER_THE_SUMS = (QUANTIZING | STORING | {"activation", "dtype"}) - {"input_zero", "kernel_zero"}
 
 
-def comparison_of(network: Network, dout: Readable | None, name: str, file: File, rules: Rules) -> Comparison:
+def comparison_of(run: Run, name: str, file: File, rules: Rules) -> Comparison:
     """`name` is that of a stage which the network has."""
+    network = run.network
     if network.x.dtype == file.tensor.array.dtype == np.float16:  # Then their layers keep float16, where ours widen it.
         halves = [each._replace(dtype=each.dtype or "float16") for each in network.descriptions]
         network = Network(network.input, network.layout, halves, network.numbered)
+        run = Run(network, run.dout)
     number, _, own = name.rpartition(".")
     descriptions = list(network.descriptions[: int(number or len(network.layers))])
     if own == "acc" and descriptions[-1].kind in ("conv", "dense"):
         unset: dict[str, Any] = dict.fromkeys(_AFTER_THE_SUMS)
         descriptions[-1] = descriptions[-1]._replace(**unset)
     elif own != "out":
-        return StageComparison(network, Subject(name, False, dout), file, rules)
+        return StageComparison(network, Subject(name, False, run), file, rules)
     if name != "out":
         input = network.input._replace(output_layout=None) if number else network.input
         network = Network(input, network.layout, descriptions, network.numbered, network)
@@ -48,9 +50,11 @@ def comparison_of(network: Network, dout: Readable | None, name: str, file: File
 class StageComparison(Comparison):
     def __init__(self, network: Network, stage: Subject, file: File, rules: Rules, **arithmetic: Any) -> None:
         super().__init__(network, stage, file, rules, **arithmetic)
-        if stage.dout is not None and stage.dout.shape != network.output.shape:
+        assert stage.run is not None
+        self.run = stage.run
+        if self.run.dout is not None and self.run.dout.shape != network.output.shape:
             raise ConvError("dout is for an output of another shape")
-        found = find_stage(network, stage.dout, stage.name)
+        found = self.run.stage(stage.name)
         array, self.axes = found.values(), found.axes
         if not (self.axes.isalpha() and len(self.axes) == array.ndim):
             self.axes = "rk"[-array.ndim :]
@@ -75,9 +79,9 @@ class StageComparison(Comparison):
     def _bounded(self) -> tuple[Array, Array]:
         assert self.arithmetic is not None
         prefix, _, own = self.stage.name.rpartition(".")
-        number, dout = int(prefix or 1), self.stage.dout
-        if self.stage.is_gradient and dout is not None:
-            found = gradient_span(self.network, self.arithmetic, dout, own, number)
+        number = int(prefix or 1)
+        if self.stage.is_gradient:
+            found = gradient_bounds(self.run, self.arithmetic)[own, number]
             axes = self.engine_axes if own == "dx" else self.axes
             return reorder(found[0], axes, self.engine_axes), reorder(found[1], axes, self.engine_axes)
         if own in ("col", "x"):

@@ -1,20 +1,26 @@
 """How far rounding can move one layer's values in a correct implementation."""
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from convcli.check import loops
+from convcli.check.slips import patched
 from convcli.check.span import Span, finite_size
-from convcli.engine.arrays import Array, Readable, mapped
+from convcli.engine.arrays import Array, Readable, along_channels, by_tile, mapped, memory_order
+from convcli.engine.requantize import Requantization
 from convcli.engine.rounding import ROUNDINGS
 from convcli.engine.tiles import Tile
-from convcli.layers.activations import LINEAR, Function
+from convcli.layers.activations import LINEAR, Activation, Function
 from convcli.layers.cell_wise import Multiply
 from convcli.layers.layer import Layer
 from convcli.layers.numbers import FLOAT32, FLOAT64, is_whole
+from convcli.layers.records import ArrayInfo
+from convcli.layers.through_floats import ThroughFloats
 
 MOST_DRIFT = 2**-13
 
@@ -23,10 +29,17 @@ class Arithmetic(NamedTuple):
     """How the other result may have been computed."""
 
     dtype: np.dtype = FLOAT32
+    stored_epsilon: float = 0
+    """That of a coarser type in which they store each layer's values."""
     follows_loops: bool = False
     """Measure how large the partial sums of plain loops get. That is slow, and matters only where terms cancel."""
     loop_order: str | None = None
     """Expect what a plain loop in this order gives, in place of the true sums."""
+
+    def epsilon_of(self, layer: Layer) -> float:
+        """That of the layer's output, as they store it."""
+        dtype = layer.output.dtype
+        return max(self.stored_epsilon, float(np.finfo(dtype).eps) if dtype.kind == "f" else 0)
 
 
 class Bounded(NamedTuple):
@@ -37,15 +50,87 @@ class Bounded(NamedTuple):
     """How far each value may be off in a correct implementation."""
 
 
-def requantized(layer: Layer, inputs: list[Bounded], tile: Tile) -> Span:
-    """An integer layer leaves no room for rounding."""
-    xs: list[Readable] = [
-        mapped(each.values, partial(np.asarray, dtype=info.dtype), info.dtype)
-        for each, info in zip(inputs, layer.inputs, strict=True)
-    ]
+def requantized(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> Span:
+    """An integer layer adds no rounding error of its own, but passes on what is uncertain in its inputs."""
+    values = _forward(layer, [each.values for each in inputs], tile)
+    is_table = isinstance(layer, ThroughFloats) and layer.function.clamp is None
+    may_use_floats = layer.description.may_use_floats
+    if not (is_table or may_use_floats) and all(each.radius is None for each in inputs):
+        return Span.exactly(values).widened(layer.slack)
+    ranges = [_ends(each, info) for each, info in zip(inputs, layer.inputs, strict=True)]
+    if isinstance(layer, ThroughFloats) and is_table:
+        ends = _ends_of_table(layer, ranges[0], tile, arithmetic)
+    elif all(each.radius is None for each in inputs):
+        ends = []
+    elif layer.requantization and layer.weights is not None:
+        ends = _ends_of_weighted_sums(layer, layer.requantization, inputs, tile)
+    else:  # The other layers rise or fall with each input, so their extremes are at the corners.
+        corners = product(*ranges) if len(ranges) == 2 else zip(*ranges, strict=True)
+        ends = [_forward(layer, list(corner), tile) for corner in corners]
+    if may_use_floats and not is_table:
+        ends += _ends_in_floats(layer, inputs, tile)
+    low, high = np.minimum.reduce([values, *ends]), np.maximum.reduce([values, *ends])
+    return Span(values.astype(FLOAT64), low.astype(FLOAT64), high.astype(FLOAT64), slack=layer.slack)
+
+
+def _forward(layer: Layer, xs: list[Readable], tile: Tile) -> Array:
     values = np.empty(tile.shape, layer.output.dtype)
-    layer.forward(xs, values, tile)
-    return Span.exactly(values).widened(layer.slack)
+    layer.forward(_in_own_types(layer, xs), values, tile)
+    return values
+
+
+def _in_own_types(layer: Layer, xs: list[Readable]) -> list[Readable]:
+    dtypes = (info.dtype for info in layer.inputs)
+    return [mapped(x, partial(np.asarray, dtype=dtype), dtype) for x, dtype in zip(xs, dtypes, strict=True)]
+
+
+def _ends(tensor: Bounded, info: ArrayInfo) -> tuple[Readable, Readable]:
+    """The least and the greatest that each value could be."""
+    values, radius = tensor
+    if radius is None:
+        return values, values
+
+    def moved(sign: int, tile: Tile) -> Array:
+        if info.dtype.kind == "f":
+            return values[tile.slices] + sign * radius[tile.slices]
+        return (values[tile.slices] + sign * np.floor(radius[tile.slices])).clip(*map(float, info.extent))
+
+    low, high = (by_tile(values.shape, FLOAT64, memory_order(values), partial(moved, sign)) for sign in (-1, 1))
+    return low, high
+
+
+def _ends_of_table(layer: ThroughFloats, ends: Sequence[Readable], tile: Tile, arithmetic: Arithmetic) -> list[Array]:
+    """A runtime fills its table with its own exp or tanh, so an entry that is near a tie may round either way."""
+    low, high = (layer.real_values(_in_own_types(layer, [x]), tile).astype(FLOAT64) for x in ends)
+    least, greatest = layer.function.reach(low, high)
+    is_exact = (low == 0) & (high == 0)  # All libraries agree there, and a sigmoid's 1/2 is often a tie.
+    error = np.where(is_exact, 0, _activation_error(layer.function, low, greatest, arithmetic))
+    return [layer.quantized(end).clip(*layer.output.word.extent) for end in (least - error, greatest + error)]
+
+
+def _ends_in_floats(layer: Layer, inputs: list[Bounded], tile: Tile) -> list[Array]:
+    """Where a runtime computes an integer layer in float32, a value that is near a tie may round either way."""
+    xs, epsilon = _in_own_types(layer, [each.values for each in inputs]), float(np.finfo(FLOAT32).eps)
+    error: Array | float = 4 * epsilon * 2**layer.output.word.bits
+    if isinstance(layer, ThroughFloats):
+        assert layer.output_step is not None
+        steps, zero = layer.real_values(xs, tile).astype(FLOAT64) / layer.output_step, int(layer.output_zero)
+    else:
+        assert layer.requantization is not None
+        totals, zero = layer.accumulators(layer.sums(xs, tile), tile), layer.requantization.zero
+        factor = along_channels(layer.requantization.factor.float64[tile.slices[1]], totals)
+        steps = totals * factor
+        if layer.weights is not None:
+            sizes = mapped(xs[0], lambda cells: np.abs(cells.astype(FLOAT64) - layer.input_zeros[0]), FLOAT64)
+            error = 2 * epsilon * factor * _through(patched(layer, input_zeros=[0]), np.abs, np.abs, [sizes], tile)
+    return [(np.rint(steps + sign * error) + zero).clip(*layer.output.word.extent) for sign in (-1, 1)]
+
+
+def _ends_of_weighted_sums(layer: Layer, how: Requantization, inputs: list[Bounded], tile: Tile) -> list[Array]:
+    totals = layer.accumulators(layer.sums(_in_own_types(layer, [inputs[0].values]), tile), tile)
+    radius = np.ceil(_inherited(patched(layer, input_zeros=[0]), inputs, tile)).astype(np.int64)
+    ends = [how.activated(totals + sign * radius, tile.slices[1], None) for sign in (-1, 1)]
+    return [end.clip(*how.word.extent).astype(FLOAT64) for end in ends]
 
 
 def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> tuple[Span, Array]:
@@ -59,13 +144,11 @@ def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithme
     own = 2 * epsilon * terms + min(epsilon * layer.sum_length / 4, MOST_DRIFT) * finite_size(values)
     if arithmetic.follows_loops and loops.applies(layer):
         own += _straying_of_loops(layer, xs[0], tile, values, arithmetic.dtype)
-    if layer.output.dtype == np.float16 and layer.activation.name != LINEAR.name:
-        own += float(np.finfo(np.float16).eps) * finite_size(
-            values
-        )  # The sums may be stored before they are activated.
-    error = own + _inherited(layer, inputs, tile)
+    if arithmetic.epsilon_of(layer) > epsilon and layer.activation.name != LINEAR.name:
+        own += arithmetic.epsilon_of(layer) * finite_size(values)  # The sums may be stored before they are activated.
     if layer.types.exact:  # Whole sums that their type can hold need no rounding, so one off is a fault.
-        np.minimum(error, 0.25, out=error, where=terms <= 2 / epsilon)
+        np.minimum(own, 0.25, out=own, where=terms <= 2 / epsilon)
+    error = own + _inherited(layer, inputs, tile)
     return Span(values, values - error, values + error, terms), own
 
 
@@ -74,18 +157,23 @@ def finished(layer: Layer, sums: Span, arithmetic: Arithmetic) -> Span:
     (values, low, high), activation, theirs = sums[:3], layer.activation, np.finfo(arithmetic.dtype)
     if activation.name != LINEAR.name:
         values, (low, high) = activation.forward(values), activation.reach(low, high)
-        # Libraries differ in the last bits of exp and erf.
-        error = float(theirs.eps) * (8 * finite_size(values) + 2 * finite_size(activation.cancelled(sums.values)))
+        error = _activation_error(activation, sums.values, values, arithmetic)
         low, high = np.minimum(low, values) - error, np.maximum(high, values) + error
     if layer.output.dtype.kind == "f":
         stored = np.finfo(layer.output.dtype)
-        error = 2 * float(stored.eps) * finite_size(values) + float(stored.smallest_subnormal)
-        error += float(theirs.smallest_normal)  # Some processors flush smaller numbers to zero.
+        error = 2 * arithmetic.epsilon_of(layer) * finite_size(values) + float(stored.smallest_subnormal)
+        error += 4 * float(theirs.smallest_normal)  # Some processors and libraries flush such numbers to zero.
         low, high = low - error, high + error
     span = Span(values, low, high, sums.terms)
     if layer.output.dtype.kind == "f":
         return span
     return _overflowed(layer, span if layer.types.exact else _rounded(layer, span))
+
+
+def _activation_error(activation: Activation, z: Array, values: Array, arithmetic: Arithmetic) -> Array:
+    """Libraries differ in the last bits of exp and erf."""
+    epsilon = float(np.finfo(arithmetic.dtype).eps)
+    return epsilon * (8 * finite_size(values) + 2 * finite_size(activation.cancelled(z)))
 
 
 def _through(layer: Layer, weights: Function, constants: Function, xs: list[Readable], tile: Tile) -> Array:

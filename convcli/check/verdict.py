@@ -15,13 +15,11 @@ from convcli.check.outputs import OutputComparison
 from convcli.check.sample import probes_of
 from convcli.check.search import Search
 from convcli.check.theirs import File, Laid
-from convcli.engine.arrays import Readable
 from convcli.engine.fast import policy
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.formats.tensor import Tensor
-from convcli.network import Network
-from convcli.trace.stages import every_stage
+from convcli.trace.stages import Run
 
 _MOST_OTHER_STAGES = 12
 
@@ -41,17 +39,10 @@ class Verdict(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def check(
-    network: Network,
-    tensor: Tensor,
-    rules: Rules,
-    stage: str = "out",
-    dout: Readable | None = None,
-    searches: bool = True,
-) -> Verdict:
+def check(run: Run, tensor: Tensor, rules: Rules, stage: str = "out", searches: bool = True) -> Verdict:
     """`stage` is the name of one that the network has."""
-    with policy.following(policy.Policy(files=1, winograd=False)):
-        comparison = stages.comparison_of(network, dout, stage, File(tensor), rules)
+    with policy.following(policy.Policy(files=1, winograd=False, keeps_ties=run.has_ties)):
+        comparison = stages.comparison_of(run, stage, File(tensor), rules)
         verdict = Verdict(comparison, _differences(comparison))
         picture = comparison.picture if isinstance(comparison, OutputComparison) else None
         if not verdict.match and isinstance(comparison, OutputComparison) and picture and picture.alters_pixels:
@@ -66,7 +57,7 @@ def check(
         verdict = verdict._replace(pattern=patterns.pattern(comparison, found))
         if not verdict.searched or (found and found.total == comparison.file.unknown):
             return verdict
-        causes = _rounding_causes(comparison, found) or list(_other_stages(network, dout, comparison, found))
+        causes = _rounding_causes(comparison, found) or list(_other_stages(run, comparison, found))
         return verdict._replace(causes=tuple(causes or Search(comparison, found).run()))
 
 
@@ -101,17 +92,15 @@ def _rounding_causes(comparison: Comparison, found: Differences | None) -> list[
     return []
 
 
-def _other_stages(
-    network: Network, dout: Readable | None, own: Comparison, found: Differences | None
-) -> Iterator[Cause]:
-    if evidence.most_cost(own.file, found) < 1 or own.file.extent[0] == own.file.extent[1] or own.is_picture:
+def _other_stages(run: Run, own: Comparison, found: Differences | None) -> Iterator[Cause]:
+    if evidence.most_cost(own, found) < 1 or own.file.extent[0] == own.file.extent[1] or own.is_picture:
         return
-    same = {own.stage.name, f"{len(network.layers)}.out" if own.stage.name == "out" else ""}
-    others = [each.name for each in every_stage(network, dout) if each.size == prod(own.file.shape)]
+    same = {own.stage.name, f"{len(run.network.layers)}.out" if own.stage.name == "out" else ""}
+    others = [each.name for each in run.stages if each.size == prod(own.file.shape)]
     others.sort(key=lambda name: name.endswith("out"))  # Outputs are likeliest, and only the last few are tried.
     for name in [name for name in others if name not in same][-_MOST_OTHER_STAGES:]:
         with suppress(ConvError):
-            other = stages.comparison_of(network, dout, name, own.file, own.rules)
+            other = stages.comparison_of(run, name, own.file, own.rules)
             if (
                 (theirs := other.theirs()) is not None
                 and _comes_near(other, theirs)

@@ -75,7 +75,7 @@ RUNTIMES = {
     | {"conv": "double-up", "dense": "double-up", "quantize": "half-even", "quantize order": "inverse"},
     "xnnpack": _TFLITE | _IN_FLOAT32 | {"add": "half-up", "quantize order": "inverse"},
     "cmsis-nn": _TFLITE,
-    "onnxruntime": _TFLITE | _IN_FLOAT32 | {"add": "half-even", "order": "divide"},
+    "onnxruntime": _TFLITE | _IN_FLOAT32 | {"add": "half-even", "multiply": "half-even", "order": "divide"},
 }
 """Each one's rounding for each kind of operator, and the orders of `layers/through_floats.py`."""
 

@@ -298,7 +298,7 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "mish": lambda: _gated(
         lambda z: np.tanh(_softplus(z)), lambda z: 4 * _sigmoid_slope(2 * _softplus(z)) * _sigmoid(z)
     ),
-    "sigmoid": lambda: _pointwise(_sigmoid, _sigmoid_slope),
+    "sigmoid": lambda: _pointwise(_sigmoid, _sigmoid_slope, cancelled=np.ones_like),  # ONNX Runtime adds 1/2 last.
     "log_sigmoid": lambda: _pointwise(lambda z: -_softplus(-z), lambda z: _sigmoid(-z), cancelled=np.ones_like),
     "hard_sigmoid": lambda: _pointwise(_hard_sigmoid, _hard_sigmoid_slope),
     **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _gated(_hard_sigmoid, _hard_sigmoid_slope)),

@@ -95,6 +95,7 @@ class Description(NamedTuple):
     broadcasts: bool = False
     gains: tuple[int, ...] = ()
     in_floats: str = ""
+    may_use_floats: bool = False
 
     @property
     def given(self) -> list[str]:

@@ -48,7 +48,7 @@ _REQUANTIZED_AT_ONCE = 2**15
 
 
 class Layer(ABC):
-    settings: ClassVar[frozenset[str]] = frozenset({"from_", "activation", "dtype", "name"}) | STORING
+    settings: ClassVar[frozenset[str]] = frozenset({"from_", "activation", "dtype", "name", "may_use_floats"}) | STORING
     """The fields of a description that this kind reads."""
 
     output: ArrayInfo

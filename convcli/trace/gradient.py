@@ -24,7 +24,7 @@ from convcli.layers.weights import turned
 from convcli.network import Network
 from convcli.trace.explanation import index_in
 from convcli.trace.matrices import sums_gradient
-from convcli.trace.stages import find_stage, gradient_stages, prefix, run_backward
+from convcli.trace.stages import Run, gradient_stages, prefix, run_backward
 
 
 class Part(NamedTuple):
@@ -48,7 +48,7 @@ class WorkedGradient(NamedTuple):
 
 @np.errstate(all="ignore")
 def explain_gradient(network: Network, dout: Readable | None, stage: str, text: str) -> WorkedGradient:
-    stage = find_stage(network, dout, stage).name
+    stage = Run(network, dout).stage(stage).name
     own_prefix, _, name = stage.rpartition(".")
     if name not in ("dx", "dW", "db") or dout is None:
         raise ConvError(

@@ -1,7 +1,7 @@
 """Every stage of a network's work as a named array, for dumps and archives of gradients."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -17,11 +17,17 @@ from convcli.formats.outbox import anywhere
 from convcli.layers.cell_wise import Add
 from convcli.layers.layer import Layer
 from convcli.layers.numbers import whole_type
+from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
 from convcli.layout import Layout
 from convcli.network import Backward, Network
 from convcli.trace.requantizing import bits_needed
 
+STAGE_NAMES = (
+    *("x", "col", "W", "col_W", "b", "acc", "out", "dout", "dx", "dW", "db"),
+    *("input_zero", "kernel_zero", "output_zero", "input_multiplier", "input_shift"),
+    *("multiplier", "shift", "right_shift", "clamp"),
+)
 _ORDER = ("col", "W", "col_W", "b")  # A dump's shapes.txt lists them so.
 
 
@@ -51,13 +57,33 @@ def every_stage(network: Network, dout: Readable | None) -> Iterator[Stage]:
         yield from gradient_stages(network, cache(lambda: run_backward(network, dout)[1]))
 
 
-def find_stage(network: Network, dout: Readable | None, name: str) -> Stage:
-    stages = {stage.name.lower(): stage for stage in every_stage(network, dout)}
-    if name.lower() in stages:
-        return stages[name.lower()]
-    if dout is None and name.rpartition(".")[2].lower() in ("dx", "dw", "db", "dout"):
-        raise ConvError(f"{name} needs the output's gradient", f"Add {setting('dout')}.")
-    raise unknown_name("stage", name, [stage.name for stage in stages.values()][:60])
+class Run:
+    """A network, with the gradient of its output if there is one. Its backward pass is made at most once."""
+
+    def __init__(self, network: Network, dout: Readable | None = None) -> None:
+        self.network, self.dout = network, dout
+
+    @property
+    def has_ties(self) -> bool:
+        """Whether its gradients depend on which of several equal sums wins a max pooling."""
+        later = self.network.layers[1:]
+        return self.dout is not None and any(isinstance(layer, Pool) and not layer.average for layer in later)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return list(every_stage(self.network, self.dout))
+
+    def stage(self, name: str) -> Stage:
+        for stage in self.stages:
+            if stage.name.lower() == name.lower():
+                return stage
+        if self.dout is None and is_gradient(name):
+            raise ConvError(f"{name} needs the output's gradient", f"Add {setting('dout')}.")
+        raise unknown_name("stage", name, [stage.name for stage in self.stages][:60])
+
+
+def is_gradient(stage_name: str) -> bool:
+    return stage_name.rpartition(".")[2].lower() in ("dx", "dw", "db", "dout")
 
 
 def run_backward(network: Network, dout: Readable) -> tuple[list[Readable], Backward]:

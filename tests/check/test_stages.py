@@ -106,3 +106,68 @@ def test_refusals(cli):
     assert "outside dW" in cli.error(f"{line} --dout ones --explain dW:0,2")
     Path("dx=y.csv").write_text("3,5\n")
     assert cli.json(f"{line} --check dx=y.csv")["check"]["stage"] == "out"
+
+
+SMALL = "conv '1,2,0;4,9,6;7,3,5' -k '1,0;0,-2' --bias 1"
+TWO_LAYERS = "run '1,2,0;4,9,6;7,3,5' --layer 'conv -k 1,-2 --bias 1' --layer 'conv -k 3,1'"
+
+
+@pytest.mark.parametrize(
+    ("line", "stage"),
+    [*((SMALL, stage) for stage in ("dx", "dW", "db", "dout")), *((TWO_LAYERS, stage) for stage in ("1.db", "2.dW"))],
+)
+def test_a_folder_s_gradients_are_checked(cli, line, stage):
+    cli.ok(f"{line} --dout ones --dump d")
+    assert cli.json(f"{line} --dout ones --check d")["check"]["ignored"] == []
+    np.save(f"d/{stage.lower()}", np.load(f"d/{stage}.npy") + 5)
+    status, out, _ = cli.run(f"{line} --dout ones --check d --json")
+    assert status == 1 and json.loads(out)["check"]["stage"].endswith(stage)
+    assert "first bad gradient" in cli.run(f"{line} --dout ones --check d")[1]
+
+
+def test_no_file_of_a_folder_is_skipped_silently(cli):
+    cli.ok(f"{TWO_LAYERS} --dout ones --dump d")
+    np.save("d/1.acc", np.zeros(3))
+    Path("d/notes.txt").write_text("no array")
+    names = sorted(Path(name).name for name in cli.json(f"{TWO_LAYERS} --until 1 --check d")["check"]["ignored"])
+    compared = {f"{stage}.npy" for stage in ("x", "1.col", "1.W", "1.col_W", "1.b", "1.out")}
+    assert names == sorted({path.name for path in Path("d").iterdir()} - compared)
+    summary = " ".join(cli.ok(f"{TWO_LAYERS} --until 1 --check d").split())
+    assert all(name in summary for name in names) and "needs --dout" in summary and "after layer 1" in summary
+
+
+@pytest.mark.parametrize("level", [0, 0.37])
+@pytest.mark.parametrize("activation", ["linear", "relu"])
+def test_identical_windows_are_exact_ties(cli, random, level, activation):
+    x, w = random.random((1, 3, 20, 20), np.float32), random.standard_normal((16, 3, 3, 3), np.float32)
+    x[:, :, :12] = level
+    dout = random.standard_normal((1, 16, 9, 9), np.float32)
+    np.savez("a", x=x, w=w, dout=dout)
+    layers = f"--layer 'conv -k a.npz:w --activation {activation}' --layer pool"
+    line = f"run a.npz:x --layout nchw {layers} --dout a.npz:dout"
+
+    def gradient(last_wins):
+        """With plain sums over the taps, which round all windows alike."""
+        taps = [(c, h, v) for c in range(3) for h in range(3) for v in range(3)]
+        z = sum(w[:, c, h, v, None, None].astype(float) * x[0, c, h : h + 18, v : v + 18] for c, h, v in taps)
+        dz, dx = np.zeros_like(z), np.zeros(x.shape)
+        for f, row, column in np.ndindex(16, 9, 9):
+            window = z[f, 2 * row : 2 * row + 2, 2 * column : 2 * column + 2].ravel()
+            winner = 3 - window[::-1].argmax() if last_wins else window.argmax()
+            if activation == "linear" or window[winner] > 0:
+                dz[f, 2 * row + winner // 2, 2 * column + winner % 2] = dout[0, f, row, column]
+        for c, h, v in taps:
+            dx[0, c, h : h + 18, v : v + 18] += np.tensordot(w[:, c, h, v], dz, 1)
+        return dx.astype(np.float32)
+
+    np.save("right", right := gradient(last_wins=False))
+    cli.ok(f"{line} --check dx=right.npy")
+    cli.ok(f"{line} --dump d")
+    np.testing.assert_allclose(np.load("d/dx.npy"), right, atol=1e-4)
+    right[:, :, 3:7, 4:-4] += 0.01
+    np.save("wrong", right)
+    status, out, _ = cli.run(f"{line} --check dx=wrong.npy --json")
+    assert status == 1 and "ties" not in json.loads(out)["check"]["pattern"]
+    if level:
+        np.save("other", gradient(last_wins=True))
+        assert "exact ties" in json.loads(cli.run(f"{line} --check dx=other.npy --json")[1])["check"]["pattern"]

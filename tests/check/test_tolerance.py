@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
+from convcli import Mismatch, conv
 from convcli.layers.activations import activation
 from tests import reference
 from tests.cases import ACTIVATION_NAMES
@@ -175,3 +177,31 @@ def test_a_cause_does_more_than_widen_the_tolerance(cli, random):
     assert all("+100" in cause["explanation"] for cause in causes)
     saved(x=random.normal(size=(1, 4, 6, 6)), w=random.normal(size=(2, 4, 3, 3)))
     assert verdict(cli, f"{LAYER} --bias -25 --activation silu", np.zeros((2, 4, 4), np.float32))["causes"] == []
+
+
+def test_a_sigmoid_may_be_off_by_a_last_bit_of_1(cli):
+    """As ONNX Runtime's is, which adds 1/2 to a polynomial. Later layers inherit that."""
+    x = np.linspace(-18, -10, 64, dtype=np.float32).reshape(8, 8)
+    theirs = np.float32(0.5) + np.float32(np.tanh(x.astype(float) / 2) / 2)
+    np.savez("a", x=x, y=theirs, doubled=2 * theirs, wrong=theirs + np.float32(1e-6))
+    line = "run a.npz:x --layer 'activation --activation sigmoid'"
+    cli.ok(f"{line} --check a.npz:y")
+    cli.ok(f"{line} --layer 'conv -k 2.0' --check a.npz:doubled")
+    assert cli.run(f"{line} --check a.npz:wrong")[0] == 1
+
+
+@pytest.mark.parametrize("second", ["conv -k 3", "conv -k 3 --right-shift 0", "pool --size 1 --input-zero 0"])
+def test_a_value_that_may_round_either_way_stays_uncertain_in_integer_layers(cli, second):
+    line = f"run 25.0,31.0 --layer 'conv -k 0.1 --dtype int8' --layer '{second}'"
+    gain = 3 if "conv" in second else 1
+    for first, status in ((2, 0), (3, 0), (6, 1)):
+        assert cli.run(f"{line} --check {gain * first},{gain * 3}")[0] == status
+    assert cli.run(f"{line} --check {gain * 2},{gain * 3 + 1}")[0] == 1
+
+
+def test_a_bfloat16_result_of_a_bfloat16_input_matches(random):
+    x, w = (random.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((1, 4, 9, 9), (3, 4, 3, 3)))
+    theirs = reference.conv(x.astype(float), w.astype(float))
+    conv(x, w, check=theirs.astype(ml_dtypes.bfloat16))
+    with pytest.raises(Mismatch):
+        conv(x, w, check=(1.05 * theirs).astype(ml_dtypes.bfloat16))

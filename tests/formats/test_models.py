@@ -275,3 +275,24 @@ def test_a_model_keeps_nothing_of_one_call_for_the_next(cli, random):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(function, inputs))
     assert_allclose(results, [evaluated(model.proto(), x) for x in inputs], atol=1e-4)
+
+
+def test_a_softmax_keeps_its_slack_when_it_is_dequantised(random):
+    model, inner, outer = (
+        Onnx(x := 2 * floats(random, 1, 10)),
+        (np.float32(0.05), np.uint8(128)),
+        (np.float32(1 / 256), np.uint8(0)),
+    )
+    scores = model.add("DequantizeLinear", model.add("QuantizeLinear", "x", *inner), *inner)
+    model.add("DequantizeLinear", model.add("QuantizeLinear", model.add("Softmax", scores), *outer), *outer)
+    function = Model(model.save("m.onnx"))
+    function(x, check=function(x) + np.float32(1 / 256))
+    with pytest.raises(Mismatch):
+        function(x, check=function(x) + np.float32(2 / 256))
+
+
+def test_a_saturated_softmax_of_another_class_has_no_cause(cli):
+    classes = cli.array(TINY).size
+    for winner in range(classes):
+        np.save("y.npy", np.where(np.arange(classes) == winner, 127, -128).astype(np.int8))
+        assert json.loads(cli.run(f"{TINY} --check y.npy --json")[1])["check"]["causes"] == []

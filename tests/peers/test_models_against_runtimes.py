@@ -265,3 +265,15 @@ def test_a_tflite_option_that_is_not_read_refuses_the_operator(cli, random, oper
     model.save("m.tflite")
     with pytest.raises(ConvError, match=f"{operator} is not supported: .*{reason}"):
         Model("m.tflite")(model.inputs[x])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("operator", ["QLinearAdd", "QLinearMul"])
+def test_onnx_runtime_s_ties_on_every_pair_of_bytes(cli, random, operator, dtype):
+    first, second = (np.iinfo(dtype).min + np.indices((256, 256))).astype(dtype)
+    for _ in range(60):
+        scales, zeros = np.float32(random.uniform(0.02, 0.06, 3) * [1, 1, 3]), first[random.integers(20, 230, 3), 0]
+        model = Onnx(first)
+        steps = list(zip(scales, zeros, strict=True))
+        model.add(operator, "x", *steps[0], second, *steps[1], *steps[2], domain="com.microsoft")
+        assert_array_equal(Model(model.save("m.onnx"))(first), model.run())

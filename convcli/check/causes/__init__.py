@@ -165,4 +165,4 @@ def _in_every_layer(changes: list[Change]) -> Iterator[Change]:
     for same in alike.values():
         if len(same) > 1:
             first = next(iter(same.values()))
-            yield first._replace(layers=tuple(same), cost=first.cost + 0.05)
+            yield first._replace(layers=tuple(same), parts=tuple(same.values()), cost=first.cost + 0.05)

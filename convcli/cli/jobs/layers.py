@@ -18,6 +18,7 @@ from convcli.cli.options.window import FigureOptions
 from convcli.display import shapes, summary
 from convcli.display.document import Section, figure
 from convcli.engine.arrays import Readable
+from convcli.engine.fast import policy
 from convcli.errors import ConvError, one_of
 from convcli.formats.outbox import Outbox, anywhere
 from convcli.formats.tensor import Tensor
@@ -85,6 +86,19 @@ class LayerJob(Job):
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         network = self.network_for(tensor)
         dout = self._upstream(network)
+        keeps_ties = dout is not None and any(each.kind == "pool" for each in network.descriptions[1:])
+        with policy.following(policy.current()._replace(keeps_ties=keeps_ties)):
+            return self._run(name, tensor, network, dout, destination, outbox)
+
+    def _run(
+        self,
+        name: str,
+        tensor: Tensor,
+        network: Network,
+        dout: Readable | None,
+        destination: Destination | None,
+        outbox: Outbox,
+    ) -> Report:
         if self.prints_values:
             results.require_printable(network.output_shape)
         self._plan_exports(network, dout, outbox)

@@ -21,7 +21,7 @@ from convcli.formats.writing import PictureStyle
 from convcli.layers.numbers import result_word
 from convcli.network import Network
 from convcli.notation import commas
-from convcli.trace.stages import find_stage
+from convcli.trace.stages import Run
 
 Rivals = Callable[[Network], dict[str, Network]]
 
@@ -36,29 +36,23 @@ def answer(
 ) -> Report:
     facts: dict[str, Any] = {}
     sections: list[Section] = []
-    status = Status.DONE
+    status, run = Status.DONE, Run(network, dout)
     if inspect.explain is not None:
         from convcli.display.questions import explained
 
         facts["explain"], sections = explained(network, dout, inspect.explain)
     for argument in inspect.check or []:
         if (path := reading.locate(argument)[0]) and path.is_dir():
-            report = _checked_folder(network, path, inspect, rivals)
+            report = _checked_folder(run, path, inspect, rivals)
         else:
-            report = _checked(network, dout, argument, inspect, (style, source))
+            report = _checked(run, argument, inspect, (style, source))
         if status == Status.DONE:  # The JSON tells of the first mismatch, or else of the last match.
             facts["check"], status = report.facts, report.status
         sections += report.sections
     return Report(facts, sections, status)
 
 
-def _checked(
-    network: Network,
-    dout: Readable | None,
-    argument: str,
-    inspect: InspectOptions,
-    pixels: tuple[PictureStyle, Picture | None],
-) -> Report:
+def _checked(run: Run, argument: str, inspect: InspectOptions, pixels: tuple[PictureStyle, Picture | None]) -> Report:
     from convcli.check.comparison import Rules
     from convcli.check.verdict import check
     from convcli.display.verdict import verdict_facts, verdict_sections
@@ -66,11 +60,11 @@ def _checked(
     watch, (stage_name, name) = Watch(), stage_and_file(argument)
     watch.add(name)
     with about("--check"):
-        stage = find_stage(network, dout, stage_name)
+        stage = run.stage(stage_name)
         theirs = reading.read(name, dump_type=result_word(inspect.check_type) if inspect.check_type else stage.type)
-    verdict = check(network, theirs, Rules(inspect.rtol, inspect.atol, *pixels), stage.name, dout)
+    verdict = check(run, theirs, Rules(inspect.rtol, inspect.atol, *pixels), stage.name)
     watch.require_unchanged()
-    words, comparison, hint = partial(command_words, numbered=network.numbered), verdict.comparison, ""
+    words, comparison, hint = partial(command_words, numbered=run.network.numbered), verdict.comparison, ""
     if verdict.differences and verdict.differences.worst and (stage.name == "out" or comparison.stage.is_gradient):
         index = commas(comparison.own(verdict.differences.worst[0].place))
         hint = f"--explain {'' if stage.name == 'out' else f'{stage.name}:'}{index} works out one of ours by hand."
@@ -80,24 +74,25 @@ def _checked(
     return Report(verdict_facts(as_typed(name), verdict, words), [*notes, *sections], status)
 
 
-def _checked_folder(network: Network, folder: Path, inspect: InspectOptions, rivals: Rivals) -> Report:
+def _checked_folder(run: Run, folder: Path, inspect: InspectOptions, rivals: Rivals) -> Report:
     from convcli.check.comparison import Rules
     from convcli.check.folder import check_folder
     from convcli.check.folder_files import TENSORS, read_folder
     from convcli.display.folder import folder_facts, folder_sections
 
+    network = run.network
     rules, words = Rules(inspect.rtol, inspect.atol), partial(command_words, numbered=network.numbered)
     with about("--check"):
-        files, others = read_folder(folder, network)
-    checked = check_folder(network, files, rules)
+        files, ignored = read_folder(folder, run)
+    checked = check_folder(run, files, rules)
     # Runtimes differ only in how they round outputs.
     settled = {each.path for each in checked if each.verdict.match and each.stage not in TENSORS}
-    files = {number: [each for each in own if each.path not in settled] for number, own in files.items()}
+    files = [file for file in files if file.path not in settled]
     matching = {
-        runtime: all(each.verdict.match for each in check_folder(own, files, rules, diagnoses=False))
-        for runtime, own in rivals(network).items()
+        runtime: all(each.verdict.match for each in check_folder(Run(rival, run.dout), files, rules, diagnoses=False))
+        for runtime, rival in rivals(network).items()
     }
     runtimes = [runtime for runtime, matches in matching.items() if matches] if matching else None
-    sections = folder_sections(network, checked, others, runtimes, lambda settings: shlex.join(words(settings)))
+    sections = folder_sections(network, checked, ignored, runtimes, lambda settings: shlex.join(words(settings)))
     status = Status.DONE if all(each.verdict.match for each in checked) else Status.DIFFERENT
-    return Report(folder_facts(checked, runtimes, words), sections, status)
+    return Report(folder_facts(checked, ignored, runtimes, words), sections, status)

@@ -39,9 +39,14 @@ def forward(source: Source, filters: Filters, region: Tile) -> Path:
         from convcli.engine.compiled import layer, winograd
 
         is_float32 = source.dtype == np.float32 and not filters.exact
-        if is_float32 and policy.current().winograd and winograd.pays(source, filters, region):
+        may_transform = policy.current().winograd and not policy.current().keeps_ties
+        if is_float32 and may_transform and winograd.pays(source, filters, region):
             found = winograd.forward(source, filters, region)
         found = _bounded(found) or _bounded(layer.forward(source, filters, region))
+    if found is None and policy.current().keeps_ties and source.dtype == np.float32:
+        wide = filters._replace(weights=filters.weights.astype(np.float64))  # What BLAS varies is then rounded away.
+        path = convolution.forward(source._replace(dtype=wide.weights.dtype), wide, region)
+        return _then(path, lambda sums, tile: sums.astype(np.float32))._replace(dtype=source.dtype)
     return found or convolution.forward(source, filters, region)
 
 
@@ -174,7 +179,7 @@ def _by_planes(source: Source, filters: Filters, region: Tile) -> Path | None:
     if may_split and (parts := factors_less_centre(kernels[0, 0])) and (found := separated(*parts[:2])):
         return _plus_centre(found, source, parts[2])
     cells_read = prod(region.shape[:2]) * len(rows.cells(region[2])) * len(columns.cells(region[3]))
-    is_large = macs > _FFT_COST * llvm.lanes_of(source.dtype) * cells_read
+    is_large = not policy.current().keeps_ties and macs > _FFT_COST * llvm.lanes_of(source.dtype) * cells_read
     if is_large and rows.dilation == columns.dilation == 1 and np.isfinite(kernels).all():
         plain = filters._replace(weights=filters.weights.reshape(-1, 1, *plan.size))
         direct = path("compiled lines", stencil, planar(4)) or convolution.forward(source, plain, region)

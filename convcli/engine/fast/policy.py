@@ -16,6 +16,11 @@ class Policy(NamedTuple):
     files: int = 0
     """How many inputs the command has. 0 is a call from Python."""
     winograd: bool = True
+    keeps_ties: bool = False
+    """Identical windows must give identical sums, as the gradient of a later max pooling depends on which one wins.
+
+    Winograd's method and the FFT do not promise that, and neither does BLAS.
+    """
 
     def compiles(self, copies: int, macs: int) -> bool:
         """For work whose `col` has `copies` cells."""

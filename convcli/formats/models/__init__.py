@@ -141,7 +141,8 @@ class ModelFile:
                 steps.append(f"Give {setting('mean', offset)}, which moves every {given} value into {self.dtype}.")
             return " ".join(steps)
         if input.is_picture and given.kind != "f" and self.dtype.itemsize == 1:
-            return "Make it a picture of 8 bits first: convcli filter PICTURE --kernel identity --bits 8 -o NEW.png"
+            copying = f"{setting('kernel', 'identity')} {setting('bits', 8)}"
+            return f"Make it a picture of 8 bits first: convcli filter PICTURE {copying} -o NEW.png"
         quantization = self.read(shape).input_steps
         if quantization is None:
             return ""

@@ -151,7 +151,7 @@ class _GraphReader:
         # In floats, an average would round many of its ties the other way, so it is refused.
         if node.is_certain and node.name != "AveragePool":
             try:
-                self.graph.append(self.graph.bind(node, READERS[node.name]), node.result)
+                self.graph.append(self.graph.bind(node, _fused), node.result)
             except ModelError:
                 raise
             except ConvError:
@@ -302,6 +302,13 @@ def _read_quantization(node: Node) -> Quantization:
         require(stated_type in (None, 0, onnx.TensorProto.FLOAT), "it gives another type than float32")
         dtype = x and x.dtype
     return _scale_and_zero(node, 1, dtype, node.attribute("axis", 1))
+
+
+def _fused(node: Node) -> Description:
+    """On x86, ONNX Runtime fuses an int8 operator only where it can turn it into a uint8 one. Others use floats."""
+    is_int8 = node.result.quantization is not None and node.result.quantization.dtype == np.int8
+    may_use_floats = is_int8 and node.target.runtime == "onnxruntime" and node.name not in _ONLY_MOVING
+    return READERS[node.name](node)._replace(may_use_floats=may_use_floats)
 
 
 def _quantize(node: Node) -> Description:

@@ -99,7 +99,7 @@ def cell_wise(node: Node, kind: str, operands: list[Operand], activation: str | 
         settings["constant"] = node.target.layout(ndim).to_engine(second.constant.reshape(padded))
     if node.result.quantization and kind == "add" and node.target.runtime == "xnnpack":
         settings = _with_gains(settings)
-    elif node.result.quantization and kind == "add" and node.target.runtime == "onnxruntime":
+    elif node.result.quantization and node.target.runtime == "onnxruntime":
         settings["in_floats"] = "fuse"
     return layer(kind, [first, second], **settings)
 
