@@ -43,9 +43,8 @@ def _stepper(network: Network, arithmetic: Arithmetic) -> Callable[[int, list[Bo
     def step(number: int, inputs: list[Bounded], needed: Tile) -> Bounded:
         nonlocal most
         layer = network.layers[number - 1]
-        if layer.requantization or layer.is_definite:
-            return _integer_layer(layer, inputs, needed, arithmetic)
-        found, most = _whole_layer(layer, inputs, needed, arithmetic, most)
+        compute = _integer_layer if layer.requantization or layer.is_definite else _whole_layer
+        found, most = compute(layer, inputs, needed, arithmetic, most)
         return found
 
     return step
@@ -65,12 +64,17 @@ def _input(network: Network, arithmetic: Arithmetic) -> Bounded:
     return Bounded(x, mapped(x, lambda values: share * (finite_size(values) + cancelled), FLOAT64))
 
 
-def _integer_layer(layer: Layer, inputs: list[Bounded], region: Tile, arithmetic: Arithmetic) -> Bounded:
+def _integer_layer(
+    layer: Layer, inputs: list[Bounded], region: Tile, arithmetic: Arithmetic, most: float
+) -> tuple[Bounded, float]:
+    """As `_whole_layer`, for a layer that makes or reads quantised values."""
     span, shape = requantized(layer, inputs, region, arithmetic), layer.output.shape
-    values, radii = placed(span.values, region, shape), span.tolerance
-    if layer.output.dtype.kind != "f" and radii.mean() > _MOST_UNCERTAIN_STEPS:
+    radii, size = span.tolerance, finite_size(span.values).mean()
+    if layer.output.dtype.kind == "f":  # The float layers that follow must not shrink an uncertain step.
+        most = max(most, 16 * radii.mean() / size) if size else np.inf
+    elif radii.mean() > _MOST_UNCERTAIN_STEPS:
         radii = np.ceil(radii * (_MOST_UNCERTAIN_STEPS / radii.mean()))
-    return Bounded(values, placed(radii, region, shape) if radii.any() else None)
+    return Bounded(placed(span.values, region, shape), placed(radii, region, shape) if radii.any() else None), most
 
 
 def _whole_layer(

@@ -101,7 +101,7 @@ def require_right_verdicts(random, function, x, theirs, error):
         function(x, check=wrong)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 579])
 @pytest.mark.parametrize("dtype", ["float32", "QUInt8", "QInt8"])
 def test_onnx_runtime(cli, seed, dtype):
     import onnxruntime
