@@ -77,7 +77,7 @@ def conv_costs(
     return Costs("conv", output, plan, col_shape, weights + biases, macs, transposed, biases=biases)
 
 
-def _divided(jump: "int | Fraction", stride: int) -> "Fraction":
+def _divided(jump: int | Fraction, stride: int) -> Fraction:
     """A transposed layer's outputs lie between its inputs."""
     from fractions import Fraction
 

@@ -13,11 +13,23 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_entry_lock = threading.Lock()  # Held from before a fork until after it, so that new calls cannot keep it waiting.
+_entry_lock = threading.RLock()  # Held from before a fork until after it, so that new calls cannot keep it waiting.
 _threads_in_calls: set[int] = set()
 
 before_each: list[Callable[[], None]] = []
 """What to do before each fork once all calls have ended, such as stopping idle threads."""
+
+
+def with_lock[Result](lock: threading.RLock, work: Callable[[], Result]) -> Result:
+    """Do `work` under a lock. In Python 3.14, Ctrl-C just after `with lock:` has taken it leaves it locked for ever."""
+    try:
+        lock.acquire()
+        return work()
+    finally:
+        try:  # noqa: SIM105  Ctrl-C could strike in suppress's own Python code.
+            lock.release()
+        except RuntimeError:  # Ctrl-C came while we waited for the lock.
+            pass
 
 
 @contextmanager
@@ -28,8 +40,7 @@ def held_off() -> Iterator[None]:
         yield
         return
     try:
-        with _entry_lock:
-            _threads_in_calls.add(thread)
+        with_lock(_entry_lock, lambda: _threads_in_calls.add(thread))
         yield
     finally:
         _threads_in_calls.discard(thread)  # This takes no lock, so Ctrl-C cannot cut it short.

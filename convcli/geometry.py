@@ -66,16 +66,16 @@ class Axis(NamedTuple):
         outputs = self.outputs_within(range(cells.start - self.span + 1, cells.stop + self.span - 1))
         return range(max(0, outputs.start), min(self.outputs, outputs.stop))
 
-    def cropped(self, cells: range) -> "Axis":
+    def cropped(self, cells: range) -> Axis:
         """The same windows, with all but `cells` counted as padding."""
         return self._replace(length=len(cells), before=self.before + cells.start)
 
-    def with_taps(self, taps: range) -> "Axis":
+    def with_taps(self, taps: range) -> Axis:
         """The same windows, cut down to some of their taps."""
         return self._replace(kernel=len(taps), before=self.before - taps.start * self.dilation)
 
     @lru_cache(256)  # noqa: B019 - an axis is a few numbers
-    def packed(self, outputs: range) -> tuple[tuple[range, ...], "Axis"]:
+    def packed(self, outputs: range) -> tuple[tuple[range, ...], Axis]:
         """The cells to read for these outputs, and how the windows lie once those cells are put end to end.
 
         What a large stride or dilation skips is left out, by reading each tap's cells in turn.
@@ -116,7 +116,7 @@ class Plan(tuple[Axis, ...]):
     def col_shape(self, images: int, channels: int) -> tuple[int, int]:
         return images * prod(self.outputs), channels * self.taps
 
-    def with_taps(self, taps: tuple[range, ...]) -> "Plan":
+    def with_taps(self, taps: tuple[range, ...]) -> Plan:
         return Plan(axis.with_taps(own) for axis, own in zip(self, taps, strict=True))
 
 

@@ -1,13 +1,11 @@
 """Between the axes of a user's array and ours, which are always images, channels, then the window's."""
 
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from convcli.errors import ConvError, MisfitError, one_of, setting
 from convcli.geometry import Shape
 from convcli.notation import counted
-
-AnyArray = TypeVar("AnyArray", bound=Any)
 
 _FULL = ("nchw", "nhwc", "ncw", "nwc", "ncdhw", "ndhwc")
 _SHORT = ("chw", "hwc", "hw", "cw", "wc", "w", "cdhw", "dhwc", "dhw")
@@ -53,7 +51,7 @@ def is_flat(shape: Shape) -> bool:
     return max(shape, default=1) == prod(shape)
 
 
-def reorder(array: AnyArray, source: str, target: str) -> AnyArray:
+def reorder[AnyArray: Any](array: AnyArray, source: str, target: str) -> AnyArray:
     """A view with other axes, each named by a letter. Axes of size 1 are added or dropped as needed."""
     if source == target:
         return array
@@ -74,7 +72,7 @@ class Layout(NamedTuple):
     """How many the array has. It may lack the images, and then the channels too."""
 
     @classmethod
-    def named(cls, name: str, shape: Shape) -> "Layout":
+    def named(cls, name: str, shape: Shape) -> Layout:
         """The reading of `shape` that a `layout_name` stands for."""
         ndim = len(shape)
         layout = cls(window_rank(name) or (3 if ndim == 5 else 2), is_channels_last(name), ndim)
@@ -92,7 +90,7 @@ class Layout(NamedTuple):
         return layout
 
     @classmethod
-    def of_picture(cls, name: str, shape: Shape) -> "Layout":
+    def of_picture(cls, name: str, shape: Shape) -> Layout:
         """A picture has the axes that its file gives it, so only the rank and the order of the name count."""
         if not suits_picture(name, shape):
             stack = f", or {setting('layout', 'dhwc')} to take the stack as a volume" if len(shape) == 4 else ""
@@ -117,16 +115,16 @@ class Layout(NamedTuple):
     def engine_axes(self) -> str:
         return f"nc{window_letters(self.rank)}"
 
-    def holding(self, shape: Shape) -> "Layout":
+    def holding(self, shape: Shape) -> Layout:
         """This layout for an engine's `shape`, with more axes if that needs them."""
         needed = next((len(shape) - index for index, size in enumerate(shape) if size > 1), 1)
         rank = len(shape) - 2
         return Layout(rank, self.channels_last, max(needed, self.ndim - self.rank + rank))
 
-    def to_engine(self, array: AnyArray) -> AnyArray:
+    def to_engine[AnyArray: Any](self, array: AnyArray) -> AnyArray:
         return reorder(array, self.axes, self.engine_axes)
 
-    def from_engine(self, array: AnyArray) -> AnyArray:
+    def from_engine[AnyArray: Any](self, array: AnyArray) -> AnyArray:
         return reorder(array, self.engine_axes, self.axes)
 
     def own(self, engine: Shape) -> Shape:

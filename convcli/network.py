@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from copy import copy as copy_of
 from functools import lru_cache, partial
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -36,8 +36,6 @@ from convcli.layers.numbers import FLOAT64, magnitude, real_array
 from convcli.layers.records import ArrayInfo, Gradients
 from convcli.layout import Layout, is_channels_last, layout_name
 
-Value = TypeVar("Value")
-
 _LAZY_BLOCK = 16
 
 
@@ -64,7 +62,7 @@ class Network:
         layout: Layout,
         descriptions: Sequence[Description],
         numbered: bool = False,
-        like: "Network | None" = None,
+        like: Network | None = None,
     ) -> None:
         """Layers that would come out the same as in the network `like` are taken from it."""
         if input.magnitude is None:
@@ -100,7 +98,7 @@ class Network:
             for layer, sources in zip(self.layers, self.sources, strict=True)
         ]
 
-    def on(self, array: Array) -> "Network":
+    def on(self, array: Array) -> Network:
         """The same network on another input, which must be one that would bind in the same way."""
         twin = copy_of(self)
         twin.input = self.input._replace(array=array)
@@ -191,7 +189,7 @@ class Network:
                     needed[source] = needed.get(source, tile).joined(tile)
         return {number: needed[number] for number in sorted(needed) if number}
 
-    def sweep(
+    def sweep[Value](
         self, regions: dict[int, Tile], first: Value, compute: Callable[[int, list[Value], Tile], Value]
     ) -> Value:
         """Make a value for each of these layers from those of its sources. Each is let go after its last use."""
@@ -201,7 +199,7 @@ class Network:
         with self.about(last):
             return compute(last, inputs, regions[last])
 
-    def sweep_to_last(
+    def sweep_to_last[Value](
         self, regions: dict[int, Tile], first: Value, compute: Callable[[int, list[Value], Tile], Value]
     ) -> list[Value]:
         """A `sweep` that stops before the last of these layers, and gives the values of its sources."""
@@ -256,7 +254,7 @@ class Network:
             extra=input.extra,
         )
 
-    def _bind(self, description: Description, like: "Network | None") -> Layer:
+    def _bind(self, description: Description, like: Network | None) -> Layer:
         index, inputs = len(self.layers), [self.infos[source] for source in self.sources[-1]]
         if (
             like

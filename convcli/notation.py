@@ -19,7 +19,7 @@ def whole_numbers(value: Sizes, what: str, counts: Iterable[int], least: int, ex
     """`2`, `2,1`, `2x1`, `(2, 1)` or the same as Python values."""
     try:
         numbers = _flatten(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         numbers = []
     if len(numbers) not in counts:
         raise ConvError(f"cannot read {what} {value!r}", f"Write it like {example}.")

@@ -58,5 +58,5 @@ def _works_in_bfloat16(network: Network, theirs: ArrayLike) -> bool:
     return not (x.view(np.uint32) & 0xFFFF).any()
 
 
-def _as_keywords(settings: "Settings") -> str:
+def _as_keywords(settings: Settings) -> str:
     return ", ".join(setting(name, value) for own in settings.values() for name, value in own.items())

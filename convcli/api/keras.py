@@ -1,7 +1,7 @@
 """A layer with the arguments of Keras's Conv2D."""
 
 from collections.abc import Sequence, Sized
-from threading import Lock
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from convcli.api.running import batch, gradients, one_layer, working
 from convcli.costs import count_filters
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
+from convcli.forks import with_lock
 from convcli.layers.description import Description
 from convcli.layers.numbers import FLOAT32, real_array
 from convcli.layers.training import Training
@@ -21,7 +22,7 @@ from convcli.layout import is_channels_last, layout_name
 from convcli.network import Network
 from convcli.notation import Sizes
 
-_building = Lock()  # Shared by all layers, so that a layer can be copied.
+_building = RLock()  # Shared by all layers, so that a layer can be copied.
 
 
 class Conv2D:
@@ -98,13 +99,15 @@ class Conv2D:
         if not isinstance(input_shape, Sized) or len(input_shape) not in (3, 4):
             raise ConvError(f"input_shape must have 3 or 4 axes, but it is {input_shape}")
         channels = notation.count(input_shape[self._layout.index("c") - 4] or 0, "the number of channels")
-        with _building:
-            if self.kernel is None:
-                pixel = np.zeros((1, channels, 1, 1), FLOAT32)
-                (layer,) = one_layer("conv", pixel, 2, **(self._settings | {"pad": "same"})).layers
-                assert layer.weights is not None
-                self.bias = None if layer.bias is None else layer.bias.astype(FLOAT32)
-                self.kernel = layer.weights.values.astype(FLOAT32)
+        with_lock(_building, lambda: self._make_weights(channels))
+
+    def _make_weights(self, channels: int) -> None:
+        if self.kernel is None:
+            pixel = np.zeros((1, channels, 1, 1), FLOAT32)
+            (layer,) = one_layer("conv", pixel, 2, **(self._settings | {"pad": "same"})).layers
+            assert layer.weights is not None
+            self.bias = None if layer.bias is None else layer.bias.astype(FLOAT32)
+            self.kernel = layer.weights.values.astype(FLOAT32)
 
     @working()
     def forward(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:

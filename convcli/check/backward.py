@@ -6,6 +6,7 @@ Values that come from identical windows are shaken alike, since a program gives 
 ties, and the first one wins.
 """
 
+from functools import partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -100,13 +101,17 @@ def _with_ties(network: Network, tensors: list[_Tensor], arithmetic: Arithmetic)
     for layer, sources in zip(network.layers[: max(pooled, default=0)], network.sources, strict=False):
         xs, whole = [fingerprints[source] for source in sources], Tile.whole(layer.output.shape)
         is_exact = all(map(is_whole, xs)) and (layer.weights is None or is_whole(layer.weights.values))
-        twin = layer.in_float64(np.asarray if is_exact else lambda w: w * random.uniform(1, 1.001, w.shape), np.asarray)
+        twin = layer.in_float64(partial(_changed, random, 0 if is_exact else 1e-3), np.asarray)
         fingerprints.append(layer.activation.forward(twin.add_bias(twin.sums(list(xs), whole), whole)))
     in_float64 = 4 * float(np.finfo(FLOAT64).eps / np.finfo(arithmetic.dtype).eps)
     return [
         tensor._replace(ties=_ties(tensor, fingerprints[number], in_float64)) if number in pooled else tensor
         for number, tensor in enumerate(tensors)
     ]
+
+
+def _changed(random: np.random.Generator, share: float, weights: Array) -> Array:
+    return weights * random.uniform(1, 1 + share, weights.shape)
 
 
 def _ties(tensor: _Tensor, fingerprints: Array, closeness: float) -> Array:

@@ -29,7 +29,7 @@ class Change(NamedTuple):
     """The changes of one family exclude each other."""
     slip: Callable[[Any], Layer] | None = None
     """From a layer to one with a fault that no setting describes."""
-    parts: tuple["Change", ...] = ()
+    parts: tuple[Change, ...] = ()
     """For one that is made in several layers, the change of each. A slip may hold numbers of its own layer."""
     effect: Callable[[Span, Tile], Span] | None = None
     """What is done to a result afterwards, which needs no recomputing."""

@@ -142,7 +142,7 @@ class Comparison(ABC):
         expected = self.expected(Tile.whole(self.shape))
         return first_difference(theirs, lambda tile: self.after(expected(tile), tile, changes))
 
-    def changed(self, changes: Sequence[Change]) -> "Comparison":
+    def changed(self, changes: Sequence[Change]) -> Comparison:
         """Each setting goes to the description that has it: a layer's, the input's or the comparison's."""
         network, rules, descriptions = self.network, self.rules, list(self.network.descriptions)
         settings = merged_settings(changes, len(descriptions))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +15,10 @@ from convcli.layers.layer import Layer
 from convcli.layers.numbers import Types
 from convcli.layers.records import Gradients
 
-Kind = TypeVar("Kind", bound=Layer)
-
 _ROOM = 2**8  # No slip makes an exact sum grow by more, but one that is never reset.
 
 
-def patched(layer: Kind, **attributes: Any) -> Kind:
+def patched[Kind: Layer](layer: Kind, **attributes: Any) -> Kind:
     twin = copy(layer)
     twin.prepared = None
     for name, value in attributes.items():
@@ -28,7 +26,7 @@ def patched(layer: Kind, **attributes: Any) -> Kind:
     return twin
 
 
-def roomy(layer: Kind) -> Kind:
+def roomy[Kind: Layer](layer: Kind) -> Kind:
     """Exact work is done in types that were chosen for the right sums, and wrong ones may be larger."""
     if layer.types.bound is None or layer.input.dtype.kind == "f":
         return layer

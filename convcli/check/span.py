@@ -23,11 +23,11 @@ class Span(NamedTuple):
     """A further allowance. It is kept apart, as adding it would round large integers."""
 
     @classmethod
-    def exactly(cls, values: Array) -> "Span":
+    def exactly(cls, values: Array) -> Span:
         return cls(values, values, values)
 
     @classmethod
-    def around(cls, values: Array, radius: Array) -> "Span":
+    def around(cls, values: Array, radius: Array) -> Span:
         return cls(values, values - radius, values + radius)
 
     @property
@@ -36,7 +36,7 @@ class Span(NamedTuple):
             return np.broadcast_to(finite_size(np.asarray(self.slack)), self.values.shape)
         return finite_size(np.maximum(self.high - self.values, self.values - self.low) + self.slack)
 
-    def mapped(self, function: Callable[[Array], Array]) -> "Span":
+    def mapped(self, function: Callable[[Array], Array]) -> Span:
         """Through a function that only rises, or only falls."""
         if isinstance(self.slack, np.ndarray) or self.slack:
             return self._replace(low=self.low - self.slack, high=self.high + self.slack, slack=0).mapped(function)
@@ -46,7 +46,7 @@ class Span(NamedTuple):
         high = function(self.high)
         return self._replace(values=function(self.values), low=np.minimum(low, high), high=np.maximum(low, high))
 
-    def rounded(self, function: Callable[[Array], Array], exact_at: float | None = None) -> "Span":
+    def rounded(self, function: Callable[[Array], Array], exact_at: float | None = None) -> Span:
         """A value near a jump may go either way, but not one that is a multiple of `exact_at`."""
         if self.low.dtype.kind != "f":
             return self
@@ -56,24 +56,24 @@ class Span(NamedTuple):
         is_exact = (self.values % exact_at == 0) & (self.tolerance < 2**-7)
         return rounded.where(~is_exact, rounded.values)
 
-    def wrapped(self, word: WordType) -> "Span":
+    def wrapped(self, word: WordType) -> Span:
         if self.low.dtype.kind != "f":
             return self.mapped(lambda values: fitted(values, word, "wrap"))
         plain, (low, high) = self.mapped(np.asarray), map(float, word.extent)
         laps = np.floor((np.rint(plain.values) - low) / (high - low + 1)) * (high - low + 1)
         return Span(plain.values - laps, plain.low - laps, plain.high - laps, plain.terms)
 
-    def where(self, kept: Array, others: Array | float) -> "Span":
+    def where(self, kept: Array, others: Array | float) -> Span:
         """With other, exact values outside of `kept`."""
         values, low, high = (np.where(kept, each, others) for each in self.mapped(np.asarray)[:3])
         return Span.exactly(values) if self.low is self.high and not np.any(self.slack) else Span(values, low, high)
 
-    def of_channels(self, order: Array) -> "Span":
+    def of_channels(self, order: Array) -> Span:
         plain = self.mapped(np.asarray)
         values, low, high = (each[:, order] for each in plain[:3])
         return Span.exactly(values) if plain.low is plain.high else Span(values, low, high)
 
-    def widened(self, slack: Array | float) -> "Span":
+    def widened(self, slack: Array | float) -> Span:
         return self._replace(slack=self.slack + slack)
 
     def holds(self, theirs: Array) -> Array:

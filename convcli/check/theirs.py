@@ -25,7 +25,7 @@ class Laid(NamedTuple):
     known: Array | None = None
     """Which of them the file really gives, unless it is all."""
 
-    def part(self, tile: Tile) -> "Laid":
+    def part(self, tile: Tile) -> Laid:
         return Laid(self.values[tile.slices], None if self.known is None else self.known[tile.slices])
 
     def misfits(self, span: Span) -> Array:

@@ -33,11 +33,11 @@ class LayerLine(NamedTuple):
     """Where those names start from."""
 
     @classmethod
-    def of(cls, kind: str, *groups: Any) -> "LayerLine":
+    def of(cls, kind: str, *groups: Any) -> LayerLine:
         """From a command's own options."""
         return cls(kind, {name: value for group in groups for name, value in vars(group).items() if value is not None})
 
-    def amended(self, words: Sequence[str]) -> "LayerLine":
+    def amended(self, words: Sequence[str]) -> LayerLine:
         if misplaced := _WHOLE_COMMAND.intersection(words):
             message = f"{misplaced.pop()} concerns the whole network"
             raise ConvError(message, "Move it out of the layer, to the command line.")

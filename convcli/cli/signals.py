@@ -20,7 +20,7 @@ def until_signalled(work: Callable[[], int]) -> int:
         received.append(number)
         raise KeyboardInterrupt  # While an import compiles a module, Python may discard any other exception.
 
-    def stop_later(ignored: "sys.UnraisableHookArgs") -> None:
+    def stop_later(ignored: sys.UnraisableHookArgs) -> None:
         if ignored.exc_type is KeyboardInterrupt:  # It arose in a finalizer, which no exception can leave.
             Timer(0.005, signal.raise_signal, received[:1] or [signal.SIGINT]).start()
         else:

@@ -38,7 +38,7 @@ class Section(NamedTuple):
     """The matrices hold like values, so they share one number format and one heat scale."""
     signs: Sequence[str] = ()
     """Between the matrices, if they make an equation."""
-    otherwise: Sequence["Section"] = ()
+    otherwise: Sequence[Section] = ()
     """Shown in its place if the matrices do not fit side by side."""
     listing: Listing | None = None
     picture: Callable[[int], Any] | None = None

@@ -55,7 +55,9 @@ def _plane(title: str, plane: Part, slope: str, total: float) -> Section:
     named: dict[str, Array] = {plane.name: dsums} | ({f"× {slope}": slopes, "= products": products} if slope else {})
 
     def row_label(row: int) -> str:
-        return commas(cell + side.start for cell, side in zip(place_of(row, dsums.shape[:-1])[1:], box, strict=False))
+        return commas(
+            int(cell) + side.start for cell, side in zip(place_of(row, dsums.shape[:-1])[1:], box, strict=False)
+        )
 
     labels = {"row_label": row_label, "column_label": lambda column: str(box[-1].start + column)}
     tables = [as_table(values, words)._replace(**labels) for words, values in named.items()]  # type: ignore[arg-type]

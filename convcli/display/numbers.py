@@ -27,7 +27,7 @@ def number_format(values: Sequence[float]) -> Callable[[float], str]:
     return lambda value: f"{value:.0e}" if noise < abs(value) < 0.5 * 0.1**places else f"{value:z.{places}f}"
 
 
-def painter(cells: Sequence["Cell"]) -> Callable[["Cell"], tuple[str, str]]:
+def painter(cells: Sequence[Cell]) -> Callable[[Cell], tuple[str, str]]:
     """From a cell to its text and its style: warmer above zero, cooler below."""
     values = [value for value, mark in cells if mark != "padding" and math.isfinite(value)]
     written = number_format([value for value, _ in cells])
@@ -35,7 +35,7 @@ def painter(cells: Sequence["Cell"]) -> Callable[["Cell"], tuple[str, str]]:
     base = min(max(0, low), high)  # the value nearest to zero
     reach = max(high - base, base - low)
 
-    def paint(cell: "Cell") -> tuple[str, str]:
+    def paint(cell: Cell) -> tuple[str, str]:
         value, mark = cell
         if mark == "padding":
             return _MARKS[mark] + ("" if value == -math.inf else "0" if value == 0 else written(value)), "dim"

@@ -104,7 +104,7 @@ def _read_corners(matrix: Matrix) -> Cells:
     }
 
 
-def _table(matrix: Matrix, cells: Cells, paint: Callable[["Cell"], Words], room: int) -> Drawing:
+def _table(matrix: Matrix, cells: Cells, paint: Callable[[Cell], Words], room: int) -> Drawing:
     high, wide = _most(matrix)
     rows = _corners(matrix.shape[0], high)
 
@@ -186,4 +186,6 @@ def _picture(pixels: list[list[Colour]], colour: bool) -> Text:
         return _SHADES[(sum(top) + sum(bottom)) * len(_SHADES) // (6 * 255 + 1)], ""
 
     pairs = zip(pixels[::2], [*pixels[1::2], pixels[-1]], strict=False)
-    return Text("\n", no_wrap=True).join(Text.assemble(*map(character, upper, lower)) for upper, lower in pairs)
+    return Text("\n", no_wrap=True).join(
+        Text.assemble(*map(character, upper, lower, strict=False)) for upper, lower in pairs
+    )

@@ -128,7 +128,7 @@ def extent(values: Array) -> Extent:
     low, high = values.min(), values.max()
     if np.isfinite(low) and np.isfinite(high):
         return low.item(), high.item()
-    chunks = np.nditer(values, ["external_loop", "buffered"], buffersize=2**18)
+    chunks: Any = np.nditer(values, ["external_loop", "buffered"], buffersize=2**18)
     finite = (np.extract(np.isfinite(chunk), chunk) for chunk in chunks)
     ends = [end.item() for chunk in finite if chunk.size for end in (chunk.min(), chunk.max())]
     return min(ends, default=0), max(ends, default=0)

@@ -5,13 +5,13 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-Result = TypeVar("Result")
+from convcli.forks import with_lock
 
 _THREAD_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _holders: set[object] = set()
 """A token for each call that needs BLAS to stay at one thread."""
 _original_counts: list[int] = []
@@ -25,24 +25,20 @@ def start_single_threaded() -> None:
         _holders.add("the process")
 
 
-def with_single_threaded_blas(work: Callable[[], Result]) -> Result:
+def with_single_threaded_blas[Result](work: Callable[[], Result]) -> Result:
     """The setting is the whole process's, so the first caller in changes it and the last one out restores it.
 
     This is no context manager, because Ctrl-C can keep one from running its exit.
     """
     token = object()
     try:
-        with _lock:
-            is_first = not _holders
-            _holders.add(token)
-            if is_first:
-                _limit()
+        with_lock(_lock, lambda: _hold(token))
         return work()
     finally:
         interrupt = None
         while True:  # Ctrl-C may come again while we clean up after it.
             try:
-                _release(token)
+                with_lock(_lock, lambda: _release(token))
                 break
             except KeyboardInterrupt as error:
                 interrupt = error
@@ -50,19 +46,21 @@ def with_single_threaded_blas(work: Callable[[], Result]) -> Result:
             raise interrupt
 
 
-def _limit() -> None:
-    if not _original_counts:
-        _original_counts[:] = [library.get_num_threads() for library in _libraries()]
-    _set_threads([1] * len(_original_counts))
+def _hold(token: object) -> None:
+    is_first = not _holders
+    _holders.add(token)
+    if is_first:
+        if not _original_counts:
+            _original_counts[:] = [library.get_num_threads() for library in _libraries()]
+        _set_threads([1] * len(_original_counts))
 
 
 def _release(token: object) -> None:
     """Calling it twice does no harm."""
-    with _lock:
-        _holders.discard(token)
-        if _original_counts and not _holders:
-            _set_threads(_original_counts)
-            _original_counts.clear()
+    _holders.discard(token)
+    if _original_counts and not _holders:
+        _set_threads(_original_counts)
+        _original_counts.clear()
 
 
 def _set_threads(counts: list[int]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,10 @@ from convcli.engine.source import Share, Source, add_back, packed
 from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, Tiling, block, planar, tile_bytes
 from convcli.geometry import Plan, Shape
 
-Made = TypeVar("Made")
-
 _TRANSPOSED_TILE_BYTES = 2**23
 
 
-def once(prepared: dict[object, Any] | None, what: object, make: Callable[[], Made]) -> Made:
+def once[Made](prepared: dict[object, Any] | None, what: object, make: Callable[[], Made]) -> Made:
     """Made each time, unless there is a place to keep it."""
     if prepared is None:
         return make()
@@ -41,7 +39,7 @@ class Filters(NamedTuple):
     prepared: dict[object, Any] | None = None
     """Where the weights never change, what is made of them is kept here."""
 
-    def once(self, what: object, make: Callable[[], Made]) -> Made:
+    def once[Made](self, what: object, make: Callable[[], Made]) -> Made:
         return once(self.prepared, (what, self.weights.dtype), make)
 
     @property

@@ -95,19 +95,19 @@ class Factor(NamedTuple):
     float64: Array
 
     @classmethod
-    def of_multiplier(cls, multiplier: Array, shift: Array) -> "Factor":
+    def of_multiplier(cls, multiplier: Array, shift: Array) -> Factor:
         multiplier, shift = np.broadcast_arrays(multiplier.astype(np.int64), shift.astype(np.int64))
         real = np.ldexp(multiplier, shift - _HIGH_WORD)
         return cls(multiplier, shift, real.astype(np.float32), real)
 
     @classmethod
-    def of_floats(cls, float32: Array, float64: Array) -> "Factor":
+    def of_floats(cls, float32: Array, float64: Array) -> Factor:
         fraction, shift = np.frexp(float64)
         multiplier = _half_up(fraction * 2.0**_HIGH_WORD).astype(np.int64)
         carry = multiplier >> _HIGH_WORD
         return cls(multiplier >> carry, shift + carry, float32, float64)
 
-    def of_channels(self, channels: slice) -> "Factor":
+    def of_channels(self, channels: slice) -> Factor:
         return Factor(*(each[channels] for each in self))
 
     def operands(self, rule: Rule) -> tuple[Array, Array]:

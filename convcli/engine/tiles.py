@@ -25,11 +25,11 @@ class Tile(tuple[range, ...]):
     """A block of an (N, C, ...) array."""
 
     @classmethod
-    def whole(cls, shape: Shape) -> "Tile":
+    def whole(cls, shape: Shape) -> Tile:
         return cls(map(range, shape))
 
     @classmethod
-    def at(cls, index: Shape) -> "Tile":
+    def at(cls, index: Shape) -> Tile:
         return cls(range(place, place + 1) for place in index)
 
     @property
@@ -52,15 +52,15 @@ class Tile(tuple[range, ...]):
     def slices(self) -> Index:
         return tuple(slice(axis.start, axis.stop) for axis in self)
 
-    def with_channels(self, channels: range) -> "Tile":
+    def with_channels(self, channels: range) -> Tile:
         return Tile((self[0], channels, *self[2:]))
 
-    def within(self, region: "Tile") -> Index:
+    def within(self, region: Tile) -> Index:
         """This tile's place in an array that holds only `region`."""
         pairs = zip(self, region, strict=True)
         return tuple(slice(own.start - held.start, own.stop - held.start) for own, held in pairs)
 
-    def joined(self, other: "Tile") -> "Tile":
+    def joined(self, other: Tile) -> Tile:
         """The smallest tile that holds both."""
         return Tile(range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(self, other, strict=True))
 

@@ -18,14 +18,14 @@ class WordType(NamedTuple):
     bits: int
 
     @classmethod
-    def named(cls, name: str) -> "WordType | None":
+    def named(cls, name: str) -> WordType | None:
         if found := re.fullmatch(r"(u?int)([2-9]|[1-5]\d|6[0-4])|(float)(16|32|64)|(bfloat)(16)", name):
             kind, bits = filter(None, found.groups())
             return cls(kind, int(bits))
         return None
 
     @classmethod
-    def of(cls, dtype: np.dtype) -> "WordType":
+    def of(cls, dtype: np.dtype) -> WordType:
         return cls({"i": "int", "u": "uint", "f": "float"}[dtype.kind], 8 * dtype.itemsize)
 
     def __str__(self) -> str:

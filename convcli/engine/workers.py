@@ -1,7 +1,7 @@
 """Running tiles, or whole files, on all cores.
 
 Ctrl-C can arrive between any two steps of Python code. `Condition`, `Event` and `ThreadPoolExecutor` are written in
-Python, and it can leave them locked for ever. So the threads here share only `Lock`s and `SimpleQueue`s, which are not.
+Python, and it can leave them locked for ever. So the threads here share only locks and `SimpleQueue`s, which are not.
 """
 
 import os
@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import SimpleQueue
-from threading import Lock, Thread, get_ident
-from typing import Any, TypeVar
+from threading import RLock, Thread, get_ident
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from convcli import forks
 from convcli.engine.arrays import Scratch
 from convcli.engine.blas import with_single_threaded_blas
 
-Item = TypeVar("Item")
 Progress = Callable[[int, int], None]
 _Outcome = tuple[Any, Exception | None]
 
@@ -47,12 +46,10 @@ def using(threads: int | None = None, progress: Progress | None = None) -> Itera
 
 
 def available_threads() -> int:
-    if threads := _threads.get():
-        return threads
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _threads.get() or os.process_cpu_count() or 1
 
 
-def run(
+def run[Item](
     items: Sequence[Item],
     work: Callable[[Item, Scratch], Any],
     collect: Callable[[Any], None] | None = None,
@@ -88,7 +85,7 @@ def run(
     with_single_threaded_blas(run_all)
 
 
-def prepare(items: Sequence[Item], work: Callable[[Item, Scratch], None], share: bool = True) -> None:
+def prepare[Item](items: Sequence[Item], work: Callable[[Item, Scratch], None], share: bool = True) -> None:
     """A short step before the real work, which is no progress to show."""
     with using(available_threads() if share else 1):
         run(items, work)
@@ -96,7 +93,7 @@ def prepare(items: Sequence[Item], work: Callable[[Item, Scratch], None], share:
 
 def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], None], count: int, size: int) -> None:
     """The caller works too. Whoever finishes the item whose turn it is delivers it, and those that waited for it."""
-    numbers, delivered, delivering = iter(range(count)), 0, Lock()
+    numbers, delivered, delivering = iter(range(count)), 0, RLock()
     finished: dict[int, _Outcome] = {}
     failures: list[BaseException] = []
     # Results wait in memory for their turn, so no worker may run far ahead: an item holds a ticket until then.
@@ -104,8 +101,18 @@ def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], N
     for _ in range(2 * size + 1):
         tickets.put(None)
 
-    def serve() -> None:
+    def finish(number: int, outcome: _Outcome) -> None:
         nonlocal delivered
+        finished[number] = outcome
+        while delivered in finished:
+            result, failure = finished.pop(delivered)
+            if failure:
+                raise failure
+            deliver(delivered, result)
+            delivered += 1
+            tickets.put(None)
+
+    def serve() -> None:
         _failures.set((*_failures.get(), failures))
         try:
             while True:
@@ -113,25 +120,16 @@ def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], N
                 number = next(numbers, None)
                 if failures or number is None:
                     return
-                outcome = _outcome(attempt, number)
-                with delivering:
-                    finished[number] = outcome
-                    while delivered in finished:
-                        result, failure = finished.pop(delivered)
-                        if failure:
-                            raise failure
-                        deliver(delivered, result)
-                        delivered += 1
-                        tickets.put(None)
+                forks.with_lock(delivering, partial(finish, number, _outcome(attempt, number)))
         except BaseException as error:
             failures.append(error)
         finally:
             tickets.put(None)  # This wakes the next worker, which then ends too.
 
-    helper_locks = [Lock() for _ in range(size - 1)]
+    helper_locks = [RLock() for _ in range(size - 1)]
     try:
         for busy in helper_locks:
-            _Helper.take().tasks.put(partial(copy_context().run, _holding, busy, serve))
+            _Helper.take().tasks.put(partial(copy_context().run, forks.with_lock, busy, serve))
         copy_context().run(serve)
         _wait_for(helper_locks)
     except BaseException as error:
@@ -142,16 +140,10 @@ def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], N
         raise failures[0]
 
 
-def _holding(lock: Lock, work: Callable[[], None]) -> None:
-    with lock:
-        work()
-
-
-def _wait_for(helper_locks: list[Lock]) -> None:
+def _wait_for(helper_locks: list[RLock]) -> None:
     """A helper holds its lock while it works. One that has not started yet will find nothing to do."""
     for lock in helper_locks:
-        with lock:
-            pass
+        forks.with_lock(lock, lambda: None)
 
 
 def _outcome(attempt: Callable[[int], Any], number: int) -> _Outcome:
@@ -165,15 +157,15 @@ def _outcome(attempt: Callable[[int], Any], number: int) -> _Outcome:
 class _Helper(Thread):
     """A thread that waits for tasks. It is kept, because starting one costs as much as a small tile."""
 
-    started: list["_Helper"] = []
-    idle: list["_Helper"] = []
+    started: list[_Helper] = []
+    idle: list[_Helper] = []
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
         self.tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     @classmethod
-    def take(cls) -> "_Helper":
+    def take(cls) -> _Helper:
         """An idle helper, or else a new one."""
         try:
             return cls.idle.pop()

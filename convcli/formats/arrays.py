@@ -39,7 +39,7 @@ def decoding(what: str) -> Iterator[None]:
     """Decoders report a damaged file with errors of every type."""
     try:
         yield
-    except (ConvError, MemoryError):
+    except ConvError, MemoryError:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:120] or type(error).__name__
@@ -130,7 +130,7 @@ def contents(path: Path) -> dict[str, tuple[Shape, str]]:
             return {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in stored.items()}
 
 
-def _headers(archive: "ZipFile") -> dict[str, tuple[Shape, bool, np.dtype]]:
+def _headers(archive: ZipFile) -> dict[str, tuple[Shape, bool, np.dtype]]:
     headers = {}
     for entry in archive.namelist():
         if entry.endswith(".npy"):

@@ -37,7 +37,7 @@ class Declaration(NamedTuple):
     decimal_comma: bool | None = None
 
     @classmethod
-    def of(cls, words: list[str], names: Collection[str] = ()) -> "Declaration":
+    def of(cls, words: list[str], names: Collection[str] = ()) -> Declaration:
         """One of the file's `names` wins, even if it has colons or looks like a word. Unknown words are a name too."""
         name, words = _without_name(words, names)
         meanings: dict[str, Any] = {}

@@ -20,7 +20,7 @@ from convcli.geometry import Shape
 
 STANDARD_OUTPUT = 1
 
-_unfinished: set["Outbox"] = set()
+_unfinished: set[Outbox] = set()
 
 
 class Outbox:
@@ -32,7 +32,7 @@ class Outbox:
         self.allowed_mode = 0o777
         """A file gets no permission beyond these."""
 
-    def __enter__(self) -> "Outbox":
+    def __enter__(self) -> Outbox:
         _unfinished.add(self)
         return self
 

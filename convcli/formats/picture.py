@@ -89,6 +89,6 @@ class Picture(NamedTuple):
     source: str | int | None = None
     """The file that it was read from: a path, or 0 for standard input."""
 
-    def with_other(self, name: str) -> "Picture":
+    def with_other(self, name: str) -> Picture:
         """The same, with one more thing that the file holds and no output gets."""
         return self._replace(metadata=self.metadata._replace(others=(*self.metadata.others, name)))

@@ -35,7 +35,7 @@ class ShapeLine(NamedTuple):
     """Written by this program, and not by hand, so that the rest of the file has a known form."""
 
     @classmethod
-    def of(cls, text: str) -> "ShapeLine | None":
+    def of(cls, text: str) -> ShapeLine | None:
         # A spreadsheet that saves the file again may put its own quotes and separators into the line.
         found = re.search(r'(?m)^[ \t",;]*(#|//) ?shape \(((?:\d{1,18}[,;"\t ]*){1,20})\)(.*)', text[:1024])
         if not found:

@@ -73,7 +73,7 @@ class Destination(NamedTuple):
     format: str
 
     @classmethod
-    def of(cls, path: Path | None, wanted: str | None, usual: str = "npy") -> "Destination":
+    def of(cls, path: Path | None, wanted: str | None, usual: str = "npy") -> Destination:
         if path is None or is_stream(path):
             found = cls(path, known_format(wanted or (path and format_of(path.suffix)) or usual))
             if found.is_standard_output and found.format not in TEXT_FORMATS and sys.stdout.isatty():

@@ -18,7 +18,7 @@ def _min_max_norm(min_value: float = 0.0, max_value: float = 1.0, rate: float = 
     def constrain(weights: Array) -> Array:
         try:
             norms = np.sqrt(np.square(weights).sum(tuple(axis) if isinstance(axis, Sequence) else axis, keepdims=True))
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise ConvError(f"a constraint's axis {axis} does not fit weights of shape {weights.shape}") from None
         wanted = rate * np.clip(norms, min_value, max_value) + (1 - rate) * norms
         return weights * wanted / (norms + _EPSILON)

@@ -296,7 +296,7 @@ class Conv(Sliding):
             raise MisfitError(message, "Give one value, or one per output channel.")
         return np.broadcast_to(bias.ravel(), self.filters)
 
-    def _random(self, stream: int) -> "np.random.Generator":
+    def _random(self, stream: int) -> np.random.Generator:
         seed = self.description.parsed("seed")
         return np.random.default_rng(None if seed is None else [seed, stream])
 

@@ -60,7 +60,7 @@ class Dense(Conv):
     def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         found = super().gradients(xs, dsums, types, allocate)
         own = found.inputs[0].reshape([xs[0].shape[axis] for axis in self._order])
-        return found._replace(inputs=[own.transpose(np.argsort(self._order))])
+        return found._replace(inputs=[own.transpose(np.argsort(self._order).tolist())])
 
     def _bind_window(self, size: Shape) -> Plan:
         return Plan()

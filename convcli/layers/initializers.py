@@ -28,7 +28,7 @@ def _normal(mean: float = 0.0, stddev: float = 0.05) -> Initializer:
 
 
 def _truncated_normal(mean: float = 0.0, stddev: float = 0.05) -> Initializer:
-    def draw(random: "np.random.Generator", shape: Shape) -> Array:
+    def draw(random: np.random.Generator, shape: Shape) -> Array:
         values = random.standard_normal(shape)
         while (outside := np.abs(values) > 2).any():
             values[outside] = random.standard_normal(outside.sum())
@@ -43,7 +43,7 @@ def _variance_scaling(scale: float = 1.0, mode: str = "fan_in", distribution: st
     if scale <= 0:
         raise ConvError(f"the scale of variance_scaling must be above 0, not {scale}")
 
-    def draw(random: "np.random.Generator", shape: Shape) -> Array:
+    def draw(random: np.random.Generator, shape: Shape) -> Array:
         fan_in, fan_out = (prod(shape[:-2]) * size for size in (shape * 2)[-2:])
         deviation = sqrt(scale / {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode])
         if distribution == "uniform":
@@ -56,7 +56,7 @@ def _variance_scaling(scale: float = 1.0, mode: str = "fan_in", distribution: st
 
 
 def _orthogonal(gain: float = 1.0) -> Initializer:
-    def draw(random: "np.random.Generator", shape: Shape) -> Array:
+    def draw(random: np.random.Generator, shape: Shape) -> Array:
         if len(shape) < 2:
             raise ConvError("orthogonal needs a matrix, so it cannot initialize a bias")
         rows, columns = prod(shape[:-1]), shape[-1]

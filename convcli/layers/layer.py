@@ -27,7 +27,7 @@ from convcli.engine.arrays import (
     order_like,
     ordered,
 )
-from convcli.engine.convolution import Made, once
+from convcli.engine.convolution import once
 from convcli.engine.path import Filling, Finish, Path, fill, filling, stored
 from convcli.engine.requantize import Requantization, Seen
 from convcli.engine.rounding import Factor
@@ -158,7 +158,7 @@ class Layer(ABC):
             values[part.within(tile)] = self.types.in_word(activated, seen)
         return values
 
-    def once(self, what: object, make: Callable[[], Made]) -> Made:
+    def once[Made](self, what: object, make: Callable[[], Made]) -> Made:
         return once(self.prepared, what, make)
 
     def sums(self, xs: list[Readable], region: Tile) -> Array:

@@ -4,14 +4,12 @@ import ast
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from convcli.errors import ConvError, unknown_name
 
-Thing = TypeVar("Thing")
 
-
-def resolve(kind: str, table: Mapping[str, Callable[..., Thing]], text: str) -> Thing:
+def resolve[Thing](kind: str, table: Mapping[str, Callable[..., Thing]], text: str) -> Thing:
     """Call the table's entry with the text's arguments. Only literals are read; nothing is evaluated."""
     if not isinstance(text, str):
         raise ConvError(f"give the {kind} by name, not as {text!r}", f"Choose from: {', '.join(table)}.")
@@ -27,7 +25,7 @@ def resolve(kind: str, table: Mapping[str, Callable[..., Thing]], text: str) -> 
             return table[name](*positional, **keywords)
     except ConvError:
         raise
-    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+    except SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError:
         pass
     usage = ", ".join(
         key if each.default is each.empty else f"{key}={each.default!r}" for key, each in parameters.items()

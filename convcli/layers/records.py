@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class ExtraChannel(Protocol):
     """A last channel that is no data, such as a picture's alpha. It has its own rules for binding layers."""
 
-    def bind(self, description: Description, inputs: list["ArrayInfo"]) -> "Layer": ...
+    def bind(self, description: Description, inputs: list[ArrayInfo]) -> Layer: ...
 
 
 class ArrayInfo(NamedTuple):

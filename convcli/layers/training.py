@@ -23,7 +23,7 @@ class Training(NamedTuple):
     """How Keras orders these weights after the window. A constraint's axes count in that order."""
 
     @classmethod
-    def of(cls, description: Description) -> "Training":
+    def of(cls, description: Description) -> Training:
         return cls._make([*map(description.parsed, _NAMES), "oi" if description.transposed else "io"])
 
     @property

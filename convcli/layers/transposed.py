@@ -76,7 +76,7 @@ class Transposed(Conv):
     def _weights_of_one_sum(self) -> Iterator[Array]:
         """With a stride, only every few cells of the stamps meet."""
         steps = [axis.stride // gcd(axis.stride, axis.dilation) for axis in self.plan]
-        for starts in np.ndindex(*map(min, steps, self.plan.size)):
+        for starts in np.ndindex(*map(min, steps, self.plan.size, strict=False)):
             yield self.kernels[:, :, *(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
         yield np.zeros((len(self.kernels), 1))  # where no stamp falls
 

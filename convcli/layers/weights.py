@@ -44,7 +44,7 @@ class Weights(NamedTuple):
             standard = exchanged(standard, self.groups).swapaxes(0, 1)
         return reorder(standard, self.standard_axes, self.axes)
 
-    def normalized(self) -> "Weights":
+    def normalized(self) -> Weights:
         standard = self.standard
         each_filter = tuple(range(1, standard.ndim))
         totals = standard.sum(each_filter, np.float64, keepdims=True)

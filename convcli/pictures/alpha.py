@@ -30,7 +30,7 @@ class Alpha(NamedTuple):
     opaque: float
 
     @classmethod
-    def of(cls, pixels: Array) -> "Alpha":
+    def of(cls, pixels: Array) -> Alpha:
         """For pixels with their channels last."""
         top = np.inf if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
         if top < 2**16 and pixels.dtype.kind == "u":
@@ -152,7 +152,7 @@ class _BesideAlpha(Sliding):
             if self.rule == "weighted":
                 _divide_by_alpha(sums, self.opaque, self.gain)
             elif self.rule == "kept":
-                centres = map(_centres, self.plan, tile.sides)
+                centres = map(_centres, self.plan, tile.sides, strict=False)
                 cells = Tile((tile.images, tile.channels[-1:], *centres))
                 sums[:, -1:] = Source(xs[0], self.plan, xs[0].dtype, "edge").read(cells)
             return sums

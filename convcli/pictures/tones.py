@@ -36,7 +36,7 @@ class Tone(NamedTuple):
     def needs_result(self) -> bool:
         return self.rule in ("stretch", "each", "spread")
 
-    def fitted(self, result: Readable) -> "Tone":
+    def fitted(self, result: Readable) -> Tone:
         if not self.needs_result:
             return self
         images, channels, *sides = Tile.whole(result.shape).slices
@@ -45,7 +45,7 @@ class Tone(NamedTuple):
         low, high = extent(result[images, slice(0, channels.stop - bool(self.opaque)), *sides])
         return self._spread(low, high) if self.rule == "spread" else self._replace(low=low, high=high)
 
-    def _spread(self, low: float, high: float) -> "Tone":
+    def _spread(self, low: float, high: float) -> Tone:
         """A blank result stays blank: its rounding errors are not stretched."""
         if self.high > self.low and high - low <= _ROUNDING * max(-self.low, self.high):
             return self._replace(rule="kernel")

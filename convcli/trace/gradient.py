@@ -101,7 +101,9 @@ def _of_input(layer: Layer, xs: list[Readable], ones: list[Readable]) -> Array:
         picked = np.take_along_axis(twin.col(ones[0], in_memory), won.reshape(-1, 1), 1)
         return np.moveaxis(picked.reshape(won.shape), -1, 1)
     if isinstance(layer, Multiply):
-        return np.broadcast_to(sum(map(np.multiply, layer.cells(ones, whole), layer.slopes(xs, whole))), whole.shape)
+        return np.broadcast_to(
+            sum(map(np.multiply, layer.cells(ones, whole), layer.slopes(xs, whole), strict=False)), whole.shape
+        )
     return twin.sums(ones, whole)
 
 

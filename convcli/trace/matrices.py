@@ -27,7 +27,7 @@ class Grid(NamedTuple):
     cell: Callable[[int, int], Cell]
 
     @classmethod
-    def of(cls, values: Array) -> "Grid":
+    def of(cls, values: Array) -> Grid:
         return cls((values.shape[0], values.shape[1]), lambda row, column: (values[row, column].item(), ""))
 
 

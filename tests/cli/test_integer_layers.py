@@ -58,7 +58,7 @@ def test_the_dump_is_all_that_a_kernel_needs(cli, x):
     assert_array_equal(d["col"].astype(int) @ d["col_W"] + d["b"], d["acc"].transpose(0, 2, 3, 1).reshape(-1, 2))
     assert d["clamp"].tolist() == [2, 88] and (d["multiplier"][1], d["shift"][1]) == (0, 0)
     assert (d["input_zero"].tolist(), d["kernel_zero"].tolist()) == ([-3], [4, 4])
-    factors = list(map(exact.Factor, d["multiplier"], d["shift"]))
+    factors = list(map(exact.Factor, d["multiplier"], d["shift"], strict=False))
     assert_array_equal(
         np.clip(exact.finish(d["acc"], factors, "double", "int64", "error", d["output_zero"].item()), *d["clamp"]),
         d["out"],

@@ -206,7 +206,10 @@ def test_requantising_matches_python_s_integers(processor, rounding, layout, dty
     x = random.integers(-(2**20), 2**20, (2, 5, 67), np.int32) >> random.integers(0, 20, 67, np.int32)
     multipliers, shifts, bias = [2**30, 2**31 - 1, 1518500250, 3 * 2**29, 2**30], [-2, -9, 2, 0, -70], [0, 9, -99, 1, 0]
     storing = {"rounding": rounding, "dtype": dtype, "overflow": overflow, "output_zero": 70}
-    totals, factors = x + np.reshape(bias, (-1, 1)), list(map(integer_reference.Factor, multipliers, shifts))
+    totals, factors = (
+        x + np.reshape(bias, (-1, 1)),
+        list(map(integer_reference.Factor, multipliers, shifts, strict=False)),
+    )
     with on(processor), mock.patch("convcli.engine.requantize.Requantization.activated", side_effect=AssertionError):
         network, out = guarded_result(
             "conv", x, layout, kernel=[1], bias=bias, multiplier=multipliers, shift=shifts, **storing

@@ -25,7 +25,7 @@ def test_forward_and_backward_match_the_loops(case, layout, random, dtype, switc
     ours = our_settings(window, value) | {"size": size, "mode": "avg" if average else "max"}
     try:
         expected, _ = reference.pool(x, size, average, value, **window)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         with pytest.raises(ConvError, match="only padding"):
             network_of("pool", x, **ours)
         return

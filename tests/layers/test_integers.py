@@ -51,7 +51,7 @@ def some_factor(random, channels, has_kernel=True):
     elif form == 1:
         ours = {"multiplier": random.choice([2**30, 3 * 2**29, 2**31 - 1, 1518500250], count)}
         ours["shift"] = random.integers(-12, 3, count)
-        factors = list(map(Factor, ours["multiplier"], ours["shift"]))
+        factors = list(map(Factor, ours["multiplier"], ours["shift"], strict=False))
     else:
         ours = {"right_shift": random.integers(0, 9, count)}
         factors = [Factor(2**30, 1 - bits) for bits in ours["right_shift"]]

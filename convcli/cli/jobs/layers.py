@@ -154,7 +154,7 @@ class LayerJob(Job):
 
         return answer(network, dout, tensor.picture, self.inspect, self.style, self.rivals)
 
-    def _draw(self, name: str, network: Network, backward: Backward | None, outbox: Outbox) -> "Delivered":
+    def _draw(self, name: str, network: Network, backward: Backward | None, outbox: Outbox) -> Delivered:
         if not self.figure.wanted:
             return [], None
         from convcli.cli.jobs.figures import deliver

@@ -41,7 +41,7 @@ def play(figure: Figure, stream: TextIO) -> None:
             if (key := typer.getchar()) in ("q", "Q", "\x1b"):
                 return
             index = min(max(index + _MOVES.get(key, 0), 0), len(frames) - 1)
-    except (KeyboardInterrupt, EOFError):
+    except KeyboardInterrupt, EOFError:
         return
     finally:
         stream.write(_OLD_SCREEN)

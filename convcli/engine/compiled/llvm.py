@@ -7,7 +7,7 @@ compute, so Python's own loops unroll, and `code.loop` makes one that turns at r
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
-from threading import Lock
+from threading import RLock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,10 @@ from numpy.typing import DTypeLike
 
 from convcli.engine.compiled.cache import kept
 from convcli.engine.compiled.tables import Table
+from convcli.forks import with_lock
 
 _INDEX, _LANE, _POINTER = ir.IntType(64), ir.IntType(32), ir.PointerType()
-_compiling = Lock()
+_compiling = RLock()
 
 
 class Processor(NamedTuple):
@@ -63,38 +64,38 @@ def _is_float(kind: Any) -> bool:
 class Value:
     """An index, a vector, or the outcome of comparing two of either. Among integers, an outcome counts as 0 or 1."""
 
-    def __init__(self, code: "Code", raw: Any) -> None:
+    def __init__(self, code: Code, raw: Any) -> None:
         self._code, self._build, self.raw = code, code.build, raw
 
-    def _apply(self, for_integers: str, for_floats: str, other: "Operand", *first: str) -> "Value":
+    def _apply(self, for_integers: str, for_floats: str, other: Operand, *first: str) -> Value:
         operation = getattr(self._build, for_floats if _is_float(self.raw.type) else for_integers)
         raw = _raw(other, self.raw.type)
         if raw.type != self.raw.type:
             raw = self._build.zext(raw, self.raw.type)
         return Value(self._code, operation(*first, self.raw, raw))
 
-    def __add__(self, other: "Operand") -> "Value":
+    def __add__(self, other: Operand) -> Value:
         return self._apply("add", "fadd", other)
 
-    def __sub__(self, other: "Operand") -> "Value":
+    def __sub__(self, other: Operand) -> Value:
         return self._apply("sub", "fsub", other)
 
-    def __mul__(self, other: "Operand") -> "Value":
+    def __mul__(self, other: Operand) -> Value:
         return self._apply("mul", "fmul", other)
 
-    def __and__(self, other: "Operand") -> "Value":
+    def __and__(self, other: Operand) -> Value:
         return self._apply("and_", "", other)
 
-    def __rshift__(self, other: "Operand") -> "Value":
+    def __rshift__(self, other: Operand) -> Value:
         return self._apply("ashr", "", other)
 
-    def __rlshift__(self, other: int) -> "Value":
+    def __rlshift__(self, other: int) -> Value:
         return Value(self._code, self.raw.type(other))._apply("shl", "", self)
 
-    def __lt__(self, other: "Operand") -> "Value":
+    def __lt__(self, other: Operand) -> Value:
         return self._apply("icmp_signed", "fcmp_ordered", other, "<")
 
-    def __array_ufunc__(self, function: np.ufunc, method: str, *operands: "Value") -> "Value":
+    def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Value) -> Value:
         """NumPy's `rint`, `trunc`, `minimum` and `maximum`, so that one formula serves arrays and kernels."""
         if function.nin == 1:
             return self._code.intrinsic(function.__name__, self)
@@ -105,12 +106,12 @@ class Value:
         name = self.raw.type.element.intrinsic_name  # such as f32
         return np.dtype(f"{name[0]}{int(name[1:]) // 8}")
 
-    def view(self, dtype: DTypeLike) -> "Value":
+    def view(self, dtype: DTypeLike) -> Value:
         """The same bits, as lanes of another type."""
         count = self.raw.type.count * self.dtype.itemsize // np.dtype(dtype).itemsize
         return Value(self._code, self._build.bitcast(self.raw, ir.VectorType(_type(np.dtype(dtype)), count)))
 
-    def astype(self, dtype: DTypeLike, is_signed: bool = True) -> "Value":
+    def astype(self, dtype: DTypeLike, is_signed: bool = True) -> Value:
         """`is_signed` says how to read its own integers."""
         own, wanted = self.raw.type, ir.VectorType(_type(np.dtype(dtype)), self.raw.type.count)
         if own == wanted:
@@ -124,30 +125,30 @@ class Value:
             conversion = "trunc" if narrows else "sext" if is_signed else "zext"
         return Value(self._code, getattr(self._build, conversion)(self.raw, wanted))
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> Value:
         return self._code.intrinsic("fabs", self)
 
-    def plus_product(self, a: "Value", b: "Value") -> "Value":
+    def plus_product(self, a: Value, b: Value) -> Value:
         """An int32 holds two int16s, whose products are both added. Processors have one instruction for that."""
         if _is_float(self.raw.type):
             return self._code.intrinsic("fmuladd", a, b, self)
         products, count = a.view(np.int16).astype(np.int32) * b.view(np.int16).astype(np.int32), 2 * self._code.lanes
         return self + (products.pick(range(0, count, 2)) + products.pick(range(1, count, 2)))
 
-    def is_nan(self) -> "Value":
+    def is_nan(self) -> Value:
         return Value(self._code, self._build.fcmp_unordered("uno", self.raw, self.raw))
 
-    def choose(self, if_true: "Value", if_false: "Operand") -> "Value":
+    def choose(self, if_true: Value, if_false: Operand) -> Value:
         return Value(self._code, self._build.select(self.raw, if_true.raw, _raw(if_false, if_true.raw.type)))
 
-    def min(self, other: "Operand") -> "Value":
+    def min(self, other: Operand) -> Value:
         """`other`, if either is NaN. So too for `max`."""
         return (self < other).choose(self, other)
 
-    def max(self, other: "Value") -> "Value":
+    def max(self, other: Value) -> Value:
         return (other < self).choose(self, other)
 
-    def pick(self, lanes: Sequence[int], following: "Value | None" = None) -> "Value":
+    def pick(self, lanes: Sequence[int], following: Value | None = None) -> Value:
         """A vector of these lanes. Those of `following` are numbered on from this one's."""
         numbers = ir.VectorType(_LANE, len(lanes))(list(lanes))
         return Value(self._code, self._build.shuffle_vector(self.raw, (following or self).raw, numbers))
@@ -163,7 +164,7 @@ def _raw(value: Operand, kind: Any = _INDEX) -> Any:
 class Memory:
     """A place in an array. Indices count its cells, and what is read has the kernel's type."""
 
-    def __init__(self, code: "Code", raw: Any, dtype: np.dtype) -> None:
+    def __init__(self, code: Code, raw: Any, dtype: np.dtype) -> None:
         self._code, self._build, self.raw, self._dtype, self._cell = code, code.build, raw, dtype, _type(dtype)
         self.cache_line = 64 // dtype.itemsize
 
@@ -171,7 +172,7 @@ class Memory:
         is_here = isinstance(index, int) and index == 0
         return self.raw if is_here else self._build.gep(self.raw, [_raw(index)], source_etype=self._cell)
 
-    def __add__(self, index: Operand) -> "Memory":
+    def __add__(self, index: Operand) -> Memory:
         return Memory(self._code, self._at(index), self._dtype)
 
     def vector(self, index: Operand = 0, mask: Value | None = None, lanes: int = 0) -> Value:
@@ -208,7 +209,7 @@ class Memory:
 class Rows:
     """A `Table`, as a kernel sees it."""
 
-    def __init__(self, code: "Code", raw: Any, columns: int) -> None:
+    def __init__(self, code: Code, raw: Any, columns: int) -> None:
         self._code, self._raw, self._columns = code, raw, columns
         self.count = self._cell(-1)
 
@@ -312,8 +313,7 @@ def kernel(write: Callable[..., None]) -> Callable[..., None]:
         kinds, numbers = zip(*map(_kind_and_number, arguments), strict=True)
         key = (host(), dtype, kinds, *constants.values())
         if key not in made:
-            with _compiling:
-                made[key] = made.get(key) or _compile(write, dtype, kinds, constants)
+            made[key] = with_lock(_compiling, lambda: made.get(key) or _compile(write, dtype, kinds, constants))
         made[key](*numbers)
 
     return run
@@ -336,7 +336,7 @@ def _compile(write: Callable[..., None], dtype: np.dtype, kinds: Sequence[Any], 
             return Value(code, raw)
         return Rows(code, raw, kind) if isinstance(kind, int) else Memory(code, raw, np.dtype(kind))
 
-    write(code, *map(parameter, kinds, function.args), **constants)
+    write(code, *map(parameter, kinds, function.args, strict=False), **constants)
     code.build.ret_void()
     machine = binding.Target.from_default_triple().create_target_machine(host().name, host().features, jit=True)
     text = str(module)

@@ -92,7 +92,7 @@ def _copied(source: Source, tile: Tile, scratch: Scratch, order: Shape, pixel: i
     """A padded copy of a tile's planes, for where the kernel cannot read them."""
     x = source._replace(copy=transpose.copy).under(tile, scratch, order)
     if not _has_lines(x, pixel):
-        x = x.transpose(order).copy().transpose(np.argsort(order))
+        x = x.transpose(order).copy().transpose(np.argsort(order).tolist())
     plan = Plan(axis._replace(length=length, before=0) for axis, length in zip(source.plan, x.shape[2:], strict=True))
     return source._replace(x=x, plan=plan), Tile.whole(tile.shape)
 

@@ -30,7 +30,7 @@ class Block(NamedTuple):
     lanes: int
 
     @classmethod
-    def for_columns(cls, runs: int, run: int, dtype: np.dtype) -> "Block":
+    def for_columns(cls, runs: int, run: int, dtype: np.dtype) -> Block:
         lanes = lanes_of(dtype)
         needed = runs * -(-run // lanes)
         widths = (4, 3, 5, 2) if registers() == 32 else (2, 3)

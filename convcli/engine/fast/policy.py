@@ -36,7 +36,7 @@ def can_compile() -> bool:
         from llvmlite import binding
 
         binding.check_jit_execution()
-    except (ImportError, OSError):
+    except ImportError, OSError:
         return False
     return True
 

@@ -83,7 +83,7 @@ class Graph:
             description = reader(node)._replace(name=node.result.name)
         except ConvError:
             raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        except ArithmeticError, AttributeError, LookupError, TypeError, ValueError:
             raise ConvError("its inputs or attributes have a form that we cannot read") from None
         node.require_all_read()
         description.check()

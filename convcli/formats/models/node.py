@@ -37,7 +37,7 @@ class Quantization(NamedTuple):
         shape = [-1 if axis == (self.axis or 0) else 1 for axis in range(values.ndim)] if len(self.scale) > 1 else ()
         return (values - self.zero.reshape(shape)).astype(np.float32) * self.scale.reshape(shape)
 
-    def is_like(self, other: "Quantization | None") -> bool:
+    def is_like(self, other: Quantization | None) -> bool:
         if other is None or other.dtype != self.dtype:
             return False
         return np.array_equal(self.scale, other.scale) and np.array_equal(self.zero, other.zero)
@@ -59,7 +59,7 @@ class Operand(NamedTuple):
     """False if an operator that we do not implement keeps us from knowing its sizes or, for a shape, its values."""
 
     @classmethod
-    def of(cls, values: Array, quantization: Quantization | None = None) -> "Operand":
+    def of(cls, values: Array, quantization: Quantization | None = None) -> Operand:
         return cls(None, values.shape, values.dtype, values, quantization)
 
     @property
@@ -136,7 +136,7 @@ class Node:
     def is_certain(self) -> bool:
         return all(operand.is_certain for operand in self.operands)
 
-    def with_inputs(self, inputs: Sequence[Operand | None], result: Result) -> "Node":
+    def with_inputs(self, inputs: Sequence[Operand | None], result: Result) -> Node:
         """The same operator on other operands. An attribute that is read there counts as read here."""
         other = copy(self)
         other._inputs, other._read_inputs, other.result = inputs, set(), result

@@ -30,7 +30,7 @@ class Row(NamedTuple):
         """Its length without empty cells at its end."""
         return next((index for index in range(len(self.cells), 0, -1) if self.cells[index - 1]), 0)
 
-    def without_first(self, count: int = 1) -> "Row":
+    def without_first(self, count: int = 1) -> Row:
         return self._replace(cells=self.cells[count:], column=self.column + count)
 
     @property

@@ -86,7 +86,7 @@ def _with_texts(metadata: Metadata, chunks: list[Chunk]) -> Metadata:
             if keyword.startswith(_RAW_PROFILE):
                 _title, _length, digits = text.strip().split(b"\n", 2)
                 text = bytes.fromhex(digits.decode())
-        except (ValueError, IndexError, zlib.error):
+        except ValueError, IndexError, zlib.error:
             others.append("damaged or oversized text")
             room //= 2  # Many such chunks must not each be inflated as far as the first.
             continue

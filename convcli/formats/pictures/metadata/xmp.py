@@ -45,7 +45,7 @@ def filtered(packet: bytes, only_basic: bool) -> bytes | None:
             node for root in document.getElementsByTagNameNS(_RDF, "RDF") for node in root.childNodes if node.localName
         ]
         _remove_old_pixels(document.documentElement)
-    except (ExpatError, RecursionError, LookupError, ValueError):
+    except ExpatError, RecursionError, LookupError, ValueError:
         return None
     for description in descriptions if only_basic else ():
         for node in _properties(description):

@@ -24,7 +24,7 @@ def parse(text: str, declared: Declaration) -> Tensor:
     try:
         width, depth = int(settings["width"]), int(settings["depth"])
         address_radix, radix = (_RADIXES[settings.get(f"{name}_radix", "hex")] for name in ("address", "data"))
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise ConvError("a .mif file needs a WIDTH, a DEPTH and radixes of BIN, OCT, DEC, UNS or HEX") from None
     limits.enforce(width, 64, "bits in a word")
     limits.enforce(depth, limits.TEXT_RESULT_VALUES, "values as text")

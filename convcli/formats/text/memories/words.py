@@ -24,7 +24,7 @@ def patterns(words: Sequence[str], radix: int, word_type: WordType, text: str, f
         bits = np.fromiter(map(int, words, repeat(radix)), np.uint64, len(words))
         if not bits.size or int(bits.max()) < 2**word_type.bits:
             return bits.astype(f"u{word_type.bytes}")
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         pass
     bad = next(word for word in words if not _fits(word, radix, word_type))
     found = re.search(rf"(?<![\w@]){re.escape(bad)}(?!\w)", text)
