@@ -56,7 +56,7 @@ def _plane(title: str, plane: Part, slope: str, total: float) -> Section:
 
     def row_label(row: int) -> str:
         return commas(
-            int(cell) + side.start for cell, side in zip(place_of(row, dsums.shape[:-1])[1:], box, strict=False)
+            int(cell + side.start) for cell, side in zip(place_of(row, dsums.shape[:-1])[1:], box, strict=False)
         )
 
     labels = {"row_label": row_label, "column_label": lambda column: str(box[-1].start + column)}

@@ -64,13 +64,14 @@ def _release(token: object) -> None:
 
 
 def _set_threads(counts: list[int]) -> None:
-    """threadpoolctl obeys only the thread that asked first, and the last caller out is often another one."""
-    from threadpoolctl import OpenBLASController
+    """For OpenBLAS, threadpoolctl's public method will not do.
 
-    OpenBLASController.clear_controlling_thread(force=True)
+    It obeys only the thread that asked first, while the last caller out is often another one. It also takes a lock that
+    Ctrl-C can leave held.
+    """
     for library, threads in zip(_libraries(), counts, strict=True):
-        library.set_num_threads(threads)
-    OpenBLASController.clear_controlling_thread()
+        set_threads = getattr(library, "_real_set_num_threads", library.set_num_threads)
+        set_threads(threads)
 
 
 @cache

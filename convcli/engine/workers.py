@@ -171,7 +171,12 @@ class _Helper(Thread):
             return cls.idle.pop()
         except IndexError:
             helper = cls()
-        helper.start()
+        try:
+            helper.start()
+        except RuntimeError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # `start` waits on an Event, which Ctrl-C can break.
+                raise KeyboardInterrupt from None
+            raise
         cls.started.append(helper)
         return helper
 

@@ -54,5 +54,5 @@ class Flatten(Layer):
 
     def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         return Gradients(
-            [stored(dsums, allocate, types.result).reshape(self.own_shape).transpose(np.argsort(self.order))]
+            [stored(dsums, allocate, types.result).reshape(self.own_shape).transpose(np.argsort(self.order).tolist())]
         )

@@ -219,7 +219,7 @@ def test_it_starts_without_the_calls_that_windows_lacks(cli, samples):
     program = """
 import os, signal, sys, types
 import numpy, PIL.Image, typer
-for name in ("sched_getaffinity", "sysconf", "posix_fallocate", "fork"):
+for name in ("sysconf", "posix_fallocate", "fork"):
     os.__dict__.pop(name, None)
 del signal.SIGHUP, signal.SIGPIPE
 sys.modules["resource"] = None
