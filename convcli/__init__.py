@@ -1,6 +1,8 @@
 """Convolution and pooling, forward and backward, on a tiled im2col engine."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from convcli import forks
@@ -18,10 +20,9 @@ if TYPE_CHECKING:
         max_pool,
         max_pool2d,
     )
-    from convcli.api.keras import Conv2D
+    from convcli.api.layers import Conv2D, Convolution, Pooling
     from convcli.api.model import Model
     from convcli.api.steps import conv_steps, pool_steps
-    from convcli.api.textbook import Convolution, Pooling
 
 __version__ = "0.2.0"
 __all__ = [
@@ -44,10 +45,10 @@ __all__ = [
     "pool_steps",
 ]
 _MODULES = {
-    "Conv2D": "keras",
+    "Conv2D": "layers",
     "Model": "model",
-    "Convolution": "textbook",
-    "Pooling": "textbook",
+    "Convolution": "layers",
+    "Pooling": "layers",
     "conv_steps": "steps",
     "pool_steps": "steps",
 }
@@ -65,3 +66,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _Package(ModuleType):
+    """`convcli.im2col` is a function. Importing the module im2col.py would bind that name to the module instead."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name == "im2col" and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

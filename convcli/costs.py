@@ -5,7 +5,7 @@ from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
 
 from convcli.errors import ConvError, MisfitError, setting
-from convcli.geometry import Plan, Shape
+from convcli.geometry import Shape, WindowGeometry
 from convcli.notation import counted
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Costs(NamedTuple):
     kind: str
     output: Shape
-    plan: Plan = Plan()
+    geometry: WindowGeometry = WindowGeometry()
     col_shape: tuple[int, int] | None = None
     parameters: int = 0
     macs: int = 0
@@ -35,8 +35,8 @@ class Costs(NamedTuple):
 
     @property
     def unread_note(self) -> str:
-        nouns = ("cell",) if len(self.plan) == 1 else ("slice", "row", "column")[3 - len(self.plan) :]
-        unread = [(axis.unread, noun) for axis, noun in zip(self.plan, nouns, strict=True) if axis.unread]
+        nouns = ("cell",) if len(self.geometry) == 1 else ("slice", "row", "column")[3 - len(self.geometry) :]
+        unread = [(axis.unread, noun) for axis, noun in zip(self.geometry, nouns, strict=True) if axis.unread]
         parts = [f"last {counted(*each).removeprefix('1 ')}" for each in unread]
         return f"the stride leaves the {' and the '.join(parts)} unread" if parts and not self.transposed else ""
 
@@ -68,13 +68,13 @@ def _require_groups(groups: int, total: int, what: str, error: type[ConvError]) 
 
 
 def conv_costs(
-    plan: Plan, images: int, channels: int, filters: int, groups: int, bias: bool, transposed: bool
+    geometry: WindowGeometry, images: int, channels: int, filters: int, groups: int, bias: bool, transposed: bool
 ) -> Costs:
-    col_shape = plan.col_shape(images, filters if transposed else channels)
-    weights = filters * channels // groups * plan.taps
-    output = (images, filters, *(plan.lengths if transposed else plan.outputs))
+    col_shape = geometry.col_shape(images, filters if transposed else channels)
+    weights = filters * channels // groups * geometry.taps
+    output = (images, filters, *(geometry.lengths if transposed else geometry.outputs))
     biases, macs = filters * bias, weights * col_shape[0]
-    return Costs("conv", output, plan, col_shape, weights + biases, macs, transposed, biases=biases)
+    return Costs("conv", output, geometry, col_shape, weights + biases, macs, transposed, biases=biases)
 
 
 def _divided(jump: int | Fraction, stride: int) -> Fraction:
@@ -96,7 +96,7 @@ def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Sh
         is_known.append(layer.is_computed and all(is_known[number] for number in numbers))
         field = [max(fields[number][index] for number in numbers) for index in range(rank)]
         jump = list(jumps[numbers[0]])
-        for index, axis in enumerate(layer.plan[:rank]):
+        for index, axis in enumerate(layer.geometry[:rank]):
             if layer.transposed:
                 field[index] += (axis.span - 1) // axis.stride * jump[index]
                 jump[index] = _divided(jump[index], axis.stride)

@@ -89,7 +89,7 @@ class Axis(NamedTuple):
         return (cells,), Axis(len(cells), self.kernel, self.stride, self.dilation, 0, 0, count)
 
 
-class Plan(tuple[Axis, ...]):
+class WindowGeometry(tuple[Axis, ...]):
     """A window bound to an input: an `Axis` for each of the input's axes after images and channels."""
 
     @property
@@ -116,8 +116,8 @@ class Plan(tuple[Axis, ...]):
     def col_shape(self, images: int, channels: int) -> tuple[int, int]:
         return images * prod(self.outputs), channels * self.taps
 
-    def with_taps(self, taps: tuple[range, ...]) -> Plan:
-        return Plan(axis.with_taps(own) for axis, own in zip(self, taps, strict=True))
+    def with_taps(self, taps: tuple[range, ...]) -> WindowGeometry:
+        return WindowGeometry(axis.with_taps(own) for axis, own in zip(self, taps, strict=True))
 
 
 class Window(NamedTuple):
@@ -130,12 +130,14 @@ class Window(NamedTuple):
     output_padding: Shape
     ceil: bool = False
 
-    def bind(self, lengths: Shape, size: Shape) -> Plan:
-        return Plan(self._axis(index, lengths[index], size[index]) for index in range(-len(lengths), 0))
+    def bind(self, lengths: Shape, size: Shape) -> WindowGeometry:
+        return WindowGeometry(self._axis(index, lengths[index], size[index]) for index in range(-len(lengths), 0))
 
-    def bind_transposed(self, lengths: Shape, size: Shape) -> Plan:
+    def bind_transposed(self, lengths: Shape, size: Shape) -> WindowGeometry:
         """The plan of the convolution whose outputs have these `lengths`. Its input is the transposed one's output."""
-        return Plan(self._transposed_axis(index, lengths[index], size[index]) for index in range(-len(lengths), 0))
+        return WindowGeometry(
+            self._transposed_axis(index, lengths[index], size[index]) for index in range(-len(lengths), 0)
+        )
 
     def _axis(self, index: int, length: int, kernel: int) -> Axis:
         stride, dilation = self.stride[index], self.dilation[index]

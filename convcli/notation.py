@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
 
 from convcli.errors import ConvError, MisfitError, one_of, setting
-from convcli.geometry import NAMED_PADDINGS, PAD_MODES, Plan, Shape, Window
+from convcli.geometry import NAMED_PADDINGS, PAD_MODES, Shape, Window, WindowGeometry
 
 Sizes = SupportsIndex | str | Sequence[Any]
 
@@ -101,14 +101,14 @@ def two_weight_orders(text: str) -> tuple[str, str]:
     return weight_axes(orders[0]), weight_axes(orders[1])
 
 
-def describe_window(plan: Plan) -> str:
-    parts = [f"stride {one_or_each([axis.stride for axis in plan])}"]
-    if any(axis.dilation > 1 for axis in plan):
-        parts.append(f"dilation {one_or_each([axis.dilation for axis in plan])}")
-    if len(set(plan.pad)) > 1:
-        sides = zip(SIDES[-len(plan.pad) :], plan.pad, strict=True)
+def describe_window(geometry: WindowGeometry) -> str:
+    parts = [f"stride {one_or_each([axis.stride for axis in geometry])}"]
+    if any(axis.dilation > 1 for axis in geometry):
+        parts.append(f"dilation {one_or_each([axis.dilation for axis in geometry])}")
+    if len(set(geometry.pad)) > 1:
+        sides = zip(SIDES[-len(geometry.pad) :], geometry.pad, strict=True)
         return ", ".join([*parts, "padding " + " ".join(f"{name} {cells}" for name, cells in sides)])
-    return ", ".join([*parts, f"padding {plan.pad[0]}" if plan.pad[0] else "no padding"])
+    return ", ".join([*parts, f"padding {geometry.pad[0]}" if geometry.pad[0] else "no padding"])
 
 
 def describe_border(mode: str, value: float | None) -> str:

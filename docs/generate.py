@@ -9,16 +9,8 @@ from PIL import Image
 
 from convcli.cli.app import COMMANDS, build
 from convcli.cli.groups import parser
-from convcli.cli.help import (
-    RULES,
-    meaning,
-    options_of,
-    options_on,
-    purpose_and_examples,
-    spelling,
-)
-from convcli.cli.options.layers import LAYER_OPTIONS
-from convcli.cli.topics import TOPICS
+from convcli.cli.help import RULES, TOPICS, meaning, options_of, options_on, purpose_and_examples, spelling
+from convcli.cli.options import LAYER_OPTIONS
 
 DOCS = Path(__file__).parent
 INTRODUCTION = f"""# Commands

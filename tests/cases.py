@@ -15,12 +15,12 @@ MODES = ["zeros", "edge", "reflect", "symmetric", "wrap"]
 TILE_SIZES = {
     "convcli.engine.tiles._TILE_BYTES": (300, 300),
     "convcli.engine.convolution._TRANSPOSED_TILE_BYTES": 100,
-    "convcli.engine.compiled.layer._TILE_BYTES": 3000,
-    "convcli.engine.compiled.planes._TILE_BYTES": 20000,
-    "convcli.engine.compiled.planes._RING_BYTES": 4000,
-    "convcli.engine.compiled.fft._LENGTH": 96,
-    "convcli.engine.compiled.fft._MOST_TAPS": 20,
-    "convcli.engine.unfolding._TILE_CELLS": 30,
+    "convcli.native.gemm._TILE_BYTES": 3000,
+    "convcli.native.stencil._TILE_BYTES": 20000,
+    "convcli.native.stencil._RING_BYTES": 4000,
+    "convcli.native.fft._LENGTH": 96,
+    "convcli.native.fft._MOST_TAPS": 20,
+    "convcli.engine.patches._TILE_CELLS": 30,
     "convcli.engine.pooling._PATCH_BYTES": 100,
     "convcli.engine.pooling._BACKWARD_CELLS": 100,
     "convcli.engine.pooling._MOST_TAPS": 4,
@@ -76,7 +76,7 @@ def network_of(kind, x, layout="channels_first", **settings):
 
 def path_of(x, layout="channels_first", kind="conv", **settings):
     network = network_of(kind, x, layout, **settings)
-    return network.layers[0].path([network.x], Tile.whole(network.output.shape)).name
+    return network.layers[0].backend([network.x], Tile.whole(network.output.shape)).name
 
 
 def forward(network):
@@ -92,7 +92,7 @@ def backward(network, dout):
 
 @contextmanager
 def always_compiled():
-    with mock.patch.multiple("convcli.engine.fast.policy", _FUNCTIONS_FROM=0, _COMMANDS_FROM=0):
+    with mock.patch.multiple("convcli.engine.policy", _FUNCTIONS_FROM=0, _COMMANDS_FROM=0):
         yield
 
 

@@ -68,7 +68,7 @@ class Tflite:
         import flatbuffers
 
         self.graph.inputs, builder = list(self.inputs), flatbuffers.Builder()
-        builder.Finish(self.model.Pack(builder), b"TFL3")
+        builder.TileTransform(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 
     def runner(self, runtime, threads=1):

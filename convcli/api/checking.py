@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli.errors import ConvError, Mismatch, setting
-from convcli.layers.numbers import real_array
-from convcli.network import Network
+from convcli.layers.dtypes import real_array
+from convcli.network.graph import Network
 
 if TYPE_CHECKING:
     from convcli.display.verdict import Settings
@@ -35,8 +35,8 @@ def require_match(
     from convcli.check.verdict import check
     from convcli.display.terminal import show
     from convcli.display.verdict import verdict_sections
-    from convcli.formats.tensor import Tensor
-    from convcli.trace.stages import Run
+    from convcli.explain.stages import Run
+    from convcli.files.tensor import Tensor
 
     __tracebackhide__ = True  # for pytest
     run = Run(network, None if dout is None else network.upstream(dout))

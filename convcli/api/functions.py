@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 from convcli import notation
 from convcli.api.checking import require_match
 from convcli.api.running import batch, one_layer, result, with_own, working
-from convcli.binding import bind
 from convcli.engine.arrays import Array
-from convcli.inputs import Input
 from convcli.layers import unfolding
 from convcli.layers.description import Description
-from convcli.layers.numbers import real_array
+from convcli.layers.dtypes import real_array
 from convcli.layers.sliding import Sliding
+from convcli.network.binding import bind
+from convcli.network.inputs import Input
 from convcli.notation import Sizes
 
 

@@ -1,22 +1,24 @@
 """A model file as a function."""
 
+from math import prod
 from os import PathLike
+from threading import Lock
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli.api.checking import Theirs, require_match
-from convcli.api.replay import Replay
 from convcli.api.running import working
-from convcli.engine.arrays import Array, ordered
+from convcli.engine.arrays import Array, Scratch, ordered
+from convcli.engine.backend import Program
 from convcli.engine.blas import with_single_threaded_blas
 from convcli.engine.tiles import interleaved
-from convcli.formats.models import ModelFile
 from convcli.geometry import Shape
-from convcli.inputs import Input
-from convcli.layers.numbers import real_array
-from convcli.network import Network
+from convcli.layers.dtypes import real_array
+from convcli.models import ModelFile
+from convcli.network.graph import Network
+from convcli.network.inputs import Input
 
 _MOST_KEPT = 4
 
@@ -87,3 +89,39 @@ def _with_channels_together(input: Input, file: ModelFile) -> Input:
     moved = ordered(x.shape, x.dtype, interleaved(x.ndim))
     moved[...] = x
     return input._replace(array=file.layout.from_engine(moved))
+
+
+# A small model's work, planned once on arrays that are kept. Planning it anew would take longer than doing it.
+
+
+_MOST_KEPT_BYTES = 2**25
+
+
+class Replay:
+    def __init__(self, network: Network) -> None:
+        """It takes over the network's input array."""
+        self._network, self._scratch, self.lock = network, Scratch(), Lock()
+        self._out = np.empty(network.output_shape, network.output.dtype)
+        self._fillings: list[tuple[int, Program]] = []
+        out = network.output_layout.to_engine(self._out)
+        self._seen = network.forward(out, do=lambda number, program: self._fillings.append((number, program))).seen
+
+    @staticmethod
+    def suits(network: Network) -> bool:
+        array = network.input.array
+        if array.dtype.kind != "f" and array.itemsize > 2:  # The values of wide integers set the layers' types.
+            return False
+        return sum(prod(info.shape) * info.dtype.itemsize for info in network.infos) <= _MOST_KEPT_BYTES
+
+    @np.errstate(all="ignore")
+    def __call__(self, x: Array) -> Array:
+        """For whoever holds the `lock`."""
+        self._network.input.array[...] = x
+        for number, program in self._fillings:
+            self._seen[number].clear()
+            with self._network.about(number):
+                if len(program.tiles) == 1:
+                    program.work(program.tiles[0], self._scratch)
+                else:
+                    program.run()
+        return self._out.copy()

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convcli.engine import im2col
 from convcli.engine.arrays import Array, in_memory
+from convcli.im2col import as_columns, as_maps
 from convcli.layers.activations import LINEAR
 from convcli.layers.conv import Conv
-from convcli.network import Network
+from convcli.network.graph import Network
 
 _MOST_KEPT = 64
 _TINY_CELLS, _TINY_MACS = 2**14, 2**17  # BLAS does such a product on one thread.
@@ -86,16 +86,14 @@ def _places(network: Network) -> tuple[Array, Array, Array] | None:
     layer, x = network.layers[0], network.input.array
     if type(layer) is not Conv or layer.weights is None or layer.groups > 1 or layer.activation is not LINEAR:
         return None
-    rows, depth = layer.plan.col_shape(*layer.input.shape[:2])
+    rows, depth = layer.geometry.col_shape(*layer.input.shape[:2])
     is_tiny = max(x.size, rows * depth) <= _TINY_CELLS and rows * depth * layer.filters <= _TINY_MACS
     if not is_tiny or not layer.types.work == layer.types.result == x.dtype:
         return None
     numbers = (np.arange(each.size, dtype=x.dtype).reshape(each.shape) for each in (x, layer.weights.values))
     numbered = with_arrays(network, next(numbers) + 1, next(numbers), None)
     assert isinstance(twin := numbered.layers[0], Conv)
-    out = im2col.as_maps(
-        np.arange(prod(layer.output.shape)).reshape(rows, -1), layer.input.shape[0], layer.plan.outputs
-    )
-    found = twin.col(numbered.x, in_memory).T, im2col.as_columns(twin.kernels).T, network.output_layout.from_engine(out)
+    out = as_maps(np.arange(prod(layer.output.shape)).reshape(rows, -1), layer.input.shape[0], layer.geometry.outputs)
+    found = twin.col(numbered.x, in_memory).T, as_columns(twin.kernels).T, network.output_layout.from_engine(out)
     in_col, in_col_W, in_out = (np.ascontiguousarray(each, np.intp) for each in found)
     return in_col, in_col_W, in_out

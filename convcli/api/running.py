@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from convcli import forks, inputs, notation
+from convcli import forks, notation
 from convcli.api import repeated
-from convcli.binding import bind
 from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, MisfitError
-from convcli.inputs import Input
 from convcli.layers import kernels
 from convcli.layers.description import Description
-from convcli.layers.numbers import real_array, without_torch
+from convcli.layers.dtypes import real_array, without_torch
 from convcli.layers.records import Gradients
-from convcli.layers.weight_orders import usual_orders
+from convcli.layers.weights import usual_orders
 from convcli.layout import Layout, is_channels_last, layout_name, window_rank
-from convcli.network import Network
+from convcli.network import inputs
+from convcli.network.binding import bind
+from convcli.network.graph import Network
+from convcli.network.inputs import Input
 
 _ALIASES = {"kernel_size": "size", "pool_size": "size", "strides": "stride", "padding": "pad"}
 _ALIASES |= {"dilation_rate": "dilation", "data_format": "layout"}

@@ -12,19 +12,19 @@ from numpy.typing import ArrayLike
 from convcli.api.running import one_layer, with_own, working
 from convcli.display import summary, walkthrough
 from convcli.display.document import Section
-from convcli.display.figures import files, page
-from convcli.display.figures.description import Figure
-from convcli.display.figures.layout import Sheet
-from convcli.display.figures.scenes import figure_of
-from convcli.display.questions import explained
 from convcli.display.terminal import show
+from convcli.display.worked import explained
 from convcli.engine.arrays import Array, Readable
-from convcli.formats.outbox import Outbox
+from convcli.explain.stages import Run
+from convcli.figures import files, page
+from convcli.figures.description import Figure
+from convcli.figures.layout import Sheet
+from convcli.figures.scenes import figure_of
+from convcli.files.outbox import Outbox
 from convcli.geometry import Shape
-from convcli.layers.numbers import real_array, without_torch
-from convcli.network import Forward
+from convcli.layers.dtypes import real_array, without_torch
+from convcli.network.graph import Forward
 from convcli.notation import Sizes, commas
-from convcli.trace.stages import Run
 
 
 class Steps:

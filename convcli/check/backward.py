@@ -14,20 +14,20 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from convcli.check.interval import finite_size
 from convcli.check.reference import tensors_of
 from convcli.check.slips import patched
-from convcli.check.span import finite_size
 from convcli.check.tolerance import MOST_DRIFT, Arithmetic, Bounded, sums_of
 from convcli.engine.arrays import Array
-from convcli.engine.path import stored
+from convcli.engine.backend import stored
 from convcli.engine.tiles import Tile
+from convcli.explain.stages import Run
 from convcli.layers.activations import LINEAR, SOFTPLUS_TURNS_LINEAR, Function
+from convcli.layers.dtypes import FLOAT64, is_whole
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import FLOAT64, is_whole
 from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
-from convcli.network import Network
-from convcli.trace.stages import Run
+from convcli.network.graph import Network
 
 GradientKey = tuple[str, int]
 """dW or db with the number of its layer, or dx with 1."""
@@ -161,8 +161,8 @@ class _Passes:
             return gradient
         if number not in self._sums:
             inputs = [Bounded(*self.tensors[each][:2]) for each in self.network.sources[number - 1]]
-            span = sums_of(layer, inputs, Tile.whole(layer.output.shape), self.arithmetic)[0]
-            self._sums[number] = span.values, np.zeros(()) if layer.types.exact else span.tolerance
+            interval = sums_of(layer, inputs, Tile.whole(layer.output.shape), self.arithmetic)[0]
+            self._sums[number] = interval.values, np.zeros(()) if layer.types.exact else interval.tolerance
         z = shake(*self._sums[number])
         if activity:
             gradient = gradient + activity.gradient(activation.forward(z)) / len(z)
@@ -185,7 +185,7 @@ class _Passes:
             drift = min(self.epsilon * count / 4, MOST_DRIFT) + 2 * self._stored_epsilon(layer)
             return 2 * self.epsilon * finite_size(terms) + drift * finite_size(values) + np.finfo(np.float32).tiny
 
-        inputs = [error(*pair, filters * layer.plan.taps) for pair in zip(found.inputs, terms.inputs, strict=True)]
+        inputs = [error(*pair, filters * layer.geometry.taps) for pair in zip(found.inputs, terms.inputs, strict=True)]
         return Gradients(inputs, error(found.dW, terms.dW, positions), error(found.db, terms.db, positions))  # type: ignore[arg-type]
 
     def _stored_epsilon(self, layer: Layer) -> float:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convcli.check.span import Span
+from convcli.check.interval import Interval
 from convcli.engine.tiles import Tile
 from convcli.layers.description import Description
 from convcli.layers.layer import Layer
@@ -31,7 +31,7 @@ class Change(NamedTuple):
     """From a layer to one with a fault that no setting describes."""
     parts: tuple[Change, ...] = ()
     """For one that is made in several layers, the change of each. A slip may hold numbers of its own layer."""
-    effect: Callable[[Span, Tile], Span] | None = None
+    effect: Callable[[Interval, Tile], Interval] | None = None
     """What is done to a result afterwards, which needs no recomputing."""
     axes: str = ""
     """The order in which the file holds its values."""

@@ -9,21 +9,21 @@ import numpy as np
 
 from convcli.check.change import Change, merged_settings
 from convcli.check.differences import Differences, first_difference, tally
-from convcli.check.span import Span, finite_size
+from convcli.check.interval import Interval, finite_size
 from convcli.check.theirs import File, Laid
 from convcli.check.tolerance import Arithmetic
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
-from convcli.formats.picture import Picture
-from convcli.formats.writing import PictureStyle
+from convcli.explain.stages import Run
+from convcli.files.tensor import Picture
+from convcli.files.writing import PictureStyle
 from convcli.geometry import Shape
 from convcli.layers import kernels
-from convcli.layers.numbers import FLOAT32, precision
+from convcli.layers.dtypes import FLOAT32, precision
 from convcli.layout import reorder
-from convcli.network import Network
-from convcli.trace.stages import Run
+from convcli.network.graph import Network
 
-Expected = Callable[[Tile], Span]
+Expected = Callable[[Tile], Interval]
 
 
 class Rules(NamedTuple):
@@ -72,7 +72,7 @@ class Comparison(ABC):
         self.arithmetic = (
             None if dtype is None or has_own_tolerance else Arithmetic(dtype, rules.stored_epsilon, **arithmetic)
         )
-        self._probed: dict[Tile, Span] = {}
+        self._probed: dict[Tile, Interval] = {}
 
     @abstractmethod
     def values(self, region: Tile) -> Array:
@@ -99,7 +99,7 @@ class Comparison(ABC):
         return Tile.whole(self.shape)
 
     @property
-    def geometry(self) -> tuple[Shape, Tile]:
+    def shape_and_interior(self) -> tuple[Shape, Tile]:
         return self.shape, self.interior
 
     @property
@@ -122,12 +122,12 @@ class Comparison(ABC):
             reorder(values, axes, self.engine_axes), None if known is None else reorder(known, axes, self.engine_axes)
         )
 
-    def after(self, span: Span, tile: Tile, changes: Sequence[Change]) -> Span:
+    def after(self, interval: Interval, tile: Tile, changes: Sequence[Change]) -> Interval:
         for change in changes:
-            span = change.effect(span, tile) if change.effect else span
-        return span
+            interval = change.effect(interval, tile) if change.effect else interval
+        return interval
 
-    def probe(self, region: Tile, changes: Sequence[Change] = ()) -> Span:
+    def probe(self, region: Tile, changes: Sequence[Change] = ()) -> Interval:
         """What is expected in a small region, which is remembered."""
         if region not in self._probed:
             self._probed[region] = self.expected(region)(region)
@@ -163,9 +163,9 @@ class Comparison(ABC):
         run = self.stage.run and Run(changed, self.stage.run.dout)
         return type(self)(changed, self.stage._replace(run=run), self.file, rules)
 
-    def within_own_tolerance(self, values: Array) -> Span:
+    def within_own_tolerance(self, values: Array) -> Interval:
         rtol, atol = self.rules.rtol, self.rules.atol or 0
-        return Span.exactly(values).widened(atol + (rtol * finite_size(values) if rtol else 0))
+        return Interval.exactly(values).widened(atol + (rtol * finite_size(values) if rtol else 0))
 
     def _long_axes(self, axes: str) -> str:
         return "".join(letter for letter, size in zip(axes, self.own(self.shape, axes), strict=True) if size > 1)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convcli.check.interval import Interval, finite_size, gap
 from convcli.check.reference import tiles_of
-from convcli.check.span import Span, finite_size, gap
 from convcli.check.theirs import Laid
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Scratch
@@ -65,24 +65,24 @@ class Differences:
         cells = np.outer(*map(np.bincount, self._areas))
         return self._per_area / cells / (prod(self.shape) // cells.sum())
 
-    def add(self, tile: Tile, interior: Tile, span: Span, theirs: Laid, wrong: Array) -> None:
-        sizes, allowed = np.abs(gap(span.values, theirs.values)), span.tolerance
+    def add(self, tile: Tile, interior: Tile, interval: Interval, theirs: Laid, wrong: Array) -> None:
+        sizes, allowed = np.abs(gap(interval.values, theirs.values)), interval.tolerance
         if not np.isfinite(sizes.max()):
             sizes = np.where(np.isfinite(sizes), sizes, np.where(wrong, np.inf, 0))
         if theirs.known is not None:
             sizes = np.where(theirs.known, sizes, 0)
         self.largest, self.tolerance = max(self.largest, float(sizes.max())), max(self.tolerance, float(allowed.max()))
         self.least_tolerance = min(self.least_tolerance, float(allowed.min()))
-        self.largest_value = max(self.largest_value, float(finite_size(span.values).max()))
-        self.counts["positive of all"] += int(np.count_nonzero(span.values > 0))
-        self.counts["negative of all"] += int(np.count_nonzero(span.values < 0))
+        self.largest_value = max(self.largest_value, float(finite_size(interval.values).max()))
+        self.counts["positive of all"] += int(np.count_nonzero(interval.values > 0))
+        self.counts["negative of all"] += int(np.count_nonzero(interval.values < 0))
         if not wrong.any():
             return
         self._add_places(tile, interior, wrong)
-        found = _worst(tile, np.where(wrong, sizes, -1), span.values, theirs, allowed)
+        found = _worst(tile, np.where(wrong, sizes, -1), interval.values, theirs, allowed)
         self.worst = sorted([*self.worst, *found], key=lambda each: -each.size)[:_WORST]
         given = wrong if theirs.known is None else wrong & theirs.known
-        self._add_values(span.values[given], theirs.values[given], allowed[given])
+        self._add_values(interval.values[given], theirs.values[given], allowed[given])
 
     def _add_places(self, tile: Tile, interior: Tile, wrong: Array) -> None:
         self.total += int(np.count_nonzero(wrong))
@@ -127,14 +127,14 @@ class Differences:
         self.surprise += float((1 + np.log2(1 + finite_size(steps[first]) / grain)).clip(0, 24).sum())
 
 
-def tally(theirs: Laid, interior: Tile, expected: Callable[[Tile], Span]) -> Differences:
+def tally(theirs: Laid, interior: Tile, expected: Callable[[Tile], Interval]) -> Differences:
     """`interior` is where no window reads padding. A value that the file does not give differs."""
     found = Differences(theirs.values.shape)
 
-    def work(tile: Tile, scratch: Scratch) -> tuple[Tile, Tile, Span, Laid, Array]:
-        span, own = expected(tile), theirs.part(tile)
-        right = span.holds(own.values)
-        return tile, interior, span, own, ~(right if own.known is None else right & own.known)
+    def work(tile: Tile, scratch: Scratch) -> tuple[Tile, Tile, Interval, Laid, Array]:
+        interval, own = expected(tile), theirs.part(tile)
+        right = interval.holds(own.values)
+        return tile, interior, interval, own, ~(right if own.known is None else right & own.known)
 
     workers.run(tiles_of(Tile.whole(found.shape)), work, lambda outcome: found.add(*outcome), worker_bytes=2**25)
     return found
@@ -144,7 +144,7 @@ class _Found(Exception):
     pass
 
 
-def first_difference(theirs: Laid, expected: Callable[[Tile], Span]) -> Shape | None:
+def first_difference(theirs: Laid, expected: Callable[[Tile], Interval]) -> Shape | None:
     places: list[Shape] = []
 
     def work(tile: Tile, scratch: Scratch) -> Shape | None:

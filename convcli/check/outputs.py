@@ -10,15 +10,15 @@ import numpy as np
 from convcli.check.change import Change
 from convcli.check.comparison import Comparison, Expected, Rules, Subject, axis_orders
 from convcli.check.differences import Differences, tally
+from convcli.check.interval import Interval
 from convcli.check.reference import reference
-from convcli.check.span import Span
 from convcli.check.theirs import File, Laid
 from convcli.engine.arrays import Array, Readable, placed
 from convcli.engine.tiles import Tile
-from convcli.formats.outbox import anywhere
-from convcli.formats.pictures.reading import read_picture
+from convcli.files.outbox import anywhere
 from convcli.layout import Layout, reorder
-from convcli.network import Network
+from convcli.network.graph import Network
+from convcli.pictures.reading import read_picture
 from convcli.pictures.rendering import as_frames, plan_picture
 from convcli.pictures.tones import Tone
 
@@ -58,9 +58,9 @@ class OutputComparison(Comparison):
             result = placed(self.network.part(len(self.network.layers), region), region, self.shape)
         return lambda tile: self._as_levels(self.within_own_tolerance(result[tile.slices]), tile)
 
-    def after(self, span: Span, tile: Tile, changes: Sequence[Change]) -> Span:
-        span = super().after(span, tile, changes)
-        return span.mapped(np.rint) if self.tone else span
+    def after(self, interval: Interval, tile: Tile, changes: Sequence[Change]) -> Interval:
+        interval = super().after(interval, tile, changes)
+        return interval.mapped(np.rint) if self.tone else interval
 
     def differences_as_written(self) -> Differences | None:
         """For a lossy file or a grid: against our own picture, encoded and decoded. None if the sizes differ."""
@@ -74,16 +74,18 @@ class OutputComparison(Comparison):
         if ours.shape != theirs.shape:
             return None
         atol = self.rules.atol or 0
-        return tally(Laid(theirs), Tile.whole(ours.shape), lambda tile: Span.exactly(ours[tile.slices]).widened(atol))
+        return tally(
+            Laid(theirs), Tile.whole(ours.shape), lambda tile: Interval.exactly(ours[tile.slices]).widened(atol)
+        )
 
     @cached_property
     def interior(self) -> Tile:
         inside = [Tile.whole(self.network.x.shape).sides]
         for layer, sources in zip(self.network.layers, self.network.sources, strict=True):
             sides = inside[sources[0]]
-            if layer.plan and layer.output.rank and not layer.description.transposed:
-                sides = tuple(axis.outputs_within(side) for axis, side in zip(layer.plan, sides, strict=True))
-            elif layer.plan or layer.output.shape[2:] != layer.input.shape[2:]:
+            if layer.geometry and layer.output.rank and not layer.description.transposed:
+                sides = tuple(axis.outputs_within(side) for axis, side in zip(layer.geometry, sides, strict=True))
+            elif layer.geometry or layer.output.shape[2:] != layer.input.shape[2:]:
                 sides = Tile.whole(layer.output.shape).sides
             inside.append(sides)
         return Tile((*Tile.whole(self.shape)[:2], *inside[-1]))
@@ -108,13 +110,13 @@ class OutputComparison(Comparison):
     def _fitted_tone(self) -> Tone:
         return self.full_tone.fitted(self._whole_result)
 
-    def _as_levels(self, span: Span, tile: Tile) -> Span:
+    def _as_levels(self, interval: Interval, tile: Tile) -> Interval:
         if self.tone is None:
-            return span
-        ends = span.values, span.low - span.slack, span.high + span.slack
+            return interval
+        ends = interval.values, interval.low - interval.slack, interval.high + interval.slack
         levels = [self.tone.levels(np.array(each, np.float64), tile) for each in ends]
         ties = 4e-7 * np.iinfo(self.tone.dtype).max
-        return Span(levels[0], np.minimum.reduce(levels) - ties, np.maximum.reduce(levels) + ties)
+        return Interval(levels[0], np.minimum.reduce(levels) - ties, np.maximum.reduce(levels) + ties)
 
 
 def _as_frames(picture: Array) -> Array:

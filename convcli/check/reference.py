@@ -4,22 +4,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-from convcli.check.span import Span, finite_size
+from convcli.check.interval import Interval, finite_size
 from convcli.check.tolerance import Arithmetic, Bounded, finished, requantized, sums_of
 from convcli.engine import workers
 from convcli.engine.arrays import Scratch, mapped, placed
-from convcli.engine.tiles import Tile, Tiling, block
-from convcli.formats.outbox import anywhere
+from convcli.engine.tiles import Tile, Tiling, tile_shape
+from convcli.files.outbox import anywhere
+from convcli.layers.dtypes import FLOAT64
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import FLOAT64
-from convcli.network import Network
+from convcli.network.graph import Network
 
 # A layer's mean uncertainty, as a share of its mean value. Deep networks would pass any share, and then any file.
 _MOST_UNCERTAINTY = 2**-9
 _MOST_UNCERTAIN_STEPS = 4  # The same for integers, as a mean number of steps.
 
 
-def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callable[[Tile], Span]:
+def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callable[[Tile], Interval]:
     """What is expected for each tile of `region`. Only the last layer's inputs are held, as far as they are needed."""
     regions, layer = network.regions(len(network.layers), region), network.layers[-1]
     last_inputs = network.sweep_to_last(regions, _input(network, arithmetic), _stepper(network, arithmetic))
@@ -53,7 +53,7 @@ def _stepper(network: Network, arithmetic: Arithmetic) -> Callable[[int, list[Bo
 def tiles_of(region: Tile) -> Tiling:
     """Small enough for the many float64 arrays that go into each value."""
     heights = [64 if len(region) == 4 else 8] * (len(region) - 3)
-    return Tiling(region, block(region.shape, 2**17, least=(1, region.shape[1], *heights)))
+    return Tiling(region, tile_shape(region.shape, 2**17, least=(1, region.shape[1], *heights)))
 
 
 def _input(network: Network, arithmetic: Arithmetic) -> Bounded:
@@ -68,13 +68,13 @@ def _integer_layer(
     layer: Layer, inputs: list[Bounded], region: Tile, arithmetic: Arithmetic, most: float
 ) -> tuple[Bounded, float]:
     """As `_whole_layer`, for a layer that makes or reads quantised values."""
-    span, shape = requantized(layer, inputs, region, arithmetic), layer.output.shape
-    radii, size = span.tolerance, finite_size(span.values).mean()
+    interval, shape = requantized(layer, inputs, region, arithmetic), layer.output.shape
+    radii, size = interval.tolerance, finite_size(interval.values).mean()
     if layer.output.dtype.kind == "f":  # The float layers that follow must not shrink an uncertain step.
         most = max(most, 16 * radii.mean() / size) if size else np.inf
     elif radii.mean() > _MOST_UNCERTAIN_STEPS:
         radii = np.ceil(radii * (_MOST_UNCERTAIN_STEPS / radii.mean()))
-    return Bounded(placed(span.values, region, shape), placed(radii, region, shape) if radii.any() else None), most
+    return Bounded(placed(interval.values, region, shape), placed(radii, region, shape) if radii.any() else None), most
 
 
 def _whole_layer(

@@ -12,11 +12,11 @@ from math import prod
 
 import numpy as np
 
-from convcli.check import causes, evidence
+from convcli.check import causes
 from convcli.check.change import VERY_RARE, Cause, Change, Changes, cost_of
 from convcli.check.comparison import Comparison
 from convcli.check.differences import Differences
-from convcli.check.sample import Sample, probes_of
+from convcli.check.sample import Sample, is_definite, most_cost, probes_of
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
@@ -47,7 +47,7 @@ class Search:
         self.far_fetched = changes[len(self.changes) :]
         """These are tried only alone, or last."""
         self.reshaping = [change for change in self.changes if causes.can_reshape(change)]
-        self.most_cost = evidence.most_cost(baseline, differences)
+        self.most_cost = most_cost(baseline, differences)
         self.suspects = [differences.worst[0].place] if differences else []
         self.effort, self.budget = 0.0, float(_EFFORT)
         self.found: dict[Key, Changes] = {}
@@ -155,7 +155,7 @@ class Search:
             if (own := _key(recomputed)) not in self._computed:
                 self._computed[own] = self._compute(recomputed)
             found = self._computed[own]
-            fits = found and all(each.recomputes or each.made_for == found[0].geometry for each in changes)
+            fits = found and all(each.recomputes or each.made_for == found[0].shape_and_interior for each in changes)
             self._tried[key] = Sample(found[0], changes, found[1]) if found and fits else None
             self.effort += _sample_effort(self._tried[key])
         return self._tried[key]
@@ -197,10 +197,10 @@ class Search:
         with suppress(ConvError):
             if any(each.recomputes for each in changes):
                 self.effort += 4 * self._effort_of(len(sample.computed))
-            spans = {probe: comparison.probe(probe, changes) for probe in sample.computed}
-            if any(theirs.part(probe).misfits(span).any() for probe, span in spans.items()):
+            intervals = {probe: comparison.probe(probe, changes) for probe in sample.computed}
+            if any(theirs.part(probe).misfits(interval).any() for probe, interval in intervals.items()):
                 return
-            if not evidence.is_definite(sample, list(spans.values()), self.differences):
+            if not is_definite(sample, list(intervals.values()), self.differences):
                 return
             self.effort += min(self._whole_effort(), _EFFORT / 8)
             if (place := comparison.first_difference(theirs, changes)) is None:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from convcli.engine.arrays import Allocate, Array, Readable, mapped, order_like
-from convcli.engine.path import Path, cell_by_cell
+from convcli.engine.backend import Backend, elementwise_backend
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.layers.activations import Function
+from convcli.layers.dtypes import Types
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import Types
 from convcli.layers.records import Gradients
 
 _ROOM = 2**8  # No slip makes an exact sum grow by more, but one that is never reset.
@@ -43,9 +43,9 @@ def with_sums(slip: Callable[[Any, list[Readable], Tile], Array]) -> Callable[[L
         right: Any = type(layer)
 
         class Slipped(right):  # type: ignore[misc]
-            def path(self, xs: list[Readable], region: Tile) -> Path:
+            def backend(self, xs: list[Readable], region: Tile) -> Backend:
                 plain = patched(self, __class__=right)
-                return cell_by_cell(
+                return elementwise_backend(
                     lambda tile: slip(plain, xs, tile), region.shape, self.types.work, order_like(xs[0], len(region))
                 )
 

@@ -9,20 +9,20 @@ import numpy as np
 from convcli.check.backward import gradient_bounds
 from convcli.check.change import Change
 from convcli.check.comparison import Comparison, Expected, Rules, Subject, axis_orders
+from convcli.check.interval import Interval, finite_size
 from convcli.check.outputs import OutputComparison
 from convcli.check.reference import tensors_of
-from convcli.check.span import Span, finite_size
 from convcli.check.theirs import File
 from convcli.check.tolerance import Arithmetic
 from convcli.engine.arrays import Array, in_memory, mapped
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
-from convcli.layers.numbers import FLOAT64
+from convcli.explain.stages import Run
+from convcli.layers.dtypes import FLOAT64
 from convcli.layers.quantizing import QUANTIZING, STORING
 from convcli.layers.weights import spelled
 from convcli.layout import Layout, reorder
-from convcli.network import Network
-from convcli.trace.stages import Run
+from convcli.network.graph import Network
 
 _AFTER_THE_SUMS = (QUANTIZING | STORING | {"activation", "dtype"}) - {"input_zero", "kernel_zero"}
 
@@ -73,7 +73,7 @@ class StageComparison(Comparison):
         if self.arithmetic is None:
             return lambda tile: self.within_own_tolerance(self.ours[tile.slices])
         values, radius = self._bounded
-        return lambda tile: Span.around(values[tile.slices], radius[tile.slices])
+        return lambda tile: Interval.around(values[tile.slices], radius[tile.slices])
 
     @cached_property
     def _bounded(self) -> tuple[Array, Array]:

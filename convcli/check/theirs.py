@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.check.span import Span
+from convcli.check.interval import Interval
 from convcli.engine.arrays import Array, extent
 from convcli.engine.tiles import Tile
-from convcli.formats.tensor import Tensor
+from convcli.files.tensor import Tensor
 from convcli.geometry import Shape
 from convcli.layout import is_flat
 
@@ -28,9 +28,9 @@ class Laid(NamedTuple):
     def part(self, tile: Tile) -> Laid:
         return Laid(self.values[tile.slices], None if self.known is None else self.known[tile.slices])
 
-    def misfits(self, span: Span) -> Array:
+    def misfits(self, interval: Interval) -> Array:
         """Values that the file does not give are none."""
-        wrong = ~span.holds(self.values)
+        wrong = ~interval.holds(self.values)
         return wrong if self.known is None else wrong & self.known
 
 

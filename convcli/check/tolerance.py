@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.check import loops
+from convcli.check.interval import Interval, finite_size
 from convcli.check.slips import patched
-from convcli.check.span import Span, finite_size
-from convcli.engine.arrays import Array, Readable, along_channels, by_tile, mapped, memory_order
-from convcli.engine.requantize import Requantization
-from convcli.engine.rounding import ROUNDINGS
-from convcli.engine.tiles import Tile
+from convcli.engine.arrays import Array, Readable, Scratch, along_channels, by_tile, mapped, memory_order
+from convcli.engine.rounding import ROUNDINGS, Requantization
+from convcli.engine.tiles import Tile, Tiling, tile_shape
+from convcli.im2col import windows
 from convcli.layers.activations import LINEAR, Activation, Function
-from convcli.layers.cell_wise import Multiply
+from convcli.layers.conv import Conv
+from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, is_whole
+from convcli.layers.elementwise import Multiply
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import FLOAT32, FLOAT64, is_whole
+from convcli.layers.pool import Pool
 from convcli.layers.records import ArrayInfo
 from convcli.layers.through_floats import ThroughFloats
 
@@ -50,13 +51,13 @@ class Bounded(NamedTuple):
     """How far each value may be off in a correct implementation."""
 
 
-def requantized(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> Span:
+def requantized(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> Interval:
     """An integer layer adds no rounding error of its own, but passes on what is uncertain in its inputs."""
     values = _forward(layer, [each.values for each in inputs], tile)
     is_table = isinstance(layer, ThroughFloats) and layer.function.clamp is None
     may_use_floats = layer.description.may_use_floats
     if not (is_table or may_use_floats) and all(each.radius is None for each in inputs):
-        return Span.exactly(values).widened(layer.slack)
+        return Interval.exactly(values).widened(layer.slack)
     ranges = [_ends(each, info) for each, info in zip(inputs, layer.inputs, strict=True)]
     if isinstance(layer, ThroughFloats) and is_table:
         ends = _ends_of_table(layer, ranges[0], tile, arithmetic)
@@ -70,7 +71,7 @@ def requantized(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Ari
     if may_use_floats and not is_table:
         ends += _ends_in_floats(layer, inputs, tile)
     low, high = np.minimum.reduce([values, *ends]), np.maximum.reduce([values, *ends])
-    return Span(values.astype(FLOAT64), low.astype(FLOAT64), high.astype(FLOAT64), slack=layer.slack)
+    return Interval(values.astype(FLOAT64), low.astype(FLOAT64), high.astype(FLOAT64), slack=layer.slack)
 
 
 def _forward(layer: Layer, xs: list[Readable], tile: Tile) -> Array:
@@ -133,26 +134,26 @@ def _ends_of_weighted_sums(layer: Layer, how: Requantization, inputs: list[Bound
     return [end.clip(*how.word.extent).astype(FLOAT64) for end in ends]
 
 
-def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> tuple[Span, Array]:
+def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> tuple[Interval, Array]:
     """The values before the activation, in float64; and the part of their tolerance that this layer itself adds."""
     xs, epsilon = [each.values for each in inputs], float(np.finfo(arithmetic.dtype).eps)
     values = _through(layer, np.asarray, np.asarray, xs, tile)
     terms = finite_size(_through(layer, np.abs, finite_size, [mapped(x, finite_size, FLOAT64) for x in xs], tile))
-    if arithmetic.loop_order and loops.applies(layer):
-        values = loops.plain_sums(layer, xs[0], tile, arithmetic.dtype, arithmetic.loop_order)[0]
+    if arithmetic.loop_order and applies(layer):
+        values = plain_sums(layer, xs[0], tile, arithmetic.dtype, arithmetic.loop_order)[0]
     # Errors mostly cancel. Among like terms they all lean one way, and the sum drifts.
     own = 2 * epsilon * terms + min(epsilon * layer.sum_length / 4, MOST_DRIFT) * finite_size(values)
-    if arithmetic.follows_loops and loops.applies(layer):
+    if arithmetic.follows_loops and applies(layer):
         own += _straying_of_loops(layer, xs[0], tile, values, arithmetic.dtype)
     if arithmetic.epsilon_of(layer) > epsilon and layer.activation.name != LINEAR.name:
         own += arithmetic.epsilon_of(layer) * finite_size(values)  # The sums may be stored before they are activated.
     if layer.types.exact:  # Whole sums that their type can hold need no rounding, so one off is a fault.
         np.minimum(own, 0.25, out=own, where=terms <= 2 / epsilon)
     error = own + _inherited(layer, inputs, tile)
-    return Span(values, values - error, values + error, terms), own
+    return Interval(values, values - error, values + error, terms), own
 
 
-def finished(layer: Layer, sums: Span, arithmetic: Arithmetic) -> Span:
+def finished(layer: Layer, sums: Interval, arithmetic: Arithmetic) -> Interval:
     """Through the activation and into the result's type."""
     (values, low, high), activation, theirs = sums[:3], layer.activation, np.finfo(arithmetic.dtype)
     if activation.name != LINEAR.name:
@@ -164,10 +165,10 @@ def finished(layer: Layer, sums: Span, arithmetic: Arithmetic) -> Span:
         error = 2 * arithmetic.epsilon_of(layer) * finite_size(values) + float(stored.smallest_subnormal)
         error += 4 * float(theirs.smallest_normal)  # Some processors and libraries flush such numbers to zero.
         low, high = low - error, high + error
-    span = Span(values, low, high, sums.terms)
+    interval = Interval(values, low, high, sums.terms)
     if layer.output.dtype.kind == "f":
-        return span
-    return _overflowed(layer, span if layer.types.exact else _rounded(layer, span))
+        return interval
+    return _overflowed(layer, interval if layer.types.exact else _rounded(layer, interval))
 
 
 def _activation_error(activation: Activation, z: Array, values: Array, arithmetic: Arithmetic) -> Array:
@@ -183,8 +184,8 @@ def _through(layer: Layer, weights: Function, constants: Function, xs: list[Read
 
 def _straying_of_loops(layer: Layer, x: Readable, tile: Tile, values: Array, dtype: np.dtype) -> Array:
     walk, allowed = float(np.finfo(dtype).eps) * sqrt(layer.sum_length), np.zeros(tile.shape)
-    for order in loops.ORDERS:
-        sums, peak = loops.plain_sums(layer, x, tile, dtype, order)
+    for order in ORDERS:
+        sums, peak = plain_sums(layer, x, tile, dtype, order)
         peak = finite_size(peak)
         allowed = np.maximum(allowed, np.minimum(walk * peak + 2 * finite_size(sums - values), MOST_DRIFT * peak))
     return allowed
@@ -217,13 +218,48 @@ def _squared(weights: Array) -> Array:
     return squares * np.divide(gain**2, power, out=np.ones_like(power), where=averages)
 
 
-def _rounded(layer: Layer, span: Span) -> Span:
+def _rounded(layer: Layer, interval: Interval) -> Interval:
     computes_exactly = layer.weights is None or is_whole(layer.weights.values * 2.0**16)
-    return span.rounded(ROUNDINGS[layer.types.rounding].of_floats, 0.5 if computes_exactly else None)
+    return interval.rounded(ROUNDINGS[layer.types.rounding].of_floats, 0.5 if computes_exactly else None)
 
 
-def _overflowed(layer: Layer, span: Span) -> Span:
+def _overflowed(layer: Layer, interval: Interval) -> Interval:
     if layer.types.overflow == "saturate":
         low, high = map(float, layer.types.word.extent)
-        return span.mapped(lambda values: values.clip(low, high))
-    return span.wrapped(layer.types.word) if layer.types.overflow == "wrap" else span
+        return interval.mapped(lambda values: values.clip(low, high))
+    return interval.wrapped(layer.types.word) if layer.types.overflow == "wrap" else interval
+
+
+# Sums as a plain loop makes them: one term after another, into one accumulator.
+
+
+ORDERS = ("channel by channel", "pixel by pixel")
+_TERMS_AT_ONCE = 2**20
+_SHORT_SUM = 8  # Up to here, no order of adding strays past the usual tolerance.
+
+
+def applies(layer: Layer) -> bool:
+    is_plain = isinstance(layer, Conv | Pool) and not layer.description.transposed and not layer.output.extra
+    return is_plain and not layer.requantization and layer.sum_length > _SHORT_SUM
+
+
+def plain_sums(layer: Layer, x: Readable, region: Tile, dtype: np.dtype, order: str) -> Array:
+    """The values before the activation and, beside them, the size of their largest partial sums."""
+    assert isinstance(layer, Conv | Pool)
+    found, source, rank = np.empty((2, *region.shape)), layer.source(x)._replace(dtype=dtype), len(layer.geometry)
+    sums, peaks = found
+    filters = layer.engine_filters(Types(dtype, dtype)) if isinstance(layer, Conv) else None
+    per_group = filters.per_group if filters else 1
+    most = tile_shape(region.shape, max(1, _TERMS_AT_ONCE // layer.sum_length))
+    for tile in Tiling(region, (most[0], per_group, *most[2:]), per_group):
+        cells = windows(*source.patch(filters.inputs_of(tile) if filters else tile, Scratch()))
+        images, _, *sides = tile.within(region)
+        for channel in tile.channels:
+            terms = cells * filters.weights[channel] if filters else cells
+            terms = terms if order == ORDERS[0] else np.moveaxis(terms, rank + 1, -1)
+            partial = terms.reshape(*terms.shape[: rank + 1], -1).cumsum(-1)
+            sums[images, channel][:, *sides], peaks[images, channel][:, *sides] = partial[..., -1], abs(partial).max(-1)
+    if isinstance(layer, Pool):
+        return found / layer.pooled(x).divisors(region, found.dtype)
+    layer.add_bias(sums, region)
+    return found

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.check import evidence, loops, patterns, stages
+from convcli.check import patterns, stages, tolerance
 from convcli.check.change import Cause, Change
 from convcli.check.comparison import Comparison, Rules
 from convcli.check.differences import Differences
 from convcli.check.outputs import OutputComparison
-from convcli.check.sample import probes_of
+from convcli.check.sample import most_cost, probes_of
 from convcli.check.search import Search
 from convcli.check.theirs import File, Laid
-from convcli.engine.fast import policy
+from convcli.engine import policy
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
-from convcli.formats.tensor import Tensor
-from convcli.trace.stages import Run
+from convcli.explain.stages import Run
+from convcli.files.tensor import Tensor
 
 _MOST_OTHER_STAGES = 12
 
@@ -78,7 +78,7 @@ def _rounding_causes(comparison: Comparison, found: Differences | None) -> list[
     if found is None or theirs is None or comparison.arithmetic is None or not comparison.stage.is_output:
         return []
     dtype = comparison.arithmetic.dtype
-    for order in loops.ORDERS if _has_long_sums(comparison) else ():
+    for order in tolerance.ORDERS if _has_long_sums(comparison) else ():
         loop = _again(comparison, loop_order=order)
         if _accounts_for_worst(loop, theirs, found) and not loop.first_difference(theirs):
             words = f"only rounding differs: a plain {dtype} running sum strays this far over so many terms"
@@ -93,7 +93,7 @@ def _rounding_causes(comparison: Comparison, found: Differences | None) -> list[
 
 
 def _other_stages(run: Run, own: Comparison, found: Differences | None) -> Iterator[Cause]:
-    if evidence.most_cost(own, found) < 1 or own.file.extent[0] == own.file.extent[1] or own.is_picture:
+    if most_cost(own, found) < 1 or own.file.extent[0] == own.file.extent[1] or own.is_picture:
         return
     same = {own.stage.name, f"{len(run.network.layers)}.out" if own.stage.name == "out" else ""}
     others = [each.name for each in run.stages if each.size == prod(own.file.shape)]
@@ -122,7 +122,7 @@ def _again(comparison: Comparison, **arithmetic: object) -> Comparison:
 
 def _has_long_sums(comparison: Comparison) -> bool:
     has_tolerance = comparison.arithmetic is not None and comparison.stage.is_output
-    return has_tolerance and any(map(loops.applies, comparison.network.layers))
+    return has_tolerance and any(map(tolerance.applies, comparison.network.layers))
 
 
 def _accounts_for_worst(comparison: Comparison, theirs: Laid, found: Differences) -> bool:

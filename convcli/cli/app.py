@@ -7,23 +7,23 @@ from typing import Annotated, Any
 import typer
 
 from convcli import __version__
+from convcli.cli.flags import catch_habits, for_command
 from convcli.cli.groups import flattened, usage_errors, with_hyphens
-from convcli.cli.guesses import catch_habits, for_command
 from convcli.cli.help import Command, Group
 from convcli.errors import ConvError, unknown_name
 
-# Each command's module and its line in the overview.
+# Each command's line in the overview.
 COMMANDS = {
-    "conv": ("layers", "Apply a kernel or a convolution layer."),
-    "pool": ("layers", "Take the maximum or the average of each window."),
-    "run": ("layers", "Apply a network of layers."),
-    "filter": ("filter", "Blur, sharpen or find the edges in pictures and folders."),
-    "shape": ("shape", "Work out output sizes and costs from numbers alone."),
-    "im2col": ("arrays", "Unfold an input into a matrix with one window per row."),
-    "col2im": ("arrays", "Fold such a matrix back, adding up the overlaps."),
-    "show": ("arrays", "Look at a file, or convert it."),
-    "kernels": ("arrays", "List the named kernels, or print one."),
-    "help": ("help", "Print the flags on a topic, such as training or checking."),
+    "conv": "Apply a kernel or a convolution layer.",
+    "pool": "Take the maximum or the average of each window.",
+    "run": "Apply a network of layers.",
+    "filter": "Blur, sharpen or find the edges in pictures and folders.",
+    "shape": "Work out output sizes and costs from numbers alone.",
+    "im2col": "Unfold an input into a matrix with one window per row.",
+    "col2im": "Fold such a matrix back, adding up the overlaps.",
+    "show": "Look at a file, or convert it.",
+    "kernels": "List the named kernels, or print one.",
+    "help": "Print the flags on a topic, such as training or checking.",
 }
 
 
@@ -55,10 +55,10 @@ def build(names: list[str]) -> Any:
     )
     app.callback()(_overview)
     for name in names:
-        module, line = COMMANDS[name]
-        function = getattr(import_module(f"convcli.cli.commands.{module}"), name)
+        module = "shape" if name == "shape" else "commands"
+        function = getattr(import_module(f"convcli.cli.{module}"), name)
         settings = {"help_option_names": ["--help"]} if name == "shape" else None
-        app.command(name, cls=Command, short_help=line, context_settings=settings)(flattened(function))
+        app.command(name, cls=Command, short_help=COMMANDS[name], context_settings=settings)(flattened(function))
     return typer.main.get_command(app)
 
 

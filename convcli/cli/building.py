@@ -1,26 +1,28 @@
 """From options to descriptions of layers and inputs. Each file is read once, however many layers and inputs use it."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from convcli import notation
+import numpy as np
+
+from convcli import loading, notation
 from convcli.cli.flags import as_flag
 from convcli.cli.layer_lines import LayerLine
-from convcli.cli.options.files import InputOptions
-from convcli.cli.options.window import LAYOUT_VARIABLE, default_layout
+from convcli.cli.options import LAYOUT_VARIABLE, InputOptions, default_layout
 from convcli.engine.arrays import Array
 from convcli.engine.word_type import WordType
-from convcli.errors import about, one_of
-from convcli.formats import reading
-from convcli.formats.kernels import read_kernel, read_vectors
-from convcli.formats.tensor import Tensor
-from convcli.formats.watch import Watch
-from convcli.inputs import Input
+from convcli.errors import ConvError, about, one_of, setting
+from convcli.files import binary
+from convcli.files.tensor import Tensor
 from convcli.layers.description import Description
-from convcli.layers.kernels import edge_operator
+from convcli.layers.kernels import edge_operator, named, unknown_kernel
+from convcli.layers.norm import VECTOR_NAMES
 from convcli.layers.quantizing import QUANTIZING
 from convcli.layout import is_channels_last, layout_name, order_name, suits_picture
+from convcli.loading import Watch
+from convcli.network.inputs import Input
 
 
 class Builder:
@@ -77,14 +79,14 @@ class Builder:
         if (key := (name, argument, folder)) not in self._read:
             self.watch.add(argument, folder)
             with about(as_flag(name, None)):
-                self._read[key] = (read_kernel if name == "kernel" else reading.read)(argument, folder)
+                self._read[key] = (read_kernel if name == "kernel" else loading.read)(argument, folder)
         return self._read[key]
 
 
 def as_input(tensor: Tensor, settings: dict[str, Any], alpha_is_data: bool = False) -> Input:
     extra = None
     if tensor.picture and tensor.picture.alpha and not alpha_is_data:
-        from convcli.pictures.alpha import Alpha
+        from convcli.layers.alpha import Alpha
 
         extra = Alpha.of(tensor.array)
     word = WordType.named(tensor.stated_type or "")
@@ -104,3 +106,44 @@ def _with_default_layout(input: Input) -> Input:
             return input
         name = order_name(is_channels_last(name))
     return input._replace(layout=name, layout_origin=LAYOUT_VARIABLE)
+
+
+# Reading the arguments that give a layer its weights.
+
+
+def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
+    if (kernel := named(argument)) is not None:
+        return Tensor(kernel, "name")
+    if re.fullmatch(r"\d+x\d+", argument):
+        remedy = f"Name one, such as box{argument}, or give {setting('filters')} with {setting('size', argument)}."
+        raise ConvError(f"{argument} is only a size", remedy)
+    if _is_meant_as_a_name(argument) and loading.locate(argument, folder)[0] is None:
+        raise unknown_kernel(argument)
+    tensor = loading.read(argument, folder)
+    if tensor.format == "text" and np.isnan(tensor.array).any():
+        row = np.argwhere(np.isnan(np.atleast_2d(tensor.array)))[0][-2] + 1
+        raise ConvError(f"row {row} has a masked cell (nan)", "Write 0 for a cell that should not count.")
+    return tensor
+
+
+def _is_meant_as_a_name(argument: str) -> bool:
+    """A word, perhaps with arguments. A typed matrix may start with one too, and a file has an ending or a folder."""
+    is_word = re.fullmatch(r"\s*[A-Za-z][\w-]*([(:= ,][^\[;/\\\n]*)?", argument)
+    return bool(is_word) and not re.search(r"(?i)^\s*(nan|inf|infinity|array|tensor)\b|\.[a-z]", argument)
+
+
+def read_vectors(argument: str, folder: Path = Path()) -> dict[str, Array]:
+    """`FILE:PREFIX`: the arrays of a batch normalisation, by the last parts of their names."""
+    path, prefix = loading.locate(argument, folder)
+    if path is None:
+        raise loading.missing(argument, folder)
+    stored, found = binary.contents(path), {}
+    for name in VECTOR_NAMES:
+        spellings = [f"{prefix.rstrip('./_')}{joint}{name}" for joint in "./_"] if prefix else [name]
+        if spelled := next((each for each in spellings if each in stored), None):
+            found[name] = loading.read(f"{path}:{spelled}").array
+    if not found:
+        prefixes = [parts[1] for name in stored if (parts := re.fullmatch(r"(.+)[./_](running|moving)_mean", name))]
+        remedy = f"Choose from: {', '.join(prefixes[:50])}." if prefixes else "Give an .npz or .safetensors file."
+        raise ConvError(f"{path} has no statistics under the name '{prefix or ''}'", remedy)
+    return found

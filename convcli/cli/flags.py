@@ -3,8 +3,11 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import Mapping
+from enum import IntEnum
 
+from convcli.errors import ConvError
 from convcli.notation import commas
 
 _LOOKS_LIKE_A_FLAG = r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*|-:.*"
@@ -44,3 +47,69 @@ def command_words(settings: Mapping[int | None, Mapping[str, object]], numbered:
         is_amended = number is not None and numbered
         words += ["--amend", f"{number}: {shlex.join(words_for(own))}"] if is_amended else words_for(own)
     return words
+
+
+# The exit statuses.
+
+
+class Status(IntEnum):
+    DONE = 0
+    DIFFERENT = 1
+    ERROR = 2
+    INTERRUPTED = 130
+    CLOSED_PIPE = 141
+
+
+# What people type from habit, and what it is called here.
+
+
+_COMMANDS = {
+    "blur sharpen edges edge convert": "Use filter, as in: convcli filter a.jpg -k 'gaussian(2)' -o b.jpg",
+    "deconv upconv transposed": "Use conv with --transposed.",
+    "maxpool avgpool": "Use pool, with --mode avg for an average.",
+    "check diff compare": "Add --check FILE to conv, pool or run.",
+}
+_FLAGS = {
+    "--backward --grad --gradient --backprop": "The backward pass is --dout ones, or --dout GRADIENT.",
+    "--relu --sigmoid --tanh": "Give conv --activation NAME.",
+    "--no-bias": "It is --no-use-bias.",
+    "--filter": "conv takes the weights as --kernel, and their number as --filters.",
+    "--input --input-shape --height --width --channels": "shape takes --h, --w and --c. A file needs no flag.",
+    "--figure --play": "conv, pool and shape draw figures.",
+    "--in-place --overwrite": "To replace an input, give it as -o and add --force.",
+    "--strip": "It is --metadata none.",
+    "--blur --sharpen --sigma --radius": "Name a kernel, such as -k 'gaussian(3)' or -k 'unsharp(2, 0.7)'.",
+    "--recursive -r -R": "filter takes a folder's whole tree by itself.",
+    "--jobs -j": "It is --threads N. All cores are used unless it is given.",
+    "--resize --crop": "convcli neither resizes nor crops. 'pool --mode avg --size 2' halves a picture.",
+    "--rounding": "For a network or a model, give --runtime, or --amend 'all: --rounding RULE'.",
+    "-k": "conv, filter and conv layers take -k. A bare window has --size.",
+    "-s": "The step is --stride, and the window's size --size.",
+    "-p": "It is --pad.",
+    "-Q": "It is --quality.",
+}
+
+
+def for_command(word: str) -> str | None:
+    return _hint(_COMMANDS, word.lower())
+
+
+def for_flag(word: str) -> str | None:
+    return _hint(_FLAGS, word)
+
+
+def catch_habits(command: str, words: list[str]) -> None:
+    """Those that the parser would take, or would refuse without a useful word."""
+    if command == "shape" and any(word[:2] == "-h" for word in words):
+        raise ConvError("shape has no option -h", "The input's height is --h, and the help is --help.")
+    if command == "shape" and words and words[0].endswith((".tflite", ".onnx")):
+        raise ConvError("shape takes no file by itself", "Put --model before it.")
+    if command in ("shape", "conv") and any(word.startswith(("--pool-size", "--pool_size")) for word in words):
+        remedy = "Use pool, or for sizes alone: convcli shape --h 32 --layer 'pool --size 2'"
+        raise ConvError(f"--pool-size is for pooling, and {command} would make a convolution of it", remedy)
+    if command == "conv" and sum(word in ("-k", "--kernel") for word in words) > 1 and sys.stderr.isatty():
+        print("note: only the last --kernel counts. filter and run apply several in turn.", file=sys.stderr)
+
+
+def _hint(table: dict[str, str], word: str) -> str | None:
+    return next((hint for words, hint in table.items() if word in words.split()), None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from convcli.cli.guesses import for_flag
+from convcli.cli.flags import for_flag
 from convcli.errors import ConvError
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY

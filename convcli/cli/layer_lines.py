@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convcli.cli.groups import given
-from convcli.cli.options.layers import LAYER_OPTIONS
+from convcli.cli.options import LAYER_OPTIONS
 from convcli.errors import ConvError, about, one_of
 
 _WHOLE_COMMAND = {
@@ -92,7 +92,7 @@ def _line(words: list[str], folder: Path) -> LayerLine:
 
 def _texts(layer_file: str | None, layers: Sequence[str]) -> Iterator[tuple[str, str, Path]]:
     if layer_file is not None:
-        from convcli.formats.text import decode
+        from convcli.files.text import decode
 
         with about(layer_file), open(layer_file, "rb") as file:
             lines = decode(file).splitlines()

@@ -8,13 +8,12 @@ import numpy as np
 from convcli.display import matrices
 from convcli.display.document import Matrix, Section, figure
 from convcli.engine.arrays import Array, Readable
-from convcli.engine.requantize import Requantization, Seen
-from convcli.engine.rounding import ROUNDINGS, RULES, Rule, Step
+from convcli.engine.rounding import ROUNDINGS, RULES, Requantization, Rule, Seen, Step
+from convcli.explain import matrices as trace
+from convcli.explain.output import Worked, bits_needed, worked
 from convcli.layers.activations import LINEAR
 from convcli.layers.layer import Layer
 from convcli.notation import counted
-from convcli.trace import matrices as trace
-from convcli.trace.requantizing import Worked, bits_needed, worked
 
 Facts = Iterator[tuple[str, str]]
 

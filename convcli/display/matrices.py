@@ -4,21 +4,23 @@ from collections.abc import Callable
 from functools import partial
 from math import prod
 
-from convcli.display.document import Matrix, Section
+from convcli.display.document import Listing, Matrix, Section, figure
 from convcli.engine.arrays import Readable
-from convcli.engine.source import Source
-from convcli.geometry import Plan, Shape
+from convcli.engine.patches import PaddedInput
+from convcli.explain import matrices
+from convcli.explain.matrices import Cell, Grid, place_of
+from convcli.geometry import Shape, WindowGeometry
+from convcli.layers.kernels import PURPOSES
+from convcli.layers.weights import Weights
 from convcli.layout import window_letters
 from convcli.notation import commas
-from convcli.trace import matrices
-from convcli.trace.matrices import Cell, Grid, place_of
 
 _SMALL_SIDE = 8
 
 
-def planes(title: str, note: str, x: Readable, source: Source | None = None, first: str = "image") -> Section:
+def planes(title: str, note: str, x: Readable, source: PaddedInput | None = None, first: str = "image") -> Section:
     """The first image's planes: up to four if they are small, and else one. A `source` adds its padding."""
-    pad = source.plan.pad if source else (0, 0) * (len(x.shape) - 2)
+    pad = source.geometry.pad if source else (0, 0) * (len(x.shape) - 2)
     sides = [range(-pad[2 * axis], length + pad[2 * axis + 1]) for axis, length in enumerate(x.shape[2:])]
     axes = [range(x.shape[0]), range(x.shape[1]), *sides]
     *outer, rows, columns = axes
@@ -57,19 +59,31 @@ def by_position(grid: Grid, images: int, positions: Shape, label: Callable[[int]
     return Matrix(*grid, "", ",".join(corner), lambda row: commas(place_of(row, positions)[first:]), label)
 
 
-def tap_labels(plan: Plan, channels: int, joint: str, letter: str = "c") -> Callable[[int], str]:
+def tap_labels(geometry: WindowGeometry, channels: int, joint: str, letter: str = "c") -> Callable[[int], str]:
     def label(column: int) -> str:
-        channel, *taps = place_of(column, plan.size)
-        return joint.join([f"{letter}{channel}"] * (channels > 1 or not plan) + [commas(taps)] * bool(plan))
+        channel, *taps = place_of(column, geometry.size)
+        return joint.join([f"{letter}{channel}"] * (channels > 1 or not geometry) + [commas(taps)] * bool(geometry))
 
     return label
 
 
-def col_matrix(grid: Grid, plan: Plan, shape: Shape) -> Matrix:
+def col_matrix(grid: Grid, geometry: WindowGeometry, shape: Shape) -> Matrix:
     """`shape` is the input's."""
-    return by_position(grid, shape[0], plan.outputs, tap_labels(plan, shape[1], "\n"))
+    return by_position(grid, shape[0], geometry.outputs, tap_labels(geometry, shape[1], "\n"))
 
 
-def col_section(grid: Grid, plan: Plan, shape: Shape) -> Section:
+def col_section(grid: Grid, geometry: WindowGeometry, shape: Shape) -> Section:
     note = f"{grid.shape}: one row per output position, holding its window"
-    return Section("col", note, matrices=[col_matrix(grid, plan, shape)])
+    return Section("col", note, matrices=[col_matrix(grid, geometry, shape)])
+
+
+# The list of named kernels, and one kernel's weights.
+
+
+def listing() -> Section:
+    return Section(listing=Listing(["name", "what it does"], list(PURPOSES.items()), left_aligned=2))
+
+
+def weights_section(name: str, weights: Weights) -> Section:
+    note = f"{weights.values.shape}, sum {figure(round(weights.values.sum().item(), 12))}"
+    return planes(name, note, weights.standard, first="filter")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from convcli.trace.matrices import Cell
+    from convcli.explain.matrices import Cell
 
 _MARKS = {"": "", "padding": "·", "winner": "*"}
 # Mid tones, which read on a light and on a dark background alike.

@@ -11,16 +11,16 @@ from convcli.notation import SIDES, describe_window, one_or_each, times
 
 
 def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> Iterator[Section]:
-    plan, layout = costs.plan, _layout(input_shape, channels_last)
-    letters, sides, lines = window_letters(len(plan)).upper(), SIDES[-len(plan.pad) :], []
-    for index, axis in enumerate(plan):
+    geometry, layout = costs.geometry, _layout(input_shape, channels_last)
+    letters, sides, lines = window_letters(len(geometry)).upper(), SIDES[-len(geometry.pad) :], []
+    for index, axis in enumerate(geometry):
         lines += (_transposed_formula if costs.transposed else _formula)(axis, letters[index], *sides[2 * index :][:2])
     yield Section(verbatim=lines)
     rows = "*".join(["N", *(letter if costs.transposed else f"O{letter}" for letter in letters)])
     columns = "*".join(["FN" if costs.transposed else "C", *(f"F{letter}" for letter in letters)])
     facts = [
         ("input", f"{layout.own(input_shape)} as ({', '.join(layout.name.upper())})"),
-        ("window", f"{times(plan.size)}, {describe_window(plan)}"),
+        ("window", f"{times(geometry.size)}, {describe_window(geometry)}"),
         ("output", f"{layout.own(costs.output)}"),
         ("col", f"{costs.col_shape}: {rows} rows, {columns} columns"),
         ("parameters", _parameters(costs, input_shape[1])),
@@ -79,8 +79,8 @@ def _facts_of(costs: Costs, channels_last: bool) -> dict[str, Any]:
         **{key: text for key, text in texts.items() if text},
         "inputs": costs.sources,
         **{f"o{letter}": size or None for letter, size in zip(window_letters(len(sides)), sides, strict=True)},
-        "pad": costs.plan.pad,
-        "unread": [0 if costs.transposed else axis.unread for axis in costs.plan],
+        "pad": costs.geometry.pad,
+        "unread": [0 if costs.transposed else axis.unread for axis in costs.geometry],
         "output_shape": tuple(size or None for size in _own(costs.output, channels_last)) if costs.output else None,
         "col_shape": costs.col_shape,
         "parameters": None if costs.kind == "unknown" else costs.parameters,
@@ -98,9 +98,9 @@ def _own(shape: Shape, channels_last: bool) -> Shape:
 
 def _name(number: int, costs: Costs) -> str:
     words = [str(number), costs.operator if costs.kind == "unknown" else costs.kind]
-    if costs.plan:
-        words.append(times(costs.plan.size))
-        if (stride := one_or_each([axis.stride for axis in costs.plan])) != "1":
+    if costs.geometry:
+        words.append(times(costs.geometry.size))
+        if (stride := one_or_each([axis.stride for axis in costs.geometry])) != "1":
             words.append(f"{'*' if costs.transposed else '/'}{stride}")
     if list(costs.sources) != [number - 1]:
         words.append(f"of {', '.join(map(str, costs.sources))}")
@@ -108,11 +108,11 @@ def _name(number: int, costs: Costs) -> str:
 
 
 def _parameters(costs: Costs, channels: int) -> str:
-    filters, letters = costs.output[1], window_letters(len(costs.plan)).upper()
+    filters, letters = costs.output[1], window_letters(len(costs.geometry)).upper()
     weights = costs.parameters - costs.biases
-    groups = filters * channels * costs.plan.taps // weights
+    groups = filters * channels * costs.geometry.taps // weights
     names = ["FN", "C/groups" if groups > 1 else "C", *(f"F{letter}" for letter in letters)]
-    numbers = [filters, channels // groups, *costs.plan.size]
+    numbers = [filters, channels // groups, *costs.geometry.size]
     formula = "*".join(names) + " weights" + " + FN biases" * bool(costs.biases)
     filled_in = "*".join(map(str, numbers)) + f" + {costs.biases}" * bool(costs.biases)
     return f"{costs.parameters:,}: {formula} = {filled_in}"

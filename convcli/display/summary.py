@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from convcli.formats.reading import is_standard_input
-from convcli.formats.writing import PICTURE_FORMATS, Destination
+from convcli.files.writing import PICTURE_FORMATS, Destination
 from convcli.layout import Layout
-from convcli.network import Forward, Network
+from convcli.loading import is_standard_input
+from convcli.network.graph import Forward, Network
 
 Facts = Iterator[tuple[str, str]]
 

@@ -15,7 +15,7 @@ from convcli.display.document import Listing, Matrix, Section, printable
 from convcli.display.numbers import painter
 
 if TYPE_CHECKING:
-    from convcli.trace.matrices import Cell
+    from convcli.explain.matrices import Cell
 
 Words = tuple[str, str]
 """A text and its style."""

@@ -20,7 +20,7 @@ _ALIGNED_FROM_BYTES = 2**16
 _SHORT_RUN_BYTES = 1024
 
 
-class Computed:
+class LazyArray:
     """An array whose cells are worked out when they are sliced, so that it is never held whole."""
 
     def __init__(self, shape: Shape, dtype: DTypeLike, order: Shape, read: Callable[[Index], Array]) -> None:
@@ -30,7 +30,7 @@ class Computed:
         return self._read(index)
 
 
-Readable = Array | Computed
+Readable = Array | LazyArray
 
 
 def order_like(x: Readable, ndim: int) -> Shape:
@@ -39,18 +39,18 @@ def order_like(x: Readable, ndim: int) -> Shape:
 
 
 def memory_order(x: Readable) -> Shape:
-    if isinstance(x, Computed):
+    if isinstance(x, LazyArray):
         return x.order
     is_interleaved = x.ndim > 2 and x.shape[1] > 1 and abs(x.strides[1]) < abs(x.strides[-1])
     return interleaved(x.ndim) if is_interleaved else planar(x.ndim)
 
 
-def mapped(x: Readable, change: Callable[[Array], Array], dtype: DTypeLike) -> Computed:
+def mapped(x: Readable, change: Callable[[Array], Array], dtype: DTypeLike) -> LazyArray:
     """`x` with a change made to each cell as it is read."""
-    return Computed(x.shape, dtype, memory_order(x), lambda index: change(x[index]))
+    return LazyArray(x.shape, dtype, memory_order(x), lambda index: change(x[index]))
 
 
-def by_tile(shape: Shape, dtype: DTypeLike, order: Shape, compute: Callable[[Tile], Array]) -> Computed:
+def by_tile(shape: Shape, dtype: DTypeLike, order: Shape, compute: Callable[[Tile], Array]) -> LazyArray:
     """An array that `compute` makes a block at a time, however it is sliced."""
 
     def read(index: Index) -> Array:
@@ -58,7 +58,7 @@ def by_tile(shape: Shape, dtype: DTypeLike, order: Shape, compute: Callable[[Til
         box = Tile(range(min(cells[0], cells[-1]), max(cells[0], cells[-1]) + 1) for cells in wanted)
         return compute(box)[tuple(slice(None, None, cells.step) for cells in wanted)]
 
-    return Computed(shape, dtype, order, read)
+    return LazyArray(shape, dtype, order, read)
 
 
 def placed(values: Array, region: Tile, shape: Shape) -> Readable:
@@ -71,7 +71,7 @@ def placed(values: Array, region: Tile, shape: Shape) -> Readable:
             moved.append(as_slice(range(wanted.start - held.start, wanted.stop - held.start, wanted.step)))
         return values[tuple(moved)]
 
-    return values if values.shape == shape else Computed(shape, values.dtype, memory_order(values), read)
+    return values if values.shape == shape else LazyArray(shape, values.dtype, memory_order(values), read)
 
 
 def in_memory(shape: Shape, dtype: np.dtype) -> Array:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convcli.engine import im2col, workers
+from convcli.engine import workers
 from convcli.engine.arrays import Array, Readable, Scratch, memory_order
-from convcli.engine.path import Path
-from convcli.engine.source import Share, Source, add_back, packed
-from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, Tiling, block, planar, tile_bytes
-from convcli.geometry import Plan, Shape
+from convcli.engine.backend import Backend
+from convcli.engine.patches import PaddedInput, Share, add_back, packed
+from convcli.engine.tiles import MOST_WORKER_BYTES, Tile, Tiling, planar, tile_bytes, tile_shape
+from convcli.geometry import Shape, WindowGeometry
+from convcli.im2col import conv_forward, conv_input_gradient, conv_weights_gradient
 
 _TRANSPOSED_TILE_BYTES = 2**23
 
@@ -55,30 +56,30 @@ class Filters(NamedTuple):
         return tile.with_channels(range(groups.start * channels, groups.stop * channels))
 
 
-def forward(source: Source, filters: Filters, region: Tile) -> Path:
+def forward(source: PaddedInput, filters: Filters, region: Tile) -> Backend:
     """Tiles hold whole groups, so `region` must too."""
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        x, plan = source.patch(filters.inputs_of(tile), scratch)
-        return im2col.forward(x, filters.weights[tile.slices[1]], plan, len(filters.groups_of(tile)))
+        x, geometry = source.patch(filters.inputs_of(tile), scratch)
+        return conv_forward(x, filters.weights[tile.slices[1]], geometry, len(filters.groups_of(tile)))
 
     most, worker_bytes = _tile_shape(filters, region.shape, source.x)
     macs = prod(region.shape) * filters.weights[0].size
     if most == region.shape and filters.groups == 1 and not filters.whole_channels and macs > 2**24:
         # Few positions and many weights: share out the filters instead.
         most = (most[0], -(-most[1] // (2 if macs < 2**30 else 4)), *most[2:])
-        return Path("im2col", source.dtype, compute, most, worker_bytes)
-    return Path("im2col", source.dtype, compute, most, worker_bytes, filters.per_group)
+        return Backend("im2col", source.dtype, compute, most, worker_bytes)
+    return Backend("im2col", source.dtype, compute, most, worker_bytes, filters.per_group)
 
 
-def weights_gradient(source: Source, dout: Readable, filters: Filters) -> Array:
+def weights_gradient(source: PaddedInput, dout: Readable, filters: Filters) -> Array:
     """Only the shape and type of the `filters` matter."""
     dW = np.zeros(filters.weights.shape, source.dtype)
 
     def work(tile: Tile, scratch: Scratch) -> tuple[Tile, Array]:
-        x, plan = source.patch(filters.inputs_of(tile), scratch)
+        x, geometry = source.patch(filters.inputs_of(tile), scratch)
         gradient = dout[tile.slices].astype(source.dtype, copy=False)
-        return tile, im2col.weights_gradient(x, gradient, plan, len(filters.groups_of(tile)))
+        return tile, conv_weights_gradient(x, gradient, geometry, len(filters.groups_of(tile)))
 
     def collect(share: tuple[Tile, Array]) -> None:
         dW[share[0].slices[1]] += share[1]
@@ -88,14 +89,16 @@ def weights_gradient(source: Source, dout: Readable, filters: Filters) -> Array:
     return dW
 
 
-def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: Array, region: Tile) -> None:
+def input_gradient(
+    dout: Readable, filters: Filters, geometry: WindowGeometry, mode: str, dx: Array, region: Tile
+) -> None:
     """Fill `dx` with what `region` of `dout` gives to it. `dx` holds the images and groups of that region only."""
     origin = filters.inputs_of(region)
 
     def work(tile: Tile, scratch: Scratch) -> Share:
-        cells, local = packed(plan, tile)
+        cells, local = packed(geometry, tile)
         gradient = dout[tile.slices].astype(filters.weights.dtype, copy=False)
-        patch = im2col.input_gradient(gradient, filters.weights[tile.slices[1]], local, len(filters.groups_of(tile)))
+        patch = conv_input_gradient(gradient, filters.weights[tile.slices[1]], local, len(filters.groups_of(tile)))
         return filters.inputs_of(tile).within(origin)[:2], cells, patch
 
     most, worker_bytes = _tile_shape(filters, region.shape, dout)
@@ -104,25 +107,25 @@ def input_gradient(dout: Readable, filters: Filters, plan: Plan, mode: str, dx: 
     workers.run(tiles, work, partial(add_back, dx, mode), 2 * worker_bytes)
 
 
-def transposed(x: Readable, filters: Filters, plan: Plan, region: Tile) -> Path:
-    """The input's gradient as a layer of its own: the adjoint of the convolution with these `filters` and `plan`."""
+def transposed(x: Readable, filters: Filters, geometry: WindowGeometry, region: Tile) -> Backend:
+    """The input's gradient as a layer of its own: the adjoint of a convolution with these `filters` and `geometry`."""
     dtype, channels = filters.weights.dtype, filters.weights.shape[1]
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         out = scratch.array("out", tile.shape, dtype) if target is None else target
         first, stop = (end // channels * filters.per_group for end in (tile.channels.start, tile.channels.stop))
-        sides = [axis.outputs_touching(cells) for axis, cells in zip(plan, tile.sides, strict=True)]
+        sides = [axis.outputs_touching(cells) for axis, cells in zip(geometry, tile.sides, strict=True)]
         if all(sides):
-            cropped = Plan(axis.cropped(cells) for axis, cells in zip(plan, tile.sides, strict=True))
+            cropped = WindowGeometry(axis.cropped(cells) for axis, cells in zip(geometry, tile.sides, strict=True))
             input_gradient(x, filters, cropped, "zeros", out, Tile((tile.images, range(first, stop), *sides)))
         else:
             out.fill(0)
         return out
 
     # Windows that reach into two tiles are computed for both, so tiles are large.
-    least = (1, len(region.channels), *(min(4 * axis.span, 2 ** (12 // len(plan))) for axis in plan))
-    most = block(region.shape, _TRANSPOSED_TILE_BYTES // dtype.itemsize, least=least)
-    return Path("col2im", dtype, compute, most, MOST_WORKER_BYTES, channels)
+    least = (1, len(region.channels), *(min(4 * axis.span, 2 ** (12 // len(geometry))) for axis in geometry))
+    most = tile_shape(region.shape, _TRANSPOSED_TILE_BYTES // dtype.itemsize, least=least)
+    return Backend("col2im", dtype, compute, most, MOST_WORKER_BYTES, channels)
 
 
 def _tile_shape(filters: Filters, shape: Shape, x: Readable) -> tuple[Shape, int]:
@@ -134,5 +137,5 @@ def _tile_shape(filters: Filters, shape: Shape, x: Readable) -> tuple[Shape, int
     # BLAS repacks the weights for each product, which is only cheap beside enough positions.
     rows = max(rows, min(filters.per_group // 2, MOST_WORKER_BYTES // 3 // row_bytes))
     together = filters.whole_channels or (memory_order(x) != planar(len(shape)) and groups <= 64)
-    most = block(by_group, rows, least=(1, groups if together else 1))
+    most = tile_shape(by_group, rows, least=(1, groups if together else 1))
     return (most[0], most[1] * filters.per_group, *most[2:]), 3 * prod(most) * row_bytes

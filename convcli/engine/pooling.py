@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.engine import im2col, workers
+from convcli.engine import workers
 from convcli.engine.arrays import Array, Readable, Scratch, memory_order
-from convcli.engine.path import Path
-from convcli.engine.source import Share, Source, add_back, packed
-from convcli.engine.tiles import Tile, Tiling, block, pieces_of, planar, tile_bytes
-from convcli.geometry import Axis, Plan, Shape
+from convcli.engine.backend import Backend
+from convcli.engine.patches import PaddedInput, Share, add_back, packed
+from convcli.engine.tiles import Tile, Tiling, pieces_of, planar, tile_bytes, tile_shape
+from convcli.geometry import Axis, Shape, WindowGeometry
+from convcli.im2col import col2im, windows
 
 _PATCH_BYTES = 2**22
 _MOST_TAPS = 2**20  # Larger windows are read in pieces, which bounds the memory.
@@ -33,7 +34,7 @@ def counts(axis: Axis, outputs: range, counted: range) -> Array:
 class Pooled(NamedTuple):
     """An input under pooling windows."""
 
-    source: Source
+    source: PaddedInput
     """Its fill must not change the result unless `padding_counts`."""
     average: bool
     padding_counts: bool
@@ -45,7 +46,7 @@ class Pooled(NamedTuple):
         return range(-axis.before, axis.length + axis.after) if self.padding_counts else range(axis.length)
 
     def divisors(self, tile: Tile, dtype: np.dtype) -> Array:
-        pairs = zip(self.source.plan, tile.sides, strict=True)
+        pairs = zip(self.source.geometry, tile.sides, strict=True)
         along = [counts(axis, outputs, self.counted(axis)) for axis, outputs in pairs]
         if all(each.min() == each.max() for each in along):
             return np.asarray(prod(each[0] for each in along), dtype)
@@ -54,7 +55,7 @@ class Pooled(NamedTuple):
     def takes_part(self, tile: Tile, taps: Tile) -> Array:
         """(taps..., positions...): whether each of these taps of each window does. It may be just True."""
         mask, rank = np.array(True), len(taps)
-        for index, (axis, own, outputs) in enumerate(zip(self.source.plan, taps, tile.sides, strict=True)):
+        for index, (axis, own, outputs) in enumerate(zip(self.source.geometry, taps, tile.sides, strict=True)):
             counted, reached = self.counted(axis), axis.with_taps(own).cells(outputs)
             if reached.start < counted.start or reached.stop > counted.stop:
                 cells = np.add.outer(np.multiply(own, axis.dilation), np.multiply(outputs, axis.stride)) - axis.before
@@ -65,21 +66,21 @@ class Pooled(NamedTuple):
     @property
     def pieces(self) -> Tiling:
         """The window's taps, in blocks that follow each other in row-major order."""
-        return pieces_of(self.source.plan.size, block(self.source.plan.size, _MOST_TAPS))
+        return pieces_of(self.source.geometry.size, tile_shape(self.source.geometry.size, _MOST_TAPS))
 
-    def patch(self, tile: Tile, taps: Tile, scratch: Scratch, order: Shape) -> tuple[Array, Plan]:
+    def patch(self, tile: Tile, taps: Tile, scratch: Scratch, order: Shape) -> tuple[Array, WindowGeometry]:
         """For some taps of a tile's windows. What hangs over the padding holds a value that changes nothing."""
-        plan = self.source.plan.with_taps(taps)
-        patch, local = self.source._replace(plan=plan).patch(tile, scratch, order)
+        geometry = self.source.geometry.with_taps(taps)
+        patch, local = self.source._replace(geometry=geometry).patch(tile, scratch, order)
         if self.padding_counts:
-            for index, (axis, side) in enumerate(zip(self.source.plan, packed(plan, tile)[0], strict=True), 2):
+            for index, (axis, side) in enumerate(zip(self.source.geometry, packed(geometry, tile)[0], strict=True), 2):
                 if side[-1][-1] >= (stop := self.counted(axis).stop):
                     overhang = np.concatenate(side) >= stop
                     patch.swapaxes(0, index)[overhang] = 0 if self.average else lowest(patch.dtype)
         return patch, local
 
 
-def forward(pooled: Pooled, region: Tile, whole_channels: bool = False) -> Path:
+def forward(pooled: Pooled, region: Tile, whole_channels: bool = False) -> Backend:
     """Each axis of the window is reduced in turn, so nothing is unfolded."""
     dtype, order, pieces = pooled.source.dtype, memory_order(pooled.source.x), pooled.pieces
     combine = np.add if pooled.average else np.maximum
@@ -87,8 +88,8 @@ def forward(pooled: Pooled, region: Tile, whole_channels: bool = False) -> Path:
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         out = scratch.array("out", tile.shape, dtype, order) if target is None else target
         for number, taps in enumerate(pieces):
-            values, plan = pooled.patch(tile, taps, scratch, order)
-            for index, axis in enumerate(plan, 2):
+            values, geometry = pooled.patch(tile, taps, scratch, order)
+            for index, axis in enumerate(geometry, 2):
                 is_last = index == values.ndim - 1
                 shape = (*values.shape[:index], axis.outputs, *values.shape[index + 1 :])
                 reduced = out if is_last else scratch.array(f"axis {index}", shape, dtype, order)
@@ -99,22 +100,22 @@ def forward(pooled: Pooled, region: Tile, whole_channels: bool = False) -> Path:
         return out
 
     most, worker_bytes = _tile_shape(pooled, region, whole_channels)
-    return Path("axis by axis", dtype, compute, most, worker_bytes)
+    return Backend("axis by axis", dtype, compute, most, worker_bytes)
 
 
 def _tile_shape(pooled: Pooled, region: Tile, whole_channels: bool) -> tuple[Shape, int]:
-    plan, order = pooled.source.plan.with_taps(pooled.pieces[-1]), memory_order(pooled.source.x)
-    steps = [min(axis.stride, 2 * axis.kernel) for axis in plan]
-    reaches = [min(axis.span, 2 * axis.kernel) for axis in plan]
+    geometry, order = pooled.source.geometry.with_taps(pooled.pieces[-1]), memory_order(pooled.source.x)
+    steps = [min(axis.stride, 2 * axis.kernel) for axis in geometry]
+    reaches = [min(axis.span, 2 * axis.kernel) for axis in geometry]
     cell_bytes = prod(steps) * pooled.source.dtype.itemsize
     budget = min(_PATCH_BYTES, tile_bytes(prod(region.shape) * cell_bytes))
     # A tile much lower than the window would read mostly overlap.
     heights = [max(1, reach // step // 2) for reach, step in zip(reaches, steps, strict=True)]
     least = (1, len(region.channels) if whole_channels else 1, *heights)
-    images, channels, *positions = block(region.shape, max(1, budget // cell_bytes), order, least)
+    images, channels, *positions = tile_shape(region.shape, max(1, budget // cell_bytes), order, least)
     lengths = [(count - 1) * step + reach for count, step, reach in zip(positions, steps, reaches, strict=True)]
     plane_bytes = pooled.source.dtype.itemsize * prod(lengths)
-    planes = block((images, channels, *[1] * len(plan)), 2 * budget // plane_bytes, order, least[:2])[:2]
+    planes = tile_shape((images, channels, *[1] * len(geometry)), 2 * budget // plane_bytes, order, least[:2])[:2]
     return (*planes, *positions), 3 * prod(planes) * plane_bytes
 
 
@@ -144,12 +145,12 @@ def winners(pooled: Pooled, tile: Tile, scratch: Scratch) -> Array:
     best, won = np.zeros(tile.shape, pooled.source.dtype), np.full(tile.shape, -1)
     for taps in pooled.pieces:
         count = prod(taps.shape)
-        patch, plan = pooled.patch(tile, taps, scratch, planar(len(tile)))
-        values = np.ascontiguousarray(_by_tap(patch, plan)).reshape(*tile.shape[:2], count, *tile.shape[2:])
+        patch, geometry = pooled.patch(tile, taps, scratch, planar(len(tile)))
+        values = np.ascontiguousarray(_by_tap(patch, geometry)).reshape(*tile.shape[:2], count, *tile.shape[2:])
         takes_part = np.broadcast_to(pooled.takes_part(tile, taps), (*taps.shape, *tile.shape[2:]))
         takes_part = takes_part.reshape(count, *tile.shape[2:])
         # A maximum over ranks is far quicker than an argmax across a short axis.
-        rank = np.arange(count, 0, -1, dtype=np.min_scalar_type(count)).reshape(-1, *[1] * len(plan))
+        rank = np.arange(count, 0, -1, dtype=np.min_scalar_type(count)).reshape(-1, *[1] * len(geometry))
         top = values.max(2)
         found = count - ((values == top[:, :, None]) * (takes_part * rank)).max(2).astype(int)
         if (undefined := np.isnan(top)).any():
@@ -166,7 +167,7 @@ def shares(pooled: Pooled, tile: Tile, taps: Tile, dout: Array, won: Array | Non
         chosen, dout = pooled.takes_part(tile, taps), dout / pooled.divisors(tile, dout.dtype)
     else:
         numbers = np.arange(prod(taps.shape)).reshape(*taps.shape, *[1] * len(taps)) + _first_tap(pooled, taps)
-        narrow = np.min_scalar_type(pooled.source.plan.taps)
+        narrow = np.min_scalar_type(pooled.source.geometry.taps)
         chosen = won.astype(narrow)[spread] == numbers.astype(narrow)
     # Zero times NaN would leak to the taps that were not chosen.
     shared = dout[spread] * chosen if np.isfinite(dout).all() else np.where(chosen, dout[spread], 0)
@@ -174,28 +175,28 @@ def shares(pooled: Pooled, tile: Tile, taps: Tile, dout: Array, won: Array | Non
 
 
 def backward(pooled: Pooled, dout: Readable, dx: Array) -> None:
-    plan, pieces = pooled.source.plan, pooled.pieces
-    tiles = Tiling(Tile.whole(dout.shape), block(dout.shape, _BACKWARD_CELLS // plan.taps))
+    geometry, pieces = pooled.source.geometry, pooled.pieces
+    tiles = Tiling(Tile.whole(dout.shape), tile_shape(dout.shape, _BACKWARD_CELLS // geometry.taps))
     winners_of = lru_cache(4)(lambda tile: None if pooled.average else winners(pooled, tile, Scratch()))
 
     def work(number: int, scratch: Scratch) -> Share:
         tile, taps = tiles[number // len(pieces)], pieces[number % len(pieces)]
-        cells, local = packed(plan.with_taps(taps), tile)
+        cells, local = packed(geometry.with_taps(taps), tile)
         dcol = shares(pooled, tile, taps, dout[tile.slices].astype(dx.dtype, copy=False), winners_of(tile))
         # As one image with many channels, this is `col` transposed.
-        patch = im2col.col2im(dcol.reshape(-1, prod(local.outputs)).T, local)
+        patch = col2im(dcol.reshape(-1, prod(local.outputs)).T, local)
         return tile.slices[:2], cells, patch.reshape(*tile.shape[:2], *local.lengths)
 
     dx.fill(0)
-    worker_bytes = 8 * dx.itemsize * max(_BACKWARD_CELLS, min(plan.taps, _MOST_TAPS))
+    worker_bytes = 8 * dx.itemsize * max(_BACKWARD_CELLS, min(geometry.taps, _MOST_TAPS))
     items, mode = range(len(tiles) * len(pieces)), pooled.source.mode
     workers.run(items, work, partial(add_back, dx, mode), worker_bytes)
 
 
-def _by_tap(patch: Array, plan: Plan) -> Array:
+def _by_tap(patch: Array, geometry: WindowGeometry) -> Array:
     """(N, C, taps..., positions...)."""
-    return np.moveaxis(im2col.windows(patch, plan), range(1, len(plan) + 1), range(-len(plan), 0))
+    return np.moveaxis(windows(patch, geometry), range(1, len(geometry) + 1), range(-len(geometry), 0))
 
 
 def _first_tap(pooled: Pooled, taps: Tile) -> int:
-    return int(np.ravel_multi_index([own.start for own in taps], pooled.source.plan.size))
+    return int(np.ravel_multi_index([own.start for own in taps], pooled.source.geometry.size))

@@ -71,7 +71,7 @@ def tile_bytes(job_bytes: int) -> int:
     return min(most, max(least, job_bytes // (2 if job_bytes < most else 4) + 1))
 
 
-def block(shape: Shape, cells: int, order: Shape | None = None, least: Shape = ()) -> Shape:
+def tile_shape(shape: Shape, cells: int, order: Shape | None = None, least: Shape = ()) -> Shape:
     """The shape of a tile of about `cells` cells, which fills the fastest axes of `order` first.
 
     `least` gives the smallest sizes of the first axes.

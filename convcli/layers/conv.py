@@ -7,29 +7,35 @@ from typing import Self
 
 import numpy as np
 
-from convcli import limits, notation
+from convcli import backends, limits, notation
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
-from convcli.engine import fast
-from convcli.engine.arrays import Allocate, Array, Computed, Readable, extent, memory_order, ordered
+from convcli.engine.arrays import Allocate, Array, LazyArray, Readable, extent, memory_order, ordered
+from convcli.engine.backend import Backend, without_overflow
 from convcli.engine.convolution import Filters
-from convcli.engine.overflow import without_overflow
-from convcli.engine.path import Path
-from convcli.engine.source import Source
+from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Index, Tile
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
-from convcli.geometry import Plan, Shape
+from convcli.geometry import Shape, WindowGeometry
 from convcli.layers import quantizing, unfolding
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
+from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum, real_array
 from convcli.layers.layer import limit_result
-from convcli.layers.numbers import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum, real_array
 from convcli.layers.quantizing import QUANTIZING
 from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.sliding import Sliding
 from convcli.layers.training import TRAINING_SETTINGS
-from convcli.layers.weight_orders import order_to_make, read_weights, usual_orders
-from convcli.layers.weights import Weights, flipped_axes, spelled, turned, turned_back
+from convcli.layers.weights import (
+    Weights,
+    flipped_axes,
+    order_to_make,
+    read_weights,
+    spelled,
+    turned,
+    turned_back,
+    usual_orders,
+)
 from convcli.layout import is_flat, reorder
 from convcli.notation import counted, times
 
@@ -58,8 +64,8 @@ class Conv(Sliding):
         self.groups = self.input.shape[1] if self.per_channel or description.depthwise else description.groups
         self.filters = self.groups if self.per_channel else len(self.kernels)
         self._check_sizes()
-        self.plan = self._bind_window(self.kernels.shape[2:])
-        self.sum_length = self.plan.taps * self.input.shape[1] // self.groups
+        self.geometry = self._bind_window(self.kernels.shape[2:])
+        self.sum_length = self.geometry.taps * self.input.shape[1] // self.groups
         self.channel_unit = self.filters // self.groups
         self.bias = self._given_bias()
         self._choose_types(self.input.dtype, self._bound())
@@ -73,11 +79,11 @@ class Conv(Sliding):
         (images, channels, *_), given = self.input.shape, self.description
         # A layer that is made here has a bias to learn. Given weights have only the bias that comes with them.
         has_bias = self.bias is not None and (given.kernel is None or given.bias is not None or self.biased)
-        costs = conv_costs(self.plan, images, channels, self.filters, self.groups, has_bias, given.transposed)
+        costs = conv_costs(self.geometry, images, channels, self.filters, self.groups, has_bias, given.transposed)
         return costs._replace(parameters=self.kernels.size + costs.biases)
 
     def describe(self) -> str:
-        given, size = self.description, times(self.plan.size)
+        given, size = self.description, times(self.geometry.size)
         if self.per_channel:
             what = f"{size} kernel" + (" on each channel" if self.filters > 1 else "")
         else:
@@ -90,7 +96,7 @@ class Conv(Sliding):
         changes = {
             "reflattened": given.reflatten,
             "rows and columns swapped": given.transpose_kernel,
-            "flipped": flipped_axes(given, len(self.plan)),
+            "flipped": flipped_axes(given, len(self.geometry)),
             "normalized": given.normalize_kernel,
         }
         return ", ".join(
@@ -108,19 +114,19 @@ class Conv(Sliding):
         plain = self.description.parsed("algorithm") == "im2col"
         return Filters(weights, self.groups, types.exact, self.activation.whole_channels, plain, self.prepared)
 
-    def path(self, xs: list[Readable], region: Tile) -> Path:
+    def backend(self, xs: list[Readable], region: Tile) -> Backend:
         source = self.source(xs[0])
         pairs_fit = self.once("pairs fit", lambda: self._has_room(1, 1, 1))
         if pairs_fit and (found := self._path_in_pairs(source, self._filters_as(self.kernels.dtype), region)):
             return found
         filters = self.engine_filters(self.types)
 
-        def path_for(source: Source) -> Path:
+        def backend_for(source: PaddedInput) -> Backend:
             return self._path(source, filters, region)
 
         if self.types.exact:
-            return path_for(source)
-        return without_overflow(path_for, source, self._seen_needs, self._gain)
+            return backend_for(source)
+        return without_overflow(backend_for, source, self._seen_needs, self._gain)
 
     @property
     def matrix_axes(self) -> dict[str, str]:
@@ -142,7 +148,7 @@ class Conv(Sliding):
             rows[np.arange(len(group)), group] = blocks[group, :, cell]
             return rows.reshape(len(rows), -1)[:, index[1]]
 
-        return Computed((groups * cells, groups * per_group), blocks.dtype, (0, 1), read)
+        return LazyArray((groups * cells, groups * per_group), blocks.dtype, (0, 1), read)
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         filters, cells = self.engine_filters(self._exact_types()), self.window_cells(cell)
@@ -170,11 +176,13 @@ class Conv(Sliding):
         twin.bias = self.bias if bias is None else twin._given_bias()
         return twin
 
-    def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
-        return fast.forward(source, filters, region)
+    def _path(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend:
+        return backends.forward(source, filters, region)
 
-    def _path_in_pairs(self, source: Source, filters: Filters, region: Tile) -> Path | None:
-        return fast.forward_in_pairs(source, filters, region, self.once("squares fit", lambda: self._has_room(4, 9, 4)))
+    def _path_in_pairs(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
+        return backends.forward_in_pairs(
+            source, filters, region, self.once("squares fit", lambda: self._has_room(4, 9, 4))
+        )
 
     def _filters_as(self, dtype: np.dtype) -> Filters:
         return self.engine_filters(Types(dtype, dtype))
@@ -213,8 +221,8 @@ class Conv(Sliding):
     def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         source, filters = self.source(xs[0])._replace(dtype=types.work), self.engine_filters(types)
         dx = ordered(source.x.shape, types.result, memory_order(source.x), allocate)
-        fast.input_gradient(dsums, filters, self.plan, self.pad_mode, dx)
-        return Gradients([dx], self._as_given(fast.weights_gradient(source, dsums, filters)))
+        backends.input_gradient(dsums, filters, self.geometry, self.pad_mode, dx)
+        return Gradients([dx], self._as_given(backends.weights_gradient(source, dsums, filters)))
 
     def _as_given(self, dW: Array) -> Array:
         return turned_back(dW.sum(0, keepdims=True) if self.per_channel else dW, self.weights, self.description)
@@ -233,8 +241,8 @@ class Conv(Sliding):
         dtype = np.dtype(np.int64) if self.types.exact else FLOAT64
         return Types(dtype, dtype)
 
-    def _bind_window(self, size: Shape) -> Plan:
-        return self.plan_for(size, self.description)
+    def _bind_window(self, size: Shape) -> WindowGeometry:
+        return self.geometry_for(size, self.description)
 
     def _given_weights(self) -> Weights:
         given, rank = self.description, self.input.rank

@@ -5,18 +5,17 @@ from math import prod
 import numpy as np
 
 from convcli.costs import Costs
-from convcli.engine.arrays import Allocate, Array, Computed, Readable
+from convcli.engine.arrays import Allocate, Array, LazyArray, Readable
 from convcli.engine.tiles import Index, Tile, interleaved, planar
 from convcli.errors import ConvError, MisfitError, setting
-from convcli.geometry import Plan, Shape
+from convcli.geometry import Shape, WindowGeometry
 from convcli.layers.conv import WEIGHT_SETTINGS, Conv
 from convcli.layers.description import Description
+from convcli.layers.dtypes import Types, real_array
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import Types, real_array
 from convcli.layers.quantizing import QUANTIZING
 from convcli.layers.records import ArrayInfo, Gradients
-from convcli.layers.weight_orders import read_weights
-from convcli.layers.weights import Weights, spelled
+from convcli.layers.weights import Weights, read_weights, spelled
 from convcli.notation import counted, times
 
 
@@ -49,7 +48,7 @@ class Dense(Conv):
             maps = x[index[0], *self._maps.slices[1:]].transpose(self._order)
             return maps.reshape(len(maps), -1)[:, index[1]]
 
-        return Computed(self.input.shape, x.dtype, (0, 1), rows) if self._sides else x
+        return LazyArray(self.input.shape, x.dtype, (0, 1), rows) if self._sides else x
 
     def needs(self, region: Tile) -> list[Tile]:
         return [Tile((region.images, *self._maps[1:]))]
@@ -62,8 +61,8 @@ class Dense(Conv):
         own = found.inputs[0].reshape([xs[0].shape[axis] for axis in self._order])
         return found._replace(inputs=[own.transpose(np.argsort(self._order).tolist())])
 
-    def _bind_window(self, size: Shape) -> Plan:
-        return Plan()
+    def _bind_window(self, size: Shape) -> WindowGeometry:
+        return WindowGeometry()
 
     def _given_weights(self) -> Weights:
         given, units = self.description, self.description.parsed("units")

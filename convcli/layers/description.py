@@ -14,10 +14,9 @@ from convcli.engine.rounding import OVERFLOWS, RULES
 from convcli.errors import ConvError, one_of, setting
 from convcli.geometry import PAD_MODES
 from convcli.layers.activations import activation
-from convcli.layers.constraints import constraint
+from convcli.layers.dtypes import is_whole, real_array, result_word
 from convcli.layers.initializers import initializer
-from convcli.layers.numbers import is_whole, real_array, result_word
-from convcli.layers.regularizers import regularizer
+from convcli.layers.training import constraint, regularizer
 from convcli.layout import is_flat
 from convcli.notation import Sizes
 

@@ -5,20 +5,19 @@ from typing import Self
 
 import numpy as np
 
+from convcli import backends
 from convcli.costs import Costs
-from convcli.engine import fast
 from convcli.engine.arrays import Allocate, Array, Readable, Scratch, memory_order
+from convcli.engine.backend import Backend, without_overflow
 from convcli.engine.convolution import Filters
-from convcli.engine.overflow import without_overflow
-from convcli.engine.path import Path
-from convcli.engine.source import Source
-from convcli.engine.tiles import Tile, block
+from convcli.engine.patches import PaddedInput
+from convcli.engine.tiles import Tile, tile_shape
 from convcli.errors import ConvError, MisfitError
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
+from convcli.layers.dtypes import FLOAT64, Types
 from convcli.layers.kernels import named
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import FLOAT64, Types
 from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.sliding import Sliding
 from convcli.notation import counted
@@ -37,15 +36,15 @@ class Edges(Sliding):
             )
         self.kernels = np.asarray(named(description.operator))[0]
         """For x, then for y."""
-        self.plan = self.plan_for(self.kernels.shape[1:], description)
-        self.sum_length = self.plan.taps
+        self.geometry = self.geometry_for(self.kernels.shape[1:], description)
+        self.sum_length = self.geometry.taps
         self._choose_types(self.input.dtype, None)
-        self._set_output((*self.input.shape[:2], *self.plan.outputs))
+        self._set_output((*self.input.shape[:2], *self.geometry.outputs))
 
     @property
     def costs(self) -> Costs:
         macs = prod(self.output.shape) * self.kernels.size
-        return Costs("edges", self.output.shape, self.plan, parameters=self.kernels.size, macs=macs)
+        return Costs("edges", self.output.shape, self.geometry, parameters=self.kernels.size, macs=macs)
 
     @property
     def greatest_gain(self) -> float:
@@ -56,10 +55,10 @@ class Edges(Sliding):
         name = self.description.operator
         return ", ".join([f"hypot({name}-x, {name}-y)", self.describe_window(), *self.after_sums()])
 
-    def path(self, xs: list[Readable], region: Tile) -> Path:
-        def path_for(source: Source) -> Path:
+    def backend(self, xs: list[Readable], region: Tile) -> Backend:
+        def backend_for(source: PaddedInput) -> Backend:
             across, down = (
-                fast.forward(source, self._filters(kernel, source.dtype), region) for kernel in self.kernels
+                backends.forward(source, self._filters(kernel, source.dtype), region) for kernel in self.kernels
             )
 
             # NumPy's hypot is slow, as it guards against squares that overflow or vanish. Few types have such squares.
@@ -78,11 +77,11 @@ class Edges(Sliding):
                 kept += np.square(y, out=other, dtype=wide)
                 return np.sqrt(kept, out=y, casting="same_kind")
 
-            most = block(across.most, _CELLS_IN_CACHE, memory_order(source.x), (1, across.channel_unit, 16))
-            return across._replace(compute=compute, most=most, worker_bytes=across.worker_bytes + 16 * prod(most))
+            most = tile_shape(across.max_tile, _CELLS_IN_CACHE, memory_order(source.x), (1, across.channel_unit, 16))
+            return across._replace(compute=compute, max_tile=most, worker_bytes=across.worker_bytes + 16 * prod(most))
 
         return without_overflow(
-            path_for, self.source(xs[0]), lambda tile: self.needs(tile)[0], lambda: 2 * self.greatest_gain
+            backend_for, self.source(xs[0]), lambda tile: self.needs(tile)[0], lambda: 2 * self.greatest_gain
         )
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from convcli.engine.arrays import Allocate, Readable, memory_order
-from convcli.engine.path import Path, cell_by_cell
+from convcli.engine.backend import Backend, elementwise_backend
 from convcli.engine.tiles import Tile
 from convcli.layers.description import Description
+from convcli.layers.dtypes import Types, magnitude
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import Types, magnitude
 from convcli.layers.records import ArrayInfo, Gradients, Terms
 
 
@@ -30,8 +30,8 @@ class Given(Layer):
     def needs(self, region: Tile) -> list[Tile]:
         return [Tile.at((0,) * len(self.input.shape)).with_channels(range(self.input.shape[1]))]
 
-    def path(self, xs: list[Readable], region: Tile) -> Path:
-        return cell_by_cell(
+    def backend(self, xs: list[Readable], region: Tile) -> Backend:
+        return elementwise_backend(
             lambda tile: self.values[tile.slices], region.shape, self.types.work, memory_order(self.values)
         )
 

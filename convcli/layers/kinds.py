@@ -1,19 +1,17 @@
 """Which class a description is bound to."""
 
 from convcli.errors import one_of
-from convcli.layers.cell_wise import Add, Multiply
-from convcli.layers.concat import Concat
 from convcli.layers.conv import Conv
 from convcli.layers.dense import Dense
 from convcli.layers.description import Description
 from convcli.layers.edges import Edges
-from convcli.layers.flatten import Flatten
+from convcli.layers.elementwise import Add, Multiply
 from convcli.layers.given import Given
 from convcli.layers.layer import Layer
 from convcli.layers.mean import Mean
 from convcli.layers.norm import BatchNorm
 from convcli.layers.pool import Pool
-from convcli.layers.rearrange import Rearrange
+from convcli.layers.reshaping import Concat, Flatten, Rearrange
 from convcli.layers.through_floats import ThroughFloats
 from convcli.layers.transposed import Transposed
 

@@ -13,9 +13,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from convcli import limits
+from convcli import backends, limits
 from convcli.costs import Costs
-from convcli.engine import fast, workers
+from convcli.engine import workers
 from convcli.engine.arrays import (
     Allocate,
     Array,
@@ -27,17 +27,16 @@ from convcli.engine.arrays import (
     order_like,
     ordered,
 )
+from convcli.engine.backend import Backend, Program, TileTransform, fill, program, stored
 from convcli.engine.convolution import once
-from convcli.engine.path import Filling, Finish, Path, fill, filling, stored
-from convcli.engine.requantize import Requantization, Seen
-from convcli.engine.rounding import Factor
-from convcli.engine.tiles import Tile, Tiling, block
+from convcli.engine.rounding import Factor, Requantization, Seen
+from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.errors import ConvError, setting
-from convcli.geometry import Plan, Shape
+from convcli.geometry import Shape, WindowGeometry
 from convcli.layers import quantizing
 from convcli.layers.activations import LINEAR, Activation, Function
 from convcli.layers.description import Description
-from convcli.layers.numbers import FLOAT64, Types, choose_types, magnitude, precision
+from convcli.layers.dtypes import FLOAT64, Types, choose_types, magnitude, precision
 from convcli.layers.quantizing import QUANTIZING, STORING
 from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.training import Training
@@ -53,7 +52,7 @@ class Layer(ABC):
 
     output: ArrayInfo
     types: Types
-    plan = Plan()
+    geometry = WindowGeometry()
     weights: Weights | None = None
     bias: Array | None = None
     requantization: Requantization | None = None
@@ -84,7 +83,7 @@ class Layer(ABC):
         """What it does, for the summary."""
 
     @abstractmethod
-    def path(self, xs: list[Readable], region: Tile) -> Path:
+    def backend(self, xs: list[Readable], region: Tile) -> Backend:
         """The way to compute the sums."""
 
     @abstractmethod
@@ -126,7 +125,9 @@ class Layer(ABC):
         """Compute `region` of the output into `out`."""
         self.planned(xs, out, region, None, []).run()
 
-    def planned(self, xs: list[Readable], out: Array, region: Tile, then: Finish | None, seen: list[Seen]) -> Filling:
+    def planned(
+        self, xs: list[Readable], out: Array, region: Tile, then: TileTransform | None, seen: list[Seen]
+    ) -> Program:
         """`forward`, not yet run. `then` changes each finished tile, and `seen` collects what the tiles show."""
 
         def finish(sums: Array, tile: Tile) -> Array:
@@ -136,12 +137,12 @@ class Layer(ABC):
                 values = self.types.checked(self.activation.overwriting(self.add_bias(sums, tile)), seen)
             return then(values, tile) if then else values
 
-        return filling(out, region, self.path(xs, region), finish)
+        return program(out, region, self.backend(xs, region), finish)
 
     def _requantized(self, how: Requantization, sums: Array, tile: Tile, cells: int, seen: list[Seen]) -> Array:
         """`cells` is the size of the whole job."""
         job = cells if self.prepared is None else None
-        make = partial(fast.requantizer, self.bias, how, self.types.bound or 0, sums, tile.slices[1], job)
+        make = partial(backends.requantizer, self.bias, how, self.types.bound or 0, sums, tile.slices[1], job)
         compiled = (
             None if self.average else self.once(("requantizer", tile.channels, sums.shape, memory_order(sums)), make)
         )
@@ -151,7 +152,7 @@ class Layer(ABC):
                 seen.append(found)
                 return values
         values = np.empty_like(sums, self.types.result)
-        for part in Tiling(tile, block(tile.shape, _REQUANTIZED_AT_ONCE, memory_order(sums))):
+        for part in Tiling(tile, tile_shape(tile.shape, _REQUANTIZED_AT_ONCE, memory_order(sums))):
             totals = self.accumulators(sums[part.within(tile)], part)
             seen.append(Seen(0, (int(totals.min()), int(totals.max()))))
             activated = how.activated(totals, part.slices[1], self.counts(part))
@@ -163,7 +164,7 @@ class Layer(ABC):
 
     def sums(self, xs: list[Readable], region: Tile) -> Array:
         out = ordered(region.shape, self.types.work, order_like(xs[0], len(region)))
-        fill(out, region, self.path(xs, region))
+        fill(out, region, self.backend(xs, region))
         return out
 
     def add_bias(self, sums: Array, tile: Tile) -> Array:
@@ -308,7 +309,7 @@ def limit_result(shape: Shape, dtype: np.dtype) -> None:
 
 def channel_totals(values: Readable, dtype: np.dtype) -> Array:
     wide, others = FLOAT64 if dtype.kind == "f" else dtype, (0, *range(2, len(values.shape)))
-    tiles = Tiling(Tile.whole(values.shape), block(values.shape, 2**19, least=(1, values.shape[1])))
+    tiles = Tiling(Tile.whole(values.shape), tile_shape(values.shape, 2**19, least=(1, values.shape[1])))
     parts: list[Array] = []
     workers.run(tiles, lambda tile, scratch: values[tile.slices].sum(others, wide), parts.append, 2**24)
     return np.sum(parts, 0).astype(dtype)

@@ -5,11 +5,11 @@ from math import prod
 import numpy as np
 
 from convcli.engine.arrays import Allocate, Array, Readable
-from convcli.engine.path import Path, cell_by_cell, stored
-from convcli.engine.tiles import Tile, block, planar
+from convcli.engine.backend import Backend, elementwise_backend, stored
+from convcli.engine.tiles import Tile, planar, tile_shape
 from convcli.layers.description import Description
+from convcli.layers.dtypes import FLOAT64, Types
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import FLOAT64, Types
 from convcli.layers.quantizing import WITHOUT_KERNEL
 from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.notation import times
@@ -34,14 +34,14 @@ class Mean(Layer):
     def needs(self, region: Tile) -> list[Tile]:
         return [Tile((region.images, *Tile.whole(self.input.shape)[1:]))]
 
-    def path(self, xs: list[Readable], region: Tile) -> Path:
+    def backend(self, xs: list[Readable], region: Tile) -> Backend:
         def values(tile: Tile) -> Array:
             maps = self._maps(xs[0], tile)
             totals = maps.sum(tuple(range(2, maps.ndim)), FLOAT64).reshape(tile.shape)
             return totals - self.input_zeros[0] * self.sum_length if self.is_quantized else totals / self.sum_length
 
-        path = cell_by_cell(values, region.shape, self.types.work, planar(len(region)))
-        return path._replace(most=block(region.shape, 2**20 // self.sum_length, least=(1, region.shape[1])))
+        backend = elementwise_backend(values, region.shape, self.types.work, planar(len(region)))
+        return backend._replace(max_tile=tile_shape(region.shape, 2**20 // self.sum_length, least=(1, region.shape[1])))
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         values = self._maps(xs[0], cell)[0].astype(np.int64 if self.is_quantized else FLOAT64) - self.input_zeros[0]

@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 
 from convcli.costs import Costs
 from convcli.engine.arrays import Allocate, Array, Readable, along_channels, by_tile, memory_order
-from convcli.engine.path import Path, cell_by_cell, stored
+from convcli.engine.backend import Backend, elementwise_backend, stored
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, MisfitError
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
+from convcli.layers.dtypes import FLOAT64, Types, fits, real_array
 from convcli.layers.layer import Layer, channel_totals
-from convcli.layers.numbers import FLOAT64, Types, fits, real_array
 from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.weights import Weights
 
@@ -59,9 +59,9 @@ class BatchNorm(Layer):
         statistics = "stored statistics" if self.description.weights else "mean 0 and variance 1"
         return ", ".join([f"with {statistics}, epsilon {self.epsilon:g}", *self.after_sums()])
 
-    def path(self, xs: list[Readable], region: Tile) -> Path:
+    def backend(self, xs: list[Readable], region: Tile) -> Backend:
         work = self.types.work
-        return cell_by_cell(
+        return elementwise_backend(
             lambda tile: _scaled(xs[0], tile, self.shift, self.factor, work), region.shape, work, memory_order(xs[0])
         )
 

@@ -4,19 +4,18 @@ from math import prod
 
 import numpy as np
 
-from convcli import limits
+from convcli import backends, limits
 from convcli.costs import Costs
-from convcli.engine import fast, pooling
+from convcli.engine import pooling
 from convcli.engine.arrays import Allocate, Array, Readable, Scratch, memory_order, ordered
-from convcli.engine.overflow import without_overflow
-from convcli.engine.path import Path
-from convcli.engine.source import Source
+from convcli.engine.backend import Backend, without_overflow
+from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
 from convcli.layers import unfolding
 from convcli.layers.description import Description
-from convcli.layers.numbers import FLOAT64, Types, choose_types, fits, is_whole, magnitude, precision
+from convcli.layers.dtypes import FLOAT64, Types, choose_types, fits, is_whole, magnitude, precision
 from convcli.layers.quantizing import centred_type
 from convcli.layers.records import ArrayInfo, Gradients, Terms
 from convcli.layers.sliding import Sliding
@@ -32,29 +31,29 @@ class Pool(Sliding):
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
         self.average, size = description.parsed("mode") != "max", self._size()
-        self.plan = self.plan_for(size, description)
-        limits.enforce(self.plan.taps, max(limits.KERNEL_CELLS, prod(self.input.shape[2:])), "window cells")
+        self.geometry = self.geometry_for(size, description)
+        limits.enforce(self.geometry.taps, max(limits.KERNEL_CELLS, prod(self.input.shape[2:])), "window cells")
         valued = self.pad_mode != "zeros" or self.pad_value is not None
         self.padding_counts = valued if description.count_pad is None or not self.average else description.count_pad
-        self.sum_length = self.plan.taps if self.average else 0
+        self.sum_length = self.geometry.taps if self.average else 0
         self.types = self._average_types() if self.average else self._maximum_types()
-        self._set_output((*self.input.shape[:2], *self.plan.outputs))
+        self._set_output((*self.input.shape[:2], *self.geometry.outputs))
         self._refuse_empty_windows()
 
     @property
     def costs(self) -> Costs:
-        return Costs("pool", self.output.shape, self.plan, (prod(self.output.shape), self.plan.taps))
+        return Costs("pool", self.output.shape, self.geometry, (prod(self.output.shape), self.geometry.taps))
 
     def describe(self) -> str:
-        taken, size = "average" if self.average else "maximum", times(self.plan.size)
+        taken, size = "average" if self.average else "maximum", times(self.geometry.size)
         if self.description.global_:
             return f"{taken} of each whole {size} map"
         counts = f", which {'counts' if self.padding_counts else 'does not count'}" * (
-            self.average and any(self.plan.pad)
+            self.average and any(self.geometry.pad)
         )
         return f"{taken} of each {size} window, {self.describe_window()}{counts}"
 
-    def source(self, x: Readable) -> Source:
+    def source(self, x: Readable) -> PaddedInput:
         source = super().source(x)
         if self.padding_counts:
             return source
@@ -77,28 +76,28 @@ class Pool(Sliding):
         low, high = self.seen_extent
         return low * max(1, self.sum_length), high * max(1, self.sum_length)
 
-    def path(self, xs: list[Readable], region: Tile) -> Path:
+    def backend(self, xs: list[Readable], region: Tile) -> Backend:
         pooled = self.pooled(xs[0])
 
-        def path_for(source: Source) -> Path:
-            return fast.pool(pooled._replace(source=source), region, self.activation.whole_channels)
+        def backend_for(source: PaddedInput) -> Backend:
+            return backends.pool(pooled._replace(source=source), region, self.activation.whole_channels)
 
         if self.average and self.input.dtype.kind == "f":
-            return without_overflow(path_for, pooled.source, pooled.source.needs, lambda: self.plan.taps)
-        return path_for(pooled.source)
+            return without_overflow(backend_for, pooled.source, pooled.source.needs, lambda: self.geometry.taps)
+        return backend_for(pooled.source)
 
     @property
     def matrix_axes(self) -> dict[str, str]:
         return {"col": f"(n {' '.join(self._axis_names('o'))} c) by ({' '.join(self._axis_names())})"}
 
     def col(self, x: Readable, allocate: Allocate) -> Array:
-        return unfolding.im2col(self.source(x), allocate).reshape(-1, self.plan.taps)
+        return unfolding.im2col(self.source(x), allocate).reshape(-1, self.geometry.taps)
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         pooled, cells = self.pooled(xs[0]), self.window_cells(cell)
         values = pooled.source.read(Tile((*cell[:2], *cells)))[0]
-        mask = pooled.takes_part(cell, Tile.whole(self.plan.size))
-        takes_part = np.broadcast_to(mask, (*self.plan.size, *cell.shape[2:])).reshape(self.plan.size)
+        mask = pooled.takes_part(cell, Tile.whole(self.geometry.size))
+        takes_part = np.broadcast_to(mask, (*self.geometry.size, *cell.shape[2:])).reshape(self.geometry.size)
         return Terms(
             values,
             [f"channel {cell.channels[0]}"],
@@ -117,7 +116,7 @@ class Pool(Sliding):
     def _gradient_types(self, dout: Readable) -> Types:
         dtype = precision(self.input.dtype)
         if not self.average and self.input.dtype.kind != "f" and dout.dtype.kind != "f":
-            bound = magnitude(dout) * prod(self.plan.outputs)
+            bound = magnitude(dout) * prod(self.geometry.outputs)
             dtype = choose_types(dout.dtype, bound).result if bound < 2**63 else FLOAT64
         elif self.average:
             dtype = choose_types(self.input.dtype, None, self.description.parsed("dtype")).work
@@ -144,7 +143,7 @@ class Pool(Sliding):
             if is_hardware or is_past_floats:
                 return self._keeping_the_word(choose_types(self.input.dtype, bound, wanted))
         types = choose_types(self.input.dtype, None, wanted)
-        needs_float64 = self.plan.taps > _FLOAT32_TERMS or not fits(self.pad_value or 0, types.work)
+        needs_float64 = self.geometry.taps > _FLOAT32_TERMS or not fits(self.pad_value or 0, types.work)
         return types._replace(work=FLOAT64) if needs_float64 else types
 
     def _maximum_types(self) -> Types:
@@ -166,9 +165,9 @@ class Pool(Sliding):
         return types._replace(result=self.input.dtype, stated=self.input.word) if keeps_word else types
 
     def _refuse_empty_windows(self) -> None:
-        if self.padding_counts or not any(self.plan.pad):
+        if self.padding_counts or not any(self.geometry.pad):
             return
-        for axis in self.plan:
+        for axis in self.geometry:
             ends = (range(1), range(axis.outputs - 1, axis.outputs))
             # Only a dilation wider than the input can leave a window in the middle without a cell.
             suspects = [range(axis.outputs)] if axis.dilation > axis.length else ends

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.engine.requantize import Requantization
-from convcli.engine.rounding import ROUNDINGS, RULES, Factor
+from convcli.engine.rounding import ROUNDINGS, RULES, Factor, Requantization
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.layers.activations import Activation
 from convcli.layers.description import Description
-from convcli.layers.numbers import FLOAT32, FLOAT64, Types, result_word, whole_type
+from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, result_word, whole_type
 from convcli.notation import counted
 
 SCALES = ("input_scale", "kernel_scale", "output_scale")

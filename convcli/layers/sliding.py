@@ -7,10 +7,10 @@ import numpy as np
 
 from convcli import notation
 from convcli.engine.arrays import Array, Readable, mapped
-from convcli.engine.source import Source
+from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
 from convcli.errors import MisfitError
-from convcli.geometry import Plan, Shape
+from convcli.geometry import Shape, WindowGeometry
 from convcli.layers.activations import Function
 from convcli.layers.description import Description
 from convcli.layers.layer import Layer
@@ -54,11 +54,13 @@ class Sliding(Layer):
         low, high = (end - self.input_zeros[0] for end in self.input.extent)
         return min(low, int(self.fill)), max(high, int(self.fill))
 
-    def source(self, x: Readable) -> Source:
-        return Source(self.seen(x), self.plan, self.types.work, self.pad_mode, self.fill)
+    def source(self, x: Readable) -> PaddedInput:
+        return PaddedInput(self.seen(x), self.geometry, self.types.work, self.pad_mode, self.fill)
 
     def needs(self, region: Tile) -> list[Tile]:
-        sides = (axis.sources(outputs, self.pad_mode) for axis, outputs in zip(self.plan, region.sides, strict=True))
+        sides = (
+            axis.sources(outputs, self.pad_mode) for axis, outputs in zip(self.geometry, region.sides, strict=True)
+        )
         return [Tile((region.images, range(self.input.shape[1]), *sides))]
 
     def in_float64(self, weights: Function, constants: Function) -> Self:
@@ -66,7 +68,7 @@ class Sliding(Layer):
         twin.pad_value = None if self.pad_value is None else constants(np.array(self.pad_value, float)).item()
         return twin
 
-    def plan_for(self, size: Shape, given: Description) -> Plan:
+    def geometry_for(self, size: Shape, given: Description) -> WindowGeometry:
         """A pooling window moves by its own size, unless a stride is given."""
         stride = given.stride if given.stride is not None else size if given.kind == "pool" else 1
         along_row = self.input.is_row and size[0] == 1
@@ -83,20 +85,20 @@ class Sliding(Layer):
         return notation.per_axis(size, "size", self.input.rank, along_row=self.input.is_row)
 
     def _axis_names(self, prefix: str = "") -> list[str]:
-        return [prefix + letter for letter in window_letters(len(self.plan))]
+        return [prefix + letter for letter in window_letters(len(self.geometry))]
 
     def col_row(self, cell: Tile) -> int:
         """The row of `col` for an output's position."""
-        positions = (self.input.shape[0], *self.plan.outputs)
+        positions = (self.input.shape[0], *self.geometry.outputs)
         places = (cell.images[0], *(side[0] for side in cell.sides))
         return sum(place * prod(positions[axis + 1 :]) for axis, place in enumerate(places))
 
     def window_cells(self, cell: Tile) -> tuple[range, ...]:
-        return tuple(axis.window(side[0]) for axis, side in zip(self.plan, cell.sides, strict=True))
+        return tuple(axis.window(side[0]) for axis, side in zip(self.geometry, cell.sides, strict=True))
 
     def describe_window(self) -> str:
-        border = notation.describe_border(self.pad_mode, self.pad_value) if any(self.plan.pad) else ""
-        return notation.describe_window(self.plan) + border
+        border = notation.describe_border(self.pad_mode, self.pad_value) if any(self.geometry.pad) else ""
+        return notation.describe_window(self.geometry) + border
 
     @property
     def notes(self) -> list[tuple[str, str]]:

@@ -5,26 +5,26 @@ from functools import reduce
 import numpy as np
 
 from convcli.engine.arrays import Allocate, Array, Readable, memory_order
-from convcli.engine.path import Path, cell_by_cell, stored
+from convcli.engine.backend import Backend, elementwise_backend, stored
 from convcli.engine.rounding import ROUNDINGS
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.layers.activations import LINEAR
-from convcli.layers.cell_wise import CellWise
 from convcli.layers.description import Description
-from convcli.layers.numbers import FLOAT32, FLOAT64, Types
+from convcli.layers.dtypes import FLOAT32, FLOAT64, Types
+from convcli.layers.elementwise import Elementwise
 from convcli.layers.quantizing import WITHOUT_KERNEL, each_of
 from convcli.layers.records import ArrayInfo, Gradients, Terms
 
 
-class ThroughFloats(CellWise):
+class ThroughFloats(Elementwise):
     """An input with a scale is dequantised, and an output with one is quantised.
 
     `in_floats` names the order of the operations, which decides ties: `divide` by the output's scale, multiply by its
     `inverse`, or for a sum or product of two `fuse` all the scales and zero points, as ONNX Runtime does.
     """
 
-    settings = CellWise.settings | {"in_floats"}
+    settings = Elementwise.settings | {"in_floats"}
     is_definite = True
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
@@ -55,8 +55,10 @@ class ThroughFloats(CellWise):
         )
         return ", ".join(steps)
 
-    def path(self, xs: list[Readable], region: Tile) -> Path:
-        return cell_by_cell(lambda tile: self._values(xs, tile), region.shape, self.types.work, memory_order(xs[0]))
+    def backend(self, xs: list[Readable], region: Tile) -> Backend:
+        return elementwise_backend(
+            lambda tile: self._values(xs, tile), region.shape, self.types.work, memory_order(xs[0])
+        )
 
     def terms(self, xs: list[Readable], cell: Tile) -> Terms:
         stored = super().terms(xs, cell)

@@ -1,13 +1,18 @@
 """What only training uses: the penalties, and a descent step with its constraints."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.layers.constraints import Constraint
-from convcli.layers.description import Description
-from convcli.layers.regularizers import Regularizer
-from convcli.layers.weights import Weights
+from convcli.errors import ConvError
+from convcli.layers.named import resolve
 from convcli.layout import reorder, window_letters
+
+if TYPE_CHECKING:
+    from convcli.layers.description import Description
+    from convcli.layers.weights import Weights
 
 _NAMES = ("kernel_regularizer", "bias_regularizer", "activity_regularizer", "kernel_constraint", "bias_constraint")
 TRAINING_SETTINGS = frozenset(_NAMES)
@@ -49,3 +54,81 @@ class Training(NamedTuple):
     def descend_bias(self, bias: Array, gradient: Array, rate: float) -> Array:
         stepped = bias - rate * gradient
         return self.bias_constraint(stepped) if self.bias_constraint else stepped
+
+
+# Keras's regularizers: l1 * sum |w| + l2 * sum w^2.
+
+
+class Regularizer(NamedTuple):
+    l1: float = 0.0
+    l2: float = 0.0
+
+    def penalty(self, values: Array) -> float:
+        chunks = np.nditer(values, ["external_loop", "buffered"], op_dtypes=[np.float64], buffersize=2**16)
+        terms = [(factor, power) for factor, power in ((self.l1, 1), (self.l2, 2)) if factor]
+        return float(sum(factor * (np.abs(chunk) ** power).sum() for chunk in chunks for factor, power in terms))
+
+    def gradient(self, values: Array) -> Array:
+        return self.l1 * np.sign(values) + 2 * self.l2 * values
+
+
+def _l1(l1: float = 0.01) -> Regularizer:
+    return _l1_l2(l1, 0)
+
+
+def _l2(l2: float = 0.01) -> Regularizer:
+    return _l1_l2(0, l2)
+
+
+def _l1_l2(l1: float = 0.0, l2: float = 0.0) -> Regularizer:
+    if min(l1, l2) < 0:
+        raise ConvError(f"a regularizer's factor cannot be negative, but it is {min(l1, l2)}")
+    return Regularizer(l1, l2)
+
+
+REGULARIZERS: dict[str, Callable[..., Regularizer]] = {"l1": _l1, "l2": _l2, "l1_l2": _l1_l2}
+
+
+def regularizer(text: str | None) -> Regularizer | None:
+    return None if text is None or str(text).lower() == "none" else resolve("regularizer", REGULARIZERS, text)
+
+
+# Keras's constraints, applied after a descent step to weights in Keras's order (FH, FW, C, FN).
+
+
+Constraint = Callable[[Array], Array]
+Axes = int | Sequence | None  # `resolve` checks arguments with isinstance, which takes no Sequence[int].
+
+_EPSILON = 1e-7
+
+
+def _min_max_norm(min_value: float = 0.0, max_value: float = 1.0, rate: float = 1.0, axis: Axes = 0) -> Constraint:
+    def constrain(weights: Array) -> Array:
+        try:
+            norms = np.sqrt(np.square(weights).sum(tuple(axis) if isinstance(axis, Sequence) else axis, keepdims=True))
+        except ValueError, TypeError:
+            raise ConvError(f"a constraint's axis {axis} does not fit weights of shape {weights.shape}") from None
+        wanted = rate * np.clip(norms, min_value, max_value) + (1 - rate) * norms
+        return weights * wanted / (norms + _EPSILON)
+
+    return constrain
+
+
+def _max_norm(max_value: float = 2.0, axis: Axes = 0) -> Constraint:
+    return _min_max_norm(0, max_value, axis=axis)
+
+
+def _unit_norm(axis: Axes = 0) -> Constraint:
+    return _min_max_norm(1, 1, axis=axis)
+
+
+CONSTRAINTS: dict[str, Callable[..., Constraint]] = {
+    "max_norm": _max_norm,
+    "min_max_norm": _min_max_norm,
+    "non_neg": lambda: lambda weights: np.maximum(weights, 0),
+    "unit_norm": _unit_norm,
+}
+
+
+def constraint(text: str | None) -> Constraint | None:
+    return None if text is None or str(text).lower() == "none" else resolve("constraint", CONSTRAINTS, text)

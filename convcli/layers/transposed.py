@@ -1,6 +1,6 @@
 """Transposed convolution: a convolution with its two directions exchanged.
 
-Its `plan` is that of the convolution that it is the adjoint of, which slides over this layer's output.
+Its `geometry` is that of the convolution that it is the adjoint of, which slides over this layer's output.
 """
 
 from collections.abc import Iterator
@@ -8,14 +8,15 @@ from math import gcd
 
 import numpy as np
 
-from convcli.engine import fast, im2col
+from convcli import backends
 from convcli.engine.arrays import Allocate, Array, Readable, memory_order, ordered
+from convcli.engine.backend import Backend, fill, stored
 from convcli.engine.convolution import Filters
-from convcli.engine.path import Path, fill, stored
-from convcli.engine.source import Source
+from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
+from convcli.im2col import as_rows
 from convcli.layers.conv import Conv
-from convcli.layers.numbers import Types
+from convcli.layers.dtypes import Types
 from convcli.layers.records import Gradients, Terms
 from convcli.layers.weights import exchanged
 from convcli.notation import one_or_each
@@ -32,7 +33,7 @@ class Transposed(Conv):
         return kernels if self.per_channel else exchanged(kernels, self.groups)
 
     def needs(self, region: Tile) -> list[Tile]:
-        touching = (axis.outputs_touching(cells) for axis, cells in zip(self.plan, region.sides, strict=True))
+        touching = (axis.outputs_touching(cells) for axis, cells in zip(self.geometry, region.sides, strict=True))
         return [Tile((region.images, range(self.input.shape[1]), *(side or range(1) for side in touching)))]
 
     @property
@@ -43,7 +44,7 @@ class Transposed(Conv):
     def col(self, x: Readable, allocate: Allocate) -> Array:
         """The stamps, whose col2im is the sums."""
         blocks = self._blocks(self.types.sums)
-        rows = im2col.as_rows(stored(self.seen(x), allocate, blocks.dtype))
+        rows = as_rows(stored(self.seen(x), allocate, blocks.dtype))
         rows = rows.reshape(len(rows), self.groups, -1)
         stamps = allocate((len(rows), self.groups, blocks.shape[2]), blocks.dtype)
         np.matmul(rows.swapaxes(0, 1), blocks, out=stamps.swapaxes(0, 1))
@@ -55,7 +56,7 @@ class Transposed(Conv):
         group, own = divmod(cell.channels[0], filters.weights.shape[1])
         channels = range(group * filters.per_group, (group + 1) * filters.per_group)
         needed, inputs, taps = self.needs(cell)[0].with_channels(channels), [], []
-        for axis, (place,) in zip(self.plan, cell.sides, strict=True):
+        for axis, (place,) in zip(self.geometry, cell.sides, strict=True):
             inputs.append(
                 [each for each in axis.outputs_touching(range(place, place + 1)) if place in axis.window(each)]
             )
@@ -67,22 +68,22 @@ class Transposed(Conv):
         values = values.astype(weights.dtype)
         return Terms(values, [f"channel {channel}" for channel in channels], weights, tuple(inputs))
 
-    def _path(self, source: Source, filters: Filters, region: Tile) -> Path:
-        return fast.transposed(source.x, filters, self.plan, region)
+    def _path(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend:
+        return backends.transposed(source.x, filters, self.geometry, region)
 
-    def _path_in_pairs(self, source: Source, filters: Filters, region: Tile) -> Path | None:
-        return fast.transposed_in_pairs(source.x, filters, self.plan, region)
+    def _path_in_pairs(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
+        return backends.transposed_in_pairs(source.x, filters, self.geometry, region)
 
     def _weights_of_one_sum(self) -> Iterator[Array]:
         """With a stride, only every few cells of the stamps meet."""
-        steps = [axis.stride // gcd(axis.stride, axis.dilation) for axis in self.plan]
-        for starts in np.ndindex(*map(min, steps, self.plan.size, strict=False)):
+        steps = [axis.stride // gcd(axis.stride, axis.dilation) for axis in self.geometry]
+        for starts in np.ndindex(*map(min, steps, self.geometry.size, strict=False)):
             yield self.kernels[:, :, *(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
         yield np.zeros((len(self.kernels), 1))  # where no stamp falls
 
     def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        x, source, filters = self.seen(xs[0]), Source(dsums, self.plan, types.work), self.engine_filters(types)
+        x, source, filters = self.seen(xs[0]), PaddedInput(dsums, self.geometry, types.work), self.engine_filters(types)
         dx, whole = ordered(x.shape, types.result, memory_order(x), allocate), Tile.whole(x.shape)
-        fill(dx, whole, fast.forward(source, filters, whole))
-        dW = fast.weights_gradient(source, x, filters)
+        fill(dx, whole, backends.forward(source, filters, whole))
+        dW = backends.weights_gradient(source, x, filters)
         return Gradients([dx], self._as_given(dW if self.per_channel else exchanged(dW, self.groups)))

@@ -1,1 +1,1 @@
-"""What a picture adds around a network: alpha beside its colours, and tones for its pixels."""
+"""Pictures: decoding them without loss, turning results into pixels, and encoding those."""

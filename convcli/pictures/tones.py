@@ -8,14 +8,14 @@ import numpy as np
 from convcli.engine.arrays import Array, Readable, extent, type_extent
 from convcli.engine.tiles import Tile
 from convcli.errors import setting
-from convcli.formats.writing import PictureStyle
+from convcli.files.writing import PictureStyle
 from convcli.layers.activations import LINEAR
+from convcli.layers.alpha import opaque_level, sums_to_one
 from convcli.layers.conv import Conv
 from convcli.layers.edges import Edges
 from convcli.layers.layer import Layer
 from convcli.layers.pool import Pool
-from convcli.network import Network
-from convcli.pictures.alpha import opaque_level, sums_to_one
+from convcli.network.graph import Network
 
 _ROUNDING = 1e-6  # of the largest possible result
 
@@ -76,7 +76,7 @@ class Tone(NamedTuple):
         return values.clip(bottom, top, out=values)
 
     def pixels(self, values: Array, tile: Tile) -> Array:
-        """A `Finish`."""
+        """A `TileTransform`."""
         are_pixels = self.rule == "clip" and values.dtype == self.dtype and self.high == np.iinfo(self.dtype).max
         if self.rule == "exact" or are_pixels:
             return values
@@ -175,7 +175,7 @@ def _possible_range(filters: list[Layer], top: float) -> tuple[float, float]:
         activation = layer.description.parsed("activation")
         if activation.mixes_channels or layer.is_quantized or layer.types.overflow != "error":
             return 0, np.inf
-        if layer.pad_value is not None or any(layer.plan.pad):
+        if layer.pad_value is not None or any(layer.geometry.pad):
             low, high = min(low, layer.pad_value or 0), max(high, layer.pad_value or 0)
         if isinstance(layer, Edges):
             low, high = 0, layer.greatest_gain * (high - low)

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from convcli import conv_steps, pool_steps
-from convcli.display.figures.description import short, spoken
-from convcli.display.figures.drawing import COLOURS, Tile
-from convcli.display.figures.layout import Sheet
+from convcli.figures.description import short, spoken
+from convcli.figures.drawing import COLOURS, Tile
+from convcli.figures.layout import Sheet
 from tests import cases, reference
 
 LINE = "conv '1,2,0,3;4,9,6,1;7,3,5,8;2,2,1,0' -k '1,0;0,-111'"

@@ -18,12 +18,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from convcli import ConvError, conv, conv2d
-from convcli.engine import workers
+from convcli.engine import policy, workers
 from convcli.engine.arrays import Scratch, ordered
-from convcli.engine.compiled import llvm, transpose
-from convcli.engine.compiled.tables import inside, run_of
-from convcli.engine.fast import policy
 from convcli.layers.kernels import named
+from convcli.native import llvm, transpose
+from convcli.native.tables import inside, run_of
 from tests import integer_reference, reference
 from tests.cases import (
     always_compiled,
@@ -78,8 +77,8 @@ def on(processor, tiny=False):
     with (
         mock.patch.object(llvm, "host", lambda: PROCESSORS[processor]),
         mock.patch.object(Scratch, "array", buffer),
-        mock.patch("convcli.engine.compiled.layer.aligned", guarded),
-        mock.patch("convcli.engine.compiled.winograd.aligned", guarded),
+        mock.patch("convcli.native.gemm.aligned", guarded),
+        mock.patch("convcli.native.winograd.aligned", guarded),
         always_compiled(),
         tiny_tiles(tiny),
     ):
@@ -210,7 +209,7 @@ def test_requantising_matches_python_s_integers(processor, rounding, layout, dty
         x + np.reshape(bias, (-1, 1)),
         list(map(integer_reference.Factor, multipliers, shifts, strict=False)),
     )
-    with on(processor), mock.patch("convcli.engine.requantize.Requantization.activated", side_effect=AssertionError):
+    with on(processor), mock.patch("convcli.engine.rounding.Requantization.activated", side_effect=AssertionError):
         network, out = guarded_result(
             "conv", x, layout, kernel=[1], bias=bias, multiplier=multipliers, shift=shifts, **storing
         )

@@ -51,7 +51,7 @@ def test_kept_layers_match_the_loops_on_each_new_input(case):
         out = forward(network.on(to_layout(each, "channels_last")))
         assert_array_equal(out, reference.conv(each, ours["kernel"], ours["bias"], **arguments))
     if ours["groups"] == 1:
-        assert network.layers[0].path([network.x], Tile.whole(out.shape)).name == "gathered im2col"
+        assert network.layers[0].backend([network.x], Tile.whole(out.shape)).name == "gathered im2col"
 
 
 @given(layers(), layouts, st.booleans())

@@ -9,9 +9,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from convcli import ConvError, Convolution, avg_pool, conv, conv2d, max_pool
-from convcli.binding import bind
-from convcli.inputs import Input
 from convcli.layers.description import Description
+from convcli.network.binding import bind
+from convcli.network.inputs import Input
 from tests import integer_reference as exact
 from tests import reference
 from tests.cases import (

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 
 from convcli import Conv2D, ConvError, conv2d
 from convcli.layers.activations import activation
-from convcli.layers.constraints import constraint
 from convcli.layers.initializers import INITIALIZERS, initializer
+from convcli.layers.training import constraint
 from tests import reference
 from tests.cases import ACTIVATION_NAMES
 

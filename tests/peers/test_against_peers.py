@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 from convcli import Conv2D, conv, conv_transpose
 from convcli.layers.activations import ACTIVATIONS
-from convcli.layers.constraints import constraint
 from convcli.layers.initializers import INITIALIZERS, initializer
+from convcli.layers.training import constraint
 from tests.cases import backward, each, forward, network_of, our_settings, randoms, windows
 
 pytestmark = pytest.mark.peers

@@ -5,10 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from convcli import avg_pool, conv, conv_transpose
-from convcli.binding import bind
 from convcli.engine.rounding import RUNTIMES
-from convcli.inputs import Input
 from convcli.layers.description import Description
+from convcli.network.binding import bind
+from convcli.network.inputs import Input
 from tests.runtimes import RESOLVERS, Quantized, litert, onnx_runtime
 
 pytestmark = pytest.mark.peers

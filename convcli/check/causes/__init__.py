@@ -6,23 +6,11 @@ them, and have to be computed. Those of `AFTERWARDS` are suggested by a sample o
 
 from collections.abc import Callable, Iterator
 
-from convcli.check.causes import (
-    afterwards,
-    data,
-    gradients,
-    indexing,
-    integers,
-    layer,
-    precision,
-    scaling,
-    state,
-    storage,
-    window,
-)
+from convcli.check.causes import afterwards, gradients, indexing, integers, layer, storage, window
 from convcli.check.change import Change
 from convcli.check.comparison import Comparison
 from convcli.check.sample import Sample
-from convcli.network import Network
+from convcli.network.graph import Network
 
 Families = list[tuple[str, Callable[..., Iterator[Change]]]]
 
@@ -46,7 +34,7 @@ SETTINGS: Families = [
     ("normalize_kernel", layer.normalizing),
     ("epsilon", layer.epsilon),
     ("activation", layer.activation),
-    ("count_pad", state.overhang),
+    ("count_pad", indexing.overhang),
 ]
 FORWARD: Families = [
     ("rounding", integers.rounding),
@@ -64,10 +52,10 @@ FORWARD: Families = [
 SUMS: Families = [
     ("flip", indexing.wrapping_rows),
     ("input_zero", integers.input_sign),
-    ("kernel", precision.operands),
+    ("kernel", storage.operands),
     ("stride", indexing.input_order),
-    ("mode", state.starting),
-    ("stride", state.carrying),
+    ("mode", indexing.starting),
+    ("stride", indexing.carrying),
     ("bias", indexing.bias_index),
     ("kernel", integers.accumulator),
 ]
@@ -81,7 +69,7 @@ BACKWARD: Families = [
 ]
 AFTERWARDS: list[Callable[[Sample], Iterator[Change]]] = [
     afterwards.activation,
-    scaling.scaling,
+    afterwards.scaling,
     storage.rounding,
     storage.overflow,
     storage.other_sign,
@@ -119,7 +107,7 @@ def can_reshape(change: Change) -> bool:
 def recomputing(comparison: Comparison) -> list[Change]:
     """Cheapest first."""
     network, stage = comparison.network, comparison.stage
-    found = [change._replace(family=_name(family)) for family in data.FAMILIES for change in family(comparison)]
+    found = [change._replace(family=_name(family)) for family in window.FAMILIES for change in family(comparison)]
     found += _of_layers(network, SHAPING + SETTINGS + (FORWARD if stage.is_output else []))
     if stage.is_gradient:  # Whoever checks a gradient has mostly got the forward pass right.
         found = [
@@ -139,7 +127,8 @@ def suggested(sample: Sample) -> Iterator[Change]:
         is_possible = sample.has_theirs or family in (afterwards.axes, afterwards.lag)
         if is_possible and _name(family) not in taken:
             yield from (
-                change._replace(family=_name(family), made_for=sample.comparison.geometry) for change in family(sample)
+                change._replace(family=_name(family), made_for=sample.comparison.shape_and_interior)
+                for change in family(sample)
             )
 
 

@@ -8,15 +8,16 @@ import numpy as np
 from convcli.check.causes.indexing import with_stride_of_one
 from convcli.check.change import LESS_COMMON, Change
 from convcli.check.slips import patched, with_gradients
-from convcli.engine import im2col, pooling
+from convcli.engine import pooling
 from convcli.engine.arrays import Array, Readable, Scratch, in_memory
-from convcli.engine.path import stored
-from convcli.engine.source import add_back
+from convcli.engine.backend import stored
+from convcli.engine.patches import add_back
 from convcli.engine.tiles import Tile
-from convcli.geometry import Plan, Shape, as_slice
+from convcli.geometry import Shape, WindowGeometry, as_slice
+from convcli.im2col import conv_input_gradient
 from convcli.layers.conv import Conv
+from convcli.layers.dtypes import Types
 from convcli.layers.layer import Layer
-from convcli.layers.numbers import Types
 from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
 from convcli.layers.sliding import Sliding
@@ -37,13 +38,13 @@ def _as_another(other: Callable[[Layer], Layer]) -> Callable[[Layer], Layer]:
 
 def flipping(layer: Conv) -> Iterator[Change]:
     def gradients(layer: Conv, xs: list[Readable], dsums: Readable, types: Types) -> Gradients:
-        letters = window_letters(len(layer.plan))
+        letters = window_letters(len(layer.geometry))
         found = patched(layer, kernels=flipped(layer.kernels, letters)).gradients(xs, dsums, types, in_memory)
         assert found.dW is not None
         window = tuple(axis for axis, letter in enumerate(layer.weights.axes) if letter in letters)
         return found._replace(dW=np.flip(found.dW, window))
 
-    if layer.plan.taps > 1:
+    if layer.geometry.taps > 1:
         words = "the kernel is not flipped in dx, or is flipped in dW: the backward pass turns it the wrong way"
         yield Change(words, cost=0.9, slip=with_gradients(gradients))
 
@@ -52,7 +53,7 @@ def stepping(layer: Sliding) -> Iterator[Change]:
     def plain(layer: Sliding) -> Layer:
         return patched(with_stride_of_one(layer), description=layer.description._replace(algorithm="im2col"))
 
-    if any(axis.stride > 1 < axis.outputs for axis in layer.plan):
+    if any(axis.stride > 1 < axis.outputs for axis in layer.geometry):
         yield Change("the backward pass forgets the stride", slip=_as_another(plain))  # type: ignore[arg-type]
 
 
@@ -62,7 +63,7 @@ def overwriting(layer: Sliding) -> Iterator[Change]:
         dx = _folded(layer, parts, step, overwrites=True)
         return layer.gradients(xs, dsums, types, in_memory)._replace(inputs=[dx])
 
-    if not layer.description.transposed and any(axis.span > axis.stride for axis in layer.plan):
+    if not layer.description.transposed and any(axis.span > axis.stride for axis in layer.geometry):
         for step, order in ((-1, "window"), (1, "cell of the kernel")):
             words = f"col2im overwrites where windows overlap, and does not add: the last {order} wins"
             yield Change(words, tools="= where += was meant", slip=with_gradients(partial(gradients, step)))
@@ -74,7 +75,7 @@ def ties(layer: Pool) -> Iterator[Change]:
     ) -> Gradients:
         pooled, whole = layer.pooled(xs[0]), Tile.whole(layer.output.shape)
         patch = pooled.source.under(whole, Scratch())
-        cells = np.stack([patch[_under_tap(layer.plan, tap)] for tap in np.ndindex(layer.plan.size)])
+        cells = np.stack([patch[_under_tap(layer.geometry, tap)] for tap in np.ndindex(layer.geometry.size)])
         return Gradients(
             [_folded(layer, list(share(cells == cells.max(0)) * dsums[whole.slices]), 1, overwrites=False)]
         )
@@ -89,31 +90,34 @@ def ties(layer: Pool) -> Iterator[Change]:
 def _shares(layer: Sliding, x: Readable, dsums: Array) -> list[Array]:
     """For each cell of the window, what every position gives to the input cell under it. NaN is nothing at all."""
     if isinstance(layer, Pool):
-        pooled, whole, taps = layer.pooled(x), Tile.whole(dsums.shape), Tile.whole(layer.plan.size)
+        pooled, whole, taps = layer.pooled(x), Tile.whole(dsums.shape), Tile.whole(layer.geometry.size)
         won = None if layer.average else pooling.winners(pooled, whole, Scratch())
         shares = pooling.shares(pooled, whole, taps, dsums, won).reshape(*dsums.shape[:2], -1, *dsums.shape[2:])
         return [
-            shares[:, :, tap] if won is None else np.where(won == tap, dsums, np.nan) for tap in range(layer.plan.taps)
+            shares[:, :, tap] if won is None else np.where(won == tap, dsums, np.nan)
+            for tap in range(layer.geometry.taps)
         ]
     assert isinstance(layer, Conv)
     weights = layer.engine_filters(Types(dsums.dtype, dsums.dtype)).weights
-    cells = Plan(axis._replace(length=axis.outputs, kernel=1, stride=1, before=0, after=0) for axis in layer.plan)
-    by_tap = (weights[:, :, *Tile.at(tap).slices] for tap in np.ndindex(layer.plan.size))
-    return [im2col.input_gradient(dsums, each, cells, layer.groups) for each in by_tap]
+    cells = WindowGeometry(
+        axis._replace(length=axis.outputs, kernel=1, stride=1, before=0, after=0) for axis in layer.geometry
+    )
+    by_tap = (weights[:, :, *Tile.at(tap).slices] for tap in np.ndindex(layer.geometry.size))
+    return [conv_input_gradient(dsums, each, cells, layer.groups) for each in by_tap]
 
 
 def _folded(layer: Sliding, parts: list[Array], step: int, overwrites: bool) -> Array:
-    cells = [(axis.cells(range(axis.outputs)),) for axis in layer.plan]
+    cells = [(axis.cells(range(axis.outputs)),) for axis in layer.geometry]
     padded = np.zeros((*layer.input.shape[:2], *(len(side) for (side,) in cells)), parts[0].dtype)
-    for tap, part in list(zip(np.ndindex(layer.plan.size), parts, strict=True))[::step]:
-        target = padded[_under_tap(layer.plan, tap)]
+    for tap, part in list(zip(np.ndindex(layer.geometry.size), parts, strict=True))[::step]:
+        target = padded[_under_tap(layer.geometry, tap)]
         np.copyto(target, part if overwrites else target + part, where=~np.isnan(part))
     dx = np.zeros(layer.input.shape, padded.dtype)
     add_back(dx, layer.pad_mode, (Tile.whole(dx.shape).slices[:2], cells, padded))  # type: ignore[arg-type]
     return dx
 
 
-def _under_tap(plan: Plan, tap: Shape) -> tuple[slice, ...]:
+def _under_tap(geometry: WindowGeometry, tap: Shape) -> tuple[slice, ...]:
     """In a patch that starts with the first window."""
-    sides = (axis._replace(before=0).tap(own, range(axis.outputs)) for axis, own in zip(plan, tap, strict=True))
+    sides = (axis._replace(before=0).tap(own, range(axis.outputs)) for axis, own in zip(geometry, tap, strict=True))
     return slice(None), slice(None), *map(as_slice, sides)

@@ -11,10 +11,11 @@ from convcli.check.slips import indices, patched, with_sums
 from convcli.engine.arrays import Array, Readable, placed
 from convcli.engine.tiles import Tile, interleaved, planar
 from convcli.errors import ConvError
-from convcli.geometry import Plan
+from convcli.geometry import Shape, WindowGeometry
 from convcli.layers.conv import Conv
 from convcli.layers.kernels import named
 from convcli.layers.layer import Layer
+from convcli.layers.pool import Pool
 from convcli.layers.sliding import Sliding
 
 MOST_CELLS = 2**21  # Some slips read a whole image for every tile.
@@ -22,11 +23,11 @@ _MOST_GAUSSIAN_SIZES = 16
 
 
 def with_stride_of_one(layer: Sliding) -> Sliding:
-    return patched(layer, plan=Plan(axis._replace(stride=1) for axis in layer.plan))
+    return patched(layer, geometry=WindowGeometry(axis._replace(stride=1) for axis in layer.geometry))
 
 
 def stepping(layer: Sliding) -> Iterator[Change]:
-    if not layer.description.transposed and any(axis.stride > 1 < axis.outputs for axis in layer.plan):
+    if not layer.description.transposed and any(axis.stride > 1 < axis.outputs for axis in layer.geometry):
         words = "the window moves by 1, though the output has the size that the stride gives"
         yield Change(words, tools="an index that lacks * stride", cost=LESS_COMMON, slip=with_stride_of_one)
 
@@ -98,7 +99,7 @@ def bias_index(layer: Conv) -> Iterator[Change]:
         "the previous filter's": lambda layer, tile: indices(tile)[1] - 1,
         "the image's number": lambda layer, tile: indices(tile)[0],
     }
-    if layer.plan:
+    if layer.geometry:
         wrong["the column's number"] = lambda layer, tile: indices(tile)[-1]
         wrong["as if channels were last"] = partial(flat, planar)
         wrong["as if channels were first"] = lambda layer, tile: (
@@ -109,11 +110,11 @@ def bias_index(layer: Conv) -> Iterator[Change]:
 
 
 def wrapping_rows(layer: Conv) -> Iterator[Change]:
-    if len(layer.plan) != 2 or layer.description.transposed or layer.input.extra:
+    if len(layer.geometry) != 2 or layer.description.transposed or layer.input.extra:
         return
 
     def sums(checks_rows: bool, layer: Conv, xs: list[Readable], tile: Tile) -> Array:
-        (down, across), source = layer.plan, layer.source(xs[0])
+        (down, across), source = layer.geometry, layer.source(xs[0])
         if not 0 < max(across.before, across.after) <= across.length:
             raise ConvError("no window reaches into another row")
         rows, columns = down.cells(tile[2]), across.cells(tile[3])
@@ -124,9 +125,11 @@ def wrapping_rows(layer: Conv) -> Iterator[Change]:
         ]
         if checks_rows:
             patch[:, :, [row not in range(down.length) for row in rows]] = source.fill
-        sides = zip(layer.plan, patch.shape[2:], tile.shape[2:], strict=True)
-        plan = Plan(axis._replace(length=length, before=0, after=0, outputs=count) for axis, length, count in sides)
-        return patched(layer, plan=plan, input_zeros=[0]).sums([patch], Tile.whole(tile.shape))
+        sides = zip(layer.geometry, patch.shape[2:], tile.shape[2:], strict=True)
+        geometry = WindowGeometry(
+            axis._replace(length=length, before=0, after=0, outputs=count) for axis, length, count in sides
+        )
+        return patched(layer, geometry=geometry, input_zeros=[0]).sums([patch], Tile.whole(tile.shape))
 
     words = "rows wrap into the next: the padding at a row's ends holds the neighbouring rows' cells"
     yield Change(words, tools="a line buffer, or a flat index", cost=LESS_COMMON, slip=with_sums(partial(sums, False)))
@@ -134,9 +137,14 @@ def wrapping_rows(layer: Conv) -> Iterator[Change]:
 
 
 def gaussian_size(layer: Conv) -> Iterator[Change]:
-    if not layer.per_channel or len(set(layer.plan.size)) > 1 or len(layer.plan) != 2 or layer.plan.size[0] < 5:
+    if (
+        not layer.per_channel
+        or len(set(layer.geometry.size)) > 1
+        or len(layer.geometry) != 2
+        or layer.geometry.size[0] < 5
+    ):
         return
-    kernel, size = layer.kernels[0, 0], layer.plan.size[0]
+    kernel, size = layer.kernels[0, 0], layer.geometry.size[0]
     centre, beside = kernel[size // 2, size // 2], kernel[size // 2, size // 2 + 1]
     if not (size % 2 and 0 < beside < centre):
         return
@@ -149,3 +157,54 @@ def gaussian_size(layer: Conv) -> Iterator[Change]:
             side = 2 * reach + 1
             words = f"the Gaussian is cut to a smaller window, {side}x{side}"
             yield Change(words, {"kernel": f"gaussian({sigma:g}, {side})"}, "OpenCV's ksize, vips gaussblur", 1.2)
+
+
+# Slips of what a loop starts from or carries along.
+
+
+_MOST_MACS = 2**24  # Where a sum runs on over positions, each sample needs all the sums before it.
+
+
+def carrying(layer: Layer) -> Iterator[Change]:
+    sides = tuple(range(2, len(layer.output.shape)))
+    loops: dict[Shape, str] = {(1,): "from one channel to the next"}
+    if sides:
+        loops[sides[-1:]] = "along each row"
+    if sides and prod(layer.output.shape) <= MOST_CELLS and (layer.costs.macs or 0) <= _MOST_MACS:
+        loops.setdefault(sides, "from one position to the next")
+        loops[0, 1, *sides] = "from the first value to the last, channel by channel"
+        loops[0, *sides, 1] = "from the first value to the last, pixel by pixel"
+    what = "sum" if layer.sum_length else "maximum"
+    for rank, (axes, words) in enumerate(loops.items()):
+        for carries_bias in (False, True)[: 1 + layer.biased]:
+            slip = with_sums(partial(_carried, axes, carries_bias))
+            yield Change(f"the {what} is not reset: it is carried {words}", cost=LESS_COMMON + rank / 20, slip=slip)
+
+
+def _carried(axes: Shape, carries_bias: bool, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
+    whole = Tile.whole(layer.output.shape)
+    region = Tile(whole[axis] if axis in axes else own for axis, own in enumerate(tile))
+    sums, last = layer.sums(xs, region), range(-len(axes), 0)
+    bias = layer.add_bias(np.zeros_like(sums), region) if carries_bias else 0
+    moved = np.moveaxis(sums + bias, axes, last)
+    carried = (np.add if layer.sum_length else np.maximum).accumulate(moved.reshape(*moved.shape[: last[0]], -1), -1)
+    return (np.moveaxis(carried.reshape(moved.shape), last, axes) - bias)[tile.within(region)]
+
+
+def starting(layer: Pool) -> Iterator[Change]:
+    if not layer.average:
+        slip = with_sums(lambda layer, xs, tile: np.maximum(layer.sums(xs, tile), -layer.input_zeros[0]))
+        yield Change("the maximum starts at 0", cost=0.95, slip=slip)
+
+
+def overhang(layer: Pool) -> Iterator[Change]:
+    def counting_all(layer: Pool) -> Pool:
+        ends = (axis.cells(range(axis.outputs)).stop - axis.length for axis in layer.geometry)
+        geometry = WindowGeometry(
+            axis._replace(after=max(axis.after, end)) for axis, end in zip(layer.geometry, ends, strict=True)
+        )
+        return patched(layer, geometry=geometry, padding_counts=True)
+
+    if layer.average:
+        words = "the average counts the overhang: every window is divided by its full size"
+        yield Change(words, tools="PyTorch's divisor_override, a constant divisor", cost=1.2, slip=counting_all)

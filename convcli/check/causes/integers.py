@@ -8,8 +8,7 @@ import numpy as np
 from convcli.check.change import LESS_COMMON, RARE, Change
 from convcli.check.slips import patched, roomy, with_inputs, with_sums
 from convcli.engine.arrays import Array, Readable
-from convcli.engine.requantize import fitted
-from convcli.engine.rounding import ROUNDINGS, RULES, RUNTIMES, Factor
+from convcli.engine.rounding import ROUNDINGS, RULES, RUNTIMES, Factor, fitted
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.layers.conv import Conv

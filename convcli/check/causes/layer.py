@@ -23,7 +23,7 @@ ACTIVATIONS = (
 
 
 def orientation(layer: Conv) -> Iterator[Change]:
-    given, kernels, letters = layer.description, layer.kernels, window_letters(len(layer.plan))
+    given, kernels, letters = layer.description, layer.kernels, window_letters(len(layer.geometry))
     no_axis = {} if given.flip_axis == "none" else {"flip_axis": "none"}
     whole = "the kernel is flipped: turned by 180 degrees (true convolution)"
     flips = {
@@ -48,9 +48,9 @@ def orientation(layer: Conv) -> Iterator[Change]:
 
 
 def flattening(layer: Conv) -> Iterator[Change]:
-    if layer.kernels.shape[:2] == (1, 1) and len(set(layer.plan.size)) < 2:
+    if layer.kernels.shape[:2] == (1, 1) and len(set(layer.geometry.size)) < 2:
         return
-    window = window_letters(len(layer.plan))
+    window = window_letters(len(layer.geometry))
     usual = list(dict.fromkeys([f"oi{window}", f"{window}io", f"o{window}i"]))
     rare = [f"io{window}", f"i{window}o", f"{window}oi", f"{window[::-1]}io", f"oi{window[::-1]}"]
     yield from (_flattened(*orders, RARE) for orders in permutations(usual, 2))
@@ -68,7 +68,7 @@ def summing(layer: Conv) -> Iterator[Change]:
         layer.output.data_channels if layer.per_channel else layer.input.shape[1],
         layer.description.kernel,
     )
-    if channels == 1 or kernel is None or np.ndim(kernel) > len(layer.plan):
+    if channels == 1 or kernel is None or np.ndim(kernel) > len(layer.geometry):
         return
     if layer.per_channel:
         yield Change("the channels are summed into one", {"filters": 1}, "any CNN layer")
@@ -95,7 +95,7 @@ def normalizing(layer: Conv) -> Iterator[Change]:
         yield Change("the kernel is not normalised", {"normalize_kernel": False})
     elif (
         layer.description.kernel is not None
-        and layer.sum_length <= layer.plan.taps * 4
+        and layer.sum_length <= layer.geometry.taps * 4
         and abs(layer.kernels[0].sum() - 1) > 1e-6
     ):
         yield Change(

@@ -5,15 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from convcli.check.causes.precision import HALF_TOOLS, as_bfloat16, as_float16
 from convcli.check.change import Change
+from convcli.check.interval import Interval
 from convcli.check.sample import Sample
-from convcli.check.span import Span
+from convcli.check.slips import patched, with_inputs
 from convcli.engine.arrays import Array
 from convcli.engine.rounding import ROUNDINGS
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.layers.activations import Function
+from convcli.layers.conv import Conv
+from convcli.layers.layer import Layer
 
 _ROUNDINGS = {
     "half-even": ("values are rounded to whole numbers", "", 0.5),
@@ -26,9 +28,9 @@ _WRAPPING_TOOLS = "scipy.ndimage and NumPy on an integer array, a narrow accumul
 _SATURATING_TOOLS = "OpenCV's filter2D with ddepth=-1, Pillow, ImageMagick, vips, int8 inference"
 
 
-def _rounded(rule: str, span: Span, tile: Tile) -> Span:
+def _rounded(rule: str, interval: Interval, tile: Tile) -> Interval:
     """A tie goes the rule's way, or any noise would pass for rounding."""
-    return span.rounded(ROUNDINGS[rule].of_floats, exact_at=0.5 if rule.startswith("half") else None)
+    return interval.rounded(ROUNDINGS[rule].of_floats, exact_at=0.5 if rule.startswith("half") else None)
 
 
 def rounding(sample: Sample) -> Iterator[Change]:
@@ -50,7 +52,7 @@ def overflow(sample: Sample) -> Iterator[Change]:
             (bottom, top), cost = word.extent, (1 if word.bits == usual else 1.15) + 0.2 * (kind == "int" and low >= 0)
             words = f"the sums wrap around in {word}" + (", or signed words are read as unsigned" * (kind == "uint"))
             settings = {"dtype": str(word), "overflow": "wrap"}
-            yield Change(words, settings, _WRAPPING_TOOLS, cost, effect=lambda span, _, word=word: span.wrapped(word))  # type: ignore[misc]
+            yield Change(words, settings, _WRAPPING_TOOLS, cost, effect=partial(_wrapped, word))
             if high == top or low == bottom < 0:  # A floor of 0 alone is a relu.
                 words, clamp = (
                     f"the sums are saturated (clamped) to {word}, {bottom}..{top}",
@@ -101,5 +103,50 @@ def _printed(form: str, values: Array) -> Array:
     return np.array([float(form % each) for each in values.ravel().tolist()]).reshape(values.shape)
 
 
-def _through(function: Function) -> Callable[[Span, Tile], Span]:
-    return lambda span, tile: span.mapped(function)
+def _through(function: Function) -> Callable[[Interval, Tile], Interval]:
+    return lambda interval, tile: interval.mapped(function)
+
+
+# Floats with fewer bits.
+
+
+HALF_TOOLS = "PyTorch's autocast, most GPU and NPU inference"
+_TF32_TOOLS = "cuDNN on recent GPUs, unless torch.backends.cudnn.allow_tf32 is False"
+
+
+def _cut(dropped: int, ties: str, values: Array) -> Array:
+    """float32 values without their last bits."""
+    bits, half = values.astype(np.float32).view(np.uint32), 1 << dropped - 1
+    nudge = half - 1 + (bits >> dropped & 1) if ties == "even" else half if ties == "away" else 0
+    cut = ((bits + nudge) >> dropped << dropped).view(np.float32)
+    return np.where(np.isfinite(values), cut, values)
+
+
+def as_float16(values: Array) -> Array:
+    return values.astype(np.float16).astype(values.dtype)
+
+
+as_bfloat16 = partial(_cut, 16, "even")
+
+
+def operands(layer: Conv) -> Iterator[Change]:
+    def narrowed(narrow: Function, with_bias: bool, layer: Conv) -> Layer:
+        bias = narrow(layer.bias.astype(np.float64)) if with_bias and layer.bias is not None else layer.bias
+        twin = patched(layer, kernels=narrow(layer.kernels.astype(layer.types.work)), bias=bias)
+        return with_inputs(lambda cells: narrow(cells.astype(np.result_type(cells, np.float32))), layer.types.work)(
+            twin
+        )
+
+    if layer.types.exact:
+        return
+    words = "the input and the weights are rounded to {}"
+    for ties in ("away", "even", "none"):
+        slip = partial(narrowed, partial(_cut, 13, ties), False)
+        yield Change(words.format("TF32, which keeps 10 bits"), tools=_TF32_TOOLS, cost=1.1, slip=slip)
+    for name, narrow in (("float16", as_float16), ("bfloat16", as_bfloat16)):
+        for with_bias in (False, True)[: 1 + layer.biased]:
+            yield Change(words.format(name), tools=HALF_TOOLS, cost=1.2, slip=partial(narrowed, narrow, with_bias))
+
+
+def _wrapped(word: WordType, interval: Interval, tile: Tile) -> Interval:
+    return interval.wrapped(word)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from fractions import Fraction
 
 from convcli import notation
 from convcli.check.change import LESS_COMMON, RARE, Change
+from convcli.check.comparison import Comparison
 from convcli.errors import ConvError
 from convcli.geometry import Shape
 from convcli.layers.pool import Pool
@@ -23,7 +25,7 @@ _BORDERS = {
 
 def padding(layer: Sliding) -> Iterator[Change]:
     """Each other padding once, under its first description."""
-    seen = {layer.plan.pad, None}
+    seen = {layer.geometry.pad, None}
     for change in _paddings(layer):
         if (pad := _sides(layer, change.settings["pad"])) not in seen:
             seen.add(pad)
@@ -37,10 +39,10 @@ def _for_transposed(change: Change) -> Change:
 
 
 def _paddings(layer: Sliding) -> Iterator[Change]:
-    plan, reaches = layer.plan, [axis.span - 1 for axis in layer.plan]
-    start, end = ("start", "end") if len(plan) != 2 else ("top and left", "bottom and right")
+    geometry, reaches = layer.geometry, [axis.span - 1 for axis in layer.geometry]
+    start, end = ("start", "end") if len(geometry) != 2 else ("top and left", "bottom and right")
     for step in (1, -1) if layer.description.transposed else ():
-        moved = tuple(side for axis in plan for side in (axis.before + step, axis.after - step))
+        moved = tuple(side for axis in geometry for side in (axis.before + step, axis.after - step))
         yield Change(f"the output is cropped one cell too {'late' if step > 0 else 'early'}", {"pad": moved}, cost=1.1)
     yield Change("there is no padding", {"pad": "valid"}, "PyTorch's and Keras's default")
     if _sides(layer, "same") == _sides(layer, "same-lower"):
@@ -56,32 +58,32 @@ def _paddings(layer: Sliding) -> Iterator[Change]:
     yield Change(
         "it is fully padded, so every overlap gives an output", {"pad": "full"}, "scipy.signal, MATLAB's conv2"
     )
-    if len(plan) == 1 or layer.input.is_row:
+    if len(geometry) == 1 or layer.input.is_row:
         yield Change("the padding is causal: all of it comes first", {"pad": "causal"}, "Keras's causal, an FIR filter")
-    for totals in ([axis.before + axis.after for axis in plan], reaches, [1] * len(plan)):
+    for totals in ([axis.before + axis.after for axis in geometry], reaches, [1] * len(geometry)):
         before, after = (tuple(side for total in totals for side in (total, 0)[::step]) for step in (1, -1))
         yield Change(f"all the padding is at the {start}", {"pad": before}, cost=LESS_COMMON)
         yield Change(f"all the padding is at the {end}", {"pad": after}, cost=LESS_COMMON)
-    swapped = tuple(side for axis in plan[::-1] for side in (axis.before, axis.after))
+    swapped = tuple(side for axis in geometry[::-1] for side in (axis.before, axis.after))
     yield Change(f"the paddings of {_ends(layer)} are swapped", {"pad": swapped}, "PyTorch's F.pad order", RARE)
 
 
 def _sides(layer: Sliding, pad: Sizes) -> Shape | None:
     with suppress(ConvError):
-        return layer.plan_for(layer.plan.size, layer.description._replace(pad=pad)).pad
+        return layer.geometry_for(layer.geometry.size, layer.description._replace(pad=pad)).pad
     return None
 
 
 def _ends(layer: Sliding) -> str:
-    return "depth and width" if len(layer.plan) == 3 else "height and width"
+    return "depth and width" if len(layer.geometry) == 3 else "height and width"
 
 
 def sliding(layer: Sliding) -> Iterator[Change]:
-    strides, dilations = (tuple(getattr(axis, name) for axis in layer.plan) for name in ("stride", "dilation"))
+    strides, dilations = (tuple(getattr(axis, name) for axis in layer.geometry) for name in ("stride", "dilation"))
     if max(strides) > 1:
         yield Change("the stride is 1", {"stride": 1}, "ONNX's default for pooling, the textbook's Pooling", RARE)
     elif isinstance(layer, Pool):
-        yield Change("the stride is the window's size", {"stride": layer.plan.size}, "Keras, PyTorch", RARE)
+        yield Change("the stride is the window's size", {"stride": layer.geometry.size}, "Keras, PyTorch", RARE)
     else:
         yield Change("the stride is 2", {"stride": 2}, cost=RARE)
     if max(dilations) > 1:
@@ -127,3 +129,32 @@ def counting(layer: Pool) -> Iterator[Change]:
     elif not layer.padding_counts:
         tools = "the textbook's Pooling, ZeroPadding2D before a pool"
         yield Change("the padding holds zeros, which beat negative values", {"pad_value": 0}, tools)
+
+
+# Changes in how the input is read and a picture is made.
+
+
+def colour_order(comparison: Comparison) -> Iterator[Change]:
+    if comparison.network.infos[0].data_channels > 1:
+        words = "the channels are in reverse order (BGR, not RGB)"
+        yield Change(words, {"bgr": not comparison.network.input.bgr}, "OpenCV's imread, Caffe")
+
+
+def input_scale(comparison: Comparison) -> Iterator[Change]:
+    if comparison.network.input.scaling is None:
+        tools = "torchvision's ToTensor, Keras's Rescaling"
+        yield Change("the input is divided by 255", {"scale": Fraction(1, 255)}, tools, LESS_COMMON)
+    else:
+        yield Change("the input is not scaled", {"scale": 1, "mean": 0, "std": 1}, cost=LESS_COMMON)
+
+
+def pixel_range(comparison: Comparison) -> Iterator[Change]:
+    if comparison.is_picture:
+        tools = "OpenCV, Pillow, ImageMagick, vips"
+        yield Change("the values are clamped to the pixel range", {"range": "clip"}, tools)
+        yield Change("the pixels are absolute values", {"range": "abs"}, "OpenCV's convertScaleAbs", LESS_COMMON)
+        tools = "matplotlib, cv2.normalize"
+        yield Change("the result is stretched over the pixel range", {"range": "stretch"}, tools, 1.1)
+
+
+FAMILIES = (colour_order, input_scale, pixel_range)

@@ -1,32 +1,39 @@
 """The jobs that run no layer: show, im2col and col2im."""
 
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convcli.binding import bind
+from convcli.cli.building import read_kernel
 from convcli.cli.jobs import results
 from convcli.cli.jobs.batch import Job, Report, shape_facts
+from convcli.cli.jobs.targets import Guard
 from convcli.cli.layer_lines import LayerLine
-from convcli.cli.options.files import InputOptions, OutputOptions
-from convcli.cli.options.window import WindowOptions
+from convcli.cli.options import InputOptions, OutputOptions, WindowOptions
 from convcli.display import matrices, summary
 from convcli.display.document import Section, figure
+from convcli.display.terminal import show, show_json
 from convcli.engine.arrays import Array, extent
 from convcli.errors import ConvError
-from convcli.formats.outbox import Outbox, anywhere
-from convcli.formats.picture import Picture
-from convcli.formats.tensor import Tensor
-from convcli.formats.writing import PICTURE_FORMATS, Destination
+from convcli.explain import matrices as trace
+from convcli.files.outbox import Outbox, anywhere
+from convcli.files.tensor import Picture, Tensor
+from convcli.files.vectors import jsonable
+from convcli.files.writing import PICTURE_FORMATS, Destination
 from convcli.geometry import Shape
-from convcli.inputs import Input
 from convcli.layers import unfolding
+from convcli.layers.kernels import PURPOSES
 from convcli.layers.sliding import Sliding
-from convcli.network import Network
+from convcli.layers.weights import Weights, weights_alone
+from convcli.loading import file_of
+from convcli.network.binding import bind
+from convcli.network.graph import Network
+from convcli.network.inputs import Input
 from convcli.notation import times
-from convcli.pictures.thumbnail import thumbnail
-from convcli.trace import matrices as trace
+from convcli.pictures.rendering import thumbnail
 
 _PREVIEW_FROM_SIDE, _PREVIEW_ROWS = 12, 48
 
@@ -112,7 +119,7 @@ class Im2colJob(_WindowJob):
         layer = _window_of(network)
         x = self.input_of(tensor).view(network.layout)
         source = unfolding.in_own_type(layer.source(x))
-        shape = layer.plan.col_shape(*x.shape[:2])
+        shape = layer.geometry.col_shape(*x.shape[:2])
         facts: dict[str, Any] = {}
         lines = [("output", f"{shape} {source.dtype}")]
         if destination or self.options.json:
@@ -122,7 +129,7 @@ class Im2colJob(_WindowJob):
         sections = [Section(facts=[*self.input_lines(name, network, tensor), *_window_lines(layer), *lines])]
         if self.shows_steps:
             sections.append(matrices.planes("input", str(network.input_shape), x, source))
-            sections.append(matrices.col_section(trace.col(source, x.shape[1]), layer.plan, x.shape))
+            sections.append(matrices.col_section(trace.col(source, x.shape[1]), layer.geometry, x.shape))
         return Report(facts | {"input_shape": network.input_shape, "layout": network.layout.name}, sections)
 
 
@@ -137,7 +144,7 @@ class Col2imJob(_WindowJob):
         col, empty = tensor.array, Tensor(np.broadcast_to(np.float32(0), self.shape), "npy")
 
         def confirm(network: Network) -> None:
-            unfolding.require_col(col, network.x.shape, network.layers[0].plan)
+            unfolding.require_col(col, network.x.shape, network.layers[0].geometry)
 
         planned = bind(self.input_of(empty), [self.window], confirm=confirm)
         layer, layout = _window_of(planned), planned.layout
@@ -150,7 +157,7 @@ class Col2imJob(_WindowJob):
         sections = [Section(facts=[*lines, *_window_lines(layer), *written])]
         if self.shows_steps:
             cells = trace.with_marks_of(trace.col(layer.source(planned.x), layer.input.shape[1]), trace.Grid.of(col))
-            sections.append(matrices.col_section(cells, layer.plan, layer.input.shape))
+            sections.append(matrices.col_section(cells, layer.geometry, layer.input.shape))
             note = f"{self.shape}: each cell of col, added to the place that it came from"
             sections.append(matrices.planes("output", note, network.x))
         return Report(facts | {"input_shape": col.shape}, sections)
@@ -166,4 +173,39 @@ def _window_of(network: Network) -> Sliding:
 
 
 def _window_lines(layer: Sliding) -> results.Lines:
-    return [("window", f"{times(layer.plan.size)}, {layer.describe_window()}"), *layer.notes]
+    return [("window", f"{times(layer.geometry.size)}, {layer.describe_window()}"), *layer.notes]
+
+
+# `kernels`.
+
+
+def list_kernels(as_json: bool) -> None:
+    if as_json:
+        show_json({"kernels": PURPOSES}, sys.stdout)
+    else:
+        show([matrices.listing()], sys.stdout)
+
+
+def show_kernel(name: str, order: str | None, figure: str | None, as_json: bool) -> None:
+    kernel = read_kernel(name).array
+    facts = {"name": name, "shape": kernel.shape}
+    if figure is not None:
+        _draw(name, weights_alone(kernel, order), Path(figure))
+    if as_json:
+        show_json(facts | ({"kernel": jsonable(kernel)} if figure is None else {"figure": figure}), sys.stdout)
+    elif figure is not None:
+        show([Section(facts=[("figure", f"{name} {kernel.shape} -> {figure}")])], sys.stdout)
+    else:
+        show([matrices.weights_section(name, weights_alone(kernel, order))], sys.stdout)
+
+
+def _draw(name: str, weights: Weights, path: Path) -> None:
+    from convcli.cli.jobs.figures import public_name
+    from convcli.figures.files import figure_format, write_drawing
+    from convcli.figures.filters import weights_drawing
+
+    format_name = figure_format(path)
+    if Guard([file for file in [file_of(name)] if file is not None], force=False).is_input(path):
+        raise ConvError(f"{path} is the kernel, and would be overwritten", "Choose another name.")
+    with Outbox() as outbox, outbox.open(path) as file:
+        write_drawing(file, format_name, weights_drawing(public_name(name), weights))

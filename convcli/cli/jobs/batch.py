@@ -6,31 +6,28 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from convcli.binding import bind
 from convcli.cli.building import Builder, as_input
-from convcli.cli.flags import as_typed
+from convcli.cli.flags import Status, as_typed
 from convcli.cli.jobs import targets
 from convcli.cli.jobs.inputs import InputFiles
 from convcli.cli.jobs.rehearsal import rehearse
-from convcli.cli.options.files import InputOptions, OutputOptions
-from convcli.cli.signals import end_cleanly_on_bus_error
-from convcli.cli.status import Status
+from convcli.cli.main import end_cleanly_on_bus_error
+from convcli.cli.options import InputOptions, OutputOptions
 from convcli.display import summary
 from convcli.display.document import Section
-from convcli.display.progress import ProgressBar
-from convcli.display.terminal import complain, show, show_json
-from convcli.engine import workers
+from convcli.display.terminal import ProgressBar, complain, show, show_json
+from convcli.engine import policy, workers
 from convcli.engine.arrays import Scratch
-from convcli.engine.fast import policy
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about, one_of
-from convcli.formats.outbox import Outbox
-from convcli.formats.tensor import Tensor
-from convcli.formats.watch import Watch, file_of
-from convcli.formats.writing import COMPRESSIONS, METADATA_LEVELS, RANGES, Destination, PictureStyle
-from convcli.inputs import Input
+from convcli.files.outbox import Outbox
+from convcli.files.tensor import Tensor
+from convcli.files.writing import COMPRESSIONS, METADATA_LEVELS, RANGES, Destination, PictureStyle
 from convcli.layers.description import Description
-from convcli.network import Network
+from convcli.loading import Watch, file_of
+from convcli.network.binding import bind
+from convcli.network.graph import Network
+from convcli.network.inputs import Input
 
 Work = tuple[str, Destination | None]
 """An input's argument, and where its result goes."""
@@ -92,7 +89,7 @@ class Job(ABC):
         notes = [("note", note) for note in tensor.notes]
         return [*summary.input_facts(name, network, has_layout), *notes, *self.builder.notes]
 
-    def plan(self, inputs: Sequence[str]) -> list[Destination | None]:
+    def plan_outputs(self, inputs: Sequence[str]) -> list[Destination | None]:
         if self.options.format and self.options.output is None:
             raise ConvError("--format has nothing to write", "Add -o FILE, or -o - for standard output.")
         return targets.destinations(inputs, self.options)
@@ -105,7 +102,7 @@ class Job(ABC):
 
     def work(self, arguments: Sequence[str]) -> list[Work]:
         self.is_batch = len(arguments) > 1
-        return list(zip(arguments, self.plan(arguments), strict=True))
+        return list(zip(arguments, self.plan_outputs(arguments), strict=True))
 
     def folders(self, work: list[Work]) -> dict[Path, int]:
         """Those to make first, each with the permissions that it may have."""

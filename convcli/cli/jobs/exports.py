@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from convcli import loading
 from convcli.cli.jobs.targets import Guard
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about
-from convcli.formats import reading
-from convcli.formats.arrays import write_npy_header
-from convcli.formats.outbox import Outbox, is_stream, require_disk
-from convcli.formats.shape_line import describe
-from convcli.formats.writing import TENSOR_FORMATS, Destination, TensorFile
-from convcli.network import Backward, Network
-from convcli.trace.stages import Stage, every_stage, forward_stages, gradient_stages, tensor_stage
+from convcli.explain.stages import Stage, every_stage, forward_stages, gradient_stages, tensor_stage
+from convcli.files.binary import write_npy_header
+from convcli.files.outbox import Outbox, is_stream, require_disk
+from convcli.files.vectors import describe
+from convcli.files.writing import TENSOR_FORMATS, Destination, TensorFile
+from convcli.network.graph import Backward, Network
 
 _STREAMED_VALUES = 2**20
 _STAGES = "x|out|W|b|col|col_W|dout|dx|dW|db|acc|clamp|(input|kernel|output)_zero|(input_|right_)?(multiplier|shift)"
@@ -129,7 +129,7 @@ def _dumped_endings(files: list[Path]) -> set[str]:
 
 def _holds(path: Path, values: Array) -> bool:
     with suppress(ConvError):
-        found = reading.read(str(path), dump_type=WordType.of(values.dtype)).array
+        found = loading.read(str(path), dump_type=WordType.of(values.dtype)).array
         return np.array_equal(found.ravel(), values.ravel(), equal_nan=True)
     return False
 

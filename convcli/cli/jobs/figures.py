@@ -11,21 +11,21 @@ import numpy as np
 from convcli.cli.building import Builder
 from convcli.cli.flags import as_typed
 from convcli.cli.layer_lines import LayerLine
-from convcli.cli.options.window import FigureOptions, FilterOptions, WindowOptions
+from convcli.cli.options import FigureOptions, FilterOptions, WindowOptions
 from convcli.costs import Costs
 from convcli.display.document import Section
-from convcli.display.figures.description import Figure
-from convcli.display.figures.files import figure_format, write_figure
-from convcli.display.figures.playing import play
-from convcli.display.figures.scenes import figure_of
 from convcli.display.summary import source_name
 from convcli.display.terminal import show
-from convcli.formats.outbox import Outbox
-from convcli.formats.watch import file_of
+from convcli.figures.description import Figure
+from convcli.figures.files import figure_format, write_figure
+from convcli.figures.playing import play
+from convcli.figures.scenes import figure_of
+from convcli.files.outbox import Outbox
 from convcli.geometry import Shape
-from convcli.inputs import Input
 from convcli.layout import Layout
-from convcli.network import Network
+from convcli.loading import file_of
+from convcli.network.graph import Network
+from convcli.network.inputs import Input
 
 Delivered = tuple[list[tuple[str, str]], Callable[[TextIO], None] | None]
 """The summary's lines, and what plays the figure once they are printed."""
@@ -54,8 +54,8 @@ def show_geometry(
 ) -> None:
     """For `shape`, which has no numbers: zeros stand in for them."""
     (layer,) = Builder().descriptions([LayerLine.of("conv", filters, window)], numbered=False)
-    layer = layer._replace(size=costs.plan.size, filters=costs.output[1], kernel_initializer="zeros")
-    layout = Layout(len(costs.plan), False, len(costs.plan)).holding(shape)
+    layer = layer._replace(size=costs.geometry.size, filters=costs.output[1], kernel_initializer="zeros")
+    layout = Layout(len(costs.geometry), False, len(costs.geometry)).holding(shape)
     network = Network(Input(np.broadcast_to(np.float32(0), layout.own(shape)), layout.name), layout, [layer])
     with Outbox() as outbox:
         lines, played = deliver(figure_of(network, bare=True, with_col=options.col), options, outbox)

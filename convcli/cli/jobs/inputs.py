@@ -10,11 +10,11 @@ from contextvars import copy_context
 from importlib import import_module
 from threading import Event, Thread
 
+from convcli import loading
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
-from convcli.formats import reading
-from convcli.formats.tensor import Tensor
-from convcli.formats.watch import Watch
+from convcli.files.tensor import Tensor
+from convcli.loading import Watch
 
 _LARGE_BYTES = 2**18
 
@@ -30,7 +30,7 @@ class InputFiles:
         self._reader = Thread(target=copy_context().run, args=[self._read_early], daemon=True)
         if len(arguments) == 1 and threads != 1 and _is_large_picture(arguments[0]):
             # Loaded here, it does not hold the decoder up by competing with our imports.
-            import_module("convcli.formats.pictures.reading")
+            import_module("convcli.pictures.reading")
             self._reader.start()
 
     def coming_size(self) -> tuple[int, int, int] | None:
@@ -45,7 +45,7 @@ class InputFiles:
         return self._early.pop() if self._early else _watched(argument, raw_type)
 
     def _read_early(self) -> None:
-        from convcli.formats.pictures.samples import size_listener
+        from convcli.pictures.samples import size_listener
 
         size_listener.set(self._note_size)
         try:
@@ -62,7 +62,7 @@ class InputFiles:
 def stage_and_file(argument: str) -> tuple[str, str]:
     """`--check STAGE=FILE`. A path that exists as written wins, and is the output."""
     named = re.fullmatch(r"((?:\d+\.)?[A-Za-z_]+|\d+)=(.+)", argument, re.DOTALL)
-    if not named or reading.locate(argument)[0] is not None:
+    if not named or loading.locate(argument)[0] is not None:
         return "out", argument
     return named[1] + ".out" * named[1].isdecimal(), named[2]
 
@@ -70,7 +70,7 @@ def stage_and_file(argument: str) -> tuple[str, str]:
 def _watched(argument: str, raw_type: WordType | None = None) -> tuple[Tensor, Watch]:
     watch = Watch()
     watch.add(argument)
-    return reading.read(argument, dump_type=raw_type if argument.endswith(".bin") else None), watch
+    return loading.read(argument, dump_type=raw_type if argument.endswith(".bin") else None), watch
 
 
 def _matches(pattern: str) -> list[str]:
@@ -81,4 +81,4 @@ def _matches(pattern: str) -> list[str]:
 
 def _is_large_picture(argument: str) -> bool:
     large = os.path.isfile(argument) and os.path.getsize(argument) > _LARGE_BYTES
-    return large and reading.picture_format_at(argument) is not None
+    return large and loading.picture_format_at(argument) is not None

@@ -8,23 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from convcli.binding import bind
 from convcli.cli.jobs import results, targets
 from convcli.cli.jobs.batch import Job, Report, shape_facts
 from convcli.cli.jobs.inputs import stage_and_file
 from convcli.cli.layer_lines import LayerLine
-from convcli.cli.options.files import InputOptions, InspectOptions, OutputOptions
-from convcli.cli.options.window import FigureOptions
+from convcli.cli.options import FigureOptions, InputOptions, InspectOptions, OutputOptions
 from convcli.display import shapes, summary
 from convcli.display.document import Section, figure
+from convcli.engine import policy
 from convcli.engine.arrays import Readable
-from convcli.engine.fast import policy
 from convcli.errors import ConvError, one_of
-from convcli.formats.outbox import Outbox, anywhere
-from convcli.formats.tensor import Tensor
-from convcli.formats.watch import file_of
-from convcli.formats.writing import TENSOR_FORMATS, Destination
-from convcli.network import Backward, Forward, Network
+from convcli.files.outbox import Outbox, anywhere
+from convcli.files.tensor import Tensor
+from convcli.files.writing import TENSOR_FORMATS, Destination
+from convcli.loading import file_of
+from convcli.network.binding import bind
+from convcli.network.graph import Backward, Forward, Network
 
 if TYPE_CHECKING:
     from convcli.cli.jobs.figures import Delivered
@@ -59,7 +58,7 @@ class LayerJob(Job):
         self.wants_ones = inspect.dout is not None and inspect.dout.lower() == "ones"
         self.dout = None if inspect.dout is None or self.wants_ones else self.builder.array("dout", inspect.dout)
 
-    def plan(self, inputs: Sequence[str]) -> list[Destination | None]:
+    def plan_outputs(self, inputs: Sequence[str]) -> list[Destination | None]:
         inspect = self.inspect
         if inspect.dout is None and (inspect.grads is not None or inspect.lr is not None):
             raise ConvError("--grads and --lr need the output's gradient", "Add --dout ones, or --dout FILE.")
@@ -69,7 +68,7 @@ class LayerJob(Job):
             raise ConvError("--grads, --dump, --figure and --play take one input at a time", "Run it once for each.")
         self.figure.check(self.options.json)
         if inspect.dump is None:
-            return super().plan(inputs)
+            return super().plan_outputs(inputs)
         one_of("format for --dump", self.options.format or "npy", TENSOR_FORMATS)
         return targets.destinations(inputs, self.options, format_is_shared=True)
 
@@ -158,7 +157,7 @@ class LayerJob(Job):
         if not self.figure.wanted:
             return [], None
         from convcli.cli.jobs.figures import deliver
-        from convcli.display.figures.scenes import figure_of
+        from convcli.figures.scenes import figure_of
 
         described = figure_of(network, backward, self.inspect.explain, with_col=self.figure.col)
         return deliver(described, self.figure, outbox, name)
@@ -201,8 +200,8 @@ class LayerJob(Job):
         self, network: Network, forward: Forward, penalty: float | None, backward: Backward | None
     ) -> dict[str, Any]:
         from convcli.display import integers
-        from convcli.formats.vectors import jsonable
-        from convcli.trace.stages import gradient_stages
+        from convcli.explain.stages import gradient_stages
+        from convcli.files.vectors import jsonable
 
         layers = shapes.layer_facts(network.costs, network.x.shape, network.layout.channels_last)
         for number, layer in enumerate(network.layers, 1):

@@ -5,13 +5,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from convcli import loading
 from convcli.display import shapes
 from convcli.display.document import Listing, Section
 from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
-from convcli.formats import arrays, reading
-from convcli.formats.models import ENDINGS, Contents, ModelFile
+from convcli.files import binary
 from convcli.geometry import Shape
+from convcli.models import ENDINGS, Contents, ModelFile
 from convcli.notation import counted, times
 
 
@@ -29,11 +30,11 @@ def planned(
 
 
 def holds_many(argument: str) -> bool:
-    path, name = reading.locate(argument)
+    path, name = loading.locate(argument)
     if path is None or name is not None or str(path) != str(Path(argument)):
         return False
     ending = path.suffix.lower()
-    return ending in ENDINGS or (ending in (".npz", ".safetensors") and len(arrays.contents(path)) > 1)
+    return ending in ENDINGS or (ending in (".npz", ".safetensors") and len(binary.contents(path)) > 1)
 
 
 def show_contents(path: Path, as_json: bool) -> None:
@@ -45,7 +46,7 @@ def show_contents(path: Path, as_json: bool) -> None:
 
 
 def _of_archive(path: Path) -> tuple[dict[str, Any], list[Section]]:
-    contents = arrays.contents(path)
+    contents = binary.contents(path)
     rows = [[name, dtype, times(shape) or "1"] for name, (shape, dtype) in contents.items()]
     listed = [{"name": name, "shape": shape, "dtype": dtype} for name, (shape, dtype) in contents.items()]
     listing = Listing(["name", "type", "shape"], rows, left_aligned=2)

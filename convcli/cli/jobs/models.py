@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from convcli.cli.jobs.inputs import stage_and_file
 from convcli.cli.jobs.layers import LayerJob
 from convcli.cli.layer_lines import LayerLine, with_amendments
-from convcli.cli.options.files import InputOptions, InspectOptions, OutputOptions
-from convcli.cli.options.window import FigureOptions, ModelOptions
+from convcli.cli.options import FigureOptions, InputOptions, InspectOptions, ModelOptions, OutputOptions
 from convcli.engine.rounding import RUNTIMES
 from convcli.engine.word_type import WordType
-from convcli.formats.models import ModelFile
-from convcli.formats.tensor import Tensor
+from convcli.files.tensor import Tensor
 from convcli.layers.description import Description
-from convcli.network import Network
+from convcli.models import ModelFile
+from convcli.network.graph import Network
 
 
 class ModelJob(LayerJob):

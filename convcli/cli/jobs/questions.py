@@ -6,22 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from convcli.cli.flags import as_typed, command_words
+from convcli import loading
+from convcli.cli.flags import Status, as_typed, command_words
 from convcli.cli.jobs.batch import Report
 from convcli.cli.jobs.inputs import stage_and_file
-from convcli.cli.options.files import InspectOptions
-from convcli.cli.status import Status
+from convcli.cli.options import InspectOptions
 from convcli.display.document import Section
 from convcli.engine.arrays import Readable
 from convcli.errors import about
-from convcli.formats import reading
-from convcli.formats.picture import Picture
-from convcli.formats.watch import Watch
-from convcli.formats.writing import PictureStyle
-from convcli.layers.numbers import result_word
-from convcli.network import Network
+from convcli.explain.stages import Run
+from convcli.files.tensor import Picture
+from convcli.files.writing import PictureStyle
+from convcli.layers.dtypes import result_word
+from convcli.loading import Watch
+from convcli.network.graph import Network
 from convcli.notation import commas
-from convcli.trace.stages import Run
 
 Rivals = Callable[[Network], dict[str, Network]]
 
@@ -38,11 +37,11 @@ def answer(
     sections: list[Section] = []
     status, run = Status.DONE, Run(network, dout)
     if inspect.explain is not None:
-        from convcli.display.questions import explained
+        from convcli.display.worked import explained
 
         facts["explain"], sections = explained(network, dout, inspect.explain)
     for argument in inspect.check or []:
-        if (path := reading.locate(argument)[0]) and path.is_dir():
+        if (path := loading.locate(argument)[0]) and path.is_dir():
             report = _checked_folder(run, path, inspect, rivals)
         else:
             report = _checked(run, argument, inspect, (style, source))
@@ -61,7 +60,7 @@ def _checked(run: Run, argument: str, inspect: InspectOptions, pixels: tuple[Pic
     watch.add(name)
     with about("--check"):
         stage = run.stage(stage_name)
-        theirs = reading.read(name, dump_type=result_word(inspect.check_type) if inspect.check_type else stage.type)
+        theirs = loading.read(name, dump_type=result_word(inspect.check_type) if inspect.check_type else stage.type)
     verdict = check(run, theirs, Rules(inspect.rtol, inspect.atol, *pixels), stage.name)
     watch.require_unchanged()
     words, comparison, hint = partial(command_words, numbered=run.network.numbered), verdict.comparison, ""
@@ -76,9 +75,8 @@ def _checked(run: Run, argument: str, inspect: InspectOptions, pixels: tuple[Pic
 
 def _checked_folder(run: Run, folder: Path, inspect: InspectOptions, rivals: Rivals) -> Report:
     from convcli.check.comparison import Rules
-    from convcli.check.folder import check_folder
-    from convcli.check.folder_files import TENSORS, read_folder
-    from convcli.display.folder import folder_facts, folder_sections
+    from convcli.check.folder import TENSORS, check_folder, read_folder
+    from convcli.display.verdict import folder_facts, folder_sections
 
     network = run.network
     rules, words = Rules(inspect.rtol, inspect.atol), partial(command_words, numbered=network.numbered)

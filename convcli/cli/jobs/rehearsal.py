@@ -8,9 +8,8 @@ import numpy as np
 from convcli.engine.arrays import Scratch
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
-from convcli.formats.picture import Picture
-from convcli.formats.tensor import Tensor
-from convcli.network import Network
+from convcli.files.tensor import Picture, Tensor
+from convcli.network.graph import Network
 
 _WORTH_REHEARSING = ("compiled lines", "separable", "compiled im2col")
 _CORNER = 64
@@ -22,7 +21,7 @@ def rehearse(bind: Callable[[Tensor], Network], height: int, width: int, pixel_b
     with suppress(ConvError), np.errstate(all="ignore"):
         network = bind(Tensor(np.broadcast_to(row, (height, *row.shape)), "png", Picture()))
         layer, whole = network.layers[0], Tile.whole(network.layers[0].output.shape)
-        path = layer.path([network.x] * len(layer.inputs), whole)
-        most = (*path.most[:2], *(min(side, _CORNER) for side in path.most[2:]))
+        path = layer.backend([network.x] * len(layer.inputs), whole)
+        most = (*path.max_tile[:2], *(min(side, _CORNER) for side in path.max_tile[2:]))
         if path.name in _WORTH_REHEARSING:
             path.compute(Tile.whole(most), Scratch(), None)

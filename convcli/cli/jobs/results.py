@@ -7,12 +7,12 @@ from typing import Any
 
 from convcli import limits
 from convcli.engine.arrays import Allocate, Readable, ordered
-from convcli.engine.path import copy, stored
+from convcli.engine.backend import copy, stored
 from convcli.engine.tiles import interleaved
-from convcli.formats.outbox import Outbox, anywhere
-from convcli.formats.picture import Picture
-from convcli.formats.writing import PICTURE_FORMATS, Destination, PictureStyle, TensorFile
-from convcli.network import Forward, Network
+from convcli.files.outbox import Outbox, anywhere
+from convcli.files.tensor import Picture
+from convcli.files.writing import PICTURE_FORMATS, Destination, PictureStyle, TensorFile
+from convcli.network.graph import Forward, Network
 
 Lines = list[tuple[str, str]]
 
@@ -50,7 +50,7 @@ def require_printable(shape: tuple[int, ...]) -> None:
 
 
 def as_json(network: Network, out: Readable) -> Any:
-    from convcli.formats.vectors import jsonable
+    from convcli.files.vectors import jsonable
 
     return jsonable(network.output_layout.from_engine(stored(out)))
 
@@ -64,7 +64,7 @@ def _compute(network: Network, allocate: Allocate, keep: bool) -> Forward:
 def _write_picture(
     network: Network, source: Picture | None, outbox: Outbox, destination: Destination, style: PictureStyle, keep: bool
 ) -> tuple[Forward, Lines]:
-    from convcli.formats.pictures.metadata.choosing import level_in_place
+    from convcli.pictures.metadata import level_in_place
     from convcli.pictures.rendering import as_frames, plan_picture
 
     is_in_place = source is not None and _is_same_file(source.source, destination.path)

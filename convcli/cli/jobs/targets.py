@@ -7,18 +7,11 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from convcli.cli.options.files import OutputOptions
+from convcli import loading
+from convcli.cli.options import OutputOptions
 from convcli.errors import ConvError
-from convcli.formats import reading
-from convcli.formats.outbox import STANDARD_OUTPUT, descriptor, is_stream
-from convcli.formats.writing import (
-    HEIC_ENDINGS,
-    PICTURE_FORMATS,
-    Destination,
-    format_of,
-    is_picture_ending,
-    known_format,
-)
+from convcli.files.outbox import STANDARD_OUTPUT, descriptor, is_stream
+from convcli.files.writing import HEIC_ENDINGS, PICTURE_FORMATS, Destination, format_of, is_picture_ending, known_format
 
 _WRITTEN_AS = {"pnm": "tif", "heic": "jpg"}
 
@@ -111,15 +104,15 @@ def _picture_stems(folder: Path, changed: int) -> Counter[str]:
 
 
 def _plain_name(argument: str, wanted: str | None) -> str:
-    path, member = reading.locate(argument)
+    path, member = loading.locate(argument)
     if path is None:
-        is_piped = reading.is_standard_input(argument)
-        path = Path("stdin" if is_piped else "matrix" if reading.looks_typed(argument) else argument)
+        is_piped = loading.is_standard_input(argument)
+        path = Path("stdin" if is_piped else "matrix" if loading.looks_typed(argument) else argument)
     stem = path.stem + (f".{member}".replace("/", "_").replace("\\", "_") if member else "")
     if wanted:
         known_format(wanted)
         return f"{stem}.{wanted.removeprefix('.')}"
     if format_of(path.suffix) in (*PICTURE_FORMATS, "csv", "json"):
         return stem + path.suffix
-    picture = reading.picture_format_at(path)  # under an ending that we do not write
+    picture = loading.picture_format_at(path)  # under an ending that we do not write
     return f"{stem}.{_WRITTEN_AS.get(picture, picture) if picture else 'npy'}"

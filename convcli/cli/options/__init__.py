@@ -1,1 +1,0 @@
-"""Every option, declared once. Nothing here loads numpy."""

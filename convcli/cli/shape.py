@@ -1,0 +1,164 @@
+"""shape."""
+
+import sys
+from dataclasses import dataclass
+from typing import Annotated
+
+from convcli import notation
+from convcli.cli.groups import option, switch
+from convcli.cli.options import (
+    FigureOptions,
+    FilterOptions,
+    Json,
+    LayerFile,
+    Layers,
+    Layout,
+    ModelOptions,
+    UseBias,
+    WindowOptions,
+    default_layout,
+)
+from convcli.costs import Costs, conv_costs, count_filters, count_groups
+from convcli.display import shapes
+from convcli.display.terminal import show, show_json
+from convcli.errors import ConvError
+from convcli.geometry import Shape
+from convcli.layout import is_channels_last, layout_name
+
+
+@dataclass(eq=False, repr=False)
+class Sizes:
+    h: Annotated[int | None, option("", "--h", "H", "The input's height.", min=1)] = None
+    w: Annotated[int | None, option("", "--w", "W", "Its width. Default: --h. Without --h it is 1-D.", min=1)] = None
+    d: Annotated[int | None, option("", "--d", "D", "Its depth, which makes it 3-D.", min=1)] = None
+    c: Annotated[int, option("", "--c", "C", "Its channels.", min=1)] = 1
+    n: Annotated[int, option("", "--n", "N", "Images in the batch.", min=1)] = 1
+    fh: Annotated[int | None, option("", "--fh", "FH", "The filter's height.", min=1)] = None
+    fw: Annotated[int | None, option("", "--fw", "FW", "Its width. Default: --fh.", min=1)] = None
+    fd: Annotated[int | None, option("", "--fd", "FD", "Its depth. Default: --fh.", min=1)] = None
+
+
+def shape(
+    sizes: Sizes,
+    filters: FilterOptions,
+    window: WindowOptions,
+    model: ModelOptions,
+    figure: FigureOptions,
+    use_bias: UseBias = True,
+    layer: Layers = None,
+    layer_file: LayerFile = None,
+    layout: Layout = None,
+    plain: Annotated[bool, switch("", "plain", "Print only the output's size along each axis.")] = False,
+    json: Json = False,
+) -> None:
+    """Work out output sizes and costs from numbers alone.
+
+    convcli shape --h 4 --fh 2 --stride 1
+    convcli shape --h 224 --c 3 --fh 7 --filters 64 --stride 2 --pad same
+    convcli shape --h 5 --fh 3 --stride 2 --pad 1 --figure window.gif
+    convcli shape --h 28 --layer-file lenet.txt
+    convcli shape --model kws.tflite
+    """
+    model.require_one_source(is_network := bool(layer or layer_file))
+    if (is_network or model.model) and any(
+        [sizes.fh, sizes.fw, sizes.fd, *vars(filters).values(), *vars(window).values()]
+    ):
+        raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
+    if (is_network or model.model) and figure.wanted:
+        raise ConvError("a figure shows one layer", "Give its window with --fh, --stride and --pad.")
+    figure.check(json or plain)
+    if model.model is not None:
+        _print(*_of_model(model, sizes), True, plain, json)
+        return
+    input_shape = (sizes.n, sizes.c, *_sides(sizes, may_have_none=is_network and sizes.c > 1))
+    if layout:
+        channels_last = is_channels_last(layout_name(layout), len(input_shape) - 2)
+    else:
+        layout = default_layout()  # The sizes give the rank, so it only says where the channels go.
+        channels_last = layout is not None and is_channels_last(layout)
+    if is_network:
+        layers = notation.up_to(_network(layer_file, layer or [], input_shape, layout, channels_last), model.until)
+    else:
+        layers = [_one_layer(_size(sizes, window, len(input_shape) - 2), filters, window, use_bias, input_shape)]
+    _print(layers, input_shape, channels_last, is_network, plain, json)
+    if figure.wanted:
+        from convcli.cli.jobs.figures import show_geometry
+
+        show_geometry(layers[0], input_shape, filters, window, figure, quiet=plain or json)
+
+
+def _of_model(given: ModelOptions, sizes: Sizes) -> tuple[list[Costs], Shape, bool]:
+    from convcli.cli.jobs.listing import planned
+    from convcli.models import ModelFile
+
+    sides = _sides(sizes, may_have_none=True)
+    model = ModelFile(given.model or "")
+    contents, input_shape = planned(model, sizes.n, sides, given.runtime, given.until)
+    return [layer.costs for layer in contents.layers], input_shape, model.layout.channels_last
+
+
+def _print(
+    layers: list[Costs], input_shape: Shape, channels_last: bool, is_network: bool, plain: bool, json: bool
+) -> None:
+    if json:
+        show_json(shapes.shape_facts(layers, input_shape, channels_last), sys.stdout)
+    elif plain:
+        sizes = layers[-1].output[2:] or layers[-1].output[1:]
+        if not (sizes and all(sizes)):
+            refusal = next(costs.refusal for costs in layers if costs.refusal)
+            raise ConvError(f"the output's size is not known, as {refusal}", "Leave out --plain to see the layers.")
+        print(*sizes)
+    elif is_network:
+        show([shapes.network_section(layers, input_shape, channels_last)], sys.stdout)
+    else:
+        show(shapes.formula_sections(layers[0], input_shape, channels_last), sys.stdout)
+
+
+def _sides(sizes: Sizes, may_have_none: bool) -> Shape:
+    if sizes.h is not None:
+        return *([sizes.d] if sizes.d else []), sizes.h, sizes.w or sizes.h
+    if sizes.d or sizes.fh or not (sizes.w or may_have_none):
+        raise ConvError("shape needs the input's height", "Give --h, as in: convcli shape --h 28 --fh 3")
+    return (sizes.w,) if sizes.w else ()
+
+
+def _size(sizes: Sizes, window: WindowOptions, rank: int) -> Shape:
+    if window.size is not None:
+        if sizes.fh or sizes.fw or sizes.fd:
+            raise ConvError("--size says what --fh, --fw and --fd do", "Leave out one or the other.")
+        return notation.per_axis(window.size, "size", rank)
+    if sizes.fd and rank < 3:
+        raise ConvError("--fd is a filter's depth, and the input has none", "Add --d.")
+    if (usual := sizes.fh if rank > 1 else sizes.fw) is None:
+        side, flag = ("height", "--fh") if rank > 1 else ("width", "--fw")
+        raise ConvError(f"shape needs the filter's {side}", f"Give {flag}, or layers with --layer or --layer-file.")
+    return (sizes.fd or usual, usual, sizes.fw or usual)[-rank:]
+
+
+def _one_layer(size: Shape, given: FilterOptions, window: WindowOptions, use_bias: bool, input_shape: Shape) -> Costs:
+    images, channels, *lengths = input_shape
+    groups = count_groups(
+        channels, notation.count(1 if given.groups is None else given.groups, "groups"), given.depthwise
+    )
+    filters = None if given.filters is None else notation.count(given.filters, "filters")
+    filters = count_filters(filters, groups, given.depthwise)
+    if given.transposed:
+        notation.check_border(window.pad_mode or "zeros", window.pad_value, transposed=True)
+    elif any(notation.sizes(given.output_padding or 0, "output padding", least=0)):
+        raise ConvError("--output-padding belongs to a transposed layer", "Add --transposed.")
+    sliding = notation.window(
+        len(size), window.stride or 1, window.pad or 0, window.dilation or 1, given.output_padding or 0
+    )
+    geometry = (sliding.bind_transposed if given.transposed else sliding.bind)(tuple(lengths), size)
+    return conv_costs(geometry, images, channels, filters, groups, use_bias, given.transposed)
+
+
+def _network(
+    layer_file: str | None, layers: list[str], shape: Shape, layout: str | None, channels_last: bool
+) -> list[Costs]:
+    from convcli.cli.building import Builder
+    from convcli.cli.layer_lines import read_layers
+    from convcli.network.binding import bind_shape
+
+    descriptions = Builder().descriptions(read_layers(layer_file, layers), numbered=True)
+    return bind_shape(shape, descriptions, channels_last if layout else None).costs

@@ -1,0 +1,206 @@
+"""Every stage of a network's work as a named array, for dumps and archives of gradients."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convcli.engine.arrays import Array, Readable, by_tile, order_like
+from convcli.engine.backend import stored
+from convcli.engine.tiles import Tile
+from convcli.engine.word_type import WordType
+from convcli.errors import ConvError, setting, unknown_name
+from convcli.explain.output import bits_needed
+from convcli.files.outbox import anywhere
+from convcli.layers.dtypes import whole_type
+from convcli.layers.elementwise import Add
+from convcli.layers.layer import Layer
+from convcli.layers.pool import Pool
+from convcli.layers.records import Gradients
+from convcli.layout import Layout
+from convcli.network.graph import Backward, Network
+
+STAGE_NAMES = (
+    *("x", "col", "W", "col_W", "b", "acc", "out", "dout", "dx", "dW", "db"),
+    *("input_zero", "kernel_zero", "output_zero", "input_multiplier", "input_shift"),
+    *("multiplier", "shift", "right_shift", "clamp"),
+)
+_ORDER = ("col", "W", "col_W", "b")  # A dump's shapes.txt lists them so.
+
+
+class Stage(NamedTuple):
+    """Its name and size are known before any work, and its values are made only when they are asked for."""
+
+    name: str
+    axes: str
+    size: int
+    values: Callable[[], Array]
+    by_rows: Readable | None = None
+    """The same values, for a matrix that may be far larger than what it is made from."""
+    word: WordType | None = None
+    """The type of its values, if that has fewer bits than their array's."""
+
+    @property
+    def type(self) -> WordType:
+        """It may have to make the values to tell."""
+        return self.word or WordType.of(self.values().dtype)
+
+
+def every_stage(network: Network, dout: Readable | None) -> Iterator[Stage]:
+    """Those of a dump, for a network that has not been run."""
+    yield from forward_stages(network, network.lazily())
+    if dout is not None:
+        yield tensor_stage("dout", dout, network.output_layout)
+        yield from gradient_stages(network, cache(lambda: run_backward(network, dout)[1]))
+
+
+class Run:
+    """A network, with the gradient of its output if there is one. Its backward pass is made at most once."""
+
+    def __init__(self, network: Network, dout: Readable | None = None) -> None:
+        self.network, self.dout = network, dout
+
+    @property
+    def has_ties(self) -> bool:
+        """Whether its gradients depend on which of several equal sums wins a max pooling."""
+        later = self.network.layers[1:]
+        return self.dout is not None and any(isinstance(layer, Pool) and not layer.average for layer in later)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return list(every_stage(self.network, self.dout))
+
+    def stage(self, name: str) -> Stage:
+        for stage in self.stages:
+            if stage.name.lower() == name.lower():
+                return stage
+        if self.dout is None and is_gradient(name):
+            raise ConvError(f"{name} needs the output's gradient", f"Add {setting('dout')}.")
+        raise unknown_name("stage", name, [stage.name for stage in self.stages][:60])
+
+
+def is_gradient(stage_name: str) -> bool:
+    return stage_name.rpartition(".")[2].lower() in ("dx", "dw", "db", "dout")
+
+
+def run_backward(network: Network, dout: Readable) -> tuple[list[Readable], Backward]:
+    """With the tensors of the forward pass."""
+    tensors = network.lazily()
+    if len(network.layers) > 1:
+        out = network.output_layout.to_engine(anywhere(network.output_shape, network.output.dtype))
+        tensors = network.forward(out, anywhere, keep=True).tensors
+    return tensors, network.backward(tensors, dout, anywhere)
+
+
+def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]:
+    yield tensor_stage("x", tensors[0], network.layout, network.infos[0].stated)
+    for number, (layer, sources) in enumerate(zip(network.layers, network.sources, strict=True), 1):
+        stages = [*_matrices(layer, tensors[sources[0]]), *_parameters(layer)]
+        stages.sort(key=lambda stage: _ORDER.index(stage.name))
+        layout = network.layout if network.numbered else network.output_layout
+        stages += _requantizing(layer, [tensors[source] for source in sources], layout)
+        if network.numbered:
+            stages.append(tensor_stage("out", tensors[number], layout, layer.output.word))
+        yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
+    yield tensor_stage("out", tensors[-1], network.output_layout, network.output.word)
+
+
+def gradient_stages(network: Network, backward: Callable[[], Backward], rate: float | None = None) -> Iterator[Stage]:
+    """`dx`, `dW` and `db`, then `W` and `b` after a descent step at this `rate`, if there is one."""
+    dx = tensor_stage("dx", network.x, network.layout)
+    yield dx._replace(values=lambda: network.layout.from_engine(stored(backward().tensors[0], anywhere)))
+    for number, layer in enumerate(network.layers, 1):
+        stages = _parameter_gradients(layer, lambda number=number: backward().layers[number - 1], rate)  # type: ignore[misc]
+        yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
+
+
+def tensor_stage(name: str, values: Readable, layout: Layout, word: WordType | None = None) -> Stage:
+    layout = layout.holding(values.shape)
+    return Stage(name, layout.axes, prod(values.shape), lambda: layout.from_engine(stored(values, anywhere)), word=word)
+
+
+def prefix(network: Network, number: int) -> str:
+    return f"{number}." if network.numbered else ""
+
+
+def _parameters(layer: Layer) -> Iterator[Stage]:
+    weights, bias = layer.weights, layer.bias
+    if weights is not None:
+        yield Stage("W", weights.axes, weights.values.size, lambda: _in_work_type(layer, weights.values))
+    if bias is not None:
+        yield Stage("b", "filter", bias.size, lambda: _in_work_type(layer, bias))
+
+
+def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[Stage]:
+    """The accumulators, and the numbers that a C kernel or a testbench needs to finish them."""
+    if (how := layer.requantization) is None:
+        return
+
+    def accumulators(tile: Tile) -> Array:
+        whole = tile.with_channels(range(layer.output.shape[1]))
+        return layer.accumulators(layer.sums(xs, whole), whole)[tile.within(whole)]
+
+    def constants(name: str, axes: str, values: ArrayLike) -> Stage:
+        array = np.array(values, object).ravel()
+        dtype = np.uint64 if array.max() >= 2**63 else whole_type(max(array.max(), ~array.min()))
+        return Stage(name, axes, array.size, lambda: array.astype(dtype))
+
+    totals = by_tile(layer.output.shape, layer.types.sums, order_like(xs[0], len(layer.output.shape)), accumulators)
+    yield tensor_stage("acc", totals, layout, WordType.of(totals.dtype))
+    if not layer.is_quantized:
+        return
+    given, sum_bits = layer.description, bits_needed(*layer.accumulator_extent)
+    yield constants("input_zero", "input", layer.input_zeros)
+    if given.kernel_zero is not None:
+        yield constants("kernel_zero", "filter", np.broadcast_to(given.parsed("kernel_zero"), layer.output.shape[1]))
+    if isinstance(layer, Add) and layer.input_factor:
+        yield constants("input_multiplier", "input", layer.input_factor.multiplier)
+        yield constants("input_shift", "input", layer.input_factor.shift)
+    elif given.gains:
+        yield constants("input_multiplier", "input", given.gains)
+    if given.right_shift is not None:
+        yield constants("right_shift", "filter", 1 - how.factor.shift)
+    elif given.input_scale is not None or given.multiplier is not None:
+        # As in TFLite, a factor that makes every sum 0 is stored as 0, since C cannot shift that far.
+        vanishes = (how.factor.shift < -31) & (sum_bits <= 32 and how.rounding != "floor")
+        yield constants("multiplier", "filter", np.where(vanishes, 0, how.factor.multiplier))
+        yield constants("shift", "filter", np.where(vanishes, 0, how.factor.shift))
+    yield constants("output_zero", "output", how.zero)
+    yield constants("clamp", "end", how.clamp)
+
+
+def _parameter_gradients(layer: Layer, found: Callable[[], Gradients], rate: float | None) -> Iterator[Stage]:
+    weights, bias, training = layer.weights, layer.bias, layer.training
+    if weights is None:
+        return
+
+    def gradient(name: str) -> Array:
+        return getattr(found(), name)
+
+    def stepped(values: Array) -> Array:
+        return values.astype(gradient("dW").dtype if gradient("dW").dtype.kind == "f" else np.float64)
+
+    size = weights.values.size
+    yield Stage("dW", weights.axes, size, lambda: gradient("dW"))
+    if rate is not None:
+        yield Stage("W", weights.axes, size, lambda: stepped(training.descend_kernel(weights, gradient("dW"), rate)))
+    if bias is not None:
+        yield Stage("db", "filter", bias.size, lambda: gradient("db"))
+        if rate is not None:
+            yield Stage("b", "filter", bias.size, lambda: stepped(training.descend_bias(bias, gradient("db"), rate)))
+
+
+def _matrices(layer: Layer, x: Readable) -> Iterator[Stage]:
+    axes = layer.matrix_axes
+    if "col" in axes:
+        yield Stage("col", axes["col"], prod(layer.costs.col_shape or ()), lambda: layer.col(x, anywhere))
+    if "col_W" in axes:
+        col_w = layer.col_w()
+        yield Stage("col_W", axes["col_W"], prod(col_w.shape), lambda: col_w[:, :], col_w)
+
+
+def _in_work_type(layer: Layer, values: Array) -> Array:
+    return values.astype(layer.types.of_weights(values.dtype))

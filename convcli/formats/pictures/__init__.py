@@ -1,1 +1,0 @@
-"""Pictures: decoding them without loss, turning results into pixels, and encoding those."""

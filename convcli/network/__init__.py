@@ -1,0 +1,1 @@
+"""Layers joined into a graph, and running it forward and backward."""
