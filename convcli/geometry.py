@@ -232,3 +232,8 @@ def as_slice(cells: range) -> slice:
 
 def _span(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide and round up."""
+    return (dividend + divisor - 1) // divisor
