@@ -24,7 +24,7 @@ TILE_SIZES = {
     "convcli.engine.pooling._PATCH_BYTES": 100,
     "convcli.engine.pooling._BACKWARD_CELLS": 100,
     "convcli.engine.pooling._MOST_TAPS": 4,
-    "convcli.layers.layer._REQUANTIZED_AT_ONCE": 7,
+    "convcli.layers.epilogue._REQUANTIZED_AT_ONCE": 7,
     "convcli.layers.layer._HELD_GRADIENT_BYTES": 0,
 }
 

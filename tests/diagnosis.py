@@ -3,8 +3,8 @@
 from convcli.api.running import one_layer
 from convcli.check.comparison import Rules
 from convcli.check.verdict import check
-from convcli.explain.stages import Run
 from convcli.files.tensor import Tensor
+from convcli.network.run import Run
 
 
 def verdict_on(layer, theirs):

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from convcli.errors import ConvError, Mismatch, setting
 from convcli.layers.dtypes import real_array
-from convcli.network.graph import Network
+from convcli.network.network import Network
 
 if TYPE_CHECKING:
     from convcli.display.verdict import Settings
@@ -35,15 +35,16 @@ def require_match(
     from convcli.check.verdict import check
     from convcli.display.terminal import show
     from convcli.display.verdict import verdict_sections
-    from convcli.explain.stages import Run
+    from convcli.explain.stages import find_stage
     from convcli.files.tensor import Tensor
+    from convcli.network.run import Run
 
     __tracebackhide__ = True  # for pytest
     run = Run(network, None if dout is None else network.upstream(dout))
     arrays = theirs if isinstance(theirs, Mapping) else {"out" if dout is None else "dx": theirs}
     for name, values in arrays.items():
         rules = Rules(rtol, atol, stored_epsilon=_BFLOAT16_EPSILON if _works_in_bfloat16(network, values) else 0)
-        verdict = check(run, Tensor(real_array(values, "check"), "npy"), rules, run.stage(name).name)
+        verdict = check(run, Tensor(real_array(values, "check"), "npy"), rules, find_stage(run, name).name)
         if not verdict.match:
             text = io.StringIO()
             show(verdict_sections("the array", verdict, _as_keywords), text)

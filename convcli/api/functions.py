@@ -13,9 +13,9 @@ from convcli import notation
 from convcli.api.checking import require_match
 from convcli.api.running import batch, one_layer, result, with_own, working
 from convcli.engine.arrays import Array
-from convcli.layers import unfolding
-from convcli.layers.description import Description
+from convcli.layers import sliding
 from convcli.layers.dtypes import real_array
+from convcli.layers.settings import Description
 from convcli.layers.sliding import Sliding
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
@@ -68,7 +68,9 @@ def im2col(
 ) -> Array:
     """Unfold (N, C, H, W) into a matrix with a row per output position (N, OH, OW) and a column per (C, FH, FW)."""
     x = batch(x)
-    return unfolding.im2col(unfolding.in_own_type(_window(x, (filter_h, filter_w), stride, pad, dilation).source(x)))
+    return sliding.unfold(
+        sliding.in_own_type(sliding.padded_input(_window(x, (filter_h, filter_w), stride, pad, dilation), x))
+    )
 
 
 @working()
@@ -84,11 +86,11 @@ def col2im(
 ) -> Array:
     """The adjoint of `im2col`: fold `col` into (N, C, H, W), adding up where windows overlap."""
     x = np.broadcast_to(np.float32(0), notation.whole_numbers(input_shape, "input_shape", [4], 1, "(N, C, H, W)"))
-    return unfolding.col2im(real_array(col, "col"), _window(x, (filter_h, filter_w), stride, pad, dilation))
+    return sliding.fold(real_array(col, "col"), _window(x, (filter_h, filter_w), stride, pad, dilation))
 
 
 def _window(x: Array, size: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -> Sliding:
-    window = unfolding.bare_window(Description("pool", size=size, stride=stride, pad=pad, dilation=dilation))
+    window = sliding.bare_window(Description("pool", size=size, stride=stride, pad=pad, dilation=dilation))
     assert isinstance(layer := bind(Input(x, "nchw"), [window]).layers[0], Sliding)
     return layer
 

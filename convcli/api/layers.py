@@ -16,16 +16,18 @@ from convcli.engine.arrays import Array, Scratch
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.forks import with_lock
-from convcli.layers import unfolding
-from convcli.layers.conv import Conv
-from convcli.layers.description import Description
+from convcli.layers import sliding
+from convcli.layers.conv import Conv, kernels_of, weights_of
 from convcli.layers.dtypes import FLOAT32, real_array
-from convcli.layers.pool import Pool
+from convcli.layers.layer import penalty
+from convcli.layers.pool import Pool, pooled_input
 from convcli.layers.records import Gradients
+from convcli.layers.settings import Description
+from convcli.layers.sliding import padded_input
 from convcli.layers.training import Training
 from convcli.layers.weights import Weights
 from convcli.layout import is_channels_last, layout_name
-from convcli.network.graph import Network
+from convcli.network.network import Network
 from convcli.notation import Sizes
 
 
@@ -113,12 +115,12 @@ class Convolution(_Layer):
         ):
             return None
         with working(self.threads):
-            return unfolding.im2col(layer.source(self._network.x))
+            return sliding.unfold(padded_input(layer, self._network.x))
 
     @property
     def col_W(self) -> Array:
         if self._network is not None and self.settings and isinstance(layer := self._network.layers[0], Conv):
-            return layer.kernels.reshape(len(layer.kernels), -1).T
+            return kernels_of(layer).reshape(len(kernels_of(layer)), -1).T
         return real_array(self.W, "W").reshape(len(self.W), -1).T
 
 
@@ -152,10 +154,14 @@ class Pooling(_Layer):
     @property
     def arg_max(self) -> Array | None:
         """The winning cell of each window, in the order (N, output positions..., C)."""
-        if self._network is None or not isinstance(layer := self._network.layers[0], Pool) or layer.average:
+        if (
+            self._network is None
+            or not isinstance(layer := self._network.layers[0], Pool)
+            or layer.reduction.is_average
+        ):
             return None
         with working(self.threads):
-            won = pooling.winners(layer.pooled(self._network.x), Tile.whole(layer.output.shape), Scratch())
+            won = pooling.winners(pooled_input(layer, self._network.x), Tile.whole(layer.output.shape), Scratch())
         return np.moveaxis(won, 1, -1).astype(np.intp).ravel()
 
 
@@ -245,9 +251,9 @@ class Conv2D:
         if self.kernel is None:
             pixel = np.zeros((1, channels, 1, 1), FLOAT32)
             (layer,) = one_layer("conv", pixel, 2, **(self._settings | {"pad": "same"})).layers
-            assert layer.weights is not None
-            self.bias = None if layer.bias is None else layer.bias.astype(FLOAT32)
-            self.kernel = layer.weights.values.astype(FLOAT32)
+            assert layer.parameters.weights is not None
+            self.bias = None if layer.epilogue.bias is None else layer.epilogue.bias.astype(FLOAT32)
+            self.kernel = weights_of(layer).values.astype(FLOAT32)
 
     @working()
     def forward(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
@@ -255,7 +261,7 @@ class Conv2D:
         self.build(x.shape)
         network = one_layer("conv", x, 2, layout=self._layout, kernel=self.kernel, bias=self.bias, **self._settings)
         out = network.result()
-        self._network, self.penalty = network, network.layers[0].penalty(out) or 0.0
+        self._network, self.penalty = network, penalty(network.layers[0], out) or 0.0
         require_match(network, check, None, **tolerance)
         return out
 

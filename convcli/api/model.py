@@ -17,8 +17,8 @@ from convcli.engine.tiles import interleaved
 from convcli.geometry import Shape
 from convcli.layers.dtypes import real_array
 from convcli.models import ModelFile
-from convcli.network.graph import Network
 from convcli.network.inputs import Input
+from convcli.network.network import Network
 
 _MOST_KEPT = 4
 
@@ -74,7 +74,7 @@ class Model:
             blank = input._replace(array=np.broadcast_to(input.array.dtype.type(0), shape))
             kept = self._file.network(blank, descriptions)
             for layer in kept.layers:
-                layer.prepared = {}
+                layer.cache = {}
             replay = Replay(kept.on(_with_channels_together(blank, self._file).array)) if Replay.suits(kept) else None
             found = kept, replay
             if len(self._networks) >= _MOST_KEPT:
@@ -104,7 +104,7 @@ class Replay:
         self._out = np.empty(network.output_shape, network.output.dtype)
         self._fillings: list[tuple[int, Program]] = []
         out = network.output_layout.to_engine(self._out)
-        self._seen = network.forward(out, do=lambda number, program: self._fillings.append((number, program))).seen
+        self._seen = network.forward(out, execute=lambda number, program: self._fillings.append((number, program))).seen
 
     @staticmethod
     def suits(network: Network) -> bool:
@@ -119,7 +119,7 @@ class Replay:
         self._network.input.array[...] = x
         for number, program in self._fillings:
             self._seen[number].clear()
-            with self._network.about(number):
+            with self._network.graph.about(number):
                 if len(program.tiles) == 1:
                     program.work(program.tiles[0], self._scratch)
                 else:

@@ -8,8 +8,8 @@ import numpy as np
 from convcli.engine.arrays import Array, in_memory
 from convcli.im2col import as_columns, as_maps
 from convcli.layers.activations import LINEAR
-from convcli.layers.conv import Conv
-from convcli.network.graph import Network
+from convcli.layers.conv import Conv, kernels_of, weights_of
+from convcli.network.network import Network
 
 _MOST_KEPT = 64
 _TINY_CELLS, _TINY_MACS = 2**14, 2**17  # BLAS does such a product on one thread.
@@ -58,9 +58,12 @@ def keep(key: object, network: Network, x: Array, kernel: Array | None, bias: Ar
 
 def with_arrays(bound: Network, x: Array, kernel: Array | None, bias: Array | None) -> Network:
     network = bound.on(x)
-    if kernel is not None and isinstance(layer := bound.layers[0], Conv):
-        network.layers = [layer.with_values(kernel, bias)]
-        network.descriptions = [network.layers[0].description]
+    if kernel is not None:
+        layer = bound.layers[0].with_weights(kernel)
+        layer.description = layer.description.replace(kernel=kernel, bias=bias)
+        if bias is not None:
+            layer.epilogue = layer.epilogue._replace(bias=np.broadcast_to(bias.ravel(), layer.output.shape[1]))
+        network.layers, network.descriptions = [layer], [layer.description]
     return network
 
 
@@ -84,16 +87,25 @@ def _blank(array: Array) -> Array:
 def _places(network: Network) -> tuple[Array, Array, Array] | None:
     """Found by unfolding arrays that hold their cells' own numbers. The input's start at 1, as padding is 0."""
     layer, x = network.layers[0], network.input.array
-    if type(layer) is not Conv or layer.weights is None or layer.groups > 1 or layer.activation is not LINEAR:
+    if (
+        type(layer) is not Conv
+        or layer.parameters.weights is None
+        or layer.parameters.groups > 1
+        or layer.epilogue.activation is not LINEAR
+    ):
         return None
     rows, depth = layer.geometry.col_shape(*layer.input.shape[:2])
-    is_tiny = max(x.size, rows * depth) <= _TINY_CELLS and rows * depth * layer.filters <= _TINY_MACS
+    is_tiny = max(x.size, rows * depth) <= _TINY_CELLS and rows * depth * layer.output.shape[1] <= _TINY_MACS
     if not is_tiny or not layer.types.work == layer.types.result == x.dtype:
         return None
-    numbers = (np.arange(each.size, dtype=x.dtype).reshape(each.shape) for each in (x, layer.weights.values))
+    numbers = (np.arange(each.size, dtype=x.dtype).reshape(each.shape) for each in (x, weights_of(layer).values))
     numbered = with_arrays(network, next(numbers) + 1, next(numbers), None)
     assert isinstance(twin := numbered.layers[0], Conv)
     out = as_maps(np.arange(prod(layer.output.shape)).reshape(rows, -1), layer.input.shape[0], layer.geometry.outputs)
-    found = twin.col(numbered.x, in_memory).T, as_columns(twin.kernels).T, network.output_layout.from_engine(out)
+    found = (
+        np.asarray(twin.matrices()["col"].make(numbered.x, in_memory)).T,
+        as_columns(kernels_of(twin)).T,
+        network.output_layout.from_engine(out),
+    )
     in_col, in_col_W, in_out = (np.ascontiguousarray(each, np.intp) for each in found)
     return in_col, in_col_W, in_out

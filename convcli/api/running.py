@@ -13,15 +13,15 @@ from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, MisfitError
 from convcli.layers import kernels
-from convcli.layers.description import Description
 from convcli.layers.dtypes import real_array, without_torch
 from convcli.layers.records import Gradients
+from convcli.layers.settings import Description
 from convcli.layers.weights import usual_orders
 from convcli.layout import Layout, is_channels_last, layout_name, window_rank
 from convcli.network import inputs
 from convcli.network.binding import bind
-from convcli.network.graph import Network
 from convcli.network.inputs import Input
+from convcli.network.network import Network
 
 _ALIASES = {"kernel_size": "size", "pool_size": "size", "strides": "stride", "padding": "pad"}
 _ALIASES |= {"dilation_rate": "dilation", "data_format": "layout"}
@@ -75,8 +75,7 @@ def result(kind: str, x: Any, rank: int | None, settings: dict[str, Any]) -> Arr
 def _bound(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) -> Network:
     settings = {name: without_torch(value) for name, value in settings.items()}
     array, of_input = real_array(x, "x"), {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
-    if unknown := settings.keys() - Description._fields[1:]:
-        raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
+    description = Description(kind, **settings)
     layout = layout_name(of_input.get("layout") or "channels_first")
     usual_rank = rank or (min(3, array.ndim - 2) if array.ndim > 2 else max(1, array.ndim))
     if (own_rank := window_rank(layout)) is None:
@@ -85,21 +84,20 @@ def _bound(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) 
         raise ConvError(
             f"layout {layout} is not for a window of {notation.counted(rank, 'axis')}", "Use conv or max_pool."
         )
-    description = Description(kind, **settings)
-    if kind == "conv" and (operator := kernels.edge_operator(description.kernel)):
-        description = description._replace(kind="edges", kernel=None, operator=operator)
-    elif isinstance(description.kernel, str):
-        description = description._replace(kernel=_named(description.kernel))
+    if kind == "conv" and (operator := kernels.edge_operator(settings.get("kernel"))):
+        description = description.replace(kind="edges", kernel=None, operator=operator)
+    elif isinstance(settings.get("kernel"), str):
+        description = description.replace(kernel=_named(settings["kernel"]))
     kind = description.kind
     is_plain = kind == "conv" and not (description.transposed or description.depthwise)
     if is_plain and description.kernel_layout is None and layout in ("nchw", "chw"):
-        description = description._replace(kernel_layout="oihw")
+        description = description.replace(kernel_layout="oihw")
     description.check()
     input = Input(array, **of_input)._replace(layout=layout)
     if kind == "conv" and description.kernel_layout is None and not is_channels_last(layout):
         with suppress(MisfitError):  # Channels first promises PyTorch's order, however odd a window that makes.
             torch = usual_orders(description, own_rank)[0]
-            return bind(input, [description._replace(kernel_layout=torch)])
+            return bind(input, [description.replace(kernel_layout=torch)])
     return bind(input, [description])
 
 

@@ -15,7 +15,7 @@ from convcli.display.document import Section
 from convcli.display.terminal import show
 from convcli.display.worked import explained
 from convcli.engine.arrays import Array, Readable
-from convcli.explain.stages import Run
+from convcli.explain.stages import find_stage
 from convcli.figures import files, page
 from convcli.figures.description import Figure
 from convcli.figures.layout import Sheet
@@ -23,7 +23,8 @@ from convcli.figures.scenes import figure_of
 from convcli.files.outbox import Outbox
 from convcli.geometry import Shape
 from convcli.layers.dtypes import real_array, without_torch
-from convcli.network.graph import Forward
+from convcli.network.network import Forward
+from convcli.network.run import Run
 from convcli.notation import Sizes, commas
 
 
@@ -48,11 +49,11 @@ class Steps:
 
     @property
     def col(self) -> Array:
-        return Run(self._network).stage("col").values()
+        return find_stage(Run(self._network), "col").values()
 
     @property
     def col_W(self) -> Array:
-        return Run(self._network).stage("col_W").values()
+        return find_stage(Run(self._network), "col_W").values()
 
     def save(self, path: str | PathLike[str], col: bool = True) -> None:
         """Write the figure as .gif, .png, .svg or .html; without `col`, it has no matrices."""

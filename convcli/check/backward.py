@@ -16,18 +16,20 @@ import numpy as np
 
 from convcli.check.interval import finite_size
 from convcli.check.reference import tensors_of
-from convcli.check.slips import patched
+from convcli.check.slips import with_epilogue
 from convcli.check.tolerance import MOST_DRIFT, Arithmetic, Bounded, sums_of
 from convcli.engine.arrays import Array
 from convcli.engine.backend import stored
 from convcli.engine.tiles import Tile
-from convcli.explain.stages import Run
 from convcli.layers.activations import LINEAR, SOFTPLUS_TURNS_LINEAR, Function
+from convcli.layers.conv import weights_of
 from convcli.layers.dtypes import FLOAT64, is_whole
-from convcli.layers.layer import Layer
+from convcli.layers.layer import Layer, backward, in_float64
 from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
-from convcli.network.graph import Network
+from convcli.layers.training import Training
+from convcli.network.network import Network
+from convcli.network.run import Run
 
 GradientKey = tuple[str, int]
 """dW or db with the number of its layer, or dx with 1."""
@@ -74,7 +76,7 @@ def _bounds(network: Network, arithmetic: Arithmetic, dout: Array) -> dict[Gradi
     ]
     passes = _Passes(network, arithmetic, _with_ties(network, tensors, arithmetic), dout)
     bounds, is_deep = passes.run(_Shaker()), len(network.layers) > 1
-    if not is_deep and network.layers[0].activation is LINEAR and tensors[0].radius is None:
+    if not is_deep and network.layers[0].epilogue.activation is LINEAR and tensors[0].radius is None:
         return bounds
     spreads = {key: np.zeros(values.shape) for key, (values, _) in bounds.items()}
     for seed, sign in product(range(_PAIRS_OF_TRIALS_IN_DEPTH if is_deep else 2), (1, -1)):
@@ -95,17 +97,19 @@ def _with_ties(network: Network, tensors: list[_Tensor], arithmetic: Arithmetic)
     pooled = {
         sources[0]
         for layer, sources in zip(network.layers, network.sources, strict=True)
-        if isinstance(layer, Pool) and not layer.average and tensors[sources[0]].radius is not None
+        if isinstance(layer, Pool) and not layer.reduction.is_average and tensors[sources[0]].radius is not None
     }
     random, fingerprints = np.random.default_rng(0), [tensors[0].values]
     for layer, sources in zip(network.layers[: max(pooled, default=0)], network.sources, strict=False):
         xs, whole = [fingerprints[source] for source in sources], Tile.whole(layer.output.shape)
-        is_exact = all(map(is_whole, xs)) and (layer.weights is None or is_whole(layer.weights.values))
-        twin = layer.in_float64(partial(_changed, random, 0 if is_exact else 1e-3), np.asarray)
-        fingerprints.append(layer.activation.forward(twin.add_bias(twin.sums(list(xs), whole), whole)))
-    in_float64 = 4 * float(np.finfo(FLOAT64).eps / np.finfo(arithmetic.dtype).eps)
+        is_exact = all(map(is_whole, xs)) and (layer.parameters.weights is None or is_whole(weights_of(layer).values))
+        twin = in_float64(layer, partial(_changed, random, 0 if is_exact else 1e-3), np.asarray)
+        fingerprints.append(
+            layer.epilogue.activation.forward(twin.epilogue.add_bias(twin.sums(list(xs), whole), whole))
+        )
+    closeness = 4 * float(np.finfo(FLOAT64).eps / np.finfo(arithmetic.dtype).eps)
     return [
-        tensor._replace(ties=_ties(tensor, fingerprints[number], in_float64)) if number in pooled else tensor
+        tensor._replace(ties=_ties(tensor, fingerprints[number], closeness)) if number in pooled else tensor
         for number, tensor in enumerate(tensors)
     ]
 
@@ -143,7 +147,7 @@ class _Passes:
             layer, sources = self.network.layers[number - 1], self.network.sources[number - 1]
             xs = [shake(*self.tensors[source]) for source in sources]
             dsums = self._through_activation(number, flowing.pop(number, np.zeros(layer.output.shape)), shake)
-            found = _linear(layer, np.asarray).backward(list(xs), dsums)
+            found = backward(_linear(layer, np.asarray), list(xs), dsums)
             if number not in self._own:
                 self._own[number] = self._errors(layer, xs, dsums, found)
             for source, dx, error in zip(sources, found.inputs, self._own[number].inputs, strict=True):
@@ -156,7 +160,7 @@ class _Passes:
 
     def _through_activation(self, number: int, gradient: Array, shake: _Shaker) -> Array:
         layer = self.network.layers[number - 1]
-        activation, activity = layer.activation, layer.training.activity
+        activation, activity = layer.epilogue.activation, Training.of(layer.description).activity
         if activation is LINEAR and not activity:
             return gradient
         if number not in self._sums:
@@ -175,8 +179,10 @@ class _Passes:
         return shake(dsums, lost * (finite_size(dsums) + mixed))
 
     def _errors(self, layer: Layer, xs: list[Array], dsums: Array, found: Gradients) -> Gradients:
-        sizes = xs if layer.weights is None else [finite_size(x) for x in xs]  # A pooling only picks by its input.
-        terms = _linear(layer, np.abs).backward(list(sizes), finite_size(dsums))
+        sizes = (
+            xs if layer.parameters.weights is None else [finite_size(x) for x in xs]
+        )  # A pooling only picks by its input.
+        terms = backward(_linear(layer, np.abs), list(sizes), finite_size(dsums))
         positions, filters = prod(dsums.shape) // dsums.shape[1], dsums.shape[1]
 
         def error(values: Array | None, terms: Array | None, count: int) -> Array | None:
@@ -194,6 +200,8 @@ class _Passes:
 
 def _linear(layer: Layer, change: Function) -> Layer:
     """A twin in float64 that ends at the sums."""
-    twin = layer.in_float64(change, change)
-    training = layer.training._replace(activity=None)
-    return patched(twin, activation=LINEAR, training=training, input=layer.input._replace(dtype=FLOAT64))
+    twin = in_float64(layer, change, change)
+    description = layer.description.replace(activity_regularizer=None)
+    return with_epilogue(twin, activation=LINEAR).replace(
+        description=description, input=layer.input._replace(dtype=FLOAT64)
+    )

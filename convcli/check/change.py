@@ -7,8 +7,8 @@ import numpy as np
 
 from convcli.check.interval import Interval
 from convcli.engine.tiles import Tile
-from convcli.layers.description import Description
 from convcli.layers.layer import Layer
+from convcli.layers.settings import SETTINGS
 
 COMMON, LESS_COMMON, RARE, VERY_RARE = 1.0, 1.3, 2.0, 2.8
 
@@ -53,7 +53,7 @@ class Change(NamedTuple):
 
     def by_layer(self, last: int) -> Iterator[tuple[int | None, dict[str, Any]]]:
         """Its settings under the numbers of their layers, or under None. An effect acts in the `last` layer."""
-        own = {name: value for name, value in self.settings.items() if name in Description._fields}
+        own = {name: value for name, value in self.settings.items() if name in SETTINGS}
         if own:
             yield from ((number, own) for number in self.layers or (last,))
         if others := {name: value for name, value in self.settings.items() if name not in own}:

@@ -14,14 +14,14 @@ from convcli.check.theirs import File, Laid
 from convcli.check.tolerance import Arithmetic
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
-from convcli.explain.stages import Run
 from convcli.files.tensor import Picture
 from convcli.files.writing import PictureStyle
 from convcli.geometry import Shape
 from convcli.layers import kernels
 from convcli.layers.dtypes import FLOAT32, precision
 from convcli.layout import reorder
-from convcli.network.graph import Network
+from convcli.network.network import Network
+from convcli.network.run import Run
 
 Expected = Callable[[Tile], Interval]
 
@@ -151,7 +151,7 @@ class Comparison(ABC):
             assert number is not None
             if isinstance(own.get("kernel"), str):
                 own["kernel"] = kernels.named(own["kernel"])
-            descriptions[number - 1] = descriptions[number - 1]._replace(**own)
+            descriptions[number - 1] = descriptions[number - 1].replace(**own)
             descriptions[number - 1].check()
         rules = _with(rules._replace(style=rules.style and _with(rules.style, others)), others)
         changed = Network(_with(network.input, others), network.layout, descriptions, network.numbered, network)

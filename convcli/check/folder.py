@@ -16,12 +16,13 @@ from convcli.check.theirs import File
 from convcli.check.verdict import Verdict, check
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, about, setting
-from convcli.explain.stages import STAGE_NAMES, Run, Stage, is_gradient, prefix
+from convcli.explain.stages import STAGE_NAMES, Stage, every_stage, is_gradient, prefix
 from convcli.files.tensor import Tensor
-from convcli.layers.description import Description
 from convcli.layers.dtypes import is_whole
+from convcli.layers.settings import Description
 from convcli.layout import Layout, is_channels_last, is_flat, layout_name, reorder
-from convcli.network.graph import Network
+from convcli.network.network import Network
+from convcli.network.run import Run
 
 
 class Checked(NamedTuple):
@@ -122,10 +123,12 @@ def _part(network: Network, last: int, given: Mapping[int, Array]) -> tuple[Netw
     descriptions = []
     for number in numbers[1:]:
         if number in given:
-            descriptions.append(Description("given", 0, constant=given[number], dtype=str(network.infos[number].word)))
+            descriptions.append(
+                Description("given", from_=0, constant=given[number], dtype=str(network.infos[number].word))
+            )
         else:
             first, *others = (new[source] for source in network.sources[number - 1])
-            descriptions.append(network.descriptions[number - 1]._replace(from_=first, with_=tuple(others)))
+            descriptions.append(network.descriptions[number - 1].replace(from_=first, with_=tuple(others)))
     return Network(network.input._replace(output_layout=None), network.layout, descriptions, numbered=True), numbers
 
 
@@ -193,7 +196,7 @@ def _by_name(run: Run) -> dict[str, tuple[int, Stage]]:
     """Each stage with its layer's number, under every name that its file may have."""
     network, found = run.network, {}
     last = len(network.layers)
-    for stage in run.stages:
+    for stage in every_stage(run):
         prefix, _, name = stage.name.rpartition(".")
         number = int(prefix or {"x": 0, "dx": 1}.get(name, last))
         if name in TENSORS:

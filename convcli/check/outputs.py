@@ -17,7 +17,7 @@ from convcli.engine.arrays import Array, Readable, placed
 from convcli.engine.tiles import Tile
 from convcli.files.outbox import anywhere
 from convcli.layout import Layout, reorder
-from convcli.network.graph import Network
+from convcli.network.network import Network
 from convcli.pictures.reading import read_picture
 from convcli.pictures.rendering import as_frames, plan_picture
 from convcli.pictures.tones import Tone

@@ -12,7 +12,7 @@ from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.files.outbox import anywhere
 from convcli.layers.dtypes import FLOAT64
 from convcli.layers.layer import Layer
-from convcli.network.graph import Network
+from convcli.network.network import Network
 
 # A layer's mean uncertainty, as a share of its mean value. Deep networks would pass any share, and then any file.
 _MOST_UNCERTAINTY = 2**-9
@@ -22,8 +22,14 @@ _MOST_UNCERTAIN_STEPS = 4  # The same for integers, as a mean number of steps.
 def reference(network: Network, arithmetic: Arithmetic, region: Tile) -> Callable[[Tile], Interval]:
     """What is expected for each tile of `region`. Only the last layer's inputs are held, as far as they are needed."""
     regions, layer = network.regions(len(network.layers), region), network.layers[-1]
-    last_inputs = network.sweep_to_last(regions, _input(network, arithmetic), _stepper(network, arithmetic))
-    if layer.requantization or layer.is_definite:
+    step, earlier = _stepper(network, arithmetic), list(regions)[:-1]
+    last_inputs = network.graph.sweep(
+        earlier,
+        {0: _input(network, arithmetic)},
+        lambda number, inputs: step(number, inputs, regions[number]),
+        wanted=network.sources[-1],
+    )
+    if layer.epilogue.requantization or layer.epilogue.is_definite:
         return lambda tile: requantized(layer, last_inputs, tile, arithmetic)
     return lambda tile: finished(layer, sums_of(layer, last_inputs, tile, arithmetic)[0], arithmetic)
 
@@ -43,7 +49,7 @@ def _stepper(network: Network, arithmetic: Arithmetic) -> Callable[[int, list[Bo
     def step(number: int, inputs: list[Bounded], needed: Tile) -> Bounded:
         nonlocal most
         layer = network.layers[number - 1]
-        compute = _integer_layer if layer.requantization or layer.is_definite else _whole_layer
+        compute = _integer_layer if layer.epilogue.requantization or layer.epilogue.is_definite else _whole_layer
         found, most = compute(layer, inputs, needed, arithmetic, most)
         return found
 
@@ -88,7 +94,7 @@ def _whole_layer(
         sums, own = sums_of(layer, inputs, tile, arithmetic)
         found, place = finished(layer, sums, arithmetic), tile.within(region)
         values[place], radii[place] = found.values, found.tolerance
-        cancelled = layer.activation.cancelled(sums.values)
+        cancelled = layer.epilogue.activation.cancelled(sums.values)
         return [float(finite_size(each).mean()) for each in (sums.values, own, cancelled, found.values, radii[place])]
 
     workers.run(tiles_of(region), work, totals.append, worker_bytes=2**25)

@@ -17,12 +17,15 @@ from convcli.check.tolerance import Arithmetic
 from convcli.engine.arrays import Array, in_memory, mapped
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
-from convcli.explain.stages import Run
+from convcli.explain.stages import find_stage
 from convcli.layers.dtypes import FLOAT64
-from convcli.layers.quantizing import QUANTIZING, STORING
+from convcli.layers.layer import in_float64
+from convcli.layers.quantizing import STORING
+from convcli.layers.settings import QUANTIZING
 from convcli.layers.weights import spelled
 from convcli.layout import Layout, reorder
-from convcli.network.graph import Network
+from convcli.network.network import Network
+from convcli.network.run import Run
 
 _AFTER_THE_SUMS = (QUANTIZING | STORING | {"activation", "dtype"}) - {"input_zero", "kernel_zero"}
 
@@ -31,14 +34,14 @@ def comparison_of(run: Run, name: str, file: File, rules: Rules) -> Comparison:
     """`name` is that of a stage which the network has."""
     network = run.network
     if network.x.dtype == file.tensor.array.dtype == np.float16:  # Then their layers keep float16, where ours widen it.
-        halves = [each._replace(dtype=each.dtype or "float16") for each in network.descriptions]
+        halves = [each if each.dtype else each.replace(dtype="float16") for each in network.descriptions]
         network = Network(network.input, network.layout, halves, network.numbered)
         run = Run(network, run.dout)
     number, _, own = name.rpartition(".")
     descriptions = list(network.descriptions[: int(number or len(network.layers))])
     if own == "acc" and descriptions[-1].kind in ("conv", "dense"):
         unset: dict[str, Any] = dict.fromkeys(_AFTER_THE_SUMS)
-        descriptions[-1] = descriptions[-1]._replace(**unset)
+        descriptions[-1] = descriptions[-1].replace(**unset)
     elif own != "out":
         return StageComparison(network, Subject(name, False, run), file, rules)
     if name != "out":
@@ -54,7 +57,7 @@ class StageComparison(Comparison):
         self.run = stage.run
         if self.run.dout is not None and self.run.dout.shape != network.output.shape:
             raise ConvError("dout is for an output of another shape")
-        found = self.run.stage(stage.name)
+        found = find_stage(self.run, stage.name)
         array, self.axes = found.values(), found.axes
         if not (self.axes.isalpha() and len(self.axes) == array.ndim):
             self.axes = "rk"[-array.ndim :]
@@ -90,8 +93,8 @@ class StageComparison(Comparison):
             radius = np.zeros(x.values.shape) if x.radius is None else x.radius[Tile.whole(x.values.shape).slices]
             radius = radius + 2 * self.epsilon * finite_size(x.values[Tile.whole(x.values.shape).slices])
             if own == "col":  # Our own values have such an error too.
-                twin = self.network.layers[number - 1].in_float64(np.abs, np.zeros_like)
-                radius = twin.col(mapped(2 * radius, np.asarray, FLOAT64), in_memory)
+                twin = in_float64(self.network.layers[number - 1], np.abs, np.zeros_like)
+                radius = np.asarray(twin.matrices()["col"].make(mapped(2 * radius, np.asarray, FLOAT64), in_memory))
             return self.ours, finite_size(radius).reshape(self.shape)
         return self.ours, self.epsilon * finite_size(self.ours)
 

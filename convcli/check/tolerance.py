@@ -9,19 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from convcli.check.interval import Interval, finite_size
-from convcli.check.slips import patched
 from convcli.engine.arrays import Array, Readable, Scratch, along_channels, by_tile, mapped, memory_order
 from convcli.engine.rounding import ROUNDINGS, Requantization
 from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.im2col import windows
 from convcli.layers.activations import LINEAR, Activation, Function
-from convcli.layers.conv import Conv
-from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, is_whole
-from convcli.layers.elementwise import Multiply
-from convcli.layers.layer import Layer
-from convcli.layers.pool import Pool
+from convcli.layers.conv import Conv, engine_filters, weights_of
+from convcli.layers.dtypes import FLOAT32, FLOAT64, is_whole
+from convcli.layers.elementwise import Multiply, operands, product_slopes
+from convcli.layers.layer import Layer, forward, in_float64
+from convcli.layers.pool import Pool, pooled_input
+from convcli.layers.quantizing import FloatForm
 from convcli.layers.records import ArrayInfo
-from convcli.layers.through_floats import ThroughFloats
+from convcli.layers.sliding import padded_input
 
 MOST_DRIFT = 2**-13
 
@@ -54,29 +54,30 @@ class Bounded(NamedTuple):
 def requantized(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithmetic) -> Interval:
     """An integer layer adds no rounding error of its own, but passes on what is uncertain in its inputs."""
     values = _forward(layer, [each.values for each in inputs], tile)
-    is_table = isinstance(layer, ThroughFloats) and layer.function.clamp is None
+    form = layer.epilogue.float_form
+    is_table = form is not None and form.function.clamp is None
     may_use_floats = layer.description.may_use_floats
     if not (is_table or may_use_floats) and all(each.radius is None for each in inputs):
-        return Interval.exactly(values).widened(layer.slack)
+        return Interval.exactly(values).widened(layer.epilogue.slack)
     ranges = [_ends(each, info) for each, info in zip(inputs, layer.inputs, strict=True)]
-    if isinstance(layer, ThroughFloats) and is_table:
-        ends = _ends_of_table(layer, ranges[0], tile, arithmetic)
+    if form and is_table:
+        ends = _ends_of_table(layer, form, ranges[0], tile, arithmetic)
     elif all(each.radius is None for each in inputs):
         ends = []
-    elif layer.requantization and layer.weights is not None:
-        ends = _ends_of_weighted_sums(layer, layer.requantization, inputs, tile)
+    elif layer.epilogue.requantization and layer.parameters.weights is not None:
+        ends = _ends_of_weighted_sums(layer, layer.epilogue.requantization, inputs, tile)
     else:  # The other layers rise or fall with each input, so their extremes are at the corners.
         corners = product(*ranges) if len(ranges) == 2 else zip(*ranges, strict=True)
         ends = [_forward(layer, list(corner), tile) for corner in corners]
     if may_use_floats and not is_table:
         ends += _ends_in_floats(layer, inputs, tile)
     low, high = np.minimum.reduce([values, *ends]), np.maximum.reduce([values, *ends])
-    return Interval(values.astype(FLOAT64), low.astype(FLOAT64), high.astype(FLOAT64), slack=layer.slack)
+    return Interval(values.astype(FLOAT64), low.astype(FLOAT64), high.astype(FLOAT64), slack=layer.epilogue.slack)
 
 
 def _forward(layer: Layer, xs: list[Readable], tile: Tile) -> Array:
     values = np.empty(tile.shape, layer.output.dtype)
-    layer.forward(_in_own_types(layer, xs), values, tile)
+    forward(layer, _in_own_types(layer, xs), values, tile)
     return values
 
 
@@ -100,36 +101,39 @@ def _ends(tensor: Bounded, info: ArrayInfo) -> tuple[Readable, Readable]:
     return low, high
 
 
-def _ends_of_table(layer: ThroughFloats, ends: Sequence[Readable], tile: Tile, arithmetic: Arithmetic) -> list[Array]:
+def _ends_of_table(
+    layer: Layer, form: FloatForm, ends: Sequence[Readable], tile: Tile, arithmetic: Arithmetic
+) -> list[Array]:
     """A runtime fills its table with its own exp or tanh, so an entry that is near a tie may round either way."""
-    low, high = (layer.real_values(_in_own_types(layer, [x]), tile).astype(FLOAT64) for x in ends)
-    least, greatest = layer.function.reach(low, high)
+    low, high = (form.dequantize(operands(layer, _in_own_types(layer, [x]), tile)).astype(FLOAT64) for x in ends)
+    least, greatest = form.function.reach(low, high)
     is_exact = (low == 0) & (high == 0)  # All libraries agree there, and a sigmoid's 1/2 is often a tie.
-    error = np.where(is_exact, 0, _activation_error(layer.function, low, greatest, arithmetic))
-    return [layer.quantized(end).clip(*layer.output.word.extent) for end in (least - error, greatest + error)]
+    error = np.where(is_exact, 0, _activation_error(form.function, low, greatest, arithmetic))
+    return [form.quantize(end).clip(*layer.output.word.extent) for end in (least - error, greatest + error)]
 
 
 def _ends_in_floats(layer: Layer, inputs: list[Bounded], tile: Tile) -> list[Array]:
     """Where a runtime computes an integer layer in float32, a value that is near a tie may round either way."""
     xs, epsilon = _in_own_types(layer, [each.values for each in inputs]), float(np.finfo(FLOAT32).eps)
     error: Array | float = 4 * epsilon * 2**layer.output.word.bits
-    if isinstance(layer, ThroughFloats):
-        assert layer.output_step is not None
-        steps, zero = layer.real_values(xs, tile).astype(FLOAT64) / layer.output_step, int(layer.output_zero)
+    if form := layer.epilogue.float_form:
+        assert form.output_scale is not None
+        steps = form.dequantize(operands(layer, xs, tile)).astype(FLOAT64) / form.output_scale
+        zero = int(form.output_zero)
     else:
-        assert layer.requantization is not None
-        totals, zero = layer.accumulators(layer.sums(xs, tile), tile), layer.requantization.zero
-        factor = along_channels(layer.requantization.factor.float64[tile.slices[1]], totals)
+        assert layer.epilogue.requantization is not None
+        totals, zero = layer.epilogue.accumulators(layer.sums(xs, tile), tile), layer.epilogue.requantization.zero
+        factor = along_channels(layer.epilogue.requantization.factor.float64[tile.slices[1]], totals)
         steps = totals * factor
-        if layer.weights is not None:
+        if layer.parameters.weights is not None:
             sizes = mapped(xs[0], lambda cells: np.abs(cells.astype(FLOAT64) - layer.input_zeros[0]), FLOAT64)
-            error = 2 * epsilon * factor * _through(patched(layer, input_zeros=[0]), np.abs, np.abs, [sizes], tile)
+            error = 2 * epsilon * factor * _through(layer.replace(input_zeros=[0]), np.abs, np.abs, [sizes], tile)
     return [(np.rint(steps + sign * error) + zero).clip(*layer.output.word.extent) for sign in (-1, 1)]
 
 
 def _ends_of_weighted_sums(layer: Layer, how: Requantization, inputs: list[Bounded], tile: Tile) -> list[Array]:
-    totals = layer.accumulators(layer.sums(_in_own_types(layer, [inputs[0].values]), tile), tile)
-    radius = np.ceil(_inherited(patched(layer, input_zeros=[0]), inputs, tile)).astype(np.int64)
+    totals = layer.epilogue.accumulators(layer.sums(_in_own_types(layer, [inputs[0].values]), tile), tile)
+    radius = np.ceil(_inherited(layer.replace(input_zeros=[0]), inputs, tile)).astype(np.int64)
     ends = [how.activated(totals + sign * radius, tile.slices[1], None) for sign in (-1, 1)]
     return [end.clip(*how.word.extent).astype(FLOAT64) for end in ends]
 
@@ -142,10 +146,10 @@ def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithme
     if arithmetic.loop_order and applies(layer):
         values = plain_sums(layer, xs[0], tile, arithmetic.dtype, arithmetic.loop_order)[0]
     # Errors mostly cancel. Among like terms they all lean one way, and the sum drifts.
-    own = 2 * epsilon * terms + min(epsilon * layer.sum_length / 4, MOST_DRIFT) * finite_size(values)
+    own = 2 * epsilon * terms + min(epsilon * layer.reduction.length / 4, MOST_DRIFT) * finite_size(values)
     if arithmetic.follows_loops and applies(layer):
         own += _straying_of_loops(layer, xs[0], tile, values, arithmetic.dtype)
-    if arithmetic.epsilon_of(layer) > epsilon and layer.activation.name != LINEAR.name:
+    if arithmetic.epsilon_of(layer) > epsilon and layer.epilogue.activation.name != LINEAR.name:
         own += arithmetic.epsilon_of(layer) * finite_size(values)  # The sums may be stored before they are activated.
     if layer.types.exact:  # Whole sums that their type can hold need no rounding, so one off is a fault.
         np.minimum(own, 0.25, out=own, where=terms <= 2 / epsilon)
@@ -155,7 +159,7 @@ def sums_of(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: Arithme
 
 def finished(layer: Layer, sums: Interval, arithmetic: Arithmetic) -> Interval:
     """Through the activation and into the result's type."""
-    (values, low, high), activation, theirs = sums[:3], layer.activation, np.finfo(arithmetic.dtype)
+    (values, low, high), activation, theirs = sums[:3], layer.epilogue.activation, np.finfo(arithmetic.dtype)
     if activation.name != LINEAR.name:
         values, (low, high) = activation.forward(values), activation.reach(low, high)
         error = _activation_error(activation, sums.values, values, arithmetic)
@@ -178,12 +182,12 @@ def _activation_error(activation: Activation, z: Array, values: Array, arithmeti
 
 
 def _through(layer: Layer, weights: Function, constants: Function, xs: list[Readable], tile: Tile) -> Array:
-    twin = layer.in_float64(weights, constants)
-    return twin.add_bias(twin.sums(xs, tile), tile)
+    twin = in_float64(layer, weights, constants)
+    return twin.epilogue.add_bias(twin.sums(xs, tile), tile)
 
 
 def _straying_of_loops(layer: Layer, x: Readable, tile: Tile, values: Array, dtype: np.dtype) -> Array:
-    walk, allowed = float(np.finfo(dtype).eps) * sqrt(layer.sum_length), np.zeros(tile.shape)
+    walk, allowed = float(np.finfo(dtype).eps) * sqrt(layer.reduction.length), np.zeros(tile.shape)
     for order in ORDERS:
         sums, peak = plain_sums(layer, x, tile, dtype, order)
         peak = finite_size(peak)
@@ -196,10 +200,10 @@ def _inherited(layer: Layer, inputs: list[Bounded], tile: Tile) -> Array | float
     if all(each.radius is None for each in inputs):
         return 0
     if isinstance(layer, Multiply):
-        radii = layer.cells(
-            [np.zeros((1,) * len(tile)) if each.radius is None else each.radius for each in inputs], tile
+        radii = operands(
+            layer, [np.zeros((1,) * len(tile)) if each.radius is None else each.radius for each in inputs], tile
         )
-        slopes = layer.slopes([each.values for each in inputs], tile)
+        slopes = product_slopes(layer, [each.values for each in inputs], tile)
         return finite_size(
             np.asarray(sum(np.abs(slope) * radius for slope, radius in zip(slopes, radii, strict=False)))
         )
@@ -219,7 +223,7 @@ def _squared(weights: Array) -> Array:
 
 
 def _rounded(layer: Layer, interval: Interval) -> Interval:
-    computes_exactly = layer.weights is None or is_whole(layer.weights.values * 2.0**16)
+    computes_exactly = layer.parameters.weights is None or is_whole(weights_of(layer).values * 2.0**16)
     return interval.rounded(ROUNDINGS[layer.types.rounding].of_floats, 0.5 if computes_exactly else None)
 
 
@@ -240,17 +244,21 @@ _SHORT_SUM = 8  # Up to here, no order of adding strays past the usual tolerance
 
 def applies(layer: Layer) -> bool:
     is_plain = isinstance(layer, Conv | Pool) and not layer.description.transposed and not layer.output.extra
-    return is_plain and not layer.requantization and layer.sum_length > _SHORT_SUM
+    return is_plain and not layer.epilogue.requantization and layer.reduction.length > _SHORT_SUM
 
 
 def plain_sums(layer: Layer, x: Readable, region: Tile, dtype: np.dtype, order: str) -> Array:
     """The values before the activation and, beside them, the size of their largest partial sums."""
     assert isinstance(layer, Conv | Pool)
-    found, source, rank = np.empty((2, *region.shape)), layer.source(x)._replace(dtype=dtype), len(layer.geometry)
+    found, source, rank = (
+        np.empty((2, *region.shape)),
+        padded_input(layer, x)._replace(dtype=dtype),
+        len(layer.geometry),
+    )
     sums, peaks = found
-    filters = layer.engine_filters(Types(dtype, dtype)) if isinstance(layer, Conv) else None
+    filters = engine_filters(layer, dtype) if isinstance(layer, Conv) else None
     per_group = filters.per_group if filters else 1
-    most = tile_shape(region.shape, max(1, _TERMS_AT_ONCE // layer.sum_length))
+    most = tile_shape(region.shape, max(1, _TERMS_AT_ONCE // layer.reduction.length))
     for tile in Tiling(region, (most[0], per_group, *most[2:]), per_group):
         cells = windows(*source.patch(filters.inputs_of(tile) if filters else tile, Scratch()))
         images, _, *sides = tile.within(region)
@@ -260,6 +268,6 @@ def plain_sums(layer: Layer, x: Readable, region: Tile, dtype: np.dtype, order: 
             partial = terms.reshape(*terms.shape[: rank + 1], -1).cumsum(-1)
             sums[images, channel][:, *sides], peaks[images, channel][:, *sides] = partial[..., -1], abs(partial).max(-1)
     if isinstance(layer, Pool):
-        return found / layer.pooled(x).divisors(region, found.dtype)
-    layer.add_bias(sums, region)
+        return found / pooled_input(layer, x).divisors(region, found.dtype)
+    layer.epilogue.add_bias(sums, region)
     return found

@@ -18,8 +18,9 @@ from convcli.check.theirs import File, Laid
 from convcli.engine import policy
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
-from convcli.explain.stages import Run
+from convcli.explain.stages import every_stage
 from convcli.files.tensor import Tensor
+from convcli.network.run import Run
 
 _MOST_OTHER_STAGES = 12
 
@@ -96,7 +97,7 @@ def _other_stages(run: Run, own: Comparison, found: Differences | None) -> Itera
     if most_cost(own, found) < 1 or own.file.extent[0] == own.file.extent[1] or own.is_picture:
         return
     same = {own.stage.name, f"{len(run.network.layers)}.out" if own.stage.name == "out" else ""}
-    others = [each.name for each in run.stages if each.size == prod(own.file.shape)]
+    others = [each.name for each in every_stage(run) if each.size == prod(own.file.shape)]
     others.sort(key=lambda name: name.endswith("out"))  # Outputs are likeliest, and only the last few are tried.
     for name in [name for name in others if name not in same][-_MOST_OTHER_STAGES:]:
         with suppress(ConvError):

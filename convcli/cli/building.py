@@ -16,10 +16,9 @@ from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about, one_of, setting
 from convcli.files import binary
 from convcli.files.tensor import Tensor
-from convcli.layers.description import Description
 from convcli.layers.kernels import edge_operator, named, unknown_kernel
 from convcli.layers.norm import VECTOR_NAMES
-from convcli.layers.quantizing import QUANTIZING
+from convcli.layers.settings import QUANTIZING, Description
 from convcli.layout import is_channels_last, layout_name, order_name, suits_picture
 from convcli.loading import Watch
 from convcli.network.inputs import Input

@@ -13,34 +13,28 @@ from convcli.cli.help import TOPICS, command_sections, topic_sections
 from convcli.cli.layer_lines import LayerLine, read_layers
 from convcli.cli.options import (
     COMPRESSION_HELP,
-    LAYER_OPTIONS,
     QUALITY_HELP,
-    ActivationOptions,
+    ConvFlags,
     FigureFile,
     FigureOptions,
-    FilterOptions,
     Input,
     InputOptions,
     Inputs,
     InspectOptions,
     Json,
     KernelLayout,
-    KernelOptions,
     LayerFile,
     Layers,
     Layout,
     ModelOptions,
     OutputOptions,
-    PoolOptions,
-    QuantizedKernelOptions,
-    QuantizingOptions,
+    PoolFlags,
     Text,
-    TypeOptions,
-    WeightOptions,
-    WindowOptions,
+    WindowFlags,
 )
 from convcli.display import terminal
 from convcli.errors import ConvError, one_of
+from convcli.layers.settings import GROUPS_OF_KIND
 from convcli.notation import up_to
 
 Amendments = Annotated[
@@ -53,14 +47,7 @@ Amendments = Annotated[
 
 def conv(
     inputs: Inputs,
-    weights: WeightOptions,
-    filters: FilterOptions,
-    window: WindowOptions,
-    kernel: KernelOptions,
-    activation: ActivationOptions,
-    quantizing: QuantizingOptions,
-    quantized_kernel: QuantizedKernelOptions,
-    types: TypeOptions,
+    settings: ConvFlags,
     reading: InputOptions,
     writing: OutputOptions,
     inspect: InspectOptions,
@@ -74,16 +61,13 @@ def conv(
     convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1 --figure sum.png
     convcli conv x.npy --layout nchw --kernel w.npy --check theirs.npy
     """
-    line = LayerLine.of("conv", weights, filters, window, kernel, activation, quantizing, quantized_kernel, types)
+    line = LayerLine("conv", settings)
     return _run(inputs, lambda: [line], reading, writing, inspect, figure)
 
 
 def pool(
     inputs: Inputs,
-    window: WindowOptions,
-    pooling: PoolOptions,
-    quantizing: QuantizingOptions,
-    types: TypeOptions,
+    settings: PoolFlags,
     reading: InputOptions,
     writing: OutputOptions,
     inspect: InspectOptions,
@@ -95,7 +79,7 @@ def pool(
     convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
     convcli pool photo.jpg --mode avg --size 4 -o small.jpg
     """
-    line = LayerLine.of("pool", window, pooling, quantizing, types)
+    line = LayerLine("pool", settings)
     return _run(inputs, lambda: [line], reading, writing, inspect, figure)
 
 
@@ -222,7 +206,7 @@ def filter(
 # im2col, col2im, show and kernels.
 
 
-def im2col(source: Input, window: WindowOptions, reading: InputOptions, writing: OutputOptions) -> int:
+def im2col(source: Input, window: WindowFlags, reading: InputOptions, writing: OutputOptions) -> int:
     """Unfold an input into a matrix: a row per output position (N, OH, OW), and a column per (C, FH, FW).
 
     convcli im2col '1,2,3;4,5,6;7,8,9' --size 2
@@ -239,7 +223,7 @@ def col2im(
     shape: Annotated[
         str, option("", "--shape", "SHAPE", "The shape to fold into, such as 1,1,3,3.", show_default=False)
     ],
-    window: WindowOptions,
+    window: WindowFlags,
     writing: OutputOptions,
     layout: Layout = None,
 ) -> int:
@@ -320,6 +304,6 @@ def help(context: typer.Context, topic: Topic = "help") -> None:
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
     topic = {"models": "layers", "networks": "layers"}.get(topic, topic)
     if (name := one_of("topic", topic, [*TOPICS, *commands])) in TOPICS:
-        terminal.show(topic_sections(name, [*commands.values(), *map(parser, LAYER_OPTIONS.values())]), sys.stdout)
+        terminal.show(topic_sections(name, [*commands.values(), *map(parser, GROUPS_OF_KIND)]), sys.stdout)
     else:
         terminal.show(command_sections(commands[name], f"convcli {name}", in_full=True), sys.stdout)

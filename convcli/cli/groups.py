@@ -1,16 +1,17 @@
 """Options that are declared once, as the fields of a dataclass, and shared among commands and layers."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from convcli.cli.flags import for_flag
 from convcli.errors import ConvError
+from convcli.layers.settings import GROUPS_OF_KIND, SETTINGS, settings_in
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
@@ -23,29 +24,51 @@ def switch(topic: str, name: str, words: str, short: str = "") -> Any:
     return option(topic, f"--{name}/--no-{name} {short}", None, words, show_default=False)
 
 
+class LayerFlags(NamedTuple):
+    """In a command's annotation, it stands for a flag for each setting in these groups of the table of settings."""
+
+    groups: Sequence[str]
+
+
+def flag_of(name: str) -> Any:
+    """The typer option for one of a layer's settings."""
+    flag = SETTINGS[name].flag
+    assert flag is not None
+    spelled = name.removesuffix("_").replace("_", "-")
+    if flag.type is bool:
+        return switch(flag.topic, spelled, flag.help)
+    return option(flag.topic, f"--{spelled} {flag.aliases}", flag.metavar, flag.help)
+
+
 def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function for typer, with a parameter per field of each group. Calling it only binds `function`'s arguments."""
-    own = inspect.signature(function).parameters
-    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    """Make a function for typer, with a parameter for each flag. Calling it only binds the arguments of `function`."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, tuple[Callable[..., Any], list[str]]] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        marker = getattr(parameter.annotation, "__metadata__", [None])[0]
+        if isinstance(marker, LayerFlags):
+            members, gather = _layer_parameters(marker.groups), _without_none
+        elif is_dataclass(parameter.annotation):
+            members, gather = _dataclass_parameters(parameter.annotation), parameter.annotation  # type: ignore[assignment]
+        else:
+            parameters.append(parameter.replace(kind=_KEYWORD))
+            continue
+        parameters += members
+        groups[name] = gather, [member.name for member in members]
 
     def bind(**values: Any) -> Callable[[], Any]:
-        for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        for name, (gather, members) in groups.items():
+            values[name] = gather(**{member: values.pop(member) for member in members})
         return partial(function, **values)
 
-    parameters = [
-        parameter
-        for name, each in own.items()
-        for parameter in (_parameters(groups[name]) if name in groups else [each.replace(kind=_KEYWORD)])
-    ]
     return _with_signature(bind, parameters, function.__doc__)
 
 
 @cache
-def given(groups: tuple[type, ...], words: tuple[str, ...], help_command: str) -> dict[str, Any]:
-    """The fields of these groups that `words` set."""
+def given(kind: str, words: tuple[str, ...], help_command: str) -> dict[str, Any]:
+    """The settings that `words` give to a layer of this kind."""
     with usage_errors(f"convcli {help_command}"):
-        context = parser(groups).make_context("layer", list(words), token_normalize_func=with_hyphens)
+        context = parser(kind).make_context("layer", list(words), token_normalize_func=with_hyphens)
     return {
         name: value
         for name, value in context.params.items()
@@ -71,17 +94,33 @@ def usage_errors(help_command: str) -> Iterator[None]:
 
 
 @cache
-def parser(groups: tuple[type, ...]) -> Any:
+def parser(kind: str) -> Any:
+    """A typer command that takes the flags of one kind of layer."""
     app = typer.Typer(add_completion=False)
-    parameters = [parameter for group in groups for parameter in _parameters(group)]
+    parameters = _layer_parameters(GROUPS_OF_KIND[kind])
     app.command(add_help_option=False)(_with_signature(lambda **values: None, parameters, None))
     return typer.main.get_command(app)
 
 
-def _parameters(group: Any) -> list[inspect.Parameter]:
+def _layer_parameters(groups: Sequence[str]) -> list[inspect.Parameter]:
+    """A flag that is not typed is None, except that a switch has its setting's default."""
+    parameters = []
+    for name in settings_in(*groups):
+        if flag := SETTINGS[name].flag:
+            default = SETTINGS[name].default if flag.type is bool else None
+            annotation = Annotated[flag.type if default is not None else flag.type | None, flag_of(name)]  # type: ignore[valid-type]
+            parameters.append(inspect.Parameter(name, _KEYWORD, default=default, annotation=annotation))
+    return parameters
+
+
+def _dataclass_parameters(group: Any) -> list[inspect.Parameter]:
     return [
         inspect.Parameter(field.name, _KEYWORD, default=field.default, annotation=field.type) for field in fields(group)
     ]
+
+
+def _without_none(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _with_signature(function: Any, parameters: list[inspect.Parameter], doc: str | None) -> Any:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convcli.cli.groups import given
-from convcli.cli.options import LAYER_OPTIONS
 from convcli.errors import ConvError, about, one_of
+from convcli.layers.settings import GROUPS_OF_KIND
 
 _WHOLE_COMMAND = {
     "--layout",
@@ -32,17 +32,12 @@ class LayerLine(NamedTuple):
     folder: Path = Path()
     """Where those names start from."""
 
-    @classmethod
-    def of(cls, kind: str, *groups: Any) -> LayerLine:
-        """From a command's own options."""
-        return cls(kind, {name: value for group in groups for name, value in vars(group).items() if value is not None})
-
     def amended(self, words: Sequence[str]) -> LayerLine:
         if misplaced := _WHOLE_COMMAND.intersection(words):
             message = f"{misplaced.pop()} concerns the whole network"
             raise ConvError(message, "Move it out of the layer, to the command line.")
-        options = LAYER_OPTIONS.get(self.kind, LAYER_OPTIONS["activation"])  # A model has further kinds.
-        return self._replace(settings=self.settings | given(options, tuple(words), "help layers"))
+        kind = self.kind if self.kind in GROUPS_OF_KIND else "activation"  # A model has further kinds.
+        return self._replace(settings=self.settings | given(kind, tuple(words), "help layers"))
 
 
 def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Sequence[str] = ()) -> list[LayerLine]:
@@ -81,7 +76,7 @@ def _all_amended(lines: list[LayerLine], words: list[str]) -> list[LayerLine]:
 def _line(words: list[str], folder: Path) -> LayerLine:
     if words[0].partition("(")[0] in ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "softmax", "gelu"):
         words = ["activation", *words]
-    kind, flags = one_of("layer", words[0], LAYER_OPTIONS), words[1:]
+    kind, flags = one_of("layer", words[0], GROUPS_OF_KIND), words[1:]
     if kind == "activation" and flags and not flags[0].startswith("-"):
         flags = ["--activation", *flags]
     line = LayerLine(kind, {}, folder).amended(flags)

@@ -8,14 +8,13 @@ from convcli import notation
 from convcli.cli.groups import option, switch
 from convcli.cli.options import (
     FigureOptions,
-    FilterOptions,
+    FilterAndWindowFlags,
     Json,
     LayerFile,
     Layers,
     Layout,
     ModelOptions,
     UseBias,
-    WindowOptions,
     default_layout,
 )
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
@@ -23,6 +22,7 @@ from convcli.display import shapes
 from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
 from convcli.geometry import Shape
+from convcli.layers.settings import Description
 from convcli.layout import is_channels_last, layout_name
 
 
@@ -40,8 +40,7 @@ class Sizes:
 
 def shape(
     sizes: Sizes,
-    filters: FilterOptions,
-    window: WindowOptions,
+    settings: FilterAndWindowFlags,
     model: ModelOptions,
     figure: FigureOptions,
     use_bias: UseBias = True,
@@ -60,9 +59,7 @@ def shape(
     convcli shape --model kws.tflite
     """
     model.require_one_source(is_network := bool(layer or layer_file))
-    if (is_network or model.model) and any(
-        [sizes.fh, sizes.fw, sizes.fd, *vars(filters).values(), *vars(window).values()]
-    ):
+    if (is_network or model.model) and any([sizes.fh, sizes.fw, sizes.fd, *settings.values()]):
         raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
     if (is_network or model.model) and figure.wanted:
         raise ConvError("a figure shows one layer", "Give its window with --fh, --stride and --pad.")
@@ -79,12 +76,13 @@ def shape(
     if is_network:
         layers = notation.up_to(_network(layer_file, layer or [], input_shape, layout, channels_last), model.until)
     else:
-        layers = [_one_layer(_size(sizes, window, len(input_shape) - 2), filters, window, use_bias, input_shape)]
+        description = Description("conv", **settings)
+        layers = [_one_layer(_size(sizes, description, len(input_shape) - 2), description, use_bias, input_shape)]
     _print(layers, input_shape, channels_last, is_network, plain, json)
     if figure.wanted:
         from convcli.cli.jobs.figures import show_geometry
 
-        show_geometry(layers[0], input_shape, filters, window, figure, quiet=plain or json)
+        show_geometry(layers[0], input_shape, settings, figure, quiet=plain or json)
 
 
 def _of_model(given: ModelOptions, sizes: Sizes) -> tuple[list[Costs], Shape, bool]:
@@ -122,11 +120,11 @@ def _sides(sizes: Sizes, may_have_none: bool) -> Shape:
     return (sizes.w,) if sizes.w else ()
 
 
-def _size(sizes: Sizes, window: WindowOptions, rank: int) -> Shape:
-    if window.size is not None:
+def _size(sizes: Sizes, layer: Description, rank: int) -> Shape:
+    if "size" in layer.given:
         if sizes.fh or sizes.fw or sizes.fd:
             raise ConvError("--size says what --fh, --fw and --fd do", "Leave out one or the other.")
-        return notation.per_axis(window.size, "size", rank)
+        return notation.per_axis(layer.given["size"], "size", rank)
     if sizes.fd and rank < 3:
         raise ConvError("--fd is a filter's depth, and the input has none", "Add --d.")
     if (usual := sizes.fh if rank > 1 else sizes.fw) is None:
@@ -135,22 +133,17 @@ def _size(sizes: Sizes, window: WindowOptions, rank: int) -> Shape:
     return (sizes.fd or usual, usual, sizes.fw or usual)[-rank:]
 
 
-def _one_layer(size: Shape, given: FilterOptions, window: WindowOptions, use_bias: bool, input_shape: Shape) -> Costs:
+def _one_layer(size: Shape, layer: Description, use_bias: bool, input_shape: Shape) -> Costs:
     images, channels, *lengths = input_shape
-    groups = count_groups(
-        channels, notation.count(1 if given.groups is None else given.groups, "groups"), given.depthwise
-    )
-    filters = None if given.filters is None else notation.count(given.filters, "filters")
-    filters = count_filters(filters, groups, given.depthwise)
-    if given.transposed:
-        notation.check_border(window.pad_mode or "zeros", window.pad_value, transposed=True)
-    elif any(notation.sizes(given.output_padding or 0, "output padding", least=0)):
+    groups = count_groups(channels, layer.groups, layer.depthwise)
+    filters = count_filters(layer.filters, groups, layer.depthwise)
+    if layer.transposed:
+        notation.check_border(layer.pad_mode, layer.pad_value, transposed=True)
+    elif any(layer.output_padding):
         raise ConvError("--output-padding belongs to a transposed layer", "Add --transposed.")
-    sliding = notation.window(
-        len(size), window.stride or 1, window.pad or 0, window.dilation or 1, given.output_padding or 0
-    )
-    geometry = (sliding.bind_transposed if given.transposed else sliding.bind)(tuple(lengths), size)
-    return conv_costs(geometry, images, channels, filters, groups, use_bias, given.transposed)
+    window = notation.window(len(size), layer.stride or 1, layer.pad, layer.dilation, layer.output_padding)
+    geometry = (window.bind_transposed if layer.transposed else window.bind)(tuple(lengths), size)
+    return conv_costs(geometry, images, channels, filters, groups, use_bias, layer.transposed)
 
 
 def _network(

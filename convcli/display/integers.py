@@ -23,10 +23,10 @@ _OVERFLOWED = {"saturate": "saturated", "wrap": "wrapped"}
 def summary_facts(layer: Layer, seen: list[Seen] | None) -> Facts:
     """`seen` is None if the layer was not run in full."""
     found = numbers(layer, seen)
-    if how := layer.requantization:
+    if how := layer.epilogue.requantization:
         if steps := list(_settings(layer, how)):
             yield "integers", ", ".join(steps)
-        worst, sums = layer.accumulator_extent, _extent_of_sums(seen)
+        worst, sums = layer.accumulator_range(), _extent_of_sums(seen)
         here = f", and {bits_needed(*sums)} for this input ({sums[0]} to {sums[1]})" if sums else ""
         yield "accumulator", f"needs {bits_needed(*worst)} bits at worst ({worst[0]} to {worst[1]}){here}"
     if done := _OVERFLOWED.get(layer.types.overflow):
@@ -38,8 +38,8 @@ def summary_facts(layer: Layer, seen: list[Seen] | None) -> Facts:
 def numbers(layer: Layer, seen: list[Seen] | None) -> dict[str, int]:
     """For JSON."""
     found = {}
-    if layer.requantization:
-        found["worst_accumulator_bits"] = bits_needed(*layer.accumulator_extent)
+    if layer.epilogue.requantization:
+        found["worst_accumulator_bits"] = bits_needed(*layer.accumulator_range())
     if sums := _extent_of_sums(seen):
         found["accumulator_bits"] = bits_needed(*sums)
     if seen is not None and (done := _OVERFLOWED.get(layer.types.overflow)):
@@ -54,10 +54,10 @@ def _extent_of_sums(seen: list[Seen] | None) -> tuple[int, int] | None:
 
 def _settings(layer: Layer, how: Requantization) -> Iterator[str]:
     for side in ("input", "kernel", "output"):
-        if (zeros := layer.description.parsed(f"{side}_zero")) is not None:
+        if (zeros := getattr(layer.description, f"{side}_zero")) is not None:
             yield f"{side} zero {_span(zeros)}"
     if _has_factor(how):
-        shift = layer.description.parsed("right_shift")
+        shift = layer.description.right_shift
         yield f"factor {_span(how.factor.float64)}" if shift is None else f"right shift by {_span(shift)}"
     if _rounds(layer, how):
         yield f"rounding {how.rounding}"
@@ -72,23 +72,25 @@ def _has_factor(how: Requantization) -> bool:
 
 
 def _rounds(layer: Layer, how: Requantization) -> bool:
-    return _has_factor(how) or layer.average
+    return _has_factor(how) or layer.reduction.is_average
 
 
 def sections(layer: Layer, xs: list[Readable]) -> Iterator[Section]:
     """A table for each step, with a row per position."""
-    if (how := layer.requantization) is None:
+    if (how := layer.epilogue.requantization) is None:
         return
     shape, work = layer.output.shape, cache(lambda position: worked(layer, xs, position))
-    letter = "c" if layer.weights is None else "f"
+    letter = "c" if layer.parameters.weights is None else "f"
 
     def table(title: str, note: str, pick: Callable[[Worked], Array]) -> Section:
         grid = trace.as_rows(shape, shape[1], lambda position: pick(work(position)))
         matrix = matrices.by_position(grid, shape[0], shape[2:], f"{letter}{{}}".format)
         return Section(title, f"{grid.shape}: {note}", matrices=[matrix])
 
-    if layer.biased or layer.weights is None:
-        what = "the product plus b" if layer.biased else "the sums" if layer.sum_length else "the values"
+    if layer.epilogue.has_bias or layer.parameters.weights is None:
+        what = (
+            "the product plus b" if layer.epilogue.has_bias else "the sums" if layer.reduction.length else "the values"
+        )
         yield table("acc", f"{what}, as the accumulator holds them", lambda found: found.accumulators)
     rule = RULES[how.rounding]
     if _has_factor(how) and layer.description.right_shift is None:
@@ -96,7 +98,7 @@ def sections(layer: Layer, xs: list[Readable]) -> Iterator[Section]:
         matrix = Matrix(*pairs, row_label="MS".__getitem__, column_label=f"{letter}{{}}".format)
         yield Section("factor", f"{_span(how.factor.float64)}, as M × 2^(S-31)", matrices=[matrix])
     if _rounds(layer, how):
-        divided = " / the cells that count" * layer.average
+        divided = " / the cells that count" * layer.reduction.is_average
         if rule.first:
             note = f"acc × M × 2^max(S, 0) / 2^31, {ROUNDINGS[rule.first].words}"
             yield table("high", note, lambda found: found.steps[0].result)
@@ -113,27 +115,27 @@ def _factor_name(rule: Rule) -> str:
 
 def centring_notes(layer: Layer) -> list[str]:
     """For tables that show what the sums are made of."""
-    zeros = {side: layer.description.parsed(f"{side}_zero") for side in ("input", "kernel")}
+    zeros = {side: getattr(layer.description, f"{side}_zero") for side in ("input", "kernel")}
     notes = [f"the {side} less its zero point, {_span(zero)}" for side, zero in zeros.items() if np.any(zero)]
     return [f"The sums take {', and '.join(notes)}."] if notes else []
 
 
 def last_steps(layer: Layer) -> str:
     """From the last of the `sections` to the output."""
-    how = layer.requantization
+    how = layer.epilogue.requantization
     assert how is not None
-    steps = [_clamping(layer, how)] if layer.activation.name != LINEAR.name else []
+    steps = [_clamping(layer, how)] if layer.epilogue.activation.name != LINEAR.name else []
     return ", ".join([*steps, f"{_OVERFLOWED.get(how.overflow, 'narrowed')} to {how.word}"])
 
 
 def _clamping(layer: Layer, how: Requantization) -> str:
     ends = " and ".join(str(end) for end in (how.floor, how.ceiling) if end is not None)
-    return f"clamped at {ends} by {layer.activation.name}"
+    return f"clamped at {ends} by {layer.epilogue.activation.name}"
 
 
 def working(layer: Layer, found: Worked, channel: int) -> Facts:
     """For one value, from its accumulator on."""
-    how = layer.requantization
+    how = layer.epilogue.requantization
     assert how is not None
     total, factor = int(found.accumulators[channel]), how.factor.of_channels(slice(channel, channel + 1))
     multiplier, shift, rule = factor.multiplier.item(), factor.shift.item(), RULES[how.rounding]
@@ -155,7 +157,7 @@ def working(layer: Layer, found: Worked, channel: int) -> Facts:
     with_zero, activated, stored = (int(each[channel]) for each in (found.with_zero, found.activated, found.stored))
     if how.zero:
         yield "zero point", f"{with_zero - how.zero} {'-' if how.zero < 0 else '+'} {abs(how.zero)} = {with_zero}"
-    if layer.activation.name != LINEAR.name:
+    if layer.epilogue.activation.name != LINEAR.name:
         yield "activation", f"{with_zero}, {_clamping(layer, how)}, is {activated}"
     fate = "fits" if activated == stored else f"is {_OVERFLOWED[how.overflow]} to {stored} in"
     yield "overflow", "{} {} {}, {} to {}".format(activated, fate, how.word, *how.word.extent)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from convcli.files.writing import PICTURE_FORMATS, Destination
+from convcli.layers.layer import notes
 from convcli.layout import Layout
 from convcli.loading import is_standard_input
-from convcli.network.graph import Forward, Network
+from convcli.network.network import Forward, Network
 
 Facts = Iterator[tuple[str, str]]
 
@@ -35,14 +36,14 @@ def input_facts(name: str, network: Network, has_layout: bool = True) -> Facts:
 
 
 def layer_facts(network: Network, done: Forward, verbose: bool = False) -> Facts:
-    paths = done.paths
+    paths = done.backends
     for number, layer in enumerate(network.layers, 1):
         label = (f"{number} " if network.numbered else "") + layer.description.kind
         is_asked = verbose or layer.description.algorithm != "auto"
         has_choice = is_asked and "algorithm" in layer.settings and number in paths
         yield label, layer.describe() + (f"; path: {paths[number]}" if has_choice else "")
-        yield from layer.notes
-        if layer.requantization or layer.types.overflow != "error":
+        yield from notes(layer)
+        if layer.epilogue.requantization or layer.types.overflow != "error":
             from convcli.display import integers
 
             yield from integers.summary_facts(layer, done.seen.get(number))
@@ -51,7 +52,7 @@ def layer_facts(network: Network, done: Forward, verbose: bool = False) -> Facts
 def output_facts(network: Network, destination: Destination | None, verbose: bool) -> Facts:
     """The type is left out unless it is asked for, or is that of a file."""
     is_stored = destination is not None and destination.format not in PICTURE_FORMATS
-    is_chosen = any(layer.description.dtype is not None or layer.requantization for layer in network.layers)
+    is_chosen = any(layer.description.dtype is not None or layer.epilogue.requantization for layer in network.layers)
     described = str(network.output_shape) + f" {network.output.word}" * (verbose or is_stored or is_chosen)
     if network.output_layout != network.layout:
         described += f" as {_axes(network.output_layout)}"

@@ -12,7 +12,7 @@ from convcli.check.verdict import Verdict
 from convcli.display.document import Listing, Section, figure
 from convcli.explain.stages import is_gradient
 from convcli.files.vectors import jsonable
-from convcli.network.graph import Network
+from convcli.network.network import Network
 from convcli.notation import commas, counted
 
 Settings = Mapping[int | None, Mapping[str, Any]]

@@ -15,15 +15,15 @@ from convcli.explain import matrices as trace
 from convcli.explain.matrices import Grid
 from convcli.explain.stages import gradient_stages, prefix
 from convcli.layers.alpha import is_weighted
-from convcli.layers.conv import Conv
+from convcli.layers.conv import Conv, Transposed, kernels_of, weights_of
 from convcli.layers.edges import Edges
-from convcli.layers.layer import Layer
+from convcli.layers.layer import Layer, after_steps
 from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
-from convcli.layers.sliding import Sliding
-from convcli.layers.transposed import Transposed
+from convcli.layers.sliding import Sliding, padded_input
+from convcli.layers.training import Training
 from convcli.layout import Layout, reorder, window_letters
-from convcli.network.graph import Backward, Network
+from convcli.network.network import Backward, Network
 
 
 def forward(network: Network, tensors: list[Readable], every_step: bool) -> Iterator[Section]:
@@ -101,7 +101,7 @@ class Scene(NamedTuple):
 
     def output(self, layer: Layer, how: str) -> Iterator[Section]:
         """An integer layer has steps of its own from its sums on."""
-        if layer.requantization:
+        if layer.epilogue.requantization:
             yield from integers.sections(layer, self.xs)
             how = integers.last_steps(layer)
         yield matrices.planes("output", f"{shape_note(self.out, self.output_layout)}: {how}", self.out)
@@ -129,14 +129,14 @@ def layer_backward(layer: Layer, scene: Scene, dout: Readable, found: Gradients)
 
 @layer_forward.register
 def _convolution(layer: Conv, scene: Scene) -> Iterator[Section]:
-    source, col_w = layer.source(scene.x), trace.col_w(layer)
+    source, col_w = padded_input(layer, scene.x), trace.col_w(layer)
     yield _input(layer, scene, source)
     note = f"{col_w.shape}: one column per filter, holding its weights"
     weights = Section("col_W", note, matrices=[_like_col_w(layer, col_w)])
     product = _by_filter(layer, trace.sums(layer, scene.x, col_w.shape[1]))
     if layer.geometry:
         yield _kernel(layer)
-        col = matrices.col_section(trace.col(source, layer.kernels.shape[1]), layer.geometry, source.x.shape)
+        col = matrices.col_section(trace.col(source, kernels_of(layer).shape[1]), layer.geometry, source.x.shape)
         sums = Section("col @ col_W", f"{product.shape}: each window times each filter, summed", matrices=[product])
         note = "each row of col is a window, and each column of col_W a filter"
         yield _equation([col._replace(lines=_group_notes(layer)), weights, sums], note)
@@ -147,7 +147,9 @@ def _convolution(layer: Conv, scene: Scene) -> Iterator[Section]:
     folded = ["folded back into rows and columns"] if layer.geometry else []
     yield from scene.output(
         layer,
-        ", ".join(["the product", *["divided by alpha"] * is_weighted(layer), *layer.after_sums(*_STEPS), *folded]),
+        ", ".join(
+            ["the product", *["divided by alpha"] * is_weighted(layer), *layer.epilogue.describe(*_STEPS), *folded]
+        ),
     )
 
 
@@ -158,7 +160,7 @@ def _convolution_backward(layer: Conv, scene: Scene, dout: Readable, found: Grad
     yield Section(
         "dout", f"{rows.shape}: the output's gradient, one row per position", matrices=[_by_filter(layer, rows)]
     )
-    name, dsums = trace.sums_gradient(layer, scene.xs, dout)
+    name, dsums = trace.named_sums_gradient(layer, scene.xs, dout)
     if name != "dout":
         rows = trace.rows_of(dsums, col_w.shape[1])
         yield Section(name, f"{rows.shape}: {_back_through(layer)}", matrices=[_by_filter(layer, rows)])
@@ -180,7 +182,7 @@ def _convolution_backward(layer: Conv, scene: Scene, dout: Readable, found: Grad
 @layer_forward.register
 def _transposed(layer: Transposed, scene: Scene) -> Iterator[Section]:
     col_w = trace.col_w(layer)
-    rows = trace.rows_of(layer.seen(scene.x), col_w.shape[1])
+    rows = trace.rows_of(after_steps(layer, scene.x), col_w.shape[1])
     yield scene.input()._replace(lines=integers.centring_notes(layer))
     yield _kernel(layer)
     as_rows = matrices.by_position(rows, layer.input.shape[0], layer.geometry.outputs, "c{}".format, prefix="")
@@ -193,14 +195,14 @@ def _transposed(layer: Transposed, scene: Scene) -> Iterator[Section]:
     yield from _bias(layer, "added to every cell")
     cropped = ["less the padding"] if any(layer.geometry.pad) else []
     yield from scene.output(
-        layer, ", ".join(["col2im(col), adding where stamps overlap", *cropped, *layer.after_sums(*_STEPS)])
+        layer, ", ".join(["col2im(col), adding where stamps overlap", *cropped, *layer.epilogue.describe(*_STEPS)])
     )
 
 
 @layer_backward.register
 def _transposed_backward(layer: Transposed, scene: Scene, dout: Readable, found: Gradients) -> Iterator[Section]:
     yield matrices.planes("dout", f"{shape_note(dout, scene.output_layout)}: the output's gradient", dout)
-    name, dsums = trace.sums_gradient(layer, scene.xs, dout)
+    name, dsums = trace.named_sums_gradient(layer, scene.xs, dout)
     if name != "dout":
         yield matrices.planes(name, f"{shape_note(dout, scene.output_layout)}: {_back_through(layer)}", dsums)
     dcol = trace.under_stamps(layer, dsums)
@@ -213,10 +215,10 @@ def _transposed_backward(layer: Transposed, scene: Scene, dout: Readable, found:
 
 @layer_forward.register
 def _edges(layer: Edges, scene: Scene) -> Iterator[Section]:
-    yield _input(layer, scene, layer.source(scene.x))
-    kernels = [Matrix(*Grid.of(kernel), axis) for kernel, axis in zip(layer.kernels, "xy", strict=True)]
+    yield _input(layer, scene, padded_input(layer, scene.x))
+    kernels = [Matrix(*Grid.of(kernel), axis) for kernel, axis in zip(kernels_of(layer), "xy", strict=True)]
     yield Section("kernels", "the change from left to right, and from top to bottom", matrices=kernels)
-    yield from scene.output(layer, ", ".join(["hypot(x, y) of their two results", *layer.after_sums(*_STEPS)]))
+    yield from scene.output(layer, ", ".join(["hypot(x, y) of their two results", *layer.epilogue.describe(*_STEPS)]))
 
 
 @layer_forward.register
@@ -227,7 +229,7 @@ def _pooling(layer: Pool, scene: Scene) -> Iterator[Section]:
         "col", f"{col.shape}: one row per output value, holding its window", matrices=[_by_window(layer, col)]
     )
     yield from scene.output(
-        layer, f"each row's {'average' if layer.average else 'maximum'}, folded back into rows and columns"
+        layer, f"each row's {'average' if layer.reduction.is_average else 'maximum'}, folded back into rows and columns"
     )
 
 
@@ -236,7 +238,11 @@ def _pooling_backward(layer: Pool, scene: Scene, dout: Readable, found: Gradient
     _, gradients, dcol = trace.pooling_grids(layer, scene.x, dout)
     column = _by_window(layer, gradients)._replace(column_label=lambda _: "dout")
     yield Section("dout", f"{column.shape}: the output's gradient, one row per window", matrices=[column])
-    how = "shared evenly among its window's cells" if layer.average else "given to the cell that won its window"
+    how = (
+        "shared evenly among its window's cells"
+        if layer.reduction.is_average
+        else "given to the cell that won its window"
+    )
     yield Section("dcol", f"{dcol.shape}: each gradient, {how}", matrices=[_by_window(layer, dcol)])
     yield scene.dx(found, "col2im(dcol), each cell added to the input cell that it came from")
 
@@ -244,16 +250,16 @@ def _pooling_backward(layer: Pool, scene: Scene, dout: Readable, found: Gradient
 def _input(layer: Sliding, scene: Scene, source: PaddedInput) -> Section:
     """As it is stored, so with its zero point."""
     if zero := layer.input_zeros[0]:
-        source = source._replace(x=layer.visible(scene.x), fill=source.fill + zero)
+        source = source._replace(x=after_steps(layer.replace(input_zeros=[0]), scene.x), fill=source.fill + zero)
     section = scene.input(source, ", colour times alpha" if is_weighted(layer) else "")
     return section._replace(lines=integers.centring_notes(layer))
 
 
 def _kernel(layer: Conv) -> Section:
     """As it was given. `col_W` has it as it is applied."""
-    turned = not np.array_equal(layer.weights.standard, layer.kernels, equal_nan=True)
-    note = str(layer.weights.values.shape) + ", as given; col_W holds it as it is applied" * turned
-    return matrices.planes("kernel", note, layer.weights.standard, first="filter")
+    turned = not np.array_equal(weights_of(layer).standard, kernels_of(layer), equal_nan=True)
+    note = str(weights_of(layer).values.shape) + ", as given; col_W holds it as it is applied" * turned
+    return matrices.planes("kernel", note, weights_of(layer).standard, first="filter")
 
 
 def _equation(parts: list[Section], note: str) -> Section:
@@ -267,33 +273,34 @@ def _parameter_gradients(layer: Conv, found: Gradients, product: str, summed: st
     assert found.dW is not None
     penalty = ", plus the regularizer's"
     note = f"{found.dW.shape}{', in the shape of the kernel' if layer.geometry else ', shown like col_W'}: {product}"
-    note += ", summed over the channels" if layer.per_channel and layer.filters > 1 else ""
-    note += penalty if layer.training.kernel else ""
+    note += ", summed over the channels" if layer.parameters.is_per_channel and layer.output.shape[1] > 1 else ""
+    note += penalty if Training.of(layer.description).kernel else ""
     if layer.geometry:
-        yield matrices.planes("dW", note, layer.weights._replace(values=found.dW).standard, first="filter")
+        yield matrices.planes("dW", note, weights_of(layer)._replace(values=found.dW).standard, first="filter")
     else:
         yield Section("dW", note, matrices=[_like_col_w(layer, trace.col_w(layer, found.dW))])
     if found.db is not None:
-        note = f"{found.db.shape}: the sum of {summed}" + (penalty if layer.training.bias else "")
+        note = f"{found.db.shape}: the sum of {summed}" + (penalty if Training.of(layer.description).bias else "")
         yield Section("db", note, matrices=[_row(found.db, "f")])
 
 
 def _bias(layer: Conv, how: str) -> Iterator[Section]:
-    if layer.biased and layer.bias is not None:
-        bias = layer.bias[: layer.output.data_channels]
+    if layer.epilogue.has_bias and layer.epilogue.bias is not None:
+        bias = layer.epilogue.bias[: layer.output.data_channels]
         yield Section("b", f"{bias.shape}: {how}", matrices=[_row(bias, "f")])
 
 
 def _back_through(layer: Layer) -> str:
-    return f"dout{' and the activity penalty' if layer.training.activity else ''}, back through {layer.activation.name}"
+    start = "dout and the activity penalty" if layer.description.activity_regularizer else "dout"
+    return f"{start}, back through {layer.epilogue.activation.name}"
 
 
 def _group_notes(layer: Conv) -> list[str]:
-    if layer.groups == 1:
+    if layer.parameters.groups == 1:
         return []
-    if layer.per_channel:
+    if layer.parameters.is_per_channel:
         return [f"This is channel 0: each channel is filtered on its own. {setting('filters')} would sum the channels."]
-    return [f"This is group 0 of {layer.groups}: each group has its own col and col_W."]
+    return [f"This is group 0 of {layer.parameters.groups}: each group has its own col and col_W."]
 
 
 def _by_filter(layer: Conv, grid: Grid) -> Matrix:
@@ -301,13 +308,13 @@ def _by_filter(layer: Conv, grid: Grid) -> Matrix:
 
 
 def _stamps(layer: Transposed, grid: Grid) -> Matrix:
-    labels = matrices.tap_labels(layer.geometry, layer.filters, "\n", "f")
+    labels = matrices.tap_labels(layer.geometry, layer.output.shape[1], "\n", "f")
     return matrices.by_position(grid, layer.input.shape[0], layer.geometry.outputs, labels, prefix="")
 
 
 def _like_col_w(layer: Conv, values: Array) -> Matrix:
     down, across, count = (
-        ("f", "c", layer.filters) if layer.description.transposed else ("c", "f", layer.input.shape[1])
+        ("f", "c", layer.output.shape[1]) if layer.description.transposed else ("c", "f", layer.input.shape[1])
     )
     corner = ",".join(f"f{letter}" for letter in window_letters(len(layer.geometry)))
     return Matrix(

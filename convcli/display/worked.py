@@ -14,7 +14,7 @@ from convcli.explain.output import Explanation, explain
 from convcli.files.vectors import jsonable
 from convcli.layers import alpha
 from convcli.layers.activations import LINEAR
-from convcli.network.graph import Network
+from convcli.network.network import Network
 from convcli.notation import commas, counted, indexed
 
 _CHANNELS_SHOWN = 4
@@ -106,7 +106,7 @@ def _combining(found: Explanation) -> Iterator[tuple[str, str]]:
 
 
 def after_the_sum(found: Explanation, written: Callable[[float], str] = figure) -> Iterator[tuple[str, str]]:
-    activation = found.layer.activation
+    activation = found.layer.epilogue.activation
     if alpha.is_weighted(found.layer):
         yield "alpha", "colours above are times alpha, and their result is divided by the window's alpha"
     if found.bias is not None:

@@ -14,9 +14,9 @@ from convcli.engine.pooling import shares, winners
 from convcli.engine.tiles import Tile
 from convcli.explain.matrices import as_applied
 from convcli.geometry import Axis, Shape, WindowGeometry, runs
-from convcli.layers.conv import Conv
+from convcli.layers.conv import Conv, weights_of
 from convcli.layers.dtypes import FLOAT64
-from convcli.layers.pool import Pool
+from convcli.layers.pool import Pool, pooled_input
 from convcli.layers.sliding import Sliding
 
 _CHANNELS_SHOWN = 3
@@ -115,15 +115,15 @@ class Excerpt:
     def shared_out(self, x: Readable, dout: Readable, position: Shape) -> tuple[Array, int | None]:
         """A pooling layer's stamp, and the number of the tap that won."""
         assert isinstance(self.layer, Pool)
-        pooled, output = self.layer.pooled(x), Tile.at((self.image, self.filter, *position))
-        won = None if self.layer.average else winners(pooled, output, Scratch())
+        pooled, output = pooled_input(self.layer, x), Tile.at((self.image, self.filter, *position))
+        won = None if self.layer.reduction.is_average else winners(pooled, output, Scratch())
         stamp = shares(pooled, output, Tile.whole(self.geometry.size), dout[output.slices].astype(FLOAT64), won)
         return stamp.reshape(1, *self.geometry.size), None if won is None else won.item()
 
 
 def weight_in_focus(layer: Conv, place: Shape) -> Focus:
     """For an index into the weights as they were given."""
-    marked = np.zeros(layer.weights.values.shape, bool)
+    marked = np.zeros(weights_of(layer).values.shape, bool)
     marked[place] = True
     filter, channel, *tap = np.argwhere(as_applied(layer, marked))[0].tolist()
     return Focus(filter=filter, channel=_group(layer, Focus(filter=filter))[1][channel], tap=tuple(tap))
@@ -134,7 +134,7 @@ def _group(layer: Sliding, focus: Focus) -> tuple[range, range]:
     filters, channels = 1, 1
     if isinstance(layer, Conv):
         every_filter, channels = as_applied(layer).shape[:2]
-        filters = every_filter // layer.groups
+        filters = every_filter // layer.parameters.groups
     group = (focus.channel or 0) // channels if focus.filter is None else focus.filter // filters
     return range(group * filters, (group + 1) * filters), range(group * channels, (group + 1) * channels)
 

@@ -13,18 +13,19 @@ from convcli.engine.arrays import Array, Readable, Scratch, by_tile, in_memory, 
 from convcli.engine.backend import stored
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
-from convcli.explain.matrices import sums_gradient
+from convcli.explain.matrices import named_sums_gradient
 from convcli.explain.output import index_in
-from convcli.explain.stages import Run, gradient_stages, prefix, run_backward
+from convcli.explain.stages import find_stage, gradient_stages, prefix
+from convcli.files.outbox import anywhere
 from convcli.geometry import Shape
-from convcli.layers.conv import Conv
+from convcli.layers.conv import weights_of
 from convcli.layers.dtypes import FLOAT64
-from convcli.layers.elementwise import Multiply
-from convcli.layers.layer import Layer
-from convcli.layers.norm import BatchNorm
-from convcli.layers.pool import Pool
-from convcli.layers.weights import turned
-from convcli.network.graph import Network
+from convcli.layers.elementwise import Multiply, operands, product_slopes
+from convcli.layers.layer import Layer, in_float64
+from convcli.layers.pool import Pool, pooled_input
+from convcli.layers.training import Training
+from convcli.network.network import Network
+from convcli.network.run import Run
 
 
 class Part(NamedTuple):
@@ -48,14 +49,16 @@ class WorkedGradient(NamedTuple):
 
 @np.errstate(all="ignore")
 def explain_gradient(network: Network, dout: Readable | None, stage: str, text: str) -> WorkedGradient:
-    stage = Run(network, dout).stage(stage).name
+    run = Run(network, dout, anywhere)
+    stage = find_stage(run, stage).name
     own_prefix, _, name = stage.rpartition(".")
     if name not in ("dx", "dW", "db") or dout is None:
         raise ConvError(
             f"{setting('explain')} cannot work out {stage}",
             f"It takes the output, dx, dW or db. {setting('until')} makes an earlier layer's the output.",
         )
-    tensors, backward = run_backward(network, dout)
+    backward = run.backward
+    tensors = run.tensors
     values = next(each for each in gradient_stages(network, lambda: backward) if each.name == stage).values()
     place, parts, number = index_in(text, values.shape, stage), [], int(own_prefix or 1)
     readers = [each for each, sources in enumerate(network.sources, 1) if 0 in sources]
@@ -69,11 +72,11 @@ def explain_gradient(network: Network, dout: Readable | None, stage: str, text: 
             )
         else:
             slopes = _of_weight(layer, xs, place) if name == "dW" else _in_channel(layer, place[0])
-        word, dsums = sums_gradient(layer, xs, backward.tensors[reader])
+        word, dsums = named_sums_gradient(layer, xs, backward.tensors[reader])
         shown = np.int64 if values.dtype.kind != "f" else FLOAT64
         parts.append(Part(prefix(network, reader) + word, stored(dsums).astype(shown), slopes.astype(shown)))
     total = sum((part.dsums * part.slopes).sum(where=part.slopes != 0).item() for part in parts)
-    training = network.layers[number - 1].training
+    training = Training.of(network.layers[number - 1].description)
     is_regularized = bool({"dW": training.kernel, "db": training.bias}.get(name))
     return WorkedGradient(stage, place, parts, total, values[place].item(), is_regularized)
 
@@ -95,24 +98,20 @@ def _in_channel(layer: Layer, channel: int) -> Array:
 
 
 def _of_input(layer: Layer, xs: list[Readable], ones: list[Readable]) -> Array:
-    twin, whole = layer.in_float64(np.asarray, np.zeros_like), Tile.whole(layer.output.shape)
-    if isinstance(layer, Pool) and not layer.average:
-        won = np.moveaxis(pooling.winners(layer.pooled(xs[0]), whole, Scratch()), 1, -1)
-        picked = np.take_along_axis(twin.col(ones[0], in_memory), won.reshape(-1, 1), 1)
+    twin, whole = in_float64(layer, np.asarray, np.zeros_like), Tile.whole(layer.output.shape)
+    if isinstance(layer, Pool) and not layer.reduction.is_average:
+        won = np.moveaxis(pooling.winners(pooled_input(layer, xs[0]), whole, Scratch()), 1, -1)
+        picked = np.take_along_axis(np.asarray(twin.matrices()["col"].make(ones[0], in_memory)), won.reshape(-1, 1), 1)
         return np.moveaxis(picked.reshape(won.shape), -1, 1)
     if isinstance(layer, Multiply):
         return np.broadcast_to(
-            sum(map(np.multiply, layer.cells(ones, whole), layer.slopes(xs, whole), strict=False)), whole.shape
+            sum(map(np.multiply, operands(layer, ones, whole), product_slopes(layer, xs, whole), strict=False)),
+            whole.shape,
         )
     return twin.sums(ones, whole)
 
 
 def _of_weight(layer: Layer, xs: list[Readable], place: Shape) -> Array:
-    assert layer.weights is not None
-    one, twin = np.zeros(layer.weights.values.shape), layer.in_float64(np.asarray, np.asarray)
+    one = np.zeros(weights_of(layer).values.shape)
     one[place] = 1
-    if isinstance(twin, Conv):
-        twin.kernels = turned(layer.weights._replace(values=one), layer.description)
-    elif isinstance(twin, BatchNorm):
-        twin.factor = one / twin.deviation
-    return twin.sums(xs, Tile.whole(layer.output.shape))
+    return in_float64(layer.with_weights(one), np.asarray, np.asarray).sums(xs, Tile.whole(layer.output.shape))

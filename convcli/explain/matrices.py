@@ -13,10 +13,11 @@ from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
 from convcli.geometry import Shape, WindowGeometry
 from convcli.im2col import as_columns
-from convcli.layers.conv import Conv
-from convcli.layers.dtypes import FLOAT64, Types
-from convcli.layers.layer import Layer
-from convcli.layers.pool import Pool
+from convcli.layers.conv import Conv, engine_filters, for_engine, kernels_of, weights_of
+from convcli.layers.dtypes import FLOAT64
+from convcli.layers.layer import Layer, after_steps, sums_gradient
+from convcli.layers.pool import Pool, pooled_input
+from convcli.layers.sliding import padded_input, window_sums
 from convcli.layers.weights import turned
 
 Mark = Literal["", "padding", "winner"]
@@ -70,19 +71,19 @@ def dcol(layer: Conv, x: Readable, dsums: Readable) -> Grid:
     """`dsums @ col_W.T` for the first group, with the marks of `col`."""
     weights = col_w(layer)
     values = times_transposed(rows_of(dsums, weights.shape[1]), weights)
-    return with_marks_of(col(layer.source(x), layer.kernels.shape[1]), values)
+    return with_marks_of(col(padded_input(layer, x), kernels_of(layer).shape[1]), values)
 
 
 def stamps(layer: Conv, x: Readable) -> Grid:
     """`x @ col_W.T` for a transposed layer's first group. The cells that are cropped away are marked."""
     weights = col_w(layer)
-    values = times_transposed(rows_of(layer.seen(x), weights.shape[1]), weights)
+    values = times_transposed(rows_of(after_steps(layer, x), weights.shape[1]), weights)
     return with_marks_of(under_stamps(layer, np.broadcast_to(np.uint8(0), layer.output.shape)), values)
 
 
 def under_stamps(layer: Conv, maps: Readable) -> Grid:
     """The cells that each of those stamps covers, in an array of the output's shape."""
-    return col(PaddedInput(maps, layer.geometry, maps.dtype), layer.filters // layer.groups)
+    return col(PaddedInput(maps, layer.geometry, maps.dtype), layer.output.shape[1] // layer.parameters.groups)
 
 
 def with_marks_of(marked: Grid, values: Grid) -> Grid:
@@ -118,41 +119,41 @@ def times_transposed(rows: Grid, matrix: Array) -> Grid:
 
 def as_applied(layer: Conv, like_weights: Array | None = None) -> Array:
     """The layer's weights, or an array in their given form, as (filters, the group's channels, window...)."""
-    weights = layer.engine_filters(Types(layer.kernels.dtype, layer.kernels.dtype)).weights
+    weights = engine_filters(layer, kernels_of(layer).dtype).weights
     if like_weights is None:
         return weights
-    turned_alike = turned(layer.weights._replace(values=like_weights), layer.description)
-    return np.broadcast_to(layer.for_engine(turned_alike), weights.shape)
+    turned_alike = turned(weights_of(layer)._replace(values=like_weights), layer.description)
+    return np.broadcast_to(for_engine(layer, turned_alike), weights.shape)
 
 
 def col_w(layer: Conv, like_weights: Array | None = None) -> Array:
     """Of the first group, which stands for all."""
     weights = as_applied(layer, like_weights)
-    return as_columns(weights[: len(weights) // layer.groups])
+    return as_columns(weights[: len(weights) // layer.parameters.groups])
 
 
 def sums(layer: Conv, x: Readable, filters: int) -> Grid:
     """`col @ col_W`, from the engine."""
-    return as_rows(layer.output.shape, filters, lambda position: layer.window_sums([x], position))
+    return as_rows(layer.output.shape, filters, lambda position: window_sums(layer, [x], position))
 
 
-def sums_gradient(layer: Layer, xs: list[Readable], dout: Readable) -> tuple[str, Readable]:
+def named_sums_gradient(layer: Layer, xs: list[Readable], dout: Readable) -> tuple[str, Readable]:
     """With its name, which is dz once anything lies between the sums and the output."""
-    dsums = layer.sums_gradient(xs, dout, FLOAT64)
+    dsums = sums_gradient(layer, xs, dout, FLOAT64)
     return "dout" if dsums is dout else "dz", dsums
 
 
 def shown_source(layer: Pool, x: Readable) -> PaddedInput:
     """Padding that takes no part is shown without a value."""
-    source = layer.source(x)
-    if not layer.padding_counts and (any(layer.geometry.pad) or layer.description.ceil):
+    source = padded_input(layer, x)
+    if not layer.padding.counts and (any(layer.geometry.pad) or layer.description.ceil):
         return source._replace(dtype=FLOAT64, fill=-np.inf)
     return source
 
 
 def pooling_grids(layer: Pool, x: Readable, dout: Readable | None = None) -> tuple[Grid, Grid, Grid]:
     """`col`, `dout` and `dcol`, each with a row per output value."""
-    pooled, (_, channels, *positions), taps = layer.pooled(x), layer.output.shape, layer.geometry.taps
+    pooled, (_, channels, *positions), taps = pooled_input(layer, x), layer.output.shape, layer.geometry.taps
     windows, whole = col(shown_source(layer, x), channels), Tile.whole(layer.geometry.size)
 
     def output_of(row: int) -> Tile:
@@ -161,7 +162,7 @@ def pooling_grids(layer: Pool, x: Readable, dout: Readable | None = None) -> tup
 
     @cache
     def winner(row: int) -> Array | None:
-        return None if layer.average else pooling.winners(pooled, output_of(row), Scratch())
+        return None if layer.reduction.is_average else pooling.winners(pooled, output_of(row), Scratch())
 
     def gradient(row: int) -> Array:
         assert dout is not None

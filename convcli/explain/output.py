@@ -12,9 +12,9 @@ from convcli.engine.rounding import RULES, Step, fitted
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
-from convcli.layers.layer import Layer
+from convcli.layers.layer import Layer, forward
 from convcli.layers.records import Terms
-from convcli.network.graph import Network
+from convcli.network.network import Network
 
 
 class Explanation(NamedTuple):
@@ -48,13 +48,17 @@ def explain_at(network: Network, place: Shape) -> Explanation:
         for source, needed in zip(network.sources[last - 1], layer.needs(position), strict=True)
     ]
     out, terms = np.empty(position.shape, layer.output.dtype), layer.terms(xs, cell)
-    layer.forward(xs, out, position)
+    forward(layer, xs, out, position)
     products = terms.values if terms.weights is None else terms.values * terms.weights
     counted = products if terms.takes_part is None else products[:, terms.takes_part]
     sums = [sum(each.ravel().tolist()) for each in counted]
-    bias = None if layer.bias is None or not layer.biased else layer.bias[channel].astype(products.dtype).item()
+    bias = (
+        None
+        if layer.epilogue.bias is None or not layer.epilogue.has_bias
+        else layer.epilogue.bias[channel].astype(products.dtype).item()
+    )
     total, value = math.hypot(*sums) if terms.is_length else sum(sums), out[0, channel].item()
-    integers = worked(layer, xs, position) if layer.requantization else None
+    integers = worked(layer, xs, position) if layer.epilogue.requantization else None
     return Explanation(place, channel, layer, terms, products, sums, total, bias, total + (bias or 0), value, integers)
 
 
@@ -86,9 +90,9 @@ class Worked(NamedTuple):
 
 @np.errstate(all="ignore")
 def worked(layer: Layer, xs: list[Readable], position: Tile) -> Worked:
-    how = layer.requantization
+    how = layer.epilogue.requantization
     assert how is not None
-    totals, counts = layer.accumulators(layer.sums(xs, position), position), layer.counts(position)
+    totals, counts = layer.epilogue.accumulators(layer.sums(xs, position), position), layer.divisors(position)
     rule, (multiplier, bits) = RULES[how.rounding], how.operands(position.slices[1])
     sums = totals.ravel()
     if not rule.floats:

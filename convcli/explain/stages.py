@@ -1,7 +1,6 @@
 """Every stage of a network's work as a named array, for dumps and archives of gradients."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -16,12 +15,13 @@ from convcli.errors import ConvError, setting, unknown_name
 from convcli.explain.output import bits_needed
 from convcli.files.outbox import anywhere
 from convcli.layers.dtypes import whole_type
-from convcli.layers.elementwise import Add
+from convcli.layers.elementwise import input_factor
 from convcli.layers.layer import Layer
-from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
+from convcli.layers.training import Training
 from convcli.layout import Layout
-from convcli.network.graph import Backward, Network
+from convcli.network.network import Backward, Network
+from convcli.network.run import Run
 
 STAGE_NAMES = (
     *("x", "col", "W", "col_W", "b", "acc", "out", "dout", "dx", "dW", "db"),
@@ -49,50 +49,26 @@ class Stage(NamedTuple):
         return self.word or WordType.of(self.values().dtype)
 
 
-def every_stage(network: Network, dout: Readable | None) -> Iterator[Stage]:
-    """Those of a dump, for a network that has not been run."""
-    yield from forward_stages(network, network.lazily())
-    if dout is not None:
-        yield tensor_stage("dout", dout, network.output_layout)
-        yield from gradient_stages(network, cache(lambda: run_backward(network, dout)[1]))
+def every_stage(run: Run) -> Iterator[Stage]:
+    """Those of a dump. Listing them computes nothing."""
+    network = run.network
+    yield from forward_stages(network, run.tensors)
+    if run.dout is not None:
+        yield tensor_stage("dout", run.dout, network.output_layout)
+        yield from gradient_stages(network, lambda: run.backward)
 
 
-class Run:
-    """A network, with the gradient of its output if there is one. Its backward pass is made at most once."""
-
-    def __init__(self, network: Network, dout: Readable | None = None) -> None:
-        self.network, self.dout = network, dout
-
-    @property
-    def has_ties(self) -> bool:
-        """Whether its gradients depend on which of several equal sums wins a max pooling."""
-        later = self.network.layers[1:]
-        return self.dout is not None and any(isinstance(layer, Pool) and not layer.average for layer in later)
-
-    @cached_property
-    def stages(self) -> list[Stage]:
-        return list(every_stage(self.network, self.dout))
-
-    def stage(self, name: str) -> Stage:
-        for stage in self.stages:
-            if stage.name.lower() == name.lower():
-                return stage
-        if self.dout is None and is_gradient(name):
-            raise ConvError(f"{name} needs the output's gradient", f"Add {setting('dout')}.")
-        raise unknown_name("stage", name, [stage.name for stage in self.stages][:60])
+def find_stage(run: Run, name: str) -> Stage:
+    stages = {stage.name.lower(): stage for stage in every_stage(run)}
+    if name.lower() in stages:
+        return stages[name.lower()]
+    if run.dout is None and is_gradient(name):
+        raise ConvError(f"{name} needs the output's gradient", f"Add {setting('dout')}.")
+    raise unknown_name("stage", name, [stage.name for stage in stages.values()][:60])
 
 
 def is_gradient(stage_name: str) -> bool:
     return stage_name.rpartition(".")[2].lower() in ("dx", "dw", "db", "dout")
-
-
-def run_backward(network: Network, dout: Readable) -> tuple[list[Readable], Backward]:
-    """With the tensors of the forward pass."""
-    tensors = network.lazily()
-    if len(network.layers) > 1:
-        out = network.output_layout.to_engine(anywhere(network.output_shape, network.output.dtype))
-        tensors = network.forward(out, anywhere, keep=True).tensors
-    return tensors, network.backward(tensors, dout, anywhere)
 
 
 def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]:
@@ -105,7 +81,7 @@ def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]
         if network.numbered:
             stages.append(tensor_stage("out", tensors[number], layout, layer.output.word))
         yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
-    yield tensor_stage("out", tensors[-1], network.output_layout, network.output.word)
+    yield tensor_stage("out", tensors[network.graph.last], network.output_layout, network.output.word)
 
 
 def gradient_stages(network: Network, backward: Callable[[], Backward], rate: float | None = None) -> Iterator[Stage]:
@@ -127,7 +103,7 @@ def prefix(network: Network, number: int) -> str:
 
 
 def _parameters(layer: Layer) -> Iterator[Stage]:
-    weights, bias = layer.weights, layer.bias
+    weights, bias = layer.parameters.weights, layer.epilogue.bias
     if weights is not None:
         yield Stage("W", weights.axes, weights.values.size, lambda: _in_work_type(layer, weights.values))
     if bias is not None:
@@ -136,12 +112,12 @@ def _parameters(layer: Layer) -> Iterator[Stage]:
 
 def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[Stage]:
     """The accumulators, and the numbers that a C kernel or a testbench needs to finish them."""
-    if (how := layer.requantization) is None:
+    if (how := layer.epilogue.requantization) is None:
         return
 
     def accumulators(tile: Tile) -> Array:
         whole = tile.with_channels(range(layer.output.shape[1]))
-        return layer.accumulators(layer.sums(xs, whole), whole)[tile.within(whole)]
+        return layer.epilogue.accumulators(layer.sums(xs, whole), whole)[tile.within(whole)]
 
     def constants(name: str, axes: str, values: ArrayLike) -> Stage:
         array = np.array(values, object).ravel()
@@ -150,15 +126,15 @@ def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[
 
     totals = by_tile(layer.output.shape, layer.types.sums, order_like(xs[0], len(layer.output.shape)), accumulators)
     yield tensor_stage("acc", totals, layout, WordType.of(totals.dtype))
-    if not layer.is_quantized:
+    if not layer.description.is_quantized:
         return
-    given, sum_bits = layer.description, bits_needed(*layer.accumulator_extent)
+    given, sum_bits = layer.description, bits_needed(*layer.accumulator_range())
     yield constants("input_zero", "input", layer.input_zeros)
     if given.kernel_zero is not None:
-        yield constants("kernel_zero", "filter", np.broadcast_to(given.parsed("kernel_zero"), layer.output.shape[1]))
-    if isinstance(layer, Add) and layer.input_factor:
-        yield constants("input_multiplier", "input", layer.input_factor.multiplier)
-        yield constants("input_shift", "input", layer.input_factor.shift)
+        yield constants("kernel_zero", "filter", np.broadcast_to(given.kernel_zero, layer.output.shape[1]))
+    if factor := input_factor(layer):
+        yield constants("input_multiplier", "input", factor.multiplier)
+        yield constants("input_shift", "input", factor.shift)
     elif given.gains:
         yield constants("input_multiplier", "input", given.gains)
     if given.right_shift is not None:
@@ -173,7 +149,7 @@ def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[
 
 
 def _parameter_gradients(layer: Layer, found: Callable[[], Gradients], rate: float | None) -> Iterator[Stage]:
-    weights, bias, training = layer.weights, layer.bias, layer.training
+    weights, bias, training = layer.parameters.weights, layer.epilogue.bias, Training.of(layer.description)
     if weights is None:
         return
 
@@ -194,12 +170,12 @@ def _parameter_gradients(layer: Layer, found: Callable[[], Gradients], rate: flo
 
 
 def _matrices(layer: Layer, x: Readable) -> Iterator[Stage]:
-    axes = layer.matrix_axes
-    if "col" in axes:
-        yield Stage("col", axes["col"], prod(layer.costs.col_shape or ()), lambda: layer.col(x, anywhere))
-    if "col_W" in axes:
-        col_w = layer.col_w()
-        yield Stage("col_W", axes["col_W"], prod(col_w.shape), lambda: col_w[:, :], col_w)
+    matrices = layer.matrices()
+    if col := matrices.get("col"):
+        yield Stage("col", col.axes, prod(layer.costs.col_shape or ()), lambda: np.asarray(col.make(x, anywhere)))
+    if "col_W" in matrices:
+        col_w = matrices["col_W"].make(x, anywhere)
+        yield Stage("col_W", matrices["col_W"].axes, prod(col_w.shape), lambda: col_w[:, :], col_w)
 
 
 def _in_work_type(layer: Layer, values: Array) -> Array:

@@ -24,15 +24,19 @@ from convcli.figures.scattering import Stamps, fullest, merged, named
 from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
 from convcli.layers.conv import Conv
+from convcli.layers.layer import after_steps
 from convcli.layers.pool import Pool
-from convcli.network.graph import Network
+from convcli.layers.sliding import padded_input
+from convcli.network.network import Network
 
 _MOST_STEPS = 64
 
 
 def sliding_figure(network: Network, panels: Panels) -> Figure:
     excerpt, layer = panels.excerpt, panels.excerpt.layer
-    cell_value = reader(excerpt, shown_source(layer, network.x) if isinstance(layer, Pool) else layer.source(network.x))
+    cell_value = reader(
+        excerpt, shown_source(layer, network.x) if isinstance(layer, Pool) else padded_input(layer, network.x)
+    )
 
     @cache
     def worked(filter: int, position: Shape) -> Explanation:
@@ -50,7 +54,7 @@ def sliding_figure(network: Network, panels: Panels) -> Figure:
         sums = panels.of_rows("col @ col_W", "sums", "result", lambda filter, place: worked(filter, place).total)
         equations = [[x, "×", kernel_panel(panels), "→", out], [col, "@", col_w, "=", sums]]
     else:
-        taken = "average" if layer.average else "maximum"
+        taken = "average" if layer.reduction.is_average else "maximum"
         equations = [[x, "→", out], [col, "→", panels.of_rows(taken, "output", "result", value)]]
 
     answers: dict[Key, Step] = {
@@ -91,8 +95,13 @@ def _step(panels: Panels, position: Shape, found: Explanation) -> Step:
 def transposed_figure(network: Network, panels: Panels) -> Figure:
     excerpt, layer = panels.excerpt, panels.excerpt.layer
     assert isinstance(layer, Conv)
-    x, weights, note = layer.seen(network.x), as_applied(layer), shape_of(network.output_shape, excerpt)
-    has_more = layer.biased or layer.activation is not LINEAR or layer.description.dtype or layer.requantization
+    x, weights, note = after_steps(layer, network.x), as_applied(layer), shape_of(network.output_shape, excerpt)
+    has_more = (
+        layer.epilogue.has_bias
+        or layer.epilogue.activation is not LINEAR
+        or layer.description.dtype
+        or layer.epilogue.requantization
+    )
     stamps = Stamps(
         name="input",
         role="input",

@@ -11,7 +11,7 @@ from convcli.engine.arrays import Array, Readable
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
 from convcli.explain.excerpt import Excerpt
-from convcli.explain.matrices import as_applied, place_of, shown_source, sums_gradient
+from convcli.explain.matrices import as_applied, named_sums_gradient, place_of, shown_source
 from convcli.figures import sentences
 from convcli.figures.description import Figure, Key, Panel, Role, Sentence, Step, short
 from convcli.figures.forward import window_terms
@@ -28,10 +28,12 @@ from convcli.figures.panels import (
 from convcli.figures.scattering import Addend, Growing, Stamps, fullest, merged, named
 from convcli.figures.sentences import number, plain
 from convcli.geometry import Shape
-from convcli.layers.conv import Conv
+from convcli.layers.conv import Conv, weights_of
+from convcli.layers.layer import after_steps
 from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
-from convcli.network.graph import Network
+from convcli.layers.sliding import padded_input
+from convcli.network.network import Network
 from convcli.notation import indexed
 
 
@@ -45,11 +47,11 @@ class Factor(NamedTuple):
 def of_convolution(network: Network, panels: Panels, dout: Readable, found: Gradients) -> Figure:
     excerpt, layer = panels.excerpt, panels.excerpt.layer
     assert isinstance(layer, Conv)
-    (name, dsums), weights = sums_gradient(layer, [network.x], dout), as_applied(layer)
+    (name, dsums), weights = named_sums_gradient(layer, [network.x], dout), as_applied(layer)
     stamps = _stamps(network, excerpt, name, dsums, partial(excerpt.stamp, dsums, weights), weights)
     upstream = panels.of_positions(name, _dout_note(network, excerpt, name), "gradient", stamps.value)
     dx, growing_dx = _dx(network, panels, stamps, found)
-    x = reader(excerpt, layer.source(network.x))
+    x = reader(excerpt, padded_input(layer, network.x))
     dW, growing_dW = _dW(panels, found, Factor(name, "gradient", stamps.value), Factor("input", "input", x))
     rows = panels.of_rows(name, name, "gradient", stamps.value)
     col_w = panels.of_col_w("kernel", partial(excerpt.weight, weights), turned=True)
@@ -71,7 +73,7 @@ def of_pooling(network: Network, panels: Panels, dout: Readable, found: Gradient
     assert isinstance(layer, Pool)
     shared = cache(partial(excerpt.shared_out, network.x, dout))
     stamps = _stamps(network, excerpt, "dout", dout, lambda position: shared(position)[0], None)
-    stamps = stamps._replace(mode=layer.source(network.x).mode)
+    stamps = stamps._replace(mode=padded_input(layer, network.x).mode)
     upstream = panels.of_positions("dout", _dout_note(network, excerpt, "dout"), "gradient", stamps.value)
     dx, growing = _dx(network, panels, stamps, found)
     x = input_panel(network, panels, reader(excerpt, shown_source(layer, network.x)))
@@ -99,10 +101,10 @@ def of_transposed(network: Network, panels: Panels, dout: Readable, found: Gradi
     """Its `dx` is an ordinary convolution of `dout`."""
     excerpt, layer = panels.excerpt, panels.excerpt.layer
     assert isinstance(layer, Conv)
-    (name, dsums), weights = sums_gradient(layer, [network.x], dout), as_applied(layer)
+    (name, dsums), weights = named_sums_gradient(layer, [network.x], dout), as_applied(layer)
     source = PaddedInput(dsums, excerpt.geometry, dsums.dtype)
     cell_value, dx_value = reader(excerpt, source), tensor_reader(excerpt, found.inputs[0])
-    x = tensor_reader(excerpt, layer.seen(network.x))
+    x = tensor_reader(excerpt, after_steps(layer, network.x))
     upstream = panels.of_cells(name, _dout_note(network, excerpt, name), "gradient", cell_value)
     dx = panels.of_positions("dx", shape_of(network.input_shape, excerpt), "result", dx_value)
     dW, growing = _dW(panels, found, Factor("input", "input", x), Factor(name, "gradient", cell_value))
@@ -155,7 +157,7 @@ def _stamps(
         col="dcol",
         target="dx",
         target_layout=network.layout,
-        mode=excerpt.layer.pad_mode,
+        mode=excerpt.layer.padding.mode,
     )
 
 
@@ -187,7 +189,7 @@ def _dW(panels: Panels, found: Gradients, at_position: Factor, in_window: Factor
         """Along the axes of the weights as they were given."""
         _, filter, channel, *tap = key
         given = int(excerpt.weight(numbers, filter, channel, tuple(tap)))
-        return indexed("dW", place_of(given, layer.weights.values.shape)[1:])
+        return indexed("dW", place_of(given, weights_of(layer).values.shape)[1:])
 
     addends = {position: [addend(position, *each) for each in shown] for position in excerpt.every_position()}
     totals: dict[Key, float] = {
@@ -215,4 +217,4 @@ def _db(found: Gradients, upstream: Factor, channels: list[int], places: list[Sh
 
 def _dout_note(network: Network, excerpt: Excerpt, name: str) -> str:
     note = shape_of(network.output_shape, excerpt)
-    return note if name == "dout" else f"{note}, back through {excerpt.layer.activation.name}"
+    return note if name == "dout" else f"{note}, back through {excerpt.layer.epilogue.activation.name}"

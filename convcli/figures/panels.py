@@ -17,9 +17,9 @@ from convcli.explain.matrices import as_applied, is_padding, padded_value_at, va
 from convcli.figures.description import Box, Heading, Key, Panel, Role, Table, short
 from convcli.geometry import Shape
 from convcli.layers.alpha import is_weighted
-from convcli.layers.conv import Conv
+from convcli.layers.conv import Conv, weights_of
 from convcli.layers.weights import flipped_axes
-from convcli.network.graph import Network
+from convcli.network.network import Network
 from convcli.notation import commas
 
 Line = tuple[Heading, Shape] | None
@@ -141,7 +141,7 @@ class Panels:
 
     def _filter_lines(self) -> list[Line]:
         shown = with_gaps(self.excerpt.filters, self.excerpt.group_filters)
-        letter = self._filter[0] if self.excerpt.layer.weights else "c"
+        letter = self._filter[0] if self.excerpt.layer.parameters.weights else "c"
         return [None if each is None else (Heading(f"{letter}{each}"), (each,)) for each in shown]
 
 
@@ -218,7 +218,7 @@ def input_panel(network: Network, panels: Panels, read: Read) -> Panel:
 def kernel_panel(panels: Panels) -> Panel:
     layer = panels.excerpt.layer
     assert isinstance(layer, Conv)
-    given, note = layer.description, str(layer.weights.values.shape)
+    given, note = layer.description, str(weights_of(layer).values.shape)
     note += ", flipped" * bool(flipped_axes(given, len(layer.geometry))) + ", transposed" * given.transpose_kernel
     note += ", less its zero point" * (given.kernel_zero is not None)
     return panels.of_weights("kernel", note, "weights", partial(panels.excerpt.weight, as_applied(layer)))

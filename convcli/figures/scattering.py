@@ -112,7 +112,7 @@ class Stamps(NamedTuple):
         start: Sentence = [(f"{name} is {short(value)}", self.role), plain(", so "), number(value, self.role)]
         if self.weights is not None:
             return [*start, plain(" times "), ("the kernel", "weights"), plain(" is added to "), where]
-        how = " is shared evenly among " if excerpt.layer.average else " goes to the winner in "
+        how = " is shared evenly among " if excerpt.layer.reduction.is_average else " goes to the winner in "
         return [*start, plain(how), where]
 
     def _addends(self, excerpt: Excerpt, position: Shape) -> Iterator[Addend]:

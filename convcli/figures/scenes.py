@@ -12,11 +12,11 @@ from convcli.figures import forward, gradients
 from convcli.figures.description import Figure, Key, Thumbnail
 from convcli.figures.panels import Panels
 from convcli.geometry import WindowGeometry
-from convcli.layers.conv import Conv
+from convcli.layers.conv import Conv, weights_of
 from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
 from convcli.layers.sliding import Sliding
-from convcli.network.graph import Backward, Network
+from convcli.network.network import Backward, Network
 from convcli.notation import counted, describe_border, describe_window, times
 from convcli.pictures.rendering import thumbnail
 
@@ -70,7 +70,7 @@ def _focus(network: Network, layer: Sliding, stage: str, index: str) -> tuple[Fo
     is_transposed = layer.description.transposed
     if stage == "dW":
         assert isinstance(layer, Conv)
-        focus = weight_in_focus(layer, index_in(index, layer.weights.values.shape, stage))
+        focus = weight_in_focus(layer, index_in(index, weights_of(layer).values.shape, stage))
         return focus, (stage, focus.filter or 0, focus.channel or 0, *(focus.tap or ()))
     if stage == "db":
         (channel,) = index_in(index, layer.output.shape[1:2], stage)
@@ -86,7 +86,7 @@ def _focus(network: Network, layer: Sliding, stage: str, index: str) -> tuple[Fo
 
 def _title(layer: Sliding) -> str:
     if isinstance(layer, Pool):
-        return "Average pooling" if layer.average else "Max pooling"
+        return "Average pooling" if layer.reduction.is_average else "Max pooling"
     return "Transposed convolution" if layer.description.transposed else "Convolution"
 
 
@@ -95,9 +95,9 @@ def _window(excerpt: Excerpt) -> str:
     words = f"window {times(geometry.size)}, {describe_window(geometry)}"
     if not any(geometry.pad):
         return words
-    is_ignored = isinstance(layer, Pool) and not layer.padding_counts
+    is_ignored = isinstance(layer, Pool) and not layer.padding.counts
     remark = ", which is cropped away" if layer.description.transposed else ", which takes no part" * is_ignored
-    return words + describe_border(layer.pad_mode, layer.pad_value) + remark
+    return words + describe_border(layer.padding.mode, layer.padding.value) + remark
 
 
 def _left_out(excerpt: Excerpt) -> list[str]:

@@ -1,62 +1,141 @@
-"""Layers on a picture whose last channel is alpha. Each is an ordinary layer with a step before and after its sums."""
+"""Layers on a picture whose last channel is alpha. Each is an ordinary layer with a `Step` around its sums."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from convcli.engine.arrays import Allocate, Array, LazyArray, Readable, Scratch, extent, in_memory, memory_order
-from convcli.engine.backend import Backend, fill
+from convcli.engine.arrays import Allocate, Array, LazyArray, Readable, Scratch, extent, memory_order
+from convcli.engine.backend import Backend
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Index, Tile
 from convcli.errors import ConvError, setting
 from convcli.geometry import Axis
 from convcli.layers.activations import LINEAR, Activation
-from convcli.layers.conv import Conv
-from convcli.layers.description import Description
-from convcli.layers.dtypes import is_whole, real_array
-from convcli.layers.edges import Edges
+from convcli.layers.conv import kernels_of
+from convcli.layers.dtypes import Types, is_whole
 from convcli.layers.kinds import kind_of
-from convcli.layers.layer import Layer
-from convcli.layers.pool import Pool
+from convcli.layers.layer import Layer, Step
 from convcli.layers.records import ArrayInfo, Gradients
-from convcli.layers.sliding import Sliding
-from convcli.layers.transposed import Transposed
+from convcli.layers.settings import Description
 from convcli.layers.weights import input_meant
 
 
 class Alpha(NamedTuple):
-    """An `ExtraChannel`."""
+    """A picture's alpha channel, as an `ExtraChannel`."""
 
     opaque: float
 
     @classmethod
-    def of(cls, pixels: Array) -> Alpha:
-        """For pixels with their channels last."""
-        top = np.inf if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+    def of(cls, pixels: Array) -> Self:
+        """Tell which value means opaque, for pixels with their channels last."""
+        is_float = pixels.dtype.kind == "f"
+        top = np.inf if is_float else np.iinfo(pixels.dtype).max
         if top < 2**16 and pixels.dtype.kind == "u":
             return cls(top)
         # Floats and wide integers have no agreed scale, and often carry the levels of the picture that they came from.
         highest = extent(pixels[..., -1])[1]
-        scales, otherwise = ((1, 255, 65535), highest) if pixels.dtype.kind == "f" else ((255, 65535), top)
-        return cls(min(top, next((scale for scale in scales if highest <= 1.5 * scale), otherwise)))
+        for scale in (1, 255, 65535) if is_float else (255, 65535):
+            if highest <= 1.5 * scale:
+                return cls(min(top, scale))
+        return cls(highest if is_float else top)
 
     def bind(self, description: Description, inputs: list[ArrayInfo]) -> Layer:
         kind, x = kind_of(description), inputs[0]
-        if kind is Pool:
-            return _PoolBesideAlpha(description, x)
-        if kind is Edges:
-            return _EdgesBesideAlpha(description, x)
-        if kind is Conv or kind is Transposed:
+        if description.kind in ("pool", "edges"):
+            return _beside_alpha(kind(description, [x]))
+        if description.kind == "conv":
             colours = x._replace(shape=(x.shape[0], x.data_channels, *x.shape[2:]))
-            if _reads_alpha(description, colours, x):
+            if _weights_include_alpha(description, colours, x):
                 return kind(description, [x])
-            layer = (_ConvOfColours if kind is Conv else _TransposedOfColours)(description, [colours])
-            if not layer.per_channel:
-                return layer
-            if kind is Conv:
-                bias = None if layer.bias is None else np.append(layer.bias, 0)
-                return _ConvBesideAlpha(description._replace(bias=bias, groups=1), x)
+            layer = kind(description, [colours])
+            if not layer.parameters.is_per_channel:
+                return layer.replace(steps=(_ReadColours(), *layer.steps))
+            if not description.transposed:
+                bias = None if layer.epilogue.bias is None else np.append(layer.epilogue.bias, 0)
+                return _beside_alpha(kind(description.replace(bias=bias, groups=1), [x]))
         raise ConvError("the picture has alpha, which this layer has no rule for", _as_data())
+
+
+class _ReadColours(Step):
+    """A layer of filters reads the colour channels, and alpha ends there."""
+
+    def __init__(self) -> None:
+        self.note = _note("the layer reads the colour channels and leaves alpha out")
+
+    def before(self, layer: Layer, x: Readable) -> Readable:
+        return LazyArray(layer.input.shape, x.dtype, memory_order(x), x.__getitem__)
+
+    def needs(self, layer: Layer, region: Tile) -> list[Tile]:
+        return [layer.needs(region)[0].with_channels(range(layer.input.shape[1] + 1))]
+
+    def gradients(
+        self, layer: Layer, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate
+    ) -> Gradients:
+        gradients = super().gradients(layer, xs, dsums, types, allocate)
+        (dx,) = gradients.inputs
+        return gradients._replace(inputs=[np.concatenate([dx, np.zeros_like(dx[:, :1])], axis=1)])
+
+
+class _MoveAlpha(Step):
+    """Alpha goes through the sums as the colours do. The other rules for handing it on build on this one."""
+
+    def gradients(
+        self, layer: Layer, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate
+    ) -> Gradients:
+        raise ConvError("the picture has alpha, which has no gradient", _as_data())
+
+
+class _WeightByAlpha(_MoveAlpha):
+    """For a blur: multiply the colours by alpha, filter them, and divide by the filtered alpha."""
+
+    def __init__(self, opaque: float, gain: float) -> None:
+        self.opaque = opaque
+        self.gain = gain
+        """The sum of the weights. Colour keeps that gain, and alpha does not."""
+        self.note = _note("colour is weighted by alpha, and alpha is filtered too")
+
+    def before(self, layer: Layer, x: Readable) -> Readable:
+        def premultiplied(index: Index) -> Array:
+            values = x[index[0], slice(0, x.shape[1]), *index[2:]].astype(layer.types.work)
+            cover = values[:, -1] / self.opaque
+            for channel in range(x.shape[1] - 1):
+                values[:, channel] *= cover
+            return values[:, index[1]]
+
+        return LazyArray(x.shape, layer.types.work, memory_order(x), premultiplied)
+
+    def backend(self, layer: Layer, xs: list[Readable], region: Tile) -> Backend:
+        backend = super().backend(layer, xs, region)
+
+        def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+            sums = backend.compute(tile, scratch, target)
+            alpha = sums[:, -1]
+            alpha /= self.gain
+            factor = np.divide(self.opaque, alpha, out=np.zeros(alpha.shape, alpha.dtype), where=alpha > 0)
+            for channel in range(sums.shape[1] - 1):
+                sums[:, channel] *= factor
+            return sums
+
+        return backend._replace(compute=compute)
+
+
+class _KeepAlpha(_MoveAlpha):
+    """For any other filter: copy alpha from the centre of each window."""
+
+    def __init__(self) -> None:
+        self.note = _note("alpha is kept as it is at each window's centre")
+
+    def backend(self, layer: Layer, xs: list[Readable], region: Tile) -> Backend:
+        backend = super().backend(layer, xs, region)
+        source = PaddedInput(xs[0], layer.geometry, xs[0].dtype, "edge")
+
+        def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+            sums = backend.compute(tile, scratch, target)
+            centres = map(_centres, layer.geometry, tile.sides, strict=True)
+            sums[:, -1:] = source.read(Tile((tile.images, tile.channels[-1:], *centres)))
+            return sums
+
+        return backend._replace(compute=compute)
 
 
 def opaque_level(x: ArrayInfo) -> float:
@@ -65,143 +144,54 @@ def opaque_level(x: ArrayInfo) -> float:
 
 
 def is_weighted(layer: Layer) -> bool:
-    return isinstance(layer, _BesideAlpha) and layer.rule == "weighted"
+    """Whether the layer weights its colours by alpha."""
+    return any(isinstance(step, _WeightByAlpha) for step in layer.steps)
 
 
 def is_copied(layer: Layer, channel: int) -> bool:
-    return isinstance(layer, _BesideAlpha) and layer.rule == "kept" and channel == layer.output.shape[1] - 1
-
-
-def _reads_alpha(description: Description, colours: ArrayInfo, x: ArrayInfo) -> bool:
-    """Weights that have one channel more than the colours are meant for alpha too."""
-    if description.kernel is None:
-        return False
-    kernel = real_array(description.kernel, "the kernel")
-    return kernel.ndim - x.rank in (1, 2) and input_meant(kernel, description, [colours, x]) is x
-
-
-def _as_data() -> str:
-    return f"Add {setting('alpha', 'channel')} to treat it as data."
-
-
-def _note(words: str) -> tuple[str, str]:
-    return "alpha", f"{words} ({setting('alpha', 'channel')} makes it plain data)"
-
-
-class _OfColours(Sliding):
-    """It reads the colour channels, and alpha ends there."""
-
-    @property
-    def notes(self) -> list[tuple[str, str]]:
-        return [_note("the layer reads the colour channels and leaves alpha out"), *super().notes]
-
-    def visible(self, x: Readable) -> Readable:
-        return LazyArray(self.input.shape, x.dtype, memory_order(x), x.__getitem__)
-
-    def needs(self, region: Tile) -> list[Tile]:
-        return [super().needs(region)[0].with_channels(range(self.input.shape[1] + 1))]
-
-    def backward(self, xs: list[Readable], dout: Readable, allocate: Allocate = in_memory) -> Gradients:
-        found = super().backward(xs, dout, allocate)
-        dx = found.inputs[0]
-        return found._replace(inputs=[np.concatenate([dx, np.zeros_like(dx[:, :1])], axis=1)])
-
-
-class _BesideAlpha(Sliding):
-    """It filters the colours, and hands alpha on by one of three rules: `weighted`, `kept` or `moved`."""
-
-    def __init__(self, description: Description, x: ArrayInfo) -> None:
-        super().__init__(description, [x])
-        if self.is_quantized:
-            raise ConvError("the picture has alpha, which an integer layer has no rule for", _as_data())
-        self.opaque, (self.rule, self.gain) = opaque_level(x), self._rule()
-        self.activation = _on_colours(self.activation)
-        self.output = self.output._replace(magnitude=max(self.output.magnitude, x.magnitude), extra=x.extra)
-
-    def _rule(self) -> tuple[str, float]:
-        """And the sum of the weights."""
-        raise NotImplementedError
-
-    @property
-    def notes(self) -> list[tuple[str, str]]:
-        words = {
-            "weighted": "colour is weighted by alpha, and alpha is filtered too",
-            "kept": "alpha is kept as it is at each window's centre",
-        }
-        return [*([_note(words[self.rule])] if self.rule in words else []), *super().notes]
-
-    def visible(self, x: Readable) -> Readable:
-        if self.rule != "weighted":
-            return x
-
-        def premultiplied(index: Index) -> Array:
-            """Hidden colour then adds nothing to a sum."""
-            values = x[index[0], slice(0, x.shape[1]), *index[2:]].astype(self.types.work)
-            cover = values[:, -1] / self.opaque
-            for channel in range(x.shape[1] - 1):
-                values[:, channel] *= cover
-            return values[:, index[1]]
-
-        return LazyArray(x.shape, self.types.work, memory_order(x), premultiplied)
-
-    def backend(self, xs: list[Readable], region: Tile) -> Backend:
-        backend = super().backend(xs, region)  # type: ignore[safe-super]
-
-        def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-            sums = backend.compute(tile, scratch, target)
-            if self.rule == "weighted":
-                _divide_by_alpha(sums, self.opaque, self.gain)
-            elif self.rule == "kept":
-                centres = map(_centres, self.geometry, tile.sides, strict=False)
-                cells = Tile((tile.images, tile.channels[-1:], *centres))
-                sums[:, -1:] = PaddedInput(xs[0], self.geometry, xs[0].dtype, "edge").read(cells)
-            return sums
-
-        return backend._replace(compute=compute)
-
-    def window_sums(self, xs: list[Readable], region: Tile) -> Array:
-        sums = np.empty(region.shape, self.types.work)
-        fill(sums, region, super().backend(xs, region))  # type: ignore[safe-super]
-        return sums
-
-    def backward(self, xs: list[Readable], dout: Readable, allocate: Allocate = in_memory) -> Gradients:
-        raise ConvError("the picture has alpha, which has no gradient", _as_data())
-
-
-class _ConvOfColours(_OfColours, Conv):
-    pass
-
-
-class _TransposedOfColours(_OfColours, Transposed):
-    pass
-
-
-class _ConvBesideAlpha(_BesideAlpha, Conv):
-    def _rule(self) -> tuple[str, float]:
-        gain = float(self.kernels.sum(dtype=np.float64))
-        if self.kernels.min() < 0 or not sums_to_one(gain):
-            return "kept", gain
-        # One weight of 1 moves whole pixels, so there is nothing to bleed and the result can stay exact.
-        return "moved" if is_whole(self.kernels) else "weighted", gain
-
-
-class _PoolBesideAlpha(_BesideAlpha, Pool):
-    def _rule(self) -> tuple[str, float]:
-        return "weighted" if self.average else "kept", 1
-
-
-class _EdgesBesideAlpha(_BesideAlpha, Edges):
-    def _rule(self) -> tuple[str, float]:
-        return "kept", 0
+    """Whether this output channel is alpha that is copied from the input."""
+    return channel == layer.output.shape[1] - 1 and any(isinstance(step, _KeepAlpha) for step in layer.steps)
 
 
 def sums_to_one(gain: float) -> bool:
-    """Within 1%, since typed kernels have rounded weights."""
+    """It allows 1%, since typed kernels have rounded weights."""
     return abs(gain - 1) <= 0.01 + 1e-9
 
 
+def _beside_alpha(layer: Layer) -> Layer:
+    """Make a layer that filters each channel on its own hand alpha on."""
+    x = layer.input
+    if layer.description.is_quantized:
+        raise ConvError("the picture has alpha, which an integer layer has no rule for", _as_data())
+    return layer.replace(
+        steps=(_step_for(layer), *layer.steps),
+        epilogue=layer.epilogue._replace(activation=_on_colours(layer.epilogue.activation)),
+        output=layer.output._replace(magnitude=max(layer.output.magnitude, x.magnitude), extra=x.extra),
+    )
+
+
+def _step_for(layer: Layer) -> Step:
+    opaque = opaque_level(layer.input)
+    if layer.reduction.is_average:
+        return _WeightByAlpha(opaque, 1)
+    if layer.reduction.operation != "dot":
+        return _KeepAlpha()
+    kernels = kernels_of(layer)
+    gain = float(kernels.sum(dtype=np.float64))
+    if kernels.min() < 0 or not sums_to_one(gain):
+        return _KeepAlpha()
+    # One weight of 1 moves whole pixels, so no colour can bleed, and the result can stay exact.
+    return _MoveAlpha() if is_whole(kernels) else _WeightByAlpha(opaque, gain)
+
+
+def _weights_include_alpha(description: Description, colours: ArrayInfo, x: ArrayInfo) -> bool:
+    """Weights that have one channel more than the colours are meant for alpha too."""
+    kernel = description.kernel
+    return kernel is not None and kernel.ndim - x.rank in (1, 2) and input_meant(kernel, description, [colours, x]) is x
+
+
 def _on_colours(activation: Activation) -> Activation:
-    """It counts as mixing channels, so that every tile holds alpha with its colours."""
+    """The activation leaves alpha alone. It asks for all channels at once, so that alpha is with its colours."""
 
     def forward(z: Array) -> Array:
         return np.concatenate([activation.forward(z[:, :-1]), z[:, -1:]], axis=1)
@@ -215,17 +205,16 @@ def _on_colours(activation: Activation) -> Activation:
     return activation._replace(forward=forward, own_reach=reach, whole_channels=True, clamp=None)
 
 
-def _divide_by_alpha(sums: Array, opaque: float, gain: float) -> None:
-    """Colour keeps the weights' `gain`, and alpha does not."""
-    alpha = sums[:, -1]
-    alpha /= gain
-    factor = np.divide(opaque, alpha, out=np.zeros(alpha.shape, alpha.dtype), where=alpha > 0)
-    for channel in range(sums.shape[1] - 1):
-        sums[:, channel] *= factor
-
-
 def _centres(axis: Axis, outputs: range) -> range:
     # An even window has two centres: take the one that `same` or `same-lower` leaves in place.
     offset = axis.span // 2 if axis.before > axis.after else (axis.span - 1) // 2
     starts = axis.tap(0, outputs)
     return range(starts.start + offset, starts.stop + offset, starts.step)
+
+
+def _as_data() -> str:
+    return f"Add {setting('alpha', 'channel')} to treat it as data."
+
+
+def _note(words: str) -> tuple[str, str]:
+    return "alpha", f"{words} ({setting('alpha', 'channel')} makes it plain data)"

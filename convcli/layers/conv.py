@@ -1,8 +1,7 @@
-"""Convolution: one kernel for each channel on its own, or a layer of filters that sum channels."""
+"""Convolution, and the two layers that are built from it: the transposed convolution and the dense layer."""
 
 from collections.abc import Iterator
-from copy import copy
-from math import prod
+from math import gcd, prod
 from typing import Self
 
 import numpy as np
@@ -10,24 +9,23 @@ import numpy as np
 from convcli import backends, limits, notation
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.engine.arrays import Allocate, Array, LazyArray, Readable, extent, memory_order, ordered
-from convcli.engine.backend import Backend, without_overflow
-from convcli.engine.convolution import Filters
+from convcli.engine.backend import Backend, fill, stored, without_overflow
+from convcli.engine.convolution import Filters, once
 from convcli.engine.patches import PaddedInput
-from convcli.engine.tiles import Index, Tile
+from convcli.engine.tiles import Index, Tile, interleaved, planar
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Shape, WindowGeometry
-from convcli.layers import quantizing, unfolding
-from convcli.layers.activations import Function
-from convcli.layers.description import Description
-from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum, real_array
-from convcli.layers.layer import limit_result
-from convcli.layers.quantizing import QUANTIZING
-from convcli.layers.records import ArrayInfo, Gradients, Terms
+from convcli.im2col import as_rows
+from convcli.layers import quantizing, sliding
+from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum
+from convcli.layers.layer import Layer, Step, after_steps, limit_result, types_for_sums
+from convcli.layers.records import ArrayInfo, Gradients, Parameters, Reduction, Terms, UnfoldedMatrix
+from convcli.layers.settings import Description, settings_of
 from convcli.layers.sliding import Sliding
-from convcli.layers.training import TRAINING_SETTINGS
 from convcli.layers.weights import (
     Weights,
+    exchanged,
     flipped_axes,
     order_to_make,
     read_weights,
@@ -37,109 +35,141 @@ from convcli.layers.weights import (
     usual_orders,
 )
 from convcli.layout import is_flat, reorder
-from convcli.notation import counted, times
-
-WEIGHT_SETTINGS = TRAINING_SETTINGS | {
-    *("kernel", "kernel_layout", "kernel_initializer", "reflatten"),
-    *("bias", "use_bias", "bias_initializer", "seed"),
-}
+from convcli.notation import counted, one_or_each, times
 
 
 class Conv(Sliding):
-    settings = (
-        Sliding.settings
-        | WEIGHT_SETTINGS
-        | QUANTIZING
-        | {"filters", "groups", "depthwise", "flip", "flip_axis", "transpose_kernel", "normalize_kernel", "algorithm"}
-    )
-    weights: Weights
+    """A layer of filters that each sum over channels, or one kernel that filters each channel on its own."""
+
+    settings = settings_of("conv") - {"transposed", "output_padding"}
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
-        weights = self._given_weights()
-        self.weights = weights.normalized() if description.normalize_kernel else weights
-        self.per_channel = self.weights.is_one_kernel
-        self.kernels = self._less_kernel_zero(turned(self.weights, description))
-        """As really applied: (filters, channels / groups, window...). One kernel for all channels is here once."""
-        self.groups = self.input.shape[1] if self.per_channel or description.depthwise else description.groups
-        self.filters = self.groups if self.per_channel else len(self.kernels)
-        self._check_sizes()
-        self.geometry = self._bind_window(self.kernels.shape[2:])
-        self.sum_length = self.geometry.taps * self.input.shape[1] // self.groups
-        self.channel_unit = self.filters // self.groups
-        self.bias = self._given_bias()
-        self._choose_types(self.input.dtype, self._bound())
-        constants = (self.kernels, 0 if self.bias is None else self.bias, self.pad_value or 0)
-        if not self.types.exact and not all(fits(each, self.types.work) for each in constants):
-            self.types = self.types._replace(work=FLOAT64)
-        self._set_output(self.costs.output)
+        channels = self.input.shape[1]
+        weights = self._read_weights()
+        if description.normalize_kernel:
+            weights = weights.normalized()
+        kernels = _minus_kernel_zero(turned(weights, description), description)
+        groups = channels if weights.is_one_kernel or description.depthwise else description.groups
+        filters = groups if weights.is_one_kernel else len(kernels)
+        _check_sizes(description, self.input, weights, filters, groups)
+
+        self.parameters = Parameters(weights, kernels, groups=groups)
+        self.geometry = self._place_windows(kernels.shape[2:])
+        self.reduction = Reduction("dot", self.geometry.taps * channels // groups, channel_unit=filters // groups)
+        bias = _read_bias(description, filters)
+        types = types_for_sums(description, self.input.dtype, self._largest_sum(bias))
+        constants = (kernels, 0 if bias is None else bias, description.pad_value or 0)
+        if not types.exact and not all(fits(constant, types.work) for constant in constants):
+            types = types._replace(work=FLOAT64)
+        sides = self.geometry.lengths if description.transposed else self.geometry.outputs
+        self._set_output((self.input.shape[0], filters, *sides), types, bias)
 
     @property
     def costs(self) -> Costs:
-        (images, channels, *_), given = self.input.shape, self.description
+        description, epilogue = self.description, self.epilogue
         # A layer that is made here has a bias to learn. Given weights have only the bias that comes with them.
-        has_bias = self.bias is not None and (given.kernel is None or given.bias is not None or self.biased)
-        costs = conv_costs(self.geometry, images, channels, self.filters, self.groups, has_bias, given.transposed)
-        return costs._replace(parameters=self.kernels.size + costs.biases)
+        is_made_here = "kernel" not in description.given
+        has_bias = epilogue.bias is not None and (is_made_here or "bias" in description.given or epilogue.has_bias)
+        images, channels = self.input.shape[:2]
+        filters, groups = self.output.shape[1], self.parameters.groups
+        costs = conv_costs(self.geometry, images, channels, filters, groups, has_bias, description.transposed)
+        return costs._replace(parameters=kernels_of(self).size + costs.biases)
 
     def describe(self) -> str:
-        given, size = self.description, times(self.geometry.size)
-        if self.per_channel:
-            what = f"{size} kernel" + (" on each channel" if self.filters > 1 else "")
-        else:
-            groups = f" in {self.groups} groups" if self.groups > 1 else ""
-            channels = counted(self.input.shape[1] // self.groups, "channel")
-            order = spelled(self.weights.axes).replace(
-                "FN", "M" if given.depthwise and self.weights.groups > 1 else "FN"
-            )
-            what = f"{counted(self.filters, 'filter')} of {size} over {channels}{groups}, weights as {order}"
+        description = self.description
         changes = {
-            "reflattened": given.reflatten,
-            "rows and columns swapped": given.transpose_kernel,
-            "flipped": flipped_axes(given, len(self.geometry)),
-            "normalized": given.normalize_kernel,
+            "reflattened": description.reflatten,
+            "rows and columns swapped": description.transpose_kernel,
+            "flipped": flipped_axes(description, len(self.geometry)),
+            "normalized": description.normalize_kernel,
         }
-        return ", ".join(
-            [what, self.describe_window(), *(words for words, made in changes.items() if made), *self.after_sums()]
+        made = [words for words, is_made in changes.items() if is_made]
+        return ", ".join([self._describe_filters(), sliding.describe_window(self), *made, *self.epilogue.describe()])
+
+    def matrices(self) -> dict[str, UnfoldedMatrix]:
+        rows = " ".join(["n", *sliding.axis_names(self.geometry, "o")])
+        cells = " ".join(["c", *sliding.axis_names(self.geometry)])
+        return {
+            "col": UnfoldedMatrix(f"({rows}) by ({cells})", self._col),
+            "col_W": UnfoldedMatrix(f"({cells}) by filter", self._col_w),
+        }
+
+    def accumulator_range(self) -> tuple[int, int]:
+        low, high = sliding.input_range(self)
+        bias = 0 if self.epilogue.bias is None else self.epilogue.bias.astype(np.int64)
+        extremes = []
+        for weights in self._weights_of_one_sum():
+            rows = weights.reshape(len(weights), -1).astype(np.int64)
+            positive, negative = rows.clip(0).sum(1), rows.clip(None, 0).sum(1)
+            extremes += [positive * low + negative * high + bias, positive * high + negative * low + bias]
+        return int(np.min(extremes)), int(np.max(extremes))
+
+    def with_weights(self, values: Array) -> Self:
+        weights = weights_of(self)
+        weights = weights._replace(values=values.reshape(weights.values.shape))
+        kernels = _minus_kernel_zero(turned(weights, self.description), self.description)
+        return self.replace(parameters=self.parameters._replace(weights=weights, kernels=kernels))
+
+    def _backend(self, xs: list[Readable], region: Tile) -> Backend:
+        source = sliding.padded(self, xs[0])
+        if once(self.cache, "fits packed int16", lambda: self._fits_packed_int16(1, 1, 1)):
+            backend = self._packed_backend(source, engine_filters(self, kernels_of(self).dtype), region)
+            if backend:
+                return backend
+        filters = engine_filters(self, self.types.work, self.types.exact)
+        if self.types.exact:
+            return self._choose_backend(source, filters, region)
+        return without_overflow(
+            lambda source: self._choose_backend(source, filters, region),
+            source,
+            lambda tile: self._needs(tile)[0],
+            self._gain,
         )
 
-    def for_engine(self, kernels: Array) -> Array:
-        """An array like `kernels`, as the engine's convolution holds its weights."""
-        return kernels
+    def _choose_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend:
+        return backends.forward(source, filters, region)
 
-    def engine_filters(self, types: Types) -> Filters:
-        weights = self.once(types.work, lambda: np.require(self.for_engine(self.kernels), types.work, ["ALIGNED"]))
-        if self.per_channel:
-            weights = np.broadcast_to(weights, (self.filters, *weights.shape[1:]))
-        plain = self.description.parsed("algorithm") == "im2col"
-        return Filters(weights, self.groups, types.exact, self.activation.whole_channels, plain, self.prepared)
+    def _packed_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
+        fits_winograd = once(self.cache, "fits integer winograd", lambda: self._fits_packed_int16(4, 9, 4))
+        return backends.forward_in_pairs(source, filters, region, fits_winograd)
 
-    def backend(self, xs: list[Readable], region: Tile) -> Backend:
-        source = self.source(xs[0])
-        pairs_fit = self.once("pairs fit", lambda: self._has_room(1, 1, 1))
-        if pairs_fit and (found := self._path_in_pairs(source, self._filters_as(self.kernels.dtype), region)):
-            return found
-        filters = self.engine_filters(self.types)
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        filters = engine_filters(self, self._widest_type())
+        cells = sliding.window_cells(self.geometry, cell)
+        channels = filters.inputs_of(cell).channels
+        window = sliding.padded(self, xs[0]).read(Tile((cell.images, channels, *cells)))[0]
+        return Terms(
+            window.astype(filters.weights.dtype),
+            [f"channel {channel}" for channel in channels],
+            filters.weights[cell.channels[0]],
+            cells,
+            col_row=sliding.col_row(self.geometry, cell),
+        )
 
-        def backend_for(source: PaddedInput) -> Backend:
-            return self._path(source, filters, region)
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        source = sliding.padded(self, xs[0], types.work)
+        filters = engine_filters(self, types.work, types.exact)
+        dx = ordered(source.x.shape, types.result, memory_order(source.x), allocate)
+        backends.input_gradient(dsums, filters, self.geometry, self.padding.mode, dx)
+        return Gradients([dx], self._like_given_weights(backends.weights_gradient(source, dsums, filters)))
 
-        if self.types.exact:
-            return backend_for(source)
-        return without_overflow(backend_for, source, self._seen_needs, self._gain)
+    def _like_given_weights(self, dW: Array) -> Array:
+        if self.parameters.is_per_channel:
+            dW = dW.sum(0, keepdims=True)
+        return turned_back(dW, weights_of(self), self.description)
 
-    @property
-    def matrix_axes(self) -> dict[str, str]:
-        rows, cells = " ".join(["n", *self._axis_names("o")]), " ".join(["c", *self._axis_names()])
-        return {"col": f"({rows}) by ({cells})", "col_W": f"({cells}) by filter"}
+    def _gradient_growth(self, dout: Readable) -> int:
+        # Each output adds to a gradient at most once per weight that it reads, or once per input cell.
+        return prod(dout.shape) * max(self._largest_input(), largest_sum(kernels_of(self)))
 
-    def col(self, x: Readable, allocate: Allocate) -> Array:
-        source = self.source(x)
-        return unfolding.im2col(unfolding.in_own_type(source) if self.types.exact else source, allocate)
+    def _col(self, x: Readable, allocate: Allocate) -> Array:
+        source = sliding.padded_input(self, x)
+        return sliding.unfold(sliding.in_own_type(source) if self.types.exact else source, allocate)
 
-    def col_w(self) -> Readable:
-        """With zeros outside each filter's group, so that it is one matrix for any layer. Those are never held."""
-        blocks = self._blocks(self.types.of_weights(self.kernels.dtype))
+    def _col_w(self, x: Readable, allocate: Allocate) -> Readable:
+        """It has zeros outside each filter's group, so that it is one matrix for any layer. Those are never stored."""
+        blocks = self._weights_by_group(self.types.of_weights(kernels_of(self).dtype))
         groups, per_group, cells = blocks.shape
 
         def read(index: Index) -> Array:
@@ -150,184 +180,327 @@ class Conv(Sliding):
 
         return LazyArray((groups * cells, groups * per_group), blocks.dtype, (0, 1), read)
 
-    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
-        filters, cells = self.engine_filters(self._exact_types()), self.window_cells(cell)
-        channels = filters.inputs_of(cell).channels
-        values = self.source(xs[0]).read(Tile((cell.images, channels, *cells)))[0].astype(filters.weights.dtype)
-        names = [f"channel {channel}" for channel in channels]
-        return Terms(values, names, filters.weights[cell.channels[0]], cells, col_row=self.col_row(cell))
-
-    def in_float64(self, weights: Function, constants: Function) -> Self:
-        twin = super().in_float64(weights, constants)
-        twin.kernels = weights(self.kernels.astype(FLOAT64))
-        return twin
-
-    def _blocks(self, dtype: np.dtype) -> Array:
+    def _weights_by_group(self, dtype: np.dtype) -> Array:
         """Each group's `col_W`, transposed."""
-        filters = self._filters_as(dtype)
+        filters = engine_filters(self, dtype)
         return filters.weights.reshape(filters.groups, filters.per_group, -1)
 
-    def with_values(self, kernel: Array, bias: Array | None) -> Self:
-        """The same layer for other floats of the same shapes and type, which would bind in the same way."""
-        twin = copy(self)
-        twin.description = self.description._replace(kernel=kernel, bias=bias)
-        twin.weights = self.weights._replace(values=kernel.reshape(self.weights.values.shape))
-        twin.kernels = turned(twin.weights, twin.description)
-        twin.bias = self.bias if bias is None else twin._given_bias()
-        return twin
+    def _describe_filters(self) -> str:
+        size, filters, groups = times(self.geometry.size), self.output.shape[1], self.parameters.groups
+        if self.parameters.is_per_channel:
+            return f"{size} kernel on each channel" if filters > 1 else f"{size} kernel"
+        channels = counted(self.input.shape[1] // groups, "channel")
+        in_groups = f" in {groups} groups" if groups > 1 else ""
+        order = spelled(weights_of(self).axes)
+        if self.description.depthwise and weights_of(self).groups > 1:
+            order = order.replace("FN", "M")
+        return f"{counted(filters, 'filter')} of {size} over {channels}{in_groups}, weights as {order}"
 
-    def _path(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend:
-        return backends.forward(source, filters, region)
+    def _place_windows(self, size: Shape) -> WindowGeometry:
+        return sliding.place_windows(self.description, self.input, size)
 
-    def _path_in_pairs(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
-        return backends.forward_in_pairs(
-            source, filters, region, self.once("squares fit", lambda: self._has_room(4, 9, 4))
-        )
-
-    def _filters_as(self, dtype: np.dtype) -> Filters:
-        return self.engine_filters(Types(dtype, dtype))
-
-    def _has_room(self, inputs: int, weights: int, sums: int) -> bool:
-        """Whether inputs and weights fit 16 bits, and their exact sums 32, if each grows by such a factor."""
-        if self.types.bound is None or self.types.bound * sums >= 2**31:
-            return False
-        low, high = self.seen_extent
-        largest_weight = 255 if self.kernels.itemsize == 1 else max(map(abs, extent(self.kernels)))
-        return max(-low - 1, high) * inputs + inputs <= 2**15 and largest_weight * weights < 2**15
-
-    @property
-    def accumulator_extent(self) -> tuple[int, int]:
-        (low, high), found = self.seen_extent, []
-        bias = 0 if self.bias is None else self.bias.astype(np.int64)
-        for weights in self._weights_of_one_sum():
-            rows = weights.reshape(len(weights), -1).astype(np.int64)
-            rises, falls = rows.clip(0).sum(1), rows.clip(None, 0).sum(1)
-            found += [rises * low + falls * high + bias, rises * high + falls * low + bias]
-        return int(np.min(found)), int(np.max(found))
-
-    def _weights_of_one_sum(self) -> Iterator[Array]:
-        yield self.kernels
-
-    def _less_kernel_zero(self, kernels: Array) -> Array:
-        if self.description.kernel_zero is None or not is_whole(kernels):
-            return kernels
-        zeros = quantizing.each_of(self.description, "kernel_zero", len(kernels), "filter")
-        if kernels.dtype.kind != "f":
-            quantizing.require_inside(WordType.of(kernels.dtype), "kernel_zero", zeros, "the kernel's type")
-        if (magnitude := int(max(map(abs, extent(kernels))))) + int(np.abs(zeros).max()) >= 2**63:
-            raise ConvError(f"the weights less {setting('kernel_zero')} are past int64")
-        return quantizing.less_zero(kernels, zeros.reshape(-1, *[1] * (kernels.ndim - 1)), magnitude)
-
-    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        source, filters = self.source(xs[0])._replace(dtype=types.work), self.engine_filters(types)
-        dx = ordered(source.x.shape, types.result, memory_order(source.x), allocate)
-        backends.input_gradient(dsums, filters, self.geometry, self.pad_mode, dx)
-        return Gradients([dx], self._as_given(backends.weights_gradient(source, dsums, filters)))
-
-    def _as_given(self, dW: Array) -> Array:
-        return turned_back(dW.sum(0, keepdims=True) if self.per_channel else dW, self.weights, self.description)
-
-    def _gradient_growth(self, dout: Readable) -> int:
-        # Each output adds to a gradient at most once per weight that it reads, or once per input cell.
-        return prod(dout.shape) * max(self._input_bound(), largest_sum(self.kernels))
-
-    def _seen_needs(self, tile: Tile) -> Tile:
-        return self.needs(tile)[0]
-
-    def _gain(self) -> float:
-        return float(np.abs(self.kernels, dtype=FLOAT64).reshape(len(self.kernels), -1).sum(1).max())
-
-    def _exact_types(self) -> Types:
-        dtype = np.dtype(np.int64) if self.types.exact else FLOAT64
-        return Types(dtype, dtype)
-
-    def _bind_window(self, size: Shape) -> WindowGeometry:
-        return self.geometry_for(size, self.description)
-
-    def _given_weights(self) -> Weights:
-        given, rank = self.description, self.input.rank
-        if given.depthwise:
-            count_groups(self.input.shape[1], given.groups, depthwise=True)
-        if given.kernel is None:
-            if given.size is None or (given.filters is None and not given.depthwise):
+    def _read_weights(self) -> Weights:
+        description, rank = self.description, self.input.rank
+        if description.depthwise:
+            count_groups(self.input.shape[1], description.groups, depthwise=True)
+        kernel = description.kernel
+        if kernel is None:
+            if description.size is None or (description.filters is None and not description.depthwise):
                 remedy = f"Give {setting('kernel')}, such as sobel-x, or {setting('filters')} with {setting('size')}."
                 raise ConvError("there is no kernel", remedy)
-            return self._made_weights(self.size_of(given.size), given.filters, None)
-        kernel = real_array(given.kernel, "the kernel")
+            return self._make_weights(sliding.window_size(description.size, self.input), description.filters, None)
         if kernel.ndim > rank + 2:
             message = f"the kernel has shape {kernel.shape}, and the window {counted(rank, 'axis')}"
             raise MisfitError(message, f"Give at most {rank + 2} axes, or another {setting('layout')}.")
         is_one_row = kernel.ndim == 2 and len(kernel) == 1
         if kernel.ndim > rank and not is_one_row:
-            return read_weights(kernel, given, self.input)
+            return read_weights(kernel, description, self.input)
+
         kernel = np.atleast_1d(kernel) if rank == 1 else np.atleast_2d(kernel)
-        one = Weights(kernel, "dhw"[-kernel.ndim :], rank)
-        if given.filters is not None:
-            return self._made_weights(one.standard.shape[2:], given.filters, one.standard[0, 0])
-        if given.groups not in (1, self.input.shape[1]):
+        plain = Weights(kernel, "dhw"[-kernel.ndim :], rank)
+        if description.filters is not None:
+            return self._make_weights(plain.standard.shape[2:], description.filters, plain.standard[0, 0])
+        if description.groups not in (1, self.input.shape[1]):
             remedy = f"Add {setting('filters')} to use {setting('groups')}."
             raise ConvError(f"a {rank}-D kernel filters each channel on its own", remedy)
-        return one
+        return plain
 
-    def _made_weights(self, size: Shape, filters: int | None, kernel: Array | None) -> Weights:
-        """From the initializer, or with a copy of `kernel` for each pair of filter and channel."""
-        given, (images, channels, *_) = self.description, self.input.shape
-        groups = count_groups(channels, given.groups, given.depthwise)
-        filters = count_filters(filters, groups, given.depthwise)
-        # What cannot be done is refused before weights are made.
-        limit_result(
-            conv_costs(self._bind_window(size), images, 1, filters, 1, False, given.transposed).output, FLOAT32
-        )
+    def _make_weights(self, size: Shape, filters: int | None, kernel: Array | None) -> Weights:
+        """Draw weights from the initializer, or copy `kernel` for each pair of filter and channel."""
+        description = self.description
+        images, channels = self.input.shape[:2]
+        groups = count_groups(channels, description.groups, description.depthwise)
+        filters = count_filters(filters, groups, description.depthwise)
+        # What cannot be done is refused before any weights are made.
+        costs = conv_costs(self._place_windows(size), images, 1, filters, 1, False, description.transposed)
+        limit_result(costs.output, FLOAT32)
         limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
-        keras, axes = usual_orders(given, len(size))[1], order_to_make(given, self.input)
-        counts_all_channels = given.transposed or (given.depthwise and axes == keras)
+
+        keras_axes = usual_orders(description, len(size))[1]
+        axes = order_to_make(description, self.input)
+        counts_all_channels = description.transposed or (description.depthwise and axes == keras_axes)
         inputs, outputs = (channels, filters // groups) if counts_all_channels else (channels // groups, filters)
-        shape = (*size, outputs, inputs) if given.transposed else (*size, inputs, outputs)
+        shape = (*size, outputs, inputs) if description.transposed else (*size, inputs, outputs)
         limits.require_memory(4 * 8 * prod(shape), f"a layer with weights of shape {shape}")
         if kernel is None:
-            values = given.parsed("kernel_initializer")(self._random(0), shape)
+            values = description.kernel_initializer(_random(description, stream=0), shape)
         else:
             values = np.broadcast_to(kernel[..., None, None], shape)
-        return Weights(reorder(values, keras, axes), axes, len(size), groups if counts_all_channels else 1)
+        return Weights(reorder(values, keras_axes, axes), axes, len(size), groups if counts_all_channels else 1)
 
-    def _given_bias(self) -> Array | None:
-        given = self.description
-        if not given.use_bias:
+    def _weights_of_one_sum(self) -> Iterator[Array]:
+        """Each set of weights that can meet in one sum."""
+        yield kernels_of(self)
+
+    def _largest_input(self) -> int:
+        low, high = sliding.input_range(self)
+        return max(-low, high, 1)
+
+    def _largest_sum(self, bias: Array | None) -> int | None:
+        """A bound on every partial sum, or None if they are not all integers."""
+        bias = np.zeros(1) if bias is None else bias
+        if self.input.dtype.kind == "f" or not all(map(is_whole, (self.padding.value or 0, bias, kernels_of(self)))):
             return None
-        if given.bias is None:
-            if given.bias_initializer == "zeros":  # This spares loading numpy.random.
-                return np.zeros(self.filters)
-            return given.parsed("bias_initializer")(self._random(1), (self.filters,))
-        bias = real_array(given.bias, "the bias")
-        if bias.size not in (1, self.filters) or not is_flat(bias.shape):
-            message = f"the bias has shape {bias.shape}, and there are {self.filters} output channels"
-            raise MisfitError(message, "Give one value, or one per output channel.")
-        return np.broadcast_to(bias.ravel(), self.filters)
+        return self._largest_input() * max(largest_sum(kernels_of(self)), 1) + largest_sum(bias[:, None])
 
-    def _random(self, stream: int) -> np.random.Generator:
-        seed = self.description.parsed("seed")
-        return np.random.default_rng(None if seed is None else [seed, stream])
+    def _gain(self) -> float:
+        """No sum is more than this many times the largest input."""
+        kernels = kernels_of(self)
+        return float(np.abs(kernels, dtype=FLOAT64).reshape(len(kernels), -1).sum(1).max())
 
-    def _check_sizes(self) -> None:
-        given, size = self.description, self.weights.standard.shape[2:]
-        limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
-        count_filters(self.filters, self.groups, given.depthwise)
-        if given.filters not in (None, self.filters):
-            raise ConvError(
-                f"{setting('filters', given.filters)}, but the weights have {self.filters}", "Leave it out."
+    def _fits_packed_int16(self, input_growth: int, weight_growth: int, sum_growth: int) -> bool:
+        """Whether inputs and weights fit 16 bits, and their exact sums 32, if each grows by such a factor."""
+        if self.types.bound is None or self.types.bound * sum_growth >= 2**31:
+            return False
+        low, high = sliding.input_range(self)
+        kernels = kernels_of(self)
+        largest_weight = 255 if kernels.itemsize == 1 else max(map(abs, extent(kernels)))
+        return (max(-low - 1, high) + 1) * input_growth <= 2**15 and largest_weight * weight_growth < 2**15
+
+    def _widest_type(self) -> np.dtype:
+        return np.dtype(np.int64) if self.types.exact else FLOAT64
+
+
+class Transposed(Conv):
+    """A convolution with its forward and backward passes exchanged.
+
+    Its `geometry` is that of the convolution whose adjoint it is, so those windows slide over this layer's output.
+    """
+
+    settings = settings_of("conv")
+
+    def describe(self) -> str:
+        words = f"transposed, {super().describe()}"
+        extra = self.description.output_padding
+        return f"{words}, output padding {one_or_each(extra)}" if any(extra) else words
+
+    def matrices(self) -> dict[str, UnfoldedMatrix]:
+        axes = " ".join(sliding.axis_names(self.geometry))
+        return {
+            "col": UnfoldedMatrix(f"(n {axes}) by (filter {axes})", self._col),
+            "col_W": UnfoldedMatrix(f"(filter {axes}) by c", self._col_w),
+        }
+
+    def _needs(self, region: Tile) -> list[Tile]:
+        touching = (axis.outputs_touching(cells) for axis, cells in zip(self.geometry, region.sides, strict=True))
+        return [Tile((region.images, range(self.input.shape[1]), *(side or range(1) for side in touching)))]
+
+    def _choose_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend:
+        return backends.transposed(source.x, filters, self.geometry, region)
+
+    def _packed_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
+        return backends.transposed_in_pairs(source.x, filters, self.geometry, region)
+
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        """Each input value stamps the kernel on the output. The terms are the inputs whose stamps cover this cell."""
+        filters = engine_filters(self, self._widest_type())
+        group, filter_in_group = divmod(cell.channels[0], filters.weights.shape[1])
+        channels = range(group * filters.per_group, (group + 1) * filters.per_group)
+        needed = self._needs(cell)[0].with_channels(channels)
+        values = xs[0][needed.slices][0]
+        weights = filters.weights[needed.slices[1], filter_in_group]
+        cells = []
+        for index, (axis, (place,), side) in enumerate(zip(self.geometry, cell.sides, needed.sides, strict=True), 1):
+            nearby = axis.outputs_touching(range(place, place + 1))
+            covering = [position for position in nearby if place in axis.window(position)]
+            values = values.take([position - side.start for position in covering], index)
+            weights = weights.take([axis.window(position).index(place) for position in covering], index)
+            cells.append(covering)
+        return Terms(
+            values.astype(weights.dtype), [f"channel {channel}" for channel in channels], weights, tuple(cells)
+        )
+
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        (x,) = xs
+        source = PaddedInput(dsums, self.geometry, types.work)
+        filters = engine_filters(self, types.work, types.exact)
+        dx = ordered(x.shape, types.result, memory_order(x), allocate)
+        fill(dx, Tile.whole(x.shape), backends.forward(source, filters, Tile.whole(x.shape)))
+        dW = backends.weights_gradient(source, x, filters)
+        return Gradients([dx], self._like_given_weights(for_engine(self, dW)))
+
+    def _col(self, x: Readable, allocate: Allocate) -> Array:
+        """A row for each input position, which holds its stamp. The sums are the col2im of this."""
+        groups = self.parameters.groups
+        blocks = self._weights_by_group(self.types.sums)
+        rows = as_rows(stored(after_steps(self, x), allocate, blocks.dtype))
+        rows = rows.reshape(len(rows), groups, -1)
+        stamps = allocate((len(rows), groups, blocks.shape[2]), blocks.dtype)
+        np.matmul(rows.swapaxes(0, 1), blocks, out=stamps.swapaxes(0, 1))
+        return stamps.reshape(len(rows), -1)
+
+    def _weights_of_one_sum(self) -> Iterator[Array]:
+        """With a stride, only every few cells of the stamps meet."""
+        kernels = kernels_of(self)
+        steps = [axis.stride // gcd(axis.stride, axis.dilation) for axis in self.geometry]
+        for starts in np.ndindex(*map(min, steps, self.geometry.size, strict=True)):
+            yield kernels[:, :, *(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]
+        yield np.zeros((len(kernels), 1))  # where no stamp falls
+
+
+class Dense(Conv):
+    """A convolution whose window has no axes, so that `col` is the input itself."""
+
+    settings = settings_of("dense") | {"flattens"}
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        (x,) = inputs
+        images, channels, *sides = x.shape
+        if prod(sides) > 1 and not description.flattens:
+            message = (
+                f"a dense layer takes a row of values, and its input is {counted(channels, 'map')} of {times(sides)}"
             )
-        if given.size is not None and size not in (
-            self.size_of(given.size),
-            notation.per_axis(given.size, "size", len(size)),
-        ):
+            raise MisfitError(message, "Put a flatten layer before it.")
+        super().__init__(description, [x._replace(shape=(images, channels * prod(sides)))])
+        self.output = self.output._replace(has_assumed_order=False)
+        if sides:  # Global pooling leaves axes of size 1, and a model may leave out a flatten.
+            self.steps = (_FlattenMaps(x), *self.steps)
+
+    @property
+    def costs(self) -> Costs:
+        return super().costs._replace(kind="dense")
+
+    def describe(self) -> str:
+        units = f"{counted(self.output.shape[1], 'unit')} over {counted(self.input.shape[1], 'value')}"
+        return ", ".join([units, f"weights as {spelled(weights_of(self).axes)}", *self.epilogue.describe()])
+
+    def _place_windows(self, size: Shape) -> WindowGeometry:
+        return WindowGeometry()
+
+    def _read_weights(self) -> Weights:
+        kernel, units = self.description.kernel, self.description.units
+        if kernel is None:
+            if units is None:
+                raise ConvError("there are no weights", f"Give {setting('units')}, or {setting('kernel')}.")
+            return self._make_weights((), units, None)
+        if kernel.ndim not in (1, 2):
+            raise ConvError(f"a dense layer's weights are a matrix, and these have shape {kernel.shape}")
+        weights = read_weights(kernel, self.description, self.input)
+        if self.input.has_assumed_order and weights.axes == "oi":
+            choices = f"{setting('layout', 'nchw')} (PyTorch) or {setting('layout', 'nhwc')} (TFLite)"
+            message = "these weights may expect maps that were flattened channels first"
+            raise ConvError(message, f"Say which with {choices}.")
+        if units not in (None, len(weights.standard)):
+            raise ConvError(f"{setting('units', units)}, but the weights have {len(weights.standard)}", "Leave it out.")
+        return weights
+
+
+class _FlattenMaps(Step):
+    """It turns each image into one row, in the order of the user's layout."""
+
+    def __init__(self, maps: ArrayInfo) -> None:
+        self.whole = Tile.whole(maps.shape)
+        self.order = (interleaved if maps.channels_last else planar)(len(maps.shape))
+
+    def before(self, layer: Layer, x: Readable) -> Readable:
+        def rows(index: Index) -> Array:
+            maps = x[index[0], *self.whole.slices[1:]].transpose(self.order)
+            return maps.reshape(len(maps), -1)[:, index[1]]
+
+        return LazyArray(layer.input.shape, x.dtype, (0, 1), rows)
+
+    def needs(self, layer: Layer, region: Tile) -> list[Tile]:
+        return [Tile((region.images, *self.whole[1:]))]
+
+    def gradients(
+        self, layer: Layer, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate
+    ) -> Gradients:
+        gradients = super().gradients(layer, xs, dsums, types, allocate)
+        dx = gradients.inputs[0].reshape([self.whole.shape[axis] for axis in self.order])
+        return gradients._replace(inputs=[dx.transpose(np.argsort(self.order).tolist())])
+
+
+def weights_of(layer: Layer) -> Weights:
+    """The weights of a layer that is known to have them."""
+    assert layer.parameters.weights is not None
+    return layer.parameters.weights
+
+
+def kernels_of(layer: Layer) -> Array:
+    """The kernels, as they are applied, of a layer that is known to have them."""
+    assert layer.parameters.kernels is not None
+    return layer.parameters.kernels
+
+
+def for_engine(layer: Layer, kernels: Array) -> Array:
+    """The engine holds a transposed layer's kernels as those of the convolution whose adjoint it is.
+
+    Doing this twice changes nothing, so it also leads back.
+    """
+    if layer.description.transposed and not layer.parameters.is_per_channel:
+        return exchanged(kernels, layer.parameters.groups)
+    return kernels
+
+
+def engine_filters(layer: Layer, dtype: np.dtype, exact: bool = False) -> Filters:
+    """A convolution's kernels as the engine takes them."""
+    weights = once(layer.cache, dtype, lambda: np.require(for_engine(layer, kernels_of(layer)), dtype, ["ALIGNED"]))
+    if layer.parameters.is_per_channel:
+        weights = np.broadcast_to(weights, (layer.output.shape[1], *weights.shape[1:]))
+    is_plain = layer.description.algorithm == "im2col"
+    whole_channels = layer.epilogue.activation.whole_channels
+    return Filters(weights, layer.parameters.groups, exact, whole_channels, is_plain, layer.cache)
+
+
+def _minus_kernel_zero(kernels: Array, description: Description) -> Array:
+    if description.kernel_zero is None or not is_whole(kernels):
+        return kernels
+    zeros = quantizing.each_of(description, "kernel_zero", len(kernels), "filter")
+    if kernels.dtype.kind != "f":
+        quantizing.require_inside(WordType.of(kernels.dtype), "kernel_zero", zeros, "the kernel's type")
+    largest = int(max(map(abs, extent(kernels))))
+    if largest + int(np.abs(zeros).max()) >= 2**63:
+        raise ConvError(f"the weights less {setting('kernel_zero')} are past int64")
+    return quantizing.less_zero(kernels, zeros.reshape(-1, *[1] * (kernels.ndim - 1)), largest)
+
+
+def _check_sizes(description: Description, x: ArrayInfo, weights: Weights, filters: int, groups: int) -> None:
+    """The weights must agree with any `filters` and `size` that are given too."""
+    size = weights.standard.shape[2:]
+    limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
+    count_filters(filters, groups, description.depthwise)
+    if description.filters not in (None, filters):
+        raise ConvError(f"{setting('filters', description.filters)}, but the weights have {filters}", "Leave it out.")
+    if description.size is not None:
+        meanings = sliding.window_size(description.size, x), notation.per_axis(description.size, "size", len(size))
+        if size not in meanings:
             raise ConvError(f"{setting('size')} does not match the kernel, which is {times(size)}", "Leave it out.")
 
-    def _input_bound(self) -> int:
-        return max(-self.seen_extent[0], self.seen_extent[1], 1)
 
-    def _bound(self) -> int | None:
-        bias = np.zeros(1) if self.bias is None else self.bias
-        if self.input.dtype.kind == "f" or not all(map(is_whole, (self.pad_value or 0, bias, self.kernels))):
-            return None
-        gain = largest_sum(self.kernels)
-        return self._input_bound() * max(gain, 1) + largest_sum(bias[:, None])
+def _read_bias(description: Description, filters: int) -> Array | None:
+    if not description.use_bias:
+        return None
+    bias = description.bias
+    if bias is None:
+        if "bias_initializer" not in description.given:  # This spares loading numpy.random.
+            return np.zeros(filters)
+        return description.bias_initializer(_random(description, stream=1), (filters,))
+    if bias.size not in (1, filters) or not is_flat(bias.shape):
+        message = f"the bias has shape {bias.shape}, and there are {filters} output channels"
+        raise MisfitError(message, "Give one value, or one per output channel.")
+    return np.broadcast_to(bias.ravel(), filters)
+
+
+def _random(description: Description, stream: int) -> np.random.Generator:
+    """The kernel and the bias draw from separate streams."""
+    return np.random.default_rng(None if description.seed is None else [description.seed, stream])

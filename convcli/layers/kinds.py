@@ -1,19 +1,14 @@
 """Which class a description is bound to."""
 
 from convcli.errors import one_of
-from convcli.layers.conv import Conv
-from convcli.layers.dense import Dense
-from convcli.layers.description import Description
+from convcli.layers.conv import Conv, Dense, Transposed
 from convcli.layers.edges import Edges
-from convcli.layers.elementwise import Add, Multiply
-from convcli.layers.given import Given
+from convcli.layers.elementwise import Add, Multiply, ThroughFloats
 from convcli.layers.layer import Layer
-from convcli.layers.mean import Mean
 from convcli.layers.norm import BatchNorm
-from convcli.layers.pool import Pool
-from convcli.layers.reshaping import Concat, Flatten, Rearrange
-from convcli.layers.through_floats import ThroughFloats
-from convcli.layers.transposed import Transposed
+from convcli.layers.pool import Mean, Pool
+from convcli.layers.reshaping import Concat, Flatten, Given, Rearrange
+from convcli.layers.settings import Description
 
 KINDS: dict[str, type[Layer]] = {
     "conv": Conv,

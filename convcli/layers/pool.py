@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""Max and average pooling, and the mean of each whole map that model files have."""
 
 from math import prod
 
@@ -8,16 +8,18 @@ from convcli import backends, limits
 from convcli.costs import Costs
 from convcli.engine import pooling
 from convcli.engine.arrays import Allocate, Array, Readable, Scratch, memory_order, ordered
-from convcli.engine.backend import Backend, without_overflow
+from convcli.engine.backend import Backend, elementwise_backend, stored, without_overflow
+from convcli.engine.convolution import once
 from convcli.engine.patches import PaddedInput
-from convcli.engine.tiles import Tile
+from convcli.engine.tiles import Tile, planar, tile_shape
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
-from convcli.layers import unfolding
-from convcli.layers.description import Description
+from convcli.layers import sliding
 from convcli.layers.dtypes import FLOAT64, Types, choose_types, fits, is_whole, magnitude, precision
+from convcli.layers.layer import Layer, SubtractZeroPoint, after_steps, types_for_sums, wanted_dtype
 from convcli.layers.quantizing import centred_type
-from convcli.layers.records import ArrayInfo, Gradients, Terms
+from convcli.layers.records import ArrayInfo, Gradients, Reduction, Terms, UnfoldedMatrix
+from convcli.layers.settings import Description, settings_of
 from convcli.layers.sliding import Sliding
 from convcli.notation import times
 
@@ -26,18 +28,21 @@ _EXACT_AVERAGES = 2**40  # The average of a smaller sum rounds from its float64 
 
 
 class Pool(Sliding):
-    settings = Sliding.settings - {"activation"} | {"mode", "global_", "ceil", "count_pad"}
+    settings = settings_of("pool")
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
-        self.average, size = description.parsed("mode") != "max", self._size()
-        self.geometry = self.geometry_for(size, description)
+        is_average = description.mode != "max"
+        self.geometry = sliding.place_windows(description, self.input, self._size())
         limits.enforce(self.geometry.taps, max(limits.KERNEL_CELLS, prod(self.input.shape[2:])), "window cells")
-        valued = self.pad_mode != "zeros" or self.pad_value is not None
-        self.padding_counts = valued if description.count_pad is None or not self.average else description.count_pad
-        self.sum_length = self.geometry.taps if self.average else 0
-        self.types = self._average_types() if self.average else self._maximum_types()
-        self._set_output((*self.input.shape[:2], *self.geometry.outputs))
+        self.reduction = Reduction("average", self.geometry.taps) if is_average else Reduction("max", 0)
+        # Padding counts once it is given values of its own.
+        counts = self.padding.mode != "zeros" or self.padding.value is not None
+        if is_average and description.count_pad is not None:
+            counts = description.count_pad
+        self.padding = self.padding._replace(counts=counts)
+        types = self._average_types() if is_average else self._maximum_types()
+        self._set_output((*self.input.shape[:2], *self.geometry.outputs), types)
         self._refuse_empty_windows()
 
     @property
@@ -45,134 +50,189 @@ class Pool(Sliding):
         return Costs("pool", self.output.shape, self.geometry, (prod(self.output.shape), self.geometry.taps))
 
     def describe(self) -> str:
-        taken, size = "average" if self.average else "maximum", times(self.geometry.size)
+        taken = "average" if self.reduction.is_average else "maximum"
+        size = times(self.geometry.size)
         if self.description.global_:
             return f"{taken} of each whole {size} map"
-        counts = f", which {'counts' if self.padding_counts else 'does not count'}" * (
-            self.average and any(self.geometry.pad)
-        )
-        return f"{taken} of each {size} window, {self.describe_window()}{counts}"
+        words = f"{taken} of each {size} window, {sliding.describe_window(self)}"
+        if self.reduction.is_average and any(self.geometry.pad):
+            words += ", which counts" if self.padding.counts else ", which does not count"
+        return words
 
-    def source(self, x: Readable) -> PaddedInput:
-        source = super().source(x)
-        if self.padding_counts:
-            return source
-        return source._replace(mode="zeros", fill=0 if self.average else pooling.lowest(source.dtype))
+    def matrices(self) -> dict[str, UnfoldedMatrix]:
+        def col(x: Readable, allocate: Allocate) -> Array:
+            return sliding.unfold(sliding.padded_input(self, x), allocate).reshape(-1, self.geometry.taps)
 
-    def pooled(self, x: Readable) -> pooling.Pooled:
-        return pooling.Pooled(self.source(x), self.average, self.padding_counts, divides=not self.types.exact)
+        positions = " ".join(sliding.axis_names(self.geometry, "o"))
+        cells = " ".join(sliding.axis_names(self.geometry))
+        return {"col": UnfoldedMatrix(f"(n {positions} c) by ({cells})", col)}
 
-    def counts(self, tile: Tile) -> Array | None:
-        if not self.average:
+    def divisors(self, tile: Tile) -> Array | None:
+        if not self.reduction.is_average:
             return None
 
-        def divisors() -> Array:
-            return np.atleast_1d(self.pooled(np.broadcast_to(0, self.input.shape)).divisors(tile, np.dtype(np.int64)))
+        def count() -> Array:
+            blank = _pooled(self, np.broadcast_to(0, self.input.shape))
+            return np.atleast_1d(blank.divisors(tile, np.dtype(np.int64)))
 
-        return self.once(("counts", tile.sides), divisors)
+        return once(self.cache, ("divisors", tile.sides), count)
 
-    @property
-    def accumulator_extent(self) -> tuple[int, int]:
-        low, high = self.seen_extent
-        return low * max(1, self.sum_length), high * max(1, self.sum_length)
+    def accumulator_range(self) -> tuple[int, int]:
+        low, high = sliding.input_range(self)
+        terms = max(1, self.reduction.length)
+        return low * terms, high * terms
 
-    def backend(self, xs: list[Readable], region: Tile) -> Backend:
-        pooled = self.pooled(xs[0])
+    def _backend(self, xs: list[Readable], region: Tile) -> Backend:
+        pooled = _pooled(self, xs[0])
 
         def backend_for(source: PaddedInput) -> Backend:
-            return backends.pool(pooled._replace(source=source), region, self.activation.whole_channels)
+            return backends.pool(pooled._replace(source=source), region, self.epilogue.activation.whole_channels)
 
-        if self.average and self.input.dtype.kind == "f":
+        if self.reduction.is_average and self.input.dtype.kind == "f":
             return without_overflow(backend_for, pooled.source, pooled.source.needs, lambda: self.geometry.taps)
         return backend_for(pooled.source)
 
-    @property
-    def matrix_axes(self) -> dict[str, str]:
-        return {"col": f"(n {' '.join(self._axis_names('o'))} c) by ({' '.join(self._axis_names())})"}
-
-    def col(self, x: Readable, allocate: Allocate) -> Array:
-        return unfolding.im2col(self.source(x), allocate).reshape(-1, self.geometry.taps)
-
-    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
-        pooled, cells = self.pooled(xs[0]), self.window_cells(cell)
-        values = pooled.source.read(Tile((*cell[:2], *cells)))[0]
-        mask = pooled.takes_part(cell, Tile.whole(self.geometry.size))
-        takes_part = np.broadcast_to(mask, (*self.geometry.size, *cell.shape[2:])).reshape(self.geometry.size)
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        pooled, size = _pooled(self, xs[0]), self.geometry.size
+        cells = sliding.window_cells(self.geometry, cell)
+        mask = pooled.takes_part(cell, Tile.whole(size))
+        takes_part = np.broadcast_to(mask, (*size, *cell.shape[2:])).reshape(size)
         return Terms(
-            values,
+            pooled.source.read(Tile((*cell[:2], *cells)))[0],
             [f"channel {cell.channels[0]}"],
             cells=cells,
             takes_part=takes_part,
-            winner=None if self.average else pooling.winners(pooled, cell, Scratch()).item(),
-            divisor=int(takes_part.sum()) if self.average else None,
-            col_row=self.col_row(cell) * self.output.shape[1] + cell.channels[0],
+            winner=None if self.reduction.is_average else pooling.winners(pooled, cell, Scratch()).item(),
+            divisor=int(takes_part.sum()) if self.reduction.is_average else None,
+            col_row=sliding.col_row(self.geometry, cell) * self.output.shape[1] + cell.channels[0],
         )
 
-    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         dx = ordered(self.input.shape, types.result, memory_order(xs[0]), allocate)
-        pooling.backward(self.pooled(xs[0]), dsums, dx)
+        pooling.backward(_pooled(self, xs[0]), dsums, dx)
         return Gradients([dx])
 
     def _gradient_types(self, dout: Readable) -> Types:
-        dtype = precision(self.input.dtype)
-        if not self.average and self.input.dtype.kind != "f" and dout.dtype.kind != "f":
+        if self.reduction.is_average:
+            dtype = choose_types(self.input.dtype, None, wanted_dtype(self.description)).work
+        elif self.input.dtype.kind != "f" and dout.dtype.kind != "f":
             bound = magnitude(dout) * prod(self.geometry.outputs)
             dtype = choose_types(dout.dtype, bound).result if bound < 2**63 else FLOAT64
-        elif self.average:
-            dtype = choose_types(self.input.dtype, None, self.description.parsed("dtype")).work
+        else:
+            dtype = precision(self.input.dtype)
         return Types(dtype, dtype)
 
     def _size(self) -> Shape:
-        given = self.description
-        if not given.global_:
-            return self.size_of(2 if given.size is None else given.size)
-        if unused := [name for name in given.given if name in ("size", "stride", "pad", "dilation")]:
+        description = self.description
+        if not description.global_:
+            return sliding.window_size(description.size or (2,), self.input)
+        if unused := [name for name in description.given if name in ("size", "stride", "pad", "dilation")]:
             raise ConvError(f"global pooling takes each whole map, so it has no use for {setting(unused[0])}")
         return self.input.shape[2:]
 
-    @property
-    def _requantizes(self) -> bool:
-        return self.is_quantized or (self.average and self.types.exact)
-
     def _average_types(self) -> Types:
-        given, wanted = self.description, self.description.parsed("dtype")
-        if self.input.dtype.kind != "f" and is_whole(self.pad_value or 0) and not self.input.extra:
-            bound = max(map(abs, self.accumulator_extent))
-            is_hardware = self.is_quantized or given.rounding is not None or given.overflow is not None
+        description, wanted = self.description, wanted_dtype(self.description)
+        pad_value = self.padding.value or 0
+        if self.input.dtype.kind != "f" and is_whole(pad_value) and not self.input.extra:
+            bound = max(map(abs, self.accumulator_range()))
+            is_hardware = description.is_quantized or description.rounding or description.overflow
             is_past_floats = wanted is not None and wanted.kind != "f" and _EXACT_AVERAGES < bound < 2**63
             if is_hardware or is_past_floats:
-                return self._keeping_the_word(choose_types(self.input.dtype, bound, wanted))
+                return self._in_the_input_s_type(choose_types(self.input.dtype, bound, wanted))
         types = choose_types(self.input.dtype, None, wanted)
-        needs_float64 = self.geometry.taps > _FLOAT32_TERMS or not fits(self.pad_value or 0, types.work)
+        needs_float64 = self.geometry.taps > _FLOAT32_TERMS or not fits(pad_value, types.work)
         return types._replace(work=FLOAT64) if needs_float64 else types
 
     def _maximum_types(self) -> Types:
-        dtype, value, wanted = self.input.dtype, self.pad_value, self.description.parsed("dtype")
+        dtype, wanted = self.input.dtype, wanted_dtype(self.description)
         result = dtype if wanted is None else wanted
         if dtype.kind == "f":
             return Types(precision(dtype), result)
+        value = self.padding.value
         if value is not None and not (is_whole(value) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max):
             raise ConvError(f"the pad value {value} does not fit the input's type, {dtype}", "Use another, or none.")
         work = centred_type(self.input_zeros[0], self.input.magnitude) if self.input_zeros[0] else dtype
-        bound = max(map(abs, self.seen_extent))
-        if self.is_quantized:
-            return self._keeping_the_word(choose_types(dtype, bound, wanted)._replace(work=work))
+        bound = max(map(abs, sliding.input_range(self)))
+        if self.description.is_quantized:
+            return self._in_the_input_s_type(choose_types(dtype, bound, wanted)._replace(work=work))
         return Types(work, result, bound, self.input.word)
 
-    def _keeping_the_word(self, types: Types) -> Types:
-        """Pooled values are like the input's, unless a shift has made them others."""
-        keeps_word = self.description.dtype is None and self.description.right_shift is None
-        return types._replace(result=self.input.dtype, stated=self.input.word) if keeps_word else types
+    def _in_the_input_s_type(self, types: Types) -> Types:
+        """Pooled values are like the input's, unless a type is given or a shift changes them."""
+        if self.description.dtype is None and self.description.right_shift is None:
+            return types._replace(result=self.input.dtype, stated=self.input.word)
+        return types
 
     def _refuse_empty_windows(self) -> None:
-        if self.padding_counts or not any(self.geometry.pad):
+        if self.padding.counts or not any(self.geometry.pad):
             return
         for axis in self.geometry:
-            ends = (range(1), range(axis.outputs - 1, axis.outputs))
             # Only a dilation wider than the input can leave a window in the middle without a cell.
+            ends = [range(1), range(axis.outputs - 1, axis.outputs)]
             suspects = [range(axis.outputs)] if axis.dilation > axis.length else ends
             if not all(pooling.counts(axis, outputs, range(axis.length)).all() for outputs in suspects):
                 raise ConvError(
                     f"with padding {axis.before} and {axis.after}, a window of {axis.kernel} holds only padding",
                     f"Use less padding, or give it a value with {setting('pad_value')}.",
                 )
+
+
+def pooled_input(layer: Layer, x: Readable) -> pooling.Pooled:
+    """A pooling layer's input, as the engine's pooling takes it."""
+    return _pooled(layer, after_steps(layer, x))
+
+
+def _pooled(layer: Layer, x: Readable) -> pooling.Pooled:
+    """Exact sums are not divided here, but while the epilogue rounds them."""
+    source = sliding.padded(layer, x)
+    return pooling.Pooled(source, layer.reduction.is_average, layer.padding.counts, divides=not layer.types.exact)
+
+
+class Mean(Layer):
+    """A model's mean of each whole map. Unlike global pooling, it may drop the maps' axes.
+
+    With integers it only sums: runtimes fold the division into the factor, each in its own way.
+    """
+
+    settings = settings_of("activation") - {"activation"} | {"flattens"}
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        super().__init__(description, inputs)
+        images, channels, *sides = self.input.shape
+        self.reduction = Reduction("sum", prod(sides))
+        bound = None
+        if description.is_quantized:
+            self.steps = (SubtractZeroPoint(),)
+            bound = (self.input.magnitude + abs(self.input_zeros[0])) * prod(sides)
+        kept_axes = [] if description.flattens else [1] * len(sides)
+        self._set_output((images, channels, *kept_axes), types_for_sums(description, self.input.dtype, bound))
+
+    def describe(self) -> str:
+        return f"the mean of each whole {times(self.input.shape[2:])} map"
+
+    def _needs(self, region: Tile) -> list[Tile]:
+        return [Tile((region.images, *Tile.whole(self.input.shape)[1:]))]
+
+    def _backend(self, xs: list[Readable], region: Tile) -> Backend:
+        def means(tile: Tile) -> Array:
+            maps = self._maps(xs[0], tile)
+            totals = maps.sum(tuple(range(2, maps.ndim)), FLOAT64).reshape(tile.shape)
+            return totals if self.description.is_quantized else totals / self.reduction.length
+
+        backend = elementwise_backend(means, region.shape, self.types.work, planar(len(region)))
+        max_tile = tile_shape(region.shape, 2**20 // self.reduction.length, least=(1, region.shape[1]))
+        return backend._replace(max_tile=max_tile)
+
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        values = self._maps(xs[0], cell)[0]
+        labels, cells = [f"channel {cell.channels[0]}"], Tile.whole(self.input.shape).sides
+        if self.description.is_quantized:
+            return Terms(values.astype(np.int64), labels, None, cells)
+        return Terms(values.astype(FLOAT64), labels, np.full(values.shape, 1 / self.reduction.length), cells)
+
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        shares = stored(dsums, dtype=types.result).reshape(*self.input.shape[:2], *[1] * self.input.rank)
+        return Gradients([np.broadcast_to(shares / self.reduction.length, self.input.shape).copy()])
+
+    def _maps(self, x: Readable, tile: Tile) -> Array:
+        return x[Tile((*tile[:2], *Tile.whole(self.input.shape).sides)).slices]

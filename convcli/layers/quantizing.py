@@ -1,7 +1,8 @@
 """The settings of an integer layer, checked and turned into zero points and a `Requantization`."""
 
+from functools import reduce
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,14 +11,12 @@ from convcli.engine.rounding import ROUNDINGS, RULES, Factor, Requantization
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.layers.activations import Activation
-from convcli.layers.description import Description
-from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, result_word, whole_type
+from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, whole_type
+from convcli.layers.settings import QUANTIZING, Description
 from convcli.notation import counted
 
 SCALES = ("input_scale", "kernel_scale", "output_scale")
 STORING = frozenset({"rounding", "overflow"})
-QUANTIZING = frozenset({"input_zero", "kernel_zero", "output_zero", *SCALES, "multiplier", "shift", "right_shift"})
-WITHOUT_KERNEL = QUANTIZING - {"kernel_zero", "kernel_scale"}
 
 _FORMS_OF_A_FACTOR = (SCALES, ("multiplier", "shift"), ("right_shift",))
 _DEFAULT_RULES = {
@@ -30,15 +29,15 @@ _IN_REAL_UNITS = ("relu6", "hard_tanh")
 
 def each_of(description: Description, name: str, count: int, noun: str, default: float = 0) -> Array:
     """A setting that has one value, or one for each of `count` things."""
-    values = description.parsed(name)
+    values: Array | None = getattr(description, name)
     if values is not None and len(values) not in (1, count):
         message = f"{setting(name)} has {len(values)} values, and the layer {counted(count, noun)}"
         raise MisfitError(message, "Give one value" + (f", or one for each {noun}." if count > 1 else "."))
     return np.broadcast_to(default if values is None else values, count)
 
 
-def input_zeros(description: Description, words: list[WordType], is_quantized: bool) -> list[int]:
-    if not is_quantized:
+def input_zeros(description: Description, words: list[WordType]) -> list[int]:
+    if not description.is_quantized:
         return [0] * len(words)
     if floats := [word for word in words if not word.is_integer]:
         remedy = "Quantise it first, or declare whole values with their type, such as int8."
@@ -90,8 +89,8 @@ def factor_of(description: Description, channels: int, input_scale: float | None
     def per_channel(name: str, default: float = 0) -> Array:
         return each_of(description, name, channels, "output channel", default)
 
-    if input_scale is not None:
-        return of_scales(input_scale, per_channel("kernel_scale", 1), description.parsed("output_scale")[0])
+    if input_scale is not None and description.output_scale is not None:
+        return of_scales(input_scale, per_channel("kernel_scale", 1), description.output_scale[0])
     if description.multiplier is not None:
         return Factor.of_multiplier(per_channel("multiplier"), per_channel("shift"))
     return Factor.of_multiplier(np.array(2**30), 1 - per_channel("right_shift"))
@@ -113,16 +112,16 @@ def stored_types(types: Types, description: Description, form: tuple[str, ...], 
     rounding, overflow = _DEFAULT_RULES.get(form[0] if form else "", (types.rounding, types.overflow))
     word = WordType.of(types.result)
     if description.dtype is not None:
-        word = result_word(description.dtype)
+        word = description.dtype
     elif overflow == "saturate" or (len(set(inputs)) == 1 and types.stated == inputs[0]):
         word = inputs[0]
     elif types.bound is not None and description.output_zero is not None:
-        word = WordType.of(whole_type(types.bound + abs(description.parsed("output_zero").item())))
+        word = WordType.of(whole_type(types.bound + abs(description.output_zero.item())))
     types = types._replace(
         result=types.result if word.dtype.name == types.result.name else word.dtype,
         stated=word,
-        rounding=description.parsed("rounding") or rounding,
-        overflow=description.parsed("overflow") or overflow,
+        rounding=description.rounding or rounding,
+        overflow=description.overflow or overflow,
     )
     _refuse_contradictions(types, description)
     return types
@@ -146,7 +145,7 @@ def requantization(description: Description, types: Types, factor: Factor, has_f
     zero = each_of(description, "output_zero", 1, "output").item()
     if description.kind != "mean":  # There, a runtime may fold the input's zero point into it.
         require_inside(types.word, "output_zero", zero, "the result's type")
-    clamp = _clamp_of(description.parsed("activation"), description, zero, has_factor)
+    clamp = _clamp_of(description.activation, description, zero, has_factor)
     # Without a factor, a rule of floats would only spoil large sums.
     rounding = types.rounding if has_factor else RULES[types.rounding].last
     return Requantization(types.word, types.overflow, rounding, factor, zero, *clamp)
@@ -154,7 +153,7 @@ def requantization(description: Description, types: Types, factor: Factor, has_f
 
 def require_gradient(description: Description) -> None:
     steps = [name for name in description.given if name in QUANTIZING or name == "rounding"]
-    if steps or description.parsed("overflow") not in (None, "error"):
+    if steps or description.overflow not in (None, "error"):
         message = f"{setting(steps[0] if steps else 'overflow')} makes a quantised layer, which has no gradient"
         raise ConvError(message, "Take the gradient of the layer in floats.")
 
@@ -168,7 +167,7 @@ def _clamp_of(activation: Activation, description: Description, zero: int, has_f
     if activation.clamp is None:
         message = f"the activation {activation.name} is no clamp, and an integer layer has only those"
         raise ConvError(message, "Choose from: relu, relu6, 'relu(max_value=N)', hard_tanh.")
-    scale = description.parsed("output_scale")
+    scale = description.output_scale
     if scale is None and has_factor and activation.name in _IN_REAL_UNITS:
         message = f"{activation.name} clamps at a real value, and without {setting('output_scale')} that has no place"
         raise ConvError(message, "Give the steps above the zero point, as in 'relu(max_value=96)'.")
@@ -179,3 +178,62 @@ def _clamp_of(activation: Activation, description: Description, zero: int, has_f
         return zero + int(ROUNDINGS["half-away"].of_floats(steps)) if isfinite(steps) else None
 
     return [stored(limit) for limit in activation.clamp]
+
+
+class FloatForm(NamedTuple):
+    """A quantised operator as runtimes compute it in float32: dequantise, apply a function, and quantise again."""
+
+    zeros: Array
+    scales: Array
+    """One for each operand, like `zeros`."""
+    is_product: bool
+    function: Activation
+    output_zero: np.float32
+    output_scale: np.float32 | None
+    """None if the result stays real."""
+    order: str
+    """`divide`, `inverse` or `fuse`."""
+    rounding: str
+
+    @classmethod
+    def of(cls, description: Description, operands: int) -> Self:
+        return cls(
+            zeros=each_of(description, "input_zero", operands, "input").astype(FLOAT32),
+            scales=each_of(description, "input_scale", operands, "input", 1).astype(FLOAT32),
+            is_product=description.kind == "multiply",
+            function=description.activation,
+            output_zero=each_of(description, "output_zero", 1, "output").astype(FLOAT32)[0],
+            output_scale=None if description.output_scale is None else description.output_scale[0],
+            order=description.in_floats,
+            rounding=description.rounding or "half-even",
+        )
+
+    def compute(self, operands: list[Array]) -> Array:
+        """The result, not yet saturated."""
+        if self.order != "fuse" or self.output_scale is None:
+            return self.quantize(self.function.forward(self.dequantize(operands)))
+        round_to_integers = ROUNDINGS[self.rounding].of_floats
+        first, second = operands
+        if self.is_product:
+            factor = self.scales[0] * self.scales[1] / self.output_scale
+            return round_to_integers((first - self.zeros[0]) * (second - self.zeros[1]) * factor + self.output_zero)
+        ratios = self.scales / self.output_scale
+        offset = self.output_zero - _fused_multiply_add(self.zeros[0], ratios[0], self.zeros[1] * ratios[1])
+        return round_to_integers(_fused_multiply_add(first, ratios[0], _fused_multiply_add(second, ratios[1], offset)))
+
+    def dequantize(self, operands: list[Array]) -> Array:
+        """The sum or the product of the operands' real values."""
+        triples = zip(operands, self.zeros, self.scales, strict=True)
+        reals = [(operand.astype(FLOAT32) - zero) * scale for operand, zero, scale in triples]
+        return reduce(np.multiply if self.is_product else np.add, reals)
+
+    def quantize(self, real: Array) -> Array:
+        if self.output_scale is None:
+            return real
+        steps = real / self.output_scale if self.order == "divide" else real * (1 / self.output_scale)
+        return ROUNDINGS[self.rounding].of_floats(steps.clip(-(2.0**40), 2.0**40)) + self.output_zero
+
+
+def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """a * b + c in float32, with a single rounding."""
+    return (a.astype(FLOAT64) * b + c).astype(FLOAT32)

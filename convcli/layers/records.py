@@ -1,21 +1,22 @@
-"""What layers are told, and what they answer with."""
+"""The records that describe a layer's inputs, its sums and its results."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from convcli.engine.arrays import Array
+from convcli.engine.arrays import Allocate, Array, Readable
 from convcli.engine.word_type import WordType
 from convcli.geometry import Shape
-from convcli.layers.description import Description
 
 if TYPE_CHECKING:
     from convcli.layers.layer import Layer
+    from convcli.layers.settings import Description
+    from convcli.layers.weights import Weights
 
 
 class ExtraChannel(Protocol):
-    """A last channel that is no data, such as a picture's alpha. It has its own rules for binding layers."""
+    """A last channel that is not data, such as a picture's alpha. It has its own rules for binding layers."""
 
     def bind(self, description: Description, inputs: list[ArrayInfo]) -> Layer: ...
 
@@ -29,14 +30,14 @@ class ArrayInfo(NamedTuple):
     """For integers, a bound on their absolute values."""
     channels_last: bool = False
     has_layout: bool = True
-    """`channels_last` was said or shown, and is no mere default, so it is a clue to the order of weights."""
+    """The user or the file said where the channels are, so `channels_last` is a clue to the order of the weights."""
     is_row: bool = False
-    """Its two axes are really one: under a window that is one row too, a single number acts along the row only."""
+    """The array is a single row. If the window is one too, a single stride or padding acts along the row only."""
     extra: ExtraChannel | None = None
     has_assumed_order: bool = False
-    """It was flattened channels last only because no layout was given."""
+    """The array was flattened with channels last only because no layout was given."""
     stated: WordType | None = None
-    """Its type, which may have fewer bits than `dtype`."""
+    """The declared type, which may have fewer bits than `dtype`."""
 
     @property
     def word(self) -> WordType:
@@ -50,11 +51,67 @@ class ArrayInfo(NamedTuple):
 
     @property
     def data_channels(self) -> int:
-        return self.shape[1] - bool(self.extra)
+        return self.shape[1] - 1 if self.extra else self.shape[1]
 
     @property
     def rank(self) -> int:
+        """The number of axes after the images and the channels."""
         return len(self.shape) - 2
+
+
+class Reduction(NamedTuple):
+    """How the terms of one output value are combined. Code outside `layers/` asks this, and not the layer's class."""
+
+    operation: Literal["dot", "hypot", "max", "average", "sum", "product", "copy"]
+    """`dot` is a row of `col` times a column of `col_W`, and `hypot` the length of a vector of such products."""
+    length: int
+    """How many terms each sum has. It is 0 if values are only moved or picked."""
+    channel_unit: int = 1
+    """The output channels are computed in groups of this many."""
+
+    @property
+    def is_average(self) -> bool:
+        return self.operation == "average"
+
+    @property
+    def is_pooling(self) -> bool:
+        return self.operation in ("max", "average")
+
+
+class Parameters(NamedTuple):
+    """The numbers, other than the inputs, that go into a layer's sums. The bias belongs to the epilogue."""
+
+    weights: Weights | None = None
+    """The weights as the user holds them. `dW` has their shape."""
+    kernels: Array | None = None
+    """What the inputs are really multiplied by. For a convolution, (filters, channels / groups, window...)."""
+    offsets: Array | None = None
+    """What is added to the inputs, such as minus a batch norm's mean."""
+    groups: int = 1
+
+    @property
+    def is_per_channel(self) -> bool:
+        """One kernel filters each channel on its own, and `kernels` holds it only once."""
+        return self.weights is not None and self.weights.is_one_kernel
+
+
+class Padding(NamedTuple):
+    """What the cells outside the input hold."""
+
+    mode: str = "zeros"
+    value: float | None = None
+    """A constant in place of the zeros or the zero point."""
+    counts: bool = True
+    """False if a pooling ignores those cells."""
+
+
+class UnfoldedMatrix(NamedTuple):
+    """`col` or `col_W`, not yet made."""
+
+    axes: str
+    """What its rows and its columns count, in words."""
+    make: Callable[[Readable, Allocate], Readable]
+    """It takes the layer's input."""
 
 
 class Gradients(NamedTuple):

@@ -1,8 +1,7 @@
-"""Flattening each image into one row, in the order of the user's layout."""
+"""Layers that only move values: flatten, concat, and a model's reshape, transpose, pad and upsample."""
 
 from itertools import accumulate
 from math import prod
-from typing import Self
 
 import numpy as np
 
@@ -10,184 +9,211 @@ from convcli.engine.arrays import Allocate, Array, Readable, memory_order
 from convcli.engine.backend import Backend, elementwise_backend, stored
 from convcli.engine.tiles import Tile, interleaved, planar, tile_shape
 from convcli.errors import MisfitError
-from convcli.geometry import Shape
-from convcli.layers.activations import Function
-from convcli.layers.description import Description
-from convcli.layers.dtypes import Types
+from convcli.geometry import Shape, ceil_div
+from convcli.layers.dtypes import Types, magnitude
 from convcli.layers.elementwise import common_type, require_alike
-from convcli.layers.layer import Layer, limit_result
-from convcli.layers.records import ArrayInfo, Gradients, Terms
+from convcli.layers.layer import Layer, limit_result, types_for_moving
+from convcli.layers.records import ArrayInfo, Gradients, Padding, Terms
+from convcli.layers.settings import Description, settings_of
 from convcli.layout import Layout
 from convcli.notation import commas, counted, times
 
 
 class Flatten(Layer):
-    settings = Layer.settings - {"activation"}
+    """It turns each image into one row, in the order of the user's layout."""
+
+    settings = settings_of("flatten")
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
-        shape = self.input.shape
-        self.order = (interleaved if self.input.channels_last else planar)(len(shape))
-        self.own_shape = tuple(shape[axis] for axis in self.order)
-        self._choose_types_for_moving(self.input.dtype, self.input.magnitude)
-        self._set_output((shape[0], prod(shape[1:])))
-        if not self.input.has_layout and min(shape[1], prod(shape[2:])) > 1:
+        x = self.input
+        self._order = (interleaved if x.channels_last else planar)(len(x.shape))
+        self._user_shape = tuple(x.shape[axis] for axis in self._order)
+        self._set_output((x.shape[0], prod(x.shape[1:])), types_for_moving(description, x, x.dtype, x.magnitude))
+        if not x.has_layout and min(x.shape[1], prod(x.shape[2:])) > 1:
             self.output = self.output._replace(has_assumed_order=True)
 
     def describe(self) -> str:
         place = "last" if self.input.channels_last else "first"
         return f"into {counted(self.output.shape[1], 'value')}, channels {place}"
 
-    def needs(self, region: Tile) -> list[Tile]:
+    def _needs(self, region: Tile) -> list[Tile]:
         return [Tile((region.images, *Tile.whole(self.input.shape)[1:]))]
 
-    def backend(self, xs: list[Readable], region: Tile) -> Backend:
-        step = prod(self.own_shape[2:])
+    def _backend(self, xs: list[Readable], region: Tile) -> Backend:
+        step = prod(self._user_shape[2:])
 
         def rows(tile: Tile) -> Array:
             """Only the part of the slowest axis that the tile needs is read."""
-            wanted, needed = tile.channels, list(self.needs(tile)[0])
-            needed[self.order[1]] = slowest = range(wanted.start // step, -(-wanted.stop // step))
-            flat = xs[0][Tile(needed).slices].transpose(self.order).reshape(len(tile.images), -1)
-            return flat[:, wanted.start - slowest.start * step :][:, : len(wanted)]
+            columns = tile.channels
+            slowest = range(columns.start // step, ceil_div(columns.stop, step))
+            needed = list(self._needs(tile)[0])
+            needed[self._order[1]] = slowest
+            flat = xs[0][Tile(needed).slices].transpose(self._order).reshape(len(tile.images), -1)
+            return flat[:, columns.start - slowest.start * step :][:, : len(columns)]
 
         backend = elementwise_backend(rows, region.shape, self.types.work, planar(2))
         return backend._replace(max_tile=tile_shape(region.shape, max(2**18, step)))
 
-    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
-        own = (cell.images[0], *map(int, np.unravel_index(cell.channels[0], self.own_shape[1:])))
-        value = xs[0][Tile.at(tuple(own[axis] for axis in np.argsort(self.order))).slices]
-        return Terms(value.ravel(), [f"input[{commas(own)}]"])
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        user_index = (cell.images[0], *map(int, np.unravel_index(cell.channels[0], self._user_shape[1:])))
+        index = tuple(user_index[axis] for axis in np.argsort(self._order))
+        return Terms(xs[0][Tile.at(index).slices].ravel(), [f"input[{commas(user_index)}]"])
 
-    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        return Gradients(
-            [stored(dsums, allocate, types.result).reshape(self.own_shape).transpose(np.argsort(self.order).tolist())]
-        )
-
-
-# A model's layers that only move values: reshape, transpose, pad and upsample. They count axes as the model does.
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        dx = stored(dsums, allocate, types.result).reshape(self._user_shape)
+        return Gradients([dx.transpose(np.argsort(self._order).tolist())])
 
 
-class Rearrange(Layer):
-    """Its `arrangement` is a shape, an order of axes, the cells before and after each axis, or a factor for each."""
+class Concat(Layer):
+    """It joins its inputs along the channels."""
 
-    settings = Layer.settings - {"activation"} | {"arrangement", "pad_value"}
+    settings = settings_of("concat")
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
-        self.numbers, self.fill = description.arrangement, description.pad_value or 0
-        own = self._own_shape(self._layout(self.input.shape).own(self.input.shape))
-        if not 2 <= len(own) <= 5 or min(own) < 1:
-            raise MisfitError(f"it gives the shape {own}, and a tensor has 2 to 5 axes")
-        limit_result(own, self.input.dtype)
-        self._choose_types_for_moving(
-            self.input.dtype, max(self.input.magnitude, abs(int(self.fill))) if self.input.magnitude else 0
-        )
-        self._set_output(self._layout(own).engine(own))
+        require_alike(self, [(x.shape[0], *x.shape[2:]) for x in inputs], "the same shape but for channels")
+        self._starts = [0, *accumulate(x.shape[1] for x in inputs)]
+        types = types_for_moving(description, self.input, common_type(inputs), max(x.magnitude for x in inputs))
+        self._set_output((self.input.shape[0], self._starts[-1], *self.input.shape[2:]), types)
 
     def describe(self) -> str:
+        counts = " + ".join(str(x.shape[1]) for x in self.inputs)
+        return ", ".join([f"{counts} = {counted(self._starts[-1], 'channel')}", *self.epilogue.describe()])
+
+    def _backend(self, xs: list[Readable], region: Tile) -> Backend:
+        def joined(tile: Tile) -> Array:
+            parts = [x[needed.slices] for x, needed in zip(xs, self._needs(tile), strict=True)]
+            return np.concatenate(parts, 1, dtype=self.types.work, casting="unsafe")[:, tile.slices[1]]
+
+        return elementwise_backend(joined, region.shape, self.types.work, memory_order(xs[0]))
+
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        index = max(index for index, start in enumerate(self._starts) if start <= cell.channels[0])
+        channel = cell.channels[0] - self._starts[index]
+        value = xs[index][cell.with_channels(range(channel, channel + 1)).slices]
+        return Terms(value.ravel(), [f"input {index + 1}, channel {channel}"])
+
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        return Gradients(np.split(stored(dsums, allocate, types.result), self._starts[1:-1], axis=1))
+
+
+class Rearrange(Layer):
+    """A model's reshape, transpose, pad or upsample. Its `arrangement` counts axes as the model does."""
+
+    settings = settings_of("flatten") | {"arrangement", "pad_value"}
+
+    def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
+        super().__init__(description, inputs)
+        x = self.input
+        self.padding = Padding(value=description.pad_value)
+        shape = self._new_shape(self._layout(x.shape).own(x.shape))
+        if not 2 <= len(shape) <= 5 or min(shape) < 1:
+            raise MisfitError(f"it gives the shape {shape}, and a tensor has 2 to 5 axes")
+        limit_result(shape, x.dtype)
+        bound = max(x.magnitude, abs(int(self._fill))) if x.magnitude else 0
+        self._set_output(self._layout(shape).engine(shape), types_for_moving(description, x, x.dtype, bound))
+
+    def describe(self) -> str:
+        numbers = self.description.arrangement
         return {
-            "reshape": f"to {times(self.numbers)}",
-            "transpose": f"axes in the order {commas(self.numbers)}",
-            "pad": f"{commas(self.numbers)} cells of {self.fill:g}, before and after each axis",
-            "upsample": f"each cell repeated {times(self.numbers)} times",
+            "reshape": f"to {times(numbers)}",
+            "transpose": f"axes in the order {commas(numbers)}",
+            "pad": f"{commas(numbers)} cells of {self._fill:g}, before and after each axis",
+            "upsample": f"each cell repeated {times(numbers)} times",
         }[self.description.kind]
 
-    def needs(self, region: Tile) -> list[Tile]:
+    def _needs(self, region: Tile) -> list[Tile]:
         return [Tile.whole(self.input.shape)]
 
-    def backend(self, xs: list[Readable], region: Tile) -> Backend:
-        order = (interleaved if self.input.channels_last else planar)(len(region))
-
+    def _backend(self, xs: list[Readable], region: Tile) -> Backend:
         def moved(tile: Tile) -> Array:
-            return self._moved(stored(xs[0]), self.fill)[tile.slices]
+            return self._move(stored(xs[0]), self._fill)[tile.slices]
 
+        order = (interleaved if self.input.channels_last else planar)(len(region))
         return elementwise_backend(moved, region.shape, self.types.work, order)._replace(max_tile=region.shape)
 
-    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
-        if (source := self._sources()[cell.slices].item()) < 0:
-            return Terms(np.array([self.fill]), ["padding"])
-        place = tuple(map(int, np.unravel_index(source, self.input.shape)))
-        return Terms(xs[0][Tile.at(place).slices].ravel(), [f"input[{commas(self._layout(place).own(place))}]"])
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        source = self._sources()[cell.slices].item()
+        if source < 0:
+            return Terms(np.array([self._fill]), ["padding"])
+        index = tuple(map(int, np.unravel_index(source, self.input.shape)))
+        return Terms(xs[0][Tile.at(index).slices].ravel(), [f"input[{commas(self._layout(index).own(index))}]"])
 
-    def in_float64(self, weights: Function, constants: Function) -> Self:
-        twin = super().in_float64(weights, constants)
-        twin.fill = constants(np.array(self.fill, float)).item()
-        return twin
-
-    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        totals = np.zeros(prod(self.input.shape) + 1, types.result)  # The last one takes the padding's.
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        totals = np.zeros(prod(self.input.shape) + 1, types.result)  # The last one takes the padding's gradient.
         np.add.at(totals, self._sources().ravel(), stored(dsums, dtype=types.result).ravel())
         return Gradients([totals[:-1].reshape(self.input.shape)])
 
     def _gradient_growth(self, dout: Readable) -> int:
         return prod(dout.shape)
 
+    @property
+    def _fill(self) -> float:
+        return self.padding.value or 0
+
     def _layout(self, shape: Shape) -> Layout:
         return Layout(len(shape) - 2, self.input.channels_last, len(shape))
 
-    def _own_shape(self, own: Shape) -> Shape:
-        kind, numbers = self.description.kind, self.numbers
-        fits = {
-            "reshape": prod(numbers) == prod(own),
-            "transpose": sorted(numbers) == list(range(len(own))),
-            "pad": len(numbers) == 2 * len(own) and min(numbers, default=0) >= 0,
-            "upsample": len(numbers) == len(own),
-        }
-        if not fits[kind]:
-            raise MisfitError(f"a {kind} by {commas(numbers)} does not suit an input of shape {own}")
-        if kind == "pad":
-            return tuple(size + numbers[2 * axis] + numbers[2 * axis + 1] for axis, size in enumerate(own))
-        if kind == "upsample":
-            return tuple(size * factor for size, factor in zip(own, numbers, strict=True))
-        return numbers if kind == "reshape" else tuple(own[axis] for axis in numbers)
+    def _new_shape(self, shape: Shape) -> Shape:
+        """Both shapes are in the model's order of axes."""
+        kind, numbers = self.description.kind, self.description.arrangement
+        if kind == "reshape" and prod(numbers) == prod(shape):
+            return numbers
+        if kind == "transpose" and sorted(numbers) == list(range(len(shape))):
+            return tuple(shape[axis] for axis in numbers)
+        if kind == "pad" and len(numbers) == 2 * len(shape) and min(numbers) >= 0:
+            return tuple(size + numbers[2 * axis] + numbers[2 * axis + 1] for axis, size in enumerate(shape))
+        if kind == "upsample" and len(numbers) == len(shape):
+            return tuple(size * factor for size, factor in zip(shape, numbers, strict=True))
+        raise MisfitError(f"a {kind} by {commas(numbers)} does not suit an input of shape {shape}")
 
-    def _moved(self, x: Array, fill: float) -> Array:
-        own, kind = self._layout(x.shape).from_engine(x), self.description.kind
-        if kind == "pad":
-            own = np.pad(own, np.reshape(self.numbers, (-1, 2)), constant_values=fill)
-        elif kind == "upsample":
-            for axis, factor in enumerate(self.numbers):
-                own = own.repeat(factor, axis) if factor > 1 else own
+    def _move(self, x: Array, fill: float) -> Array:
+        kind, numbers = self.description.kind, self.description.arrangement
+        x = self._layout(x.shape).from_engine(x)
+        if kind == "reshape":
+            x = x.reshape(numbers)
+        elif kind == "transpose":
+            x = x.transpose(numbers)
+        elif kind == "pad":
+            x = np.pad(x, np.reshape(numbers, (-1, 2)), constant_values=fill)
         else:
-            own = own.reshape(self.numbers) if kind == "reshape" else own.transpose(self.numbers)
-        return self._layout(own.shape).to_engine(own)
+            for axis, factor in enumerate(numbers):
+                x = x.repeat(factor, axis) if factor > 1 else x
+        return self._layout(x.shape).to_engine(x)
 
     def _sources(self) -> Array:
-        """The flat index of the input cell that each output shows, or -1."""
-        return self._moved(np.arange(prod(self.input.shape)).reshape(self.input.shape), -1)
+        """For each output, the flat index of the input cell that it shows, or -1 for padding."""
+        return self._move(np.arange(prod(self.input.shape)).reshape(self.input.shape), -1)
 
 
-# Joining inputs channel after channel.
+class Given(Layer):
+    """Its result is its `constant`. When a folder is checked, it stands for a tensor that is read from a file."""
 
-
-class Concat(Layer):
-    settings = Layer.settings | {"with_"}
+    settings = frozenset({"from_", "constant", "dtype", "name"})
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
-        require_alike(self, [(each.shape[0], *each.shape[2:]) for each in inputs], "the same shape but for channels")
-        self.starts = [0, *accumulate(each.shape[1] for each in inputs)]
-        self._choose_types_for_moving(common_type(inputs), max(each.magnitude for each in inputs))
-        self._set_output((self.input.shape[0], self.starts[-1], *self.input.shape[2:]))
+        assert description.constant is not None
+        self._values = description.constant
+        dtype = self._values.dtype
+        self._set_output(
+            self._values.shape, Types(dtype, dtype, None if dtype.kind == "f" else magnitude(self._values))
+        )
+        self.epilogue = self.epilogue._replace(is_definite=True)
 
     def describe(self) -> str:
-        counts = " + ".join(str(each.shape[1]) for each in self.inputs)
-        return ", ".join([f"{counts} = {counted(self.starts[-1], 'channel')}", *self.after_sums()])
+        return "given values"
 
-    def backend(self, xs: list[Readable], region: Tile) -> Backend:
-        def joined(tile: Tile) -> Array:
-            parts = [x[needed.slices] for x, needed in zip(xs, self.needs(tile), strict=True)]
-            return np.concatenate(parts, 1, dtype=self.types.work, casting="unsafe")[:, tile.slices[1]]
+    def _needs(self, region: Tile) -> list[Tile]:
+        return [Tile.at((0,) * len(self.input.shape)).with_channels(range(self.input.shape[1]))]
 
-        return elementwise_backend(joined, region.shape, self.types.work, memory_order(xs[0]))
+    def _backend(self, xs: list[Readable], region: Tile) -> Backend:
+        order = memory_order(self._values)
+        return elementwise_backend(lambda tile: self._values[tile.slices], region.shape, self.types.work, order)
 
-    def terms(self, xs: list[Readable], cell: Tile) -> Terms:
-        index = max(index for index, start in enumerate(self.starts) if start <= cell.channels[0])
-        channel = cell.channels[0] - self.starts[index]
-        value = xs[index][cell.with_channels(range(channel, channel + 1)).slices]
-        return Terms(value.ravel(), [f"input {index + 1}, channel {channel}"])
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        return Terms(self._values[cell.slices].ravel(), ["value"])
 
-    def gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        whole = stored(dsums, allocate, types.result)
-        return Gradients(np.split(whole, self.starts[1:-1], axis=1))
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        return Gradients([np.zeros(self.input.shape, types.result)])

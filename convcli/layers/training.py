@@ -11,11 +11,8 @@ from convcli.layers.named import resolve
 from convcli.layout import reorder, window_letters
 
 if TYPE_CHECKING:
-    from convcli.layers.description import Description
+    from convcli.layers.settings import Description
     from convcli.layers.weights import Weights
-
-_NAMES = ("kernel_regularizer", "bias_regularizer", "activity_regularizer", "kernel_constraint", "bias_constraint")
-TRAINING_SETTINGS = frozenset(_NAMES)
 
 
 class Training(NamedTuple):
@@ -29,7 +26,14 @@ class Training(NamedTuple):
 
     @classmethod
     def of(cls, description: Description) -> Training:
-        return cls._make([*map(description.parsed, _NAMES), "oi" if description.transposed else "io"])
+        return cls(
+            description.kernel_regularizer,
+            description.bias_regularizer,
+            description.activity_regularizer,
+            description.kernel_constraint,
+            description.bias_constraint,
+            keras_channels="oi" if description.transposed else "io",
+        )
 
     @property
     def regularized(self) -> bool:

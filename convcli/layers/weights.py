@@ -12,8 +12,8 @@ from convcli import notation
 from convcli.costs import count_groups
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, MisfitError, setting
-from convcli.layers.description import Description
 from convcli.layers.records import ArrayInfo
+from convcli.layers.settings import Description
 from convcli.layout import reorder, window_letters
 from convcli.notation import counted, times
 
@@ -70,7 +70,7 @@ def spelled(axes: str) -> str:
 
 
 def flipped_axes(description: Description, rank: int) -> str:
-    letters, axis = window_letters(rank), description.parsed("flip_axis")
+    letters, axis = window_letters(rank), description.flip_axis
     if axis == "none":
         return letters if description.flip else ""
     if axis not in letters:
@@ -86,7 +86,7 @@ def flipped(standard: Array, letters: Iterable[str]) -> Array:
 def turned(weights: Weights, description: Description) -> Array:
     """`standard`, reflattened, transposed and flipped as far as the description says so."""
     standard = weights.standard
-    if orders := description.parsed("reflatten"):
+    if orders := description.reflatten:
         standard = _reflattened(standard, orders[0], orders[1], weights.groups if description.transposed else 1)
     return _flipped(_transposed(standard, description), description)
 
@@ -94,7 +94,7 @@ def turned(weights: Weights, description: Description) -> Array:
 def turned_back(standard: Array, weights: Weights, description: Description) -> Array:
     """The way back from `turned`, to the form of the given `weights`."""
     standard = _transposed(_flipped(standard, description), description)
-    if orders := description.parsed("reflatten"):
+    if orders := description.reflatten:
         standard = _reflattened(standard, orders[1], orders[0], weights.groups if description.transposed else 1)
     return weights.like(standard)
 
@@ -218,7 +218,7 @@ def _distinct(fitting: list[Weights], description: Description, x: ArrayInfo) ->
 
 
 def _spelled_order(description: Description, rank: int) -> str | None:
-    order = description.parsed("kernel_layout")
+    order = description.kernel_layout
     if order and len(order) != rank + 2:
         message = f"kernel layout {order} is for a window of {counted(len(order) - 2, 'axis')}, and this one has {rank}"
         raise MisfitError(message, f"Check {setting('layout')} and {setting('kernel_layout')}.")
@@ -286,7 +286,7 @@ def _remedy(readings: list[Weights], description: Description, x: ArrayInfo) -> 
     check = f"Check the input's {setting('layout')} and the weights' {setting('kernel_layout')}."
     if description.transposed or kernel.ndim != x.rank + 2 or not x.rank:
         return check
-    depthwise = description._replace(depthwise=True, groups=1, kernel_layout=None)
+    depthwise = description.replace(depthwise=True, groups=1, kernel_layout=None)
     if _fitting(kernel, depthwise, x):
         instead = f" in place of {setting('groups')}" if description.groups > 1 else ""
         return f"If each channel has filters of its own, give {setting('depthwise', True)}{instead}."

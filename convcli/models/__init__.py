@@ -13,12 +13,12 @@ from convcli.engine.rounding import RUNTIMES
 from convcli.errors import ConvError, about, one_of, setting
 from convcli.files.binary import decoding
 from convcli.geometry import Shape
-from convcli.layers.description import Description
 from convcli.layers.dtypes import is_whole
+from convcli.layers.settings import Description
 from convcli.layout import Layout, is_channels_last, is_flat, layout_name, order_name, reorder
 from convcli.models.graph import ModelLayer
-from convcli.network.graph import Network
 from convcli.network.inputs import Input
+from convcli.network.network import Network
 from convcli.notation import counted, up_to
 
 ENDINGS = (".tflite", ".onnx")
@@ -42,7 +42,7 @@ class Contents(NamedTuple):
         if first is None or first.input_scale is None:
             return None
         zero = 0 if first.input_zero is None else int(np.ravel(first.input_zero)[0])
-        return first.parsed("input_scale").item(0), zero
+        return first.input_scale.item(0), zero
 
     def descriptions(self) -> list[Description]:
         """The layers, ready to run. An operator that we do not implement is an error."""

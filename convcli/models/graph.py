@@ -14,9 +14,9 @@ from convcli.engine.rounding import RUNTIMES
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.geometry import Shape
-from convcli.layers.description import Description
 from convcli.layers.kinds import kind_of
 from convcli.layers.records import ArrayInfo
+from convcli.layers.settings import Description
 from convcli.layout import Layout
 
 _RANKS = range(2, 6)
@@ -83,7 +83,7 @@ class Graph:
         """A node's layer, which is not yet added. A `ConvError` says why there is none."""
         require(not node.result.problem, node.result.problem)
         try:
-            description = reader(node)._replace(name=node.result.name)
+            description = reader(node).replace(name=node.result.name)
         except ConvError:
             raise
         except ArithmeticError, AttributeError, LookupError, TypeError, ValueError:
@@ -92,7 +92,7 @@ class Graph:
         description.check()
         if description.constant is not None:
             self.reserve(np.shape(description.constant))
-        sources = (description.from_ or 0, *description.with_)
+        sources = tuple(int(source) for source in (description.from_ or 0, *description.with_))
         by_number = {operand.number: operand for operand in node.operands}
         layer = kind_of(description)(description, [self._info(by_number[number]) for number in sources])
         self._require_as_stated(layer.output, node.result)

@@ -14,7 +14,7 @@ from onnx import external_data_helper, helper, numpy_helper, shape_inference
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 from convcli.geometry import Shape
-from convcli.layers.description import Description
+from convcli.layers.settings import Description
 from convcli.models import operators
 from convcli.models.graph import Graph, ModelError, Node, Operand, Quantization, Reader, Result, Target, require
 from convcli.models.onnx_operators import READERS
@@ -308,7 +308,7 @@ def _fused(node: Node) -> Description:
     """On x86, ONNX Runtime fuses an int8 operator only where it can turn it into a uint8 one. Others use floats."""
     is_int8 = node.result.quantization is not None and node.result.quantization.dtype == np.int8
     may_use_floats = is_int8 and node.target.runtime == "onnxruntime" and node.name not in _ONLY_MOVING
-    return READERS[node.name](node)._replace(may_use_floats=may_use_floats)
+    return READERS[node.name](node).replace(may_use_floats=may_use_floats)
 
 
 def _quantize(node: Node) -> Description:

@@ -9,7 +9,7 @@ import numpy as np
 
 from convcli.engine.arrays import Array
 from convcli.geometry import Shape
-from convcli.layers.description import Description
+from convcli.layers.settings import Description
 from convcli.layout import window_letters
 from convcli.models import operators
 from convcli.models.graph import Node, Operand, Reader, require

@@ -9,7 +9,7 @@ from convcli.engine.arrays import Array
 from convcli.engine.rounding import ROUNDINGS, Factor
 from convcli.errors import ConvError
 from convcli.geometry import Shape
-from convcli.layers.description import Description
+from convcli.layers.settings import Description
 from convcli.models.graph import Node, Operand, Quantization, require
 
 _GAIN_BITS = 20
@@ -20,7 +20,8 @@ def layer(kind: str, operands: list[Operand], **settings: Any) -> Description:
     first, *others = operands
     if first.number is None:
         raise ConvError(first.problem or "its input is constant")
-    return Description(kind, first.number, tuple(each.number for each in others if each.number is not None), **settings)
+    sources = tuple(operand.number for operand in others if operand.number is not None)
+    return Description(kind, from_=first.number, with_=sources, **settings)
 
 
 def per_tensor(quantization: Quantization | None) -> Quantization:

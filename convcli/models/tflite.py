@@ -13,7 +13,7 @@ from flatbuffers import number_types
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 from convcli.geometry import Shape
-from convcli.layers.description import Description
+from convcli.layers.settings import Description
 from convcli.models import operators
 from convcli.models.graph import Graph, ModelError, Node, Operand, Quantization, Reader, Result, Target, require
 

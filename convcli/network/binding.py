@@ -7,12 +7,12 @@ import numpy as np
 
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Shape
-from convcli.layers.description import Description
 from convcli.layers.dtypes import magnitude
-from convcli.layers.quantizing import QUANTIZING, STORING
+from convcli.layers.quantizing import STORING
+from convcli.layers.settings import QUANTIZING, Description
 from convcli.layout import Layout, layout_name, window_rank
-from convcli.network.graph import Network
 from convcli.network.inputs import Input
+from convcli.network.network import Network
 from convcli.notation import counted, times
 
 Outcomes = dict[Layout, Network | ConvError]
@@ -43,12 +43,12 @@ def bind(
 def bind_shape(shape: Shape, descriptions: Sequence[Description], channels_last: bool | None) -> Network:
     """For sizes and costs alone, so no weights are drawn. `shape` is (N, C, ...)."""
     weightless = [
-        each._replace(kernel_initializer="zeros", normalize_kernel=False) if each.kind in ("conv", "dense") else each
+        each.replace(kernel_initializer="zeros", normalize_kernel=False) if each.kind in ("conv", "dense") else each
         for each in descriptions
     ]
     # These change no size, and some of them would need integers.
     unset: dict[str, Any] = dict.fromkeys(QUANTIZING | STORING)
-    weightless = [each._replace(**unset) for each in weightless]
+    weightless = [each.replace(**unset) for each in weightless]
     layout = Layout(len(shape) - 2, bool(channels_last), len(shape))
     # Like a picture, these zeros say nothing about the order of the weights unless a layout is given.
     zeros = np.broadcast_to(np.float32(0), layout._replace(channels_last=True).own(shape))

@@ -7,9 +7,9 @@ from convcli.engine.tiles import Tile
 from convcli.files.tensor import Picture
 from convcli.files.writing import PictureStyle
 from convcli.layers.alpha import opaque_level
-from convcli.layers.description import Description
 from convcli.layers.pool import Pool
-from convcli.network.graph import Network
+from convcli.layers.settings import Description
+from convcli.network.network import Network
 from convcli.pictures.metadata import Change
 from convcli.pictures.tones import Tone, choose_tone, filters_each_channel
 from convcli.pictures.writing import PictureFile, holds_bits, is_grid

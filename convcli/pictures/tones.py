@@ -11,11 +11,11 @@ from convcli.errors import setting
 from convcli.files.writing import PictureStyle
 from convcli.layers.activations import LINEAR
 from convcli.layers.alpha import opaque_level, sums_to_one
-from convcli.layers.conv import Conv
-from convcli.layers.edges import Edges
+from convcli.layers.conv import Conv, kernels_of
+from convcli.layers.edges import Edges, edge_gain
 from convcli.layers.layer import Layer
 from convcli.layers.pool import Pool
-from convcli.network.graph import Network
+from convcli.network.network import Network
 
 _ROUNDING = 1e-6  # of the largest possible result
 
@@ -110,7 +110,7 @@ def _extent_of_each(maps: Array) -> Array:
 
 def filters_each_channel(layer: Layer) -> bool:
     """Each channel still means what it did: it is no feature map."""
-    return isinstance(layer, Pool | Edges) or (isinstance(layer, Conv) and layer.per_channel)
+    return isinstance(layer, Pool | Edges) or (isinstance(layer, Conv) and layer.parameters.is_per_channel)
 
 
 def choose_tone(network: Network, style: PictureStyle, bits: int) -> Tone:
@@ -144,11 +144,11 @@ def choose_tone(network: Network, style: PictureStyle, bits: int) -> Tone:
 
 def _for_an_editor(network: Network, filters: list[Layer], clipped: Tone) -> Tone:
     """What counts is the gain of all kernels together."""
-    gains = [float(each.kernels.sum(dtype=np.float64)) if isinstance(each, Conv) else 0 for each in filters]
-    if sums_to_one(prod(gains)) or all(map(sums_to_one, gains)) or any(each.biased for each in filters):
+    gains = [float(kernels_of(each).sum(dtype=np.float64)) if isinstance(each, Conv) else 0 for each in filters]
+    if sums_to_one(prod(gains)) or all(map(sums_to_one, gains)) or any(each.epilogue.has_bias for each in filters):
         return clipped
     # A blur that was typed in whole numbers is divided by its sum. Stretching it would change the exposure.
-    if all(isinstance(each, Conv) and each.kernels.min() >= 0 for each in filters):
+    if all(isinstance(each, Conv) and kernels_of(each).min() >= 0 for each in filters):
         return clipped._replace(rule="kernel", high=_possible_range(filters, clipped.high)[1])
     # Rounding errors follow the levels that are there, and a deep picture may use only the lowest.
     pixels = network.input.array
@@ -161,24 +161,24 @@ def _keeps_brightness(layer: Layer) -> bool:
         return True  # The layer has made its own pixels.
     if not isinstance(layer, Conv):
         return False
-    factor = layer.requantization.factor.float64.max() if layer.requantization else 1
-    gain = float(layer.kernels.sum(dtype=np.float64) * factor)
-    stays_inside = layer.kernels.min() >= 0 and gain <= 1
-    leaves_levels = layer.activation.name in (LINEAR.name, "relu")
-    return bool(leaves_levels and (sums_to_one(gain) or stays_inside or layer.biased))
+    factor = layer.epilogue.requantization.factor.float64.max() if layer.epilogue.requantization else 1
+    gain = float(kernels_of(layer).sum(dtype=np.float64) * factor)
+    stays_inside = kernels_of(layer).min() >= 0 and gain <= 1
+    leaves_levels = layer.epilogue.activation.name in (LINEAR.name, "relu")
+    return bool(leaves_levels and (sums_to_one(gain) or stays_inside or layer.epilogue.has_bias))
 
 
 def _possible_range(filters: list[Layer], top: float) -> tuple[float, float]:
     low, high = 0.0, float(top)
     for layer in filters:
         assert isinstance(layer, Conv | Edges)
-        activation = layer.description.parsed("activation")
-        if activation.mixes_channels or layer.is_quantized or layer.types.overflow != "error":
+        activation = layer.description.activation
+        if activation.mixes_channels or layer.description.is_quantized or layer.types.overflow != "error":
             return 0, np.inf
-        if layer.pad_value is not None or any(layer.geometry.pad):
-            low, high = min(low, layer.pad_value or 0), max(high, layer.pad_value or 0)
+        if layer.padding.value is not None or any(layer.geometry.pad):
+            low, high = min(low, layer.padding.value or 0), max(high, layer.padding.value or 0)
         if isinstance(layer, Edges):
-            low, high = 0, layer.greatest_gain * (high - low)
+            low, high = 0, edge_gain(layer) * (high - low)
         else:
             low, high = _sums_range(layer, low, high)
         with np.errstate(all="ignore"):
@@ -186,7 +186,7 @@ def _possible_range(filters: list[Layer], top: float) -> tuple[float, float]:
     return low, high
 
 
-def _sums_range(layer: Conv, low: float, high: float) -> tuple[float, float]:
-    rises, falls = (float(layer.kernels.clip(*ends).sum(dtype=np.float64)) for ends in ((0, None), (None, 0)))
-    bias = np.zeros(1) if layer.bias is None else layer.bias[: layer.output.data_channels]
+def _sums_range(layer: Layer, low: float, high: float) -> tuple[float, float]:
+    rises, falls = (float(kernels_of(layer).clip(*ends).sum(dtype=np.float64)) for ends in ((0, None), (None, 0)))
+    bias = np.zeros(1) if layer.epilogue.bias is None else layer.epilogue.bias[: layer.output.data_channels]
     return rises * low + falls * high + bias.min(), rises * high + falls * low + bias.max()

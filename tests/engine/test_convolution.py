@@ -46,7 +46,7 @@ def layers(draw, types=TYPES):
 def test_kept_layers_match_the_loops_on_each_new_input(case):
     x, ours, arguments = case
     network = network_of("conv", x, "channels_last", **ours)
-    network.layers[0].prepared = {}
+    network.layers[0].cache = {}
     for each in (x, np.flip(x)):
         out = forward(network.on(to_layout(each, "channels_last")))
         assert_array_equal(out, reference.conv(each, ours["kernel"], ours["bias"], **arguments))

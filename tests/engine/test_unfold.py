@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from convcli.layers import unfolding
+from convcli.layers import sliding
 from tests import reference
 from tests.cases import layouts, network_of, our_settings, randoms, tiny_tiles, windows
 
@@ -15,9 +15,9 @@ def test_im2col_matches_the_loops_and_col2im_is_its_adjoint(case, layout, random
     network = network_of("pool", x, layout, size=size, mode="avg", count_pad=True, **our_settings(window))
     (layer,) = network.layers
     with tiny_tiles(tiny):
-        col = unfolding.im2col(unfolding.in_own_type(layer.source(network.x)))
+        col = sliding.unfold(sliding.in_own_type(sliding.padded_input(layer, network.x)))
         other = random.integers(-99, 99, col.shape)
-        folded = unfolding.col2im(other, layer)
+        folded = sliding.fold(other, layer)
     assert_array_equal(col, reference.im2col(x, size, **window), strict=True)
     assert (col * other).sum() == (x * folded).sum()
 

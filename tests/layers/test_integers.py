@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from convcli import ConvError, Convolution, avg_pool, conv, conv2d, max_pool
-from convcli.layers.description import Description
+from convcli.layers.settings import Description
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
 from tests import integer_reference as exact
@@ -93,7 +93,7 @@ def test_convolutions(case, layout, rounding, dtype, overflow, groups, tiny, ran
             "conv", x, layout, input_zero=zero, kernel_zero=zeros, **ours, **our_settings(window, value)
         )
         assert forward(network).tolist() == exact.finish(totals, factors, **storing)
-    low, high = network.layers[0].accumulator_extent
+    low, high = network.layers[0].accumulator_range()
     assert low <= totals.min() and totals.max() <= high
 
 
@@ -112,7 +112,7 @@ def test_transposed_layers(case, layout, rounding, groups, compiled, random):
     with always_compiled() if compiled else nullcontext():
         network = network_of("conv", x, layout, input_zero=-9, **ours, **window, **factor, **storing)
         assert forward(network).tolist() == exact.finish(totals, factors, **storing)
-    low, high = network.layers[0].accumulator_extent
+    low, high = network.layers[0].accumulator_range()
     assert low <= totals.min() and totals.max() <= high
 
 

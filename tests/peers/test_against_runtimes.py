@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from convcli import avg_pool, conv, conv_transpose
 from convcli.engine.rounding import RUNTIMES
-from convcli.layers.description import Description
+from convcli.layers.settings import Description
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
 from tests.runtimes import RESOLVERS, Quantized, litert, onnx_runtime

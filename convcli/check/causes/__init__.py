@@ -10,7 +10,7 @@ from convcli.check.causes import afterwards, gradients, indexing, integers, laye
 from convcli.check.change import Change
 from convcli.check.comparison import Comparison
 from convcli.check.sample import Sample
-from convcli.network.graph import Network
+from convcli.network.network import Network
 
 Families = list[tuple[str, Callable[..., Iterator[Change]]]]
 

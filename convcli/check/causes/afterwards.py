@@ -31,7 +31,11 @@ def _with_range(name: str) -> tuple[Activation, float, float]:
 
 def activation(sample: Sample) -> Iterator[Change]:
     layer, epsilon = sample.comparison.network.layers[-1], max(sample.comparison.epsilon, 2.0**-52)
-    if not sample.comparison.stage.is_output or layer.activation.name != LINEAR.name or layer.is_quantized:
+    if (
+        not sample.comparison.stage.is_output
+        or layer.epilogue.activation.name != LINEAR.name
+        or layer.description.is_quantized
+    ):
         return
     is_pool, (low, high) = layer.description.kind == "pool", sample.file.extent
     for name in ACTIVATIONS:

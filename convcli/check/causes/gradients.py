@@ -7,7 +7,7 @@ import numpy as np
 
 from convcli.check.causes.indexing import with_stride_of_one
 from convcli.check.change import LESS_COMMON, Change
-from convcli.check.slips import patched, with_gradients
+from convcli.check.slips import with_gradients, with_kernels
 from convcli.engine import pooling
 from convcli.engine.arrays import Array, Readable, Scratch, in_memory
 from convcli.engine.backend import stored
@@ -15,12 +15,11 @@ from convcli.engine.patches import add_back
 from convcli.engine.tiles import Tile
 from convcli.geometry import Shape, WindowGeometry, as_slice
 from convcli.im2col import conv_input_gradient
-from convcli.layers.conv import Conv
+from convcli.layers.conv import Conv, engine_filters, kernels_of, weights_of
 from convcli.layers.dtypes import Types
 from convcli.layers.layer import Layer
-from convcli.layers.pool import Pool
+from convcli.layers.pool import Pool, pooled_input
 from convcli.layers.records import Gradients
-from convcli.layers.sliding import Sliding
 from convcli.layers.weights import flipped
 from convcli.layout import window_letters
 
@@ -36,12 +35,12 @@ def _as_another(other: Callable[[Layer], Layer]) -> Callable[[Layer], Layer]:
     return with_gradients(lambda layer, xs, dsums, types: other(layer).gradients(xs, dsums, types, in_memory))
 
 
-def flipping(layer: Conv) -> Iterator[Change]:
-    def gradients(layer: Conv, xs: list[Readable], dsums: Readable, types: Types) -> Gradients:
+def flipping(layer: Layer) -> Iterator[Change]:
+    def gradients(layer: Layer, xs: list[Readable], dsums: Readable, types: Types) -> Gradients:
         letters = window_letters(len(layer.geometry))
-        found = patched(layer, kernels=flipped(layer.kernels, letters)).gradients(xs, dsums, types, in_memory)
+        found = with_kernels(layer, flipped(kernels_of(layer), letters)).gradients(xs, dsums, types, in_memory)
         assert found.dW is not None
-        window = tuple(axis for axis, letter in enumerate(layer.weights.axes) if letter in letters)
+        window = tuple(axis for axis, letter in enumerate(weights_of(layer).axes) if letter in letters)
         return found._replace(dW=np.flip(found.dW, window))
 
     if layer.geometry.taps > 1:
@@ -49,16 +48,16 @@ def flipping(layer: Conv) -> Iterator[Change]:
         yield Change(words, cost=0.9, slip=with_gradients(gradients))
 
 
-def stepping(layer: Sliding) -> Iterator[Change]:
-    def plain(layer: Sliding) -> Layer:
-        return patched(with_stride_of_one(layer), description=layer.description._replace(algorithm="im2col"))
+def stepping(layer: Layer) -> Iterator[Change]:
+    def plain(layer: Layer) -> Layer:
+        return with_stride_of_one(layer).replace(description=layer.description.replace(algorithm="im2col"))
 
     if any(axis.stride > 1 < axis.outputs for axis in layer.geometry):
-        yield Change("the backward pass forgets the stride", slip=_as_another(plain))  # type: ignore[arg-type]
+        yield Change("the backward pass forgets the stride", slip=_as_another(plain))
 
 
-def overwriting(layer: Sliding) -> Iterator[Change]:
-    def gradients(step: int, layer: Sliding, xs: list[Readable], dsums: Readable, types: Types) -> Gradients:
+def overwriting(layer: Layer) -> Iterator[Change]:
+    def gradients(step: int, layer: Layer, xs: list[Readable], dsums: Readable, types: Types) -> Gradients:
         parts = _shares(layer, xs[0], stored(dsums, dtype=types.work))
         dx = _folded(layer, parts, step, overwrites=True)
         return layer.gradients(xs, dsums, types, in_memory)._replace(inputs=[dx])
@@ -69,51 +68,51 @@ def overwriting(layer: Sliding) -> Iterator[Change]:
             yield Change(words, tools="= where += was meant", slip=with_gradients(partial(gradients, step)))
 
 
-def ties(layer: Pool) -> Iterator[Change]:
+def ties(layer: Layer) -> Iterator[Change]:
     def gradients(
-        share: Callable[[Array], Array], layer: Pool, xs: list[Readable], dsums: Readable, _: Types
+        share: Callable[[Array], Array], layer: Layer, xs: list[Readable], dsums: Readable, _: Types
     ) -> Gradients:
-        pooled, whole = layer.pooled(xs[0]), Tile.whole(layer.output.shape)
+        pooled, whole = pooled_input(layer, xs[0]), Tile.whole(layer.output.shape)
         patch = pooled.source.under(whole, Scratch())
         cells = np.stack([patch[_under_tap(layer.geometry, tap)] for tap in np.ndindex(layer.geometry.size)])
         return Gradients(
             [_folded(layer, list(share(cells == cells.max(0)) * dsums[whole.slices]), 1, overwrites=False)]
         )
 
-    for rank, (words, share) in enumerate(() if layer.average else _TIES.items()):
+    for rank, (words, share) in enumerate(() if layer.reduction.is_average else _TIES.items()):
         tools = "a mask of x == max" if rank == 0 else "JAX's max" if rank == 1 else ">= where > was meant"
         yield Change(
             words, tools=tools, cost=LESS_COMMON if rank else 1, slip=with_gradients(partial(gradients, share))
         )
 
 
-def _shares(layer: Sliding, x: Readable, dsums: Array) -> list[Array]:
+def _shares(layer: Layer, x: Readable, dsums: Array) -> list[Array]:
     """For each cell of the window, what every position gives to the input cell under it. NaN is nothing at all."""
     if isinstance(layer, Pool):
-        pooled, whole, taps = layer.pooled(x), Tile.whole(dsums.shape), Tile.whole(layer.geometry.size)
-        won = None if layer.average else pooling.winners(pooled, whole, Scratch())
+        pooled, whole, taps = pooled_input(layer, x), Tile.whole(dsums.shape), Tile.whole(layer.geometry.size)
+        won = None if layer.reduction.is_average else pooling.winners(pooled, whole, Scratch())
         shares = pooling.shares(pooled, whole, taps, dsums, won).reshape(*dsums.shape[:2], -1, *dsums.shape[2:])
         return [
             shares[:, :, tap] if won is None else np.where(won == tap, dsums, np.nan)
             for tap in range(layer.geometry.taps)
         ]
     assert isinstance(layer, Conv)
-    weights = layer.engine_filters(Types(dsums.dtype, dsums.dtype)).weights
+    weights = engine_filters(layer, dsums.dtype).weights
     cells = WindowGeometry(
         axis._replace(length=axis.outputs, kernel=1, stride=1, before=0, after=0) for axis in layer.geometry
     )
     by_tap = (weights[:, :, *Tile.at(tap).slices] for tap in np.ndindex(layer.geometry.size))
-    return [conv_input_gradient(dsums, each, cells, layer.groups) for each in by_tap]
+    return [conv_input_gradient(dsums, each, cells, layer.parameters.groups) for each in by_tap]
 
 
-def _folded(layer: Sliding, parts: list[Array], step: int, overwrites: bool) -> Array:
+def _folded(layer: Layer, parts: list[Array], step: int, overwrites: bool) -> Array:
     cells = [(axis.cells(range(axis.outputs)),) for axis in layer.geometry]
     padded = np.zeros((*layer.input.shape[:2], *(len(side) for (side,) in cells)), parts[0].dtype)
     for tap, part in list(zip(np.ndindex(layer.geometry.size), parts, strict=True))[::step]:
         target = padded[_under_tap(layer.geometry, tap)]
         np.copyto(target, part if overwrites else target + part, where=~np.isnan(part))
     dx = np.zeros(layer.input.shape, padded.dtype)
-    add_back(dx, layer.pad_mode, (Tile.whole(dx.shape).slices[:2], cells, padded))  # type: ignore[arg-type]
+    add_back(dx, layer.padding.mode, (Tile.whole(dx.shape).slices[:2], cells, padded))  # type: ignore[arg-type]
     return dx
 
 

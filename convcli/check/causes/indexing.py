@@ -7,32 +7,31 @@ from math import log, prod, sqrt
 import numpy as np
 
 from convcli.check.change import LESS_COMMON, RARE, Change
-from convcli.check.slips import indices, patched, with_sums
+from convcli.check.slips import indices, with_kernels, with_sums
 from convcli.engine.arrays import Array, Readable, placed
 from convcli.engine.tiles import Tile, interleaved, planar
 from convcli.errors import ConvError
 from convcli.geometry import Shape, WindowGeometry
-from convcli.layers.conv import Conv
+from convcli.layers.conv import kernels_of, weights_of
 from convcli.layers.kernels import named
 from convcli.layers.layer import Layer
-from convcli.layers.pool import Pool
-from convcli.layers.sliding import Sliding
+from convcli.layers.sliding import padded_input
 
 MOST_CELLS = 2**21  # Some slips read a whole image for every tile.
 _MOST_GAUSSIAN_SIZES = 16
 
 
-def with_stride_of_one(layer: Sliding) -> Sliding:
-    return patched(layer, geometry=WindowGeometry(axis._replace(stride=1) for axis in layer.geometry))
+def with_stride_of_one(layer: Layer) -> Layer:
+    return layer.replace(geometry=WindowGeometry(axis._replace(stride=1) for axis in layer.geometry))
 
 
-def stepping(layer: Sliding) -> Iterator[Change]:
+def stepping(layer: Layer) -> Iterator[Change]:
     if not layer.description.transposed and any(axis.stride > 1 < axis.outputs for axis in layer.geometry):
         words = "the window moves by 1, though the output has the size that the stride gives"
         yield Change(words, tools="an index that lacks * stride", cost=LESS_COMMON, slip=with_stride_of_one)
 
 
-def input_order(layer: Sliding) -> Iterator[Change]:
+def input_order(layer: Layer) -> Iterator[Change]:
     _, channels, *sides = layer.inputs[0].shape
     if min(channels, prod(sides)) == 1 or channels * prod(sides) > MOST_CELLS:
         return
@@ -53,13 +52,13 @@ def input_order(layer: Sliding) -> Iterator[Change]:
         yield Change(words, tools="a reshape where a transpose was needed", cost=cost, slip=slip)
 
 
-def summed_channels(layer: Conv) -> Iterator[Change]:
-    def only(kept: slice, layer: Conv) -> Conv:
-        kernels = np.zeros_like(layer.kernels)
-        kernels[:, kept] = layer.kernels[:, kept]
-        return patched(layer, kernels=kernels)
+def summed_channels(layer: Layer) -> Iterator[Change]:
+    def only(kept: slice, layer: Layer) -> Layer:
+        kernels = np.zeros_like(kernels_of(layer))
+        kernels[:, kept] = kernels_of(layer)[:, kept]
+        return with_kernels(layer, kernels)
 
-    if (channels := layer.kernels.shape[1]) > 1:
+    if (channels := kernels_of(layer).shape[1]) > 1:
         words, tools = "the last input channel is left out of the sums", "a loop that ends one early"
         yield Change(words, tools=tools, cost=LESS_COMMON, slip=partial(only, slice(-1)))
         words = "only the last input channel counts: each overwrites the sum"
@@ -68,22 +67,26 @@ def summed_channels(layer: Conv) -> Iterator[Change]:
         yield Change("only the first input channel counts", cost=RARE, slip=partial(only, slice(1)))
 
 
-def last_filter(layer: Conv) -> Iterator[Change]:
-    if layer.groups == 1 < layer.filters and not layer.description.transposed:
-        settings = {"kernel": layer.weights.like(layer.weights.standard[:-1]), "filters": None, "units": None}
-        bias = {} if layer.bias is None else {"bias": layer.bias[:-1]}
+def last_filter(layer: Layer) -> Iterator[Change]:
+    if layer.parameters.groups == 1 < layer.output.shape[1] and not layer.description.transposed:
+        settings = {
+            "kernel": weights_of(layer).like(weights_of(layer).standard[:-1]),
+            "filters": None,
+            "units": None,
+        }
+        bias = {} if layer.epilogue.bias is None else {"bias": layer.epilogue.bias[:-1]}
         yield Change("the last output channel is missing", settings | bias, "a loop that ends one early", RARE)
 
 
-def bias_index(layer: Conv) -> Iterator[Change]:
-    if layer.bias is None or layer.bias.min() == layer.bias.max():
+def bias_index(layer: Layer) -> Iterator[Change]:
+    if layer.epilogue.bias is None or layer.epilogue.bias.min() == layer.epilogue.bias.max():
         return
 
     def by(index_of: Callable[[Layer, Tile], Array]) -> Callable[[Layer], Layer]:
         def sums(layer: Layer, xs: list[Readable], tile: Tile) -> Array:
-            if layer.bias is None:
+            if layer.epilogue.bias is None:
                 raise ConvError("there is no bias")
-            bias = layer.bias.astype(layer.types.work)
+            bias = layer.epilogue.bias.astype(layer.types.work)
             return layer.sums(xs, tile) + (bias[index_of(layer, tile) % len(bias)] - bias[indices(tile)[1]])
 
         return with_sums(sums)
@@ -109,12 +112,12 @@ def bias_index(layer: Conv) -> Iterator[Change]:
         yield Change(f"the bias is taken by the wrong index: {words}", cost=1.4 + rank / 50, slip=by(index_of))
 
 
-def wrapping_rows(layer: Conv) -> Iterator[Change]:
+def wrapping_rows(layer: Layer) -> Iterator[Change]:
     if len(layer.geometry) != 2 or layer.description.transposed or layer.input.extra:
         return
 
-    def sums(checks_rows: bool, layer: Conv, xs: list[Readable], tile: Tile) -> Array:
-        (down, across), source = layer.geometry, layer.source(xs[0])
+    def sums(checks_rows: bool, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
+        (down, across), source = layer.geometry, padded_input(layer, xs[0])
         if not 0 < max(across.before, across.after) <= across.length:
             raise ConvError("no window reaches into another row")
         rows, columns = down.cells(tile[2]), across.cells(tile[3])
@@ -129,22 +132,22 @@ def wrapping_rows(layer: Conv) -> Iterator[Change]:
         geometry = WindowGeometry(
             axis._replace(length=length, before=0, after=0, outputs=count) for axis, length, count in sides
         )
-        return patched(layer, geometry=geometry, input_zeros=[0]).sums([patch], Tile.whole(tile.shape))
+        return layer.replace(geometry=geometry, input_zeros=[0]).sums([patch], Tile.whole(tile.shape))
 
     words = "rows wrap into the next: the padding at a row's ends holds the neighbouring rows' cells"
     yield Change(words, tools="a line buffer, or a flat index", cost=LESS_COMMON, slip=with_sums(partial(sums, False)))
     yield Change(words, tools="a check of the row but not the column", cost=1.4, slip=with_sums(partial(sums, True)))
 
 
-def gaussian_size(layer: Conv) -> Iterator[Change]:
+def gaussian_size(layer: Layer) -> Iterator[Change]:
     if (
-        not layer.per_channel
+        not layer.parameters.is_per_channel
         or len(set(layer.geometry.size)) > 1
         or len(layer.geometry) != 2
         or layer.geometry.size[0] < 5
     ):
         return
-    kernel, size = layer.kernels[0, 0], layer.geometry.size[0]
+    kernel, size = kernels_of(layer)[0, 0], layer.geometry.size[0]
     centre, beside = kernel[size // 2, size // 2], kernel[size // 2, size // 2 + 1]
     if not (size % 2 and 0 < beside < centre):
         return
@@ -174,9 +177,9 @@ def carrying(layer: Layer) -> Iterator[Change]:
         loops.setdefault(sides, "from one position to the next")
         loops[0, 1, *sides] = "from the first value to the last, channel by channel"
         loops[0, *sides, 1] = "from the first value to the last, pixel by pixel"
-    what = "sum" if layer.sum_length else "maximum"
+    what = "sum" if layer.reduction.length else "maximum"
     for rank, (axes, words) in enumerate(loops.items()):
-        for carries_bias in (False, True)[: 1 + layer.biased]:
+        for carries_bias in (False, True)[: 1 + layer.epilogue.has_bias]:
             slip = with_sums(partial(_carried, axes, carries_bias))
             yield Change(f"the {what} is not reset: it is carried {words}", cost=LESS_COMMON + rank / 20, slip=slip)
 
@@ -185,26 +188,28 @@ def _carried(axes: Shape, carries_bias: bool, layer: Layer, xs: list[Readable], 
     whole = Tile.whole(layer.output.shape)
     region = Tile(whole[axis] if axis in axes else own for axis, own in enumerate(tile))
     sums, last = layer.sums(xs, region), range(-len(axes), 0)
-    bias = layer.add_bias(np.zeros_like(sums), region) if carries_bias else 0
+    bias = layer.epilogue.add_bias(np.zeros_like(sums), region) if carries_bias else 0
     moved = np.moveaxis(sums + bias, axes, last)
-    carried = (np.add if layer.sum_length else np.maximum).accumulate(moved.reshape(*moved.shape[: last[0]], -1), -1)
+    carried = (np.add if layer.reduction.length else np.maximum).accumulate(
+        moved.reshape(*moved.shape[: last[0]], -1), -1
+    )
     return (np.moveaxis(carried.reshape(moved.shape), last, axes) - bias)[tile.within(region)]
 
 
-def starting(layer: Pool) -> Iterator[Change]:
-    if not layer.average:
+def starting(layer: Layer) -> Iterator[Change]:
+    if not layer.reduction.is_average:
         slip = with_sums(lambda layer, xs, tile: np.maximum(layer.sums(xs, tile), -layer.input_zeros[0]))
         yield Change("the maximum starts at 0", cost=0.95, slip=slip)
 
 
-def overhang(layer: Pool) -> Iterator[Change]:
-    def counting_all(layer: Pool) -> Pool:
+def overhang(layer: Layer) -> Iterator[Change]:
+    def counting_all(layer: Layer) -> Layer:
         ends = (axis.cells(range(axis.outputs)).stop - axis.length for axis in layer.geometry)
         geometry = WindowGeometry(
             axis._replace(after=max(axis.after, end)) for axis, end in zip(layer.geometry, ends, strict=True)
         )
-        return patched(layer, geometry=geometry, padding_counts=True)
+        return layer.replace(geometry=geometry, padding=layer.padding._replace(counts=True))
 
-    if layer.average:
+    if layer.reduction.is_average:
         words = "the average counts the overhang: every window is divided by its full size"
         yield Change(words, tools="PyTorch's divisor_override, a constant divisor", cost=1.2, slip=counting_all)

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from convcli.check.change import LESS_COMMON, RARE, Change
-from convcli.check.slips import patched, roomy, with_inputs, with_sums
+from convcli.check.slips import with_epilogue, with_headroom, with_inputs, with_kernels, with_sums
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.rounding import ROUNDINGS, RULES, RUNTIMES, Factor, fitted
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
-from convcli.layers.conv import Conv
+from convcli.layers.conv import kernels_of, weights_of
 from convcli.layers.layer import Layer
 
 _ACCUMULATOR_BITS = (16, 32, 24, 20, 18, 12)
@@ -25,12 +25,12 @@ _KNOWN_FOR = {
 
 
 def rounding(layer: Layer) -> Iterator[Change]:
-    how = layer.requantization
+    how = layer.epilogue.requantization
     has_factor = how is not None and bool((how.factor.float64 != 1).any())
     if (
         not layer.types.word.is_integer
-        or layer.is_definite
-        or (layer.types.exact and not (has_factor or layer.average))
+        or layer.epilogue.is_definite
+        or (layer.types.exact and not (has_factor or layer.reduction.is_average))
     ):
         return
     for name in RULES if has_factor else ROUNDINGS:
@@ -50,11 +50,11 @@ def overflow(layer: Layer) -> Iterator[Change]:
     if layer.types.overflow == "saturate":
         words = f"values wrap around in {layer.types.word}, and do not saturate"
         yield Change(words, {"overflow": "wrap"}, "a cast without a clamp", 0.9)
-        if (how := layer.requantization) and how.word.kind == "int" and how.clamp[0] == how.word.extent[0]:
+        if (how := layer.epilogue.requantization) and how.word.kind == "int" and how.clamp[0] == how.word.extent[0]:
             narrow = how._replace(floor=how.clamp[0] + 1)
             words, slip = (
                 f"values are clamped at {narrow.floor}, not {how.clamp[0]}",
-                partial(patched, requantization=narrow),
+                partial(with_epilogue, requantization=narrow),
             )
             yield Change(words, tools="a symmetric range", cost=LESS_COMMON, slip=slip)
     elif layer.types.overflow == "wrap":
@@ -74,7 +74,7 @@ def input_zero(layer: Layer) -> Iterator[Change]:
 
 
 def _with_negated_zeros(layer: Layer) -> Layer:
-    return patched(roomy(layer), input_zeros=[-zero for zero in layer.input_zeros])
+    return with_headroom(layer).replace(input_zeros=[-zero for zero in layer.input_zeros])
 
 
 def padding_zero(layer: Layer) -> Iterator[Change]:
@@ -90,29 +90,31 @@ def swapped_inputs(layer: Layer) -> Iterator[Change]:
     given = layer.description
     if given.kind == "add" and len(layer.inputs) == 2 and np.size(given.input_scale) == 2:  # type: ignore[arg-type]
         settings = {
-            "input_scale": tuple(given.parsed("input_scale")[::-1].tolist()),
+            "input_scale": tuple(np.asarray(given.input_scale)[::-1].tolist()),
             "input_zero": tuple(layer.input_zeros[::-1]),
         }
         yield Change("each input has the other's scale and zero point", settings, cost=LESS_COMMON)
 
 
-def kernel_zero(layer: Conv) -> Iterator[Change]:
-    if np.any(zeros := layer.description.parsed("kernel_zero")):
+def kernel_zero(layer: Layer) -> Iterator[Change]:
+    if np.any(zeros := layer.description.kernel_zero):
         yield Change("the kernel's zero point is missing", {"kernel_zero": 0})
-        twice = 2 * zeros.reshape(-1, *[1] * (layer.kernels.ndim - 1))
+        twice = 2 * np.asarray(zeros).reshape(-1, *[1] * (kernels_of(layer).ndim - 1))
         words = "the kernel's zero point is negated"
-        yield Change(words, cost=LESS_COMMON, slip=lambda layer: patched(roomy(layer), kernels=layer.kernels + twice))
+        yield Change(
+            words, cost=LESS_COMMON, slip=lambda layer: with_kernels(with_headroom(layer), kernels_of(layer) + twice)
+        )
 
 
 def output_zero(layer: Layer) -> Iterator[Change]:
     def moved(by: int, with_zero: bool, layer: Layer) -> Layer:
-        how = layer.requantization
+        how = layer.epilogue.requantization
         assert how is not None
         floor, ceiling = (None if end is None else end + by for end in (how.floor, how.ceiling))
         changed = how._replace(floor=floor, ceiling=ceiling, zero=how.zero + by * with_zero)
-        return patched(roomy(layer), requantization=changed)
+        return with_epilogue(with_headroom(layer), requantization=changed)
 
-    if not (how := layer.requantization) or not how.zero:
+    if not (how := layer.epilogue.requantization) or not how.zero:
         return
     yield Change("the output's zero point is missing", {"output_zero": 0})
     if how.word.extent[0] <= -how.zero <= how.word.extent[1]:
@@ -126,13 +128,13 @@ def output_zero(layer: Layer) -> Iterator[Change]:
 
 def factor(layer: Layer) -> Iterator[Change]:
     def shifted(by: int | Array, layer: Layer) -> Layer:
-        how = layer.requantization
+        how = layer.epilogue.requantization
         assert how is not None
         old = how.factor
         new = Factor(old.multiplier, old.shift + by, np.ldexp(old.float32, by), np.ldexp(old.float64, by))
-        return patched(roomy(layer), requantization=how._replace(factor=new))
+        return with_epilogue(with_headroom(layer), requantization=how._replace(factor=new))
 
-    if not (how := layer.requantization) or (how.factor.float64 == 1).all():
+    if not (how := layer.epilogue.requantization) or (how.factor.float64 == 1).all():
         return
     for by, words in ((1, "twice"), (-1, "half")):
         yield Change(f"the shift is off by one: the factor is {words} ours", cost=1.4, slip=partial(shifted, by))
@@ -145,7 +147,7 @@ def factor(layer: Layer) -> Iterator[Change]:
         ]
         for which, index in {"first": 0, "largest": int(how.factor.float64.argmax()), "last": -1}.items():
             own = {
-                name: np.broadcast_to(layer.description.parsed(name), len(how.factor.shift))[index] for name in names
+                name: np.broadcast_to(getattr(layer.description, name), len(how.factor.shift))[index] for name in names
             }
             words = f"one factor, the {which}, is used for all filters"
             settings: dict[str, float] = {name: value.item() for name, value in own.items()}
@@ -163,8 +165,8 @@ def input_sign(layer: Layer) -> Iterator[Change]:
         yield Change(f"the input is read as {_signed(other)}", cost=1.1, slip=with_inputs(misread, np.dtype(np.int64)))
 
 
-def kernel_sign(layer: Conv) -> Iterator[Change]:
-    weights = layer.weights.values
+def kernel_sign(layer: Layer) -> Iterator[Change]:
+    weights = weights_of(layer).values
     if not layer.types.exact or not (weights.min() < 0 or weights.max() > 127):
         return
     bits = 8 if weights.min() >= -128 and weights.max() < 256 else 16
@@ -180,12 +182,12 @@ def _signed(word: WordType) -> str:
 def accumulator(layer: Layer) -> Iterator[Change]:
     def sums(word: WordType, rule: str, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
         plain = layer.sums(xs, tile)
-        totals = layer.accumulators(plain, tile)
+        totals = layer.epilogue.accumulators(plain, tile)
         return plain + (fitted(totals, word, rule) - totals)
 
-    if not layer.types.exact or not (layer.is_quantized or layer.activation.name != "linear"):
+    if not layer.types.exact or not (layer.description.is_quantized or layer.epilogue.activation.name != "linear"):
         return  # Then the accumulator is the result.
-    largest = max(map(abs, layer.accumulator_extent))
+    largest = max(map(abs, layer.accumulator_range()))
     for rank, bits in enumerate(bits for bits in _ACCUMULATOR_BITS if 2 ** (bits - 1) <= largest):
         for rule, words, cost in (("wrap", "wraps around", 1.2), ("saturate", "saturates", RARE)):
             slip = with_sums(partial(sums, WordType("int", bits), rule))

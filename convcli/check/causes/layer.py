@@ -7,10 +7,9 @@ import numpy as np
 
 from convcli.check.change import COMMON, LESS_COMMON, RARE, VERY_RARE, Change
 from convcli.layers.activations import LINEAR
-from convcli.layers.conv import Conv
+from convcli.layers.conv import kernels_of
 from convcli.layers.layer import Layer
-from convcli.layers.norm import BatchNorm
-from convcli.layers.pool import Pool
+from convcli.layers.norm import epsilon_of
 from convcli.layers.weights import flipped, flipped_axes, spelled
 from convcli.layout import window_letters
 
@@ -22,8 +21,8 @@ ACTIVATIONS = (
 )
 
 
-def orientation(layer: Conv) -> Iterator[Change]:
-    given, kernels, letters = layer.description, layer.kernels, window_letters(len(layer.geometry))
+def orientation(layer: Layer) -> Iterator[Change]:
+    given, kernels, letters = layer.description, kernels_of(layer), window_letters(len(layer.geometry))
     no_axis = {} if given.flip_axis == "none" else {"flip_axis": "none"}
     whole = "the kernel is flipped: turned by 180 degrees (true convolution)"
     flips = {
@@ -47,8 +46,8 @@ def orientation(layer: Conv) -> Iterator[Change]:
         yield Change(words, {"transpose_kernel": not given.transpose_kernel}, "column-major code", 1.1)
 
 
-def flattening(layer: Conv) -> Iterator[Change]:
-    if layer.kernels.shape[:2] == (1, 1) and len(set(layer.geometry.size)) < 2:
+def flattening(layer: Layer) -> Iterator[Change]:
+    if kernels_of(layer).shape[:2] == (1, 1) and len(set(layer.geometry.size)) < 2:
         return
     window = window_letters(len(layer.geometry))
     usual = list(dict.fromkeys([f"oi{window}", f"{window}io", f"o{window}i"]))
@@ -63,60 +62,60 @@ def _flattened(written: str, read: str, cost: float) -> Change:
     return Change(words, {"reflatten": f"{written}:{read}"}, "a reshape where a transpose was needed", cost)
 
 
-def summing(layer: Conv) -> Iterator[Change]:
+def summing(layer: Layer) -> Iterator[Change]:
     channels, kernel = (
-        layer.output.data_channels if layer.per_channel else layer.input.shape[1],
+        layer.output.data_channels if layer.parameters.is_per_channel else layer.input.shape[1],
         layer.description.kernel,
     )
     if channels == 1 or kernel is None or np.ndim(kernel) > len(layer.geometry):
         return
-    if layer.per_channel:
+    if layer.parameters.is_per_channel:
         yield Change("the channels are summed into one", {"filters": 1}, "any CNN layer")
         yield Change("the channels are summed in every output channel", {"filters": channels}, "any CNN layer")
-    elif layer.groups == 1:
+    elif layer.parameters.groups == 1:
         settings = {"filters": channels, "groups": channels}
         yield Change("the channels are filtered one by one, not summed", settings, "image tools, depthwise layers")
 
 
-def pooling_mode(layer: Pool) -> Iterator[Change]:
-    if layer.average:
+def pooling_mode(layer: Layer) -> Iterator[Change]:
+    if layer.reduction.is_average:
         yield Change("it takes each window's maximum, not the average", {"mode": "max"}, cost=RARE)
     else:
         yield Change("it takes each window's average, not the maximum", {"mode": "avg"}, cost=RARE)
 
 
-def bias(layer: Conv) -> Iterator[Change]:
-    if layer.biased:
+def bias(layer: Layer) -> Iterator[Change]:
+    if layer.epilogue.has_bias:
         yield Change("the bias is missing", {"use_bias": False})
 
 
-def normalizing(layer: Conv) -> Iterator[Change]:
+def normalizing(layer: Layer) -> Iterator[Change]:
     if layer.description.normalize_kernel:
         yield Change("the kernel is not normalised", {"normalize_kernel": False})
     elif (
         layer.description.kernel is not None
-        and layer.sum_length <= layer.geometry.taps * 4
-        and abs(layer.kernels[0].sum() - 1) > 1e-6
+        and layer.reduction.length <= layer.geometry.taps * 4
+        and abs(kernels_of(layer)[0].sum() - 1) > 1e-6
     ):
         yield Change(
             "the kernel is normalised to sum to 1", {"normalize_kernel": True}, "Pillow's ImageFilter.Kernel", 1.1
         )
 
 
-def epsilon(layer: BatchNorm) -> Iterator[Change]:
+def epsilon(layer: Layer) -> Iterator[Change]:
     for value, tools in ((1e-5, "PyTorch, ONNX"), (1e-3, "Keras"), (0.0, "")):
-        if value != layer.epsilon:
-            yield Change(f"epsilon is {value:g}, not {layer.epsilon:g}", {"epsilon": value}, tools)
+        if value != epsilon_of(layer.description):
+            yield Change(f"epsilon is {value:g}, not {epsilon_of(layer.description):g}", {"epsilon": value}, tools)
 
 
 def activation(layer: Layer) -> Iterator[Change]:
-    current = layer.activation.name
-    if layer.is_definite:
+    current = layer.epilogue.activation.name
+    if layer.epilogue.is_definite:
         return
     if current != LINEAR.name:
         yield Change(f"the activation {current} is missing", {"activation": "linear"})
     # The others are looked for in the result itself, where that is linear.
-    for name in ACTIVATIONS if current != LINEAR.name else ACTIVATIONS[: 2 if layer.is_quantized else 1]:
+    for name in ACTIVATIONS if current != LINEAR.name else ACTIVATIONS[: 2 if layer.description.is_quantized else 1]:
         if name != current:
             words = f"{name} is added" if current == LINEAR.name else f"is {name}, not {current}"
             yield Change(f"the activation {words}", {"activation": name}, cost=COMMON if name == "relu" else VERY_RARE)

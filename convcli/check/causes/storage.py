@@ -8,13 +8,13 @@ import numpy as np
 from convcli.check.change import Change
 from convcli.check.interval import Interval
 from convcli.check.sample import Sample
-from convcli.check.slips import patched, with_inputs
+from convcli.check.slips import with_epilogue, with_inputs, with_kernels
 from convcli.engine.arrays import Array
 from convcli.engine.rounding import ROUNDINGS
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.layers.activations import Function
-from convcli.layers.conv import Conv
+from convcli.layers.conv import kernels_of
 from convcli.layers.layer import Layer
 
 _ROUNDINGS = {
@@ -129,10 +129,14 @@ def as_float16(values: Array) -> Array:
 as_bfloat16 = partial(_cut, 16, "even")
 
 
-def operands(layer: Conv) -> Iterator[Change]:
-    def narrowed(narrow: Function, with_bias: bool, layer: Conv) -> Layer:
-        bias = narrow(layer.bias.astype(np.float64)) if with_bias and layer.bias is not None else layer.bias
-        twin = patched(layer, kernels=narrow(layer.kernels.astype(layer.types.work)), bias=bias)
+def operands(layer: Layer) -> Iterator[Change]:
+    def narrowed(narrow: Function, with_bias: bool, layer: Layer) -> Layer:
+        bias = (
+            narrow(layer.epilogue.bias.astype(np.float64))
+            if with_bias and layer.epilogue.bias is not None
+            else layer.epilogue.bias
+        )
+        twin = with_epilogue(with_kernels(layer, narrow(kernels_of(layer).astype(layer.types.work))), bias=bias)
         return with_inputs(lambda cells: narrow(cells.astype(np.result_type(cells, np.float32))), layer.types.work)(
             twin
         )
@@ -144,7 +148,7 @@ def operands(layer: Conv) -> Iterator[Change]:
         slip = partial(narrowed, partial(_cut, 13, ties), False)
         yield Change(words.format("TF32, which keeps 10 bits"), tools=_TF32_TOOLS, cost=1.1, slip=slip)
     for name, narrow in (("float16", as_float16), ("bfloat16", as_bfloat16)):
-        for with_bias in (False, True)[: 1 + layer.biased]:
+        for with_bias in (False, True)[: 1 + layer.epilogue.has_bias]:
             yield Change(words.format(name), tools=HALF_TOOLS, cost=1.2, slip=partial(narrowed, narrow, with_bias))
 
 

@@ -9,8 +9,9 @@ from convcli.check.change import LESS_COMMON, RARE, Change
 from convcli.check.comparison import Comparison
 from convcli.errors import ConvError
 from convcli.geometry import Shape
+from convcli.layers.layer import Layer
 from convcli.layers.pool import Pool
-from convcli.layers.sliding import Sliding
+from convcli.layers.sliding import place_windows
 from convcli.notation import Sizes, commas
 
 _SAME = "it is padded to keep the size"
@@ -23,7 +24,7 @@ _BORDERS = {
 }
 
 
-def padding(layer: Sliding) -> Iterator[Change]:
+def padding(layer: Layer) -> Iterator[Change]:
     """Each other padding once, under its first description."""
     seen = {layer.geometry.pad, None}
     for change in _paddings(layer):
@@ -38,7 +39,7 @@ def _for_transposed(change: Change) -> Change:
     return change._replace(tools="", cost=LESS_COMMON) if is_unusual else change
 
 
-def _paddings(layer: Sliding) -> Iterator[Change]:
+def _paddings(layer: Layer) -> Iterator[Change]:
     geometry, reaches = layer.geometry, [axis.span - 1 for axis in layer.geometry]
     start, end = ("start", "end") if len(geometry) != 2 else ("top and left", "bottom and right")
     for step in (1, -1) if layer.description.transposed else ():
@@ -68,17 +69,17 @@ def _paddings(layer: Sliding) -> Iterator[Change]:
     yield Change(f"the paddings of {_ends(layer)} are swapped", {"pad": swapped}, "PyTorch's F.pad order", RARE)
 
 
-def _sides(layer: Sliding, pad: Sizes) -> Shape | None:
+def _sides(layer: Layer, pad: Sizes) -> Shape | None:
     with suppress(ConvError):
-        return layer.geometry_for(layer.geometry.size, layer.description._replace(pad=pad)).pad
+        return place_windows(layer.description.replace(pad=pad), layer.input, layer.geometry.size).pad
     return None
 
 
-def _ends(layer: Sliding) -> str:
+def _ends(layer: Layer) -> str:
     return "depth and width" if len(layer.geometry) == 3 else "height and width"
 
 
-def sliding(layer: Sliding) -> Iterator[Change]:
+def sliding(layer: Layer) -> Iterator[Change]:
     strides, dilations = (tuple(getattr(axis, name) for axis in layer.geometry) for name in ("stride", "dilation"))
     if max(strides) > 1:
         yield Change("the stride is 1", {"stride": 1}, "ONNX's default for pooling, the textbook's Pooling", RARE)
@@ -95,7 +96,7 @@ def sliding(layer: Sliding) -> Iterator[Change]:
         yield from _output_paddings(layer, strides)
 
 
-def _output_paddings(layer: Sliding, strides: Shape) -> Iterator[Change]:
+def _output_paddings(layer: Layer, strides: Shape) -> Iterator[Change]:
     """The same along every axis that has room for it."""
     given = notation.per_axis(layer.description.output_padding, "output padding", len(strides), least=0)
     for most in sorted({min(cells, max(strides) - 1) for cells in (0, 1, 2, max(strides))}):
@@ -105,28 +106,28 @@ def _output_paddings(layer: Sliding, strides: Shape) -> Iterator[Change]:
             yield Change(f"the output padding is {words}", settings, "PyTorch's and Keras's output_padding")
 
 
-def rounding(layer: Pool) -> Iterator[Change]:
+def rounding(layer: Layer) -> Iterator[Change]:
     if layer.description.ceil:
         yield Change("the output size is rounded down (floor), not up", {"ceil": False}, "Keras, PyTorch's default")
     else:
         yield Change("the output size is rounded up (ceil), not down", {"ceil": True}, "Caffe, PyTorch's ceil_mode")
 
 
-def border(layer: Sliding) -> Iterator[Change]:
-    if layer.pad_value is None:  # A pad value rules out the other modes.
+def border(layer: Layer) -> Iterator[Change]:
+    if layer.padding.value is None:  # A pad value rules out the other modes.
         for mode, (words, tools) in _BORDERS.items():
-            if mode != layer.pad_mode:
+            if mode != layer.padding.mode:
                 yield Change(f"the padding holds {words}", {"pad_mode": mode}, tools)
-    elif layer.pad_value:
+    elif layer.padding.value:
         yield Change("the padding holds zeros", {"pad_value": 0})
 
 
-def counting(layer: Pool) -> Iterator[Change]:
-    if layer.average and layer.padding_counts:
+def counting(layer: Layer) -> Iterator[Change]:
+    if layer.reduction.is_average and layer.padding.counts:
         yield Change("the padding does not count in the average", {"count_pad": False}, "Keras, ONNX")
-    elif layer.average:
+    elif layer.reduction.is_average:
         yield Change("the padding counts in the average", {"count_pad": True}, "PyTorch's default")
-    elif not layer.padding_counts:
+    elif not layer.padding.counts:
         tools = "the textbook's Pooling, ZeroPadding2D before a pool"
         yield Change("the padding holds zeros, which beat negative values", {"pad_value": 0}, tools)
 

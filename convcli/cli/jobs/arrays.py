@@ -12,7 +12,7 @@ from convcli.cli.jobs import results
 from convcli.cli.jobs.batch import Job, Report, shape_facts
 from convcli.cli.jobs.targets import Guard
 from convcli.cli.layer_lines import LayerLine
-from convcli.cli.options import InputOptions, OutputOptions, WindowOptions
+from convcli.cli.options import InputOptions, OutputOptions, WindowFlags
 from convcli.display import matrices, summary
 from convcli.display.document import Section, figure
 from convcli.display.terminal import show, show_json
@@ -24,14 +24,15 @@ from convcli.files.tensor import Picture, Tensor
 from convcli.files.vectors import jsonable
 from convcli.files.writing import PICTURE_FORMATS, Destination
 from convcli.geometry import Shape
-from convcli.layers import unfolding
+from convcli.layers import sliding
 from convcli.layers.kernels import PURPOSES
-from convcli.layers.sliding import Sliding
+from convcli.layers.layer import Layer, notes
+from convcli.layers.sliding import describe_window, padded_input
 from convcli.layers.weights import Weights, weights_alone
 from convcli.loading import file_of
 from convcli.network.binding import bind
-from convcli.network.graph import Network
 from convcli.network.inputs import Input
+from convcli.network.network import Network
 from convcli.notation import times
 from convcli.pictures.rendering import thumbnail
 
@@ -106,11 +107,11 @@ class ShowJob(_ArrayJob):
 
 
 class _WindowJob(_ArrayJob):
-    def __init__(self, window: WindowOptions, input_options: InputOptions, options: OutputOptions) -> None:
+    def __init__(self, window: WindowFlags, input_options: InputOptions, options: OutputOptions) -> None:
         super().__init__(input_options, options)
-        if window.size is None:
+        if "size" not in window:
             raise ConvError("the window has no size", "Give --size, such as 2, or 2,3 with the height first.")
-        self.window = unfolding.bare_window(self.builder.descriptions([LayerLine.of("pool", window)], False)[0])
+        self.window = sliding.bare_window(self.builder.descriptions([LayerLine("pool", window)], False)[0])
 
 
 class Im2colJob(_WindowJob):
@@ -118,14 +119,14 @@ class Im2colJob(_WindowJob):
         network = bind(self.input_of(tensor)._replace(extra=None), [self.window])
         layer = _window_of(network)
         x = self.input_of(tensor).view(network.layout)
-        source = unfolding.in_own_type(layer.source(x))
+        source = sliding.in_own_type(padded_input(layer, x))
         shape = layer.geometry.col_shape(*x.shape[:2])
         facts: dict[str, Any] = {}
         lines = [("output", f"{shape} {source.dtype}")]
         if destination or self.options.json:
             if destination is None:
                 results.require_printable(shape)
-            facts, lines = self.deliver(bind(Input(unfolding.im2col(source, anywhere))), None, destination, outbox)
+            facts, lines = self.deliver(bind(Input(sliding.unfold(source, anywhere))), None, destination, outbox)
         sections = [Section(facts=[*self.input_lines(name, network, tensor), *_window_lines(layer), *lines])]
         if self.shows_steps:
             sections.append(matrices.planes("input", str(network.input_shape), x, source))
@@ -134,9 +135,7 @@ class Im2colJob(_WindowJob):
 
 
 class Col2imJob(_WindowJob):
-    def __init__(
-        self, shape: Shape, window: WindowOptions, input_options: InputOptions, options: OutputOptions
-    ) -> None:
+    def __init__(self, shape: Shape, window: WindowFlags, input_options: InputOptions, options: OutputOptions) -> None:
         super().__init__(window, input_options, options)
         self.shape = shape
 
@@ -144,11 +143,11 @@ class Col2imJob(_WindowJob):
         col, empty = tensor.array, Tensor(np.broadcast_to(np.float32(0), self.shape), "npy")
 
         def confirm(network: Network) -> None:
-            unfolding.require_col(col, network.x.shape, network.layers[0].geometry)
+            sliding.require_col(col, network.x.shape, network.layers[0].geometry)
 
         planned = bind(self.input_of(empty), [self.window], confirm=confirm)
         layer, layout = _window_of(planned), planned.layout
-        x: Array = layout.from_engine(unfolding.col2im(col, layer, anywhere))
+        x: Array = layout.from_engine(sliding.fold(col, layer, anywhere))
         network = Network(self.input_of(Tensor(x, "npy")), layout, [])
         facts, written = self.deliver(network, None, destination, outbox)
         reason = f": {planned.layout_reason}" if planned.layout_reason else ""
@@ -156,7 +155,9 @@ class Col2imJob(_WindowJob):
         lines += [("layout", layout.name + reason)] if layout.ndim > 2 else []
         sections = [Section(facts=[*lines, *_window_lines(layer), *written])]
         if self.shows_steps:
-            cells = trace.with_marks_of(trace.col(layer.source(planned.x), layer.input.shape[1]), trace.Grid.of(col))
+            cells = trace.with_marks_of(
+                trace.col(padded_input(layer, planned.x), layer.input.shape[1]), trace.Grid.of(col)
+            )
             sections.append(matrices.col_section(cells, layer.geometry, layer.input.shape))
             note = f"{self.shape}: each cell of col, added to the place that it came from"
             sections.append(matrices.planes("output", note, network.x))
@@ -167,13 +168,12 @@ def _looks_like_filters(network: Network) -> bool:
     return not network.input.is_picture and network.x.shape[0] > 1 and max(network.x.shape[2:]) < _PREVIEW_FROM_SIDE
 
 
-def _window_of(network: Network) -> Sliding:
-    assert isinstance(layer := network.layers[0], Sliding)
-    return layer
+def _window_of(network: Network) -> Layer:
+    return network.layers[0]
 
 
-def _window_lines(layer: Sliding) -> results.Lines:
-    return [("window", f"{times(layer.geometry.size)}, {layer.describe_window()}"), *layer.notes]
+def _window_lines(layer: Layer) -> results.Lines:
+    return [("window", f"{times(layer.geometry.size)}, {describe_window(layer)}"), *notes(layer)]
 
 
 # `kernels`.

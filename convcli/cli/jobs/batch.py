@@ -23,11 +23,11 @@ from convcli.errors import ConvError, about, one_of
 from convcli.files.outbox import Outbox
 from convcli.files.tensor import Tensor
 from convcli.files.writing import COMPRESSIONS, METADATA_LEVELS, RANGES, Destination, PictureStyle
-from convcli.layers.description import Description
+from convcli.layers.settings import Description
 from convcli.loading import Watch, file_of
 from convcli.network.binding import bind
-from convcli.network.graph import Network
 from convcli.network.inputs import Input
+from convcli.network.network import Network
 
 Work = tuple[str, Destination | None]
 """An input's argument, and where its result goes."""

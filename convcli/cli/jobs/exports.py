@@ -18,7 +18,8 @@ from convcli.files.binary import write_npy_header
 from convcli.files.outbox import Outbox, is_stream, require_disk
 from convcli.files.vectors import describe
 from convcli.files.writing import TENSOR_FORMATS, Destination, TensorFile
-from convcli.network.graph import Backward, Network
+from convcli.network.network import Backward, Network
+from convcli.network.run import Run
 
 _STREAMED_VALUES = 2**20
 _STAGES = "x|out|W|b|col|col_W|dout|dx|dW|db|acc|clamp|(input|kernel|output)_zero|(input_|right_)?(multiplier|shift)"
@@ -46,7 +47,7 @@ def store_gradients(
 def plan_dump(network: Network, dout: Readable | None, folder: Destination, outbox: Outbox, guard: Guard) -> None:
     assert folder.path is not None
     outbox.make_folder(folder.path)
-    stages = list(every_stage(network, dout))
+    stages = list(every_stage(Run(network, dout)))
     is_a_dump = f".{folder.format}" in _dumped_endings(_stage_files(folder.path))
     for stage in stages:
         path = folder.path / f"{stage.name}.{folder.format}"

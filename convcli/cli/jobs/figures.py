@@ -11,7 +11,7 @@ import numpy as np
 from convcli.cli.building import Builder
 from convcli.cli.flags import as_typed
 from convcli.cli.layer_lines import LayerLine
-from convcli.cli.options import FigureOptions, FilterOptions, WindowOptions
+from convcli.cli.options import FigureOptions, FilterAndWindowFlags
 from convcli.costs import Costs
 from convcli.display.document import Section
 from convcli.display.summary import source_name
@@ -24,8 +24,8 @@ from convcli.files.outbox import Outbox
 from convcli.geometry import Shape
 from convcli.layout import Layout
 from convcli.loading import file_of
-from convcli.network.graph import Network
 from convcli.network.inputs import Input
+from convcli.network.network import Network
 
 Delivered = tuple[list[tuple[str, str]], Callable[[TextIO], None] | None]
 """The summary's lines, and what plays the figure once they are printed."""
@@ -50,11 +50,11 @@ def deliver(figure: Figure, options: FigureOptions, outbox: Outbox, source: str 
 
 
 def show_geometry(
-    costs: Costs, shape: Shape, filters: FilterOptions, window: WindowOptions, options: FigureOptions, quiet: bool
+    costs: Costs, shape: Shape, settings: FilterAndWindowFlags, options: FigureOptions, quiet: bool
 ) -> None:
     """For `shape`, which has no numbers: zeros stand in for them."""
-    (layer,) = Builder().descriptions([LayerLine.of("conv", filters, window)], numbered=False)
-    layer = layer._replace(size=costs.geometry.size, filters=costs.output[1], kernel_initializer="zeros")
+    (layer,) = Builder().descriptions([LayerLine("conv", settings)], numbered=False)
+    layer = layer.replace(size=costs.geometry.size, filters=costs.output[1], kernel_initializer="zeros")
     layout = Layout(len(costs.geometry), False, len(costs.geometry)).holding(shape)
     network = Network(Input(np.broadcast_to(np.float32(0), layout.own(shape)), layout.name), layout, [layer])
     with Outbox() as outbox:

@@ -21,9 +21,11 @@ from convcli.errors import ConvError, one_of
 from convcli.files.outbox import Outbox, anywhere
 from convcli.files.tensor import Tensor
 from convcli.files.writing import TENSOR_FORMATS, Destination
+from convcli.layers.training import Training
 from convcli.loading import file_of
 from convcli.network.binding import bind
-from convcli.network.graph import Backward, Forward, Network
+from convcli.network.network import Backward, Forward, Network
+from convcli.network.run import Run
 
 if TYPE_CHECKING:
     from convcli.cli.jobs.figures import Delivered
@@ -106,7 +108,7 @@ class LayerJob(Job):
         answers = self._answer(network, dout, tensor)
         forward, written = self._forward(network, tensor, outbox, destination)
         backward = None if dout is None else network.backward(forward.tensors, dout, anywhere)
-        penalty = network.penalty(forward.tensors)
+        penalty = _penalty(network, forward)
         drawn, play = self._draw(name, network, backward, outbox)
         lines = [
             *self.input_lines(name, network, tensor),
@@ -136,10 +138,10 @@ class LayerJob(Job):
     def _forward(
         self, network: Network, tensor: Tensor, outbox: Outbox, destination: Destination | None
     ) -> tuple[Forward, results.Lines]:
-        penalizes_output = any(layer.training.activity for layer in network.layers)
+        penalizes_output = any(Training.of(layer.description).activity for layer in network.layers)
         needs_every_output = penalizes_output or self.inspect.dump is not None or self.inspect.dout is not None
         is_small = results.is_small(network)
-        has_accumulators = any(layer.requantization for layer in network.layers)  # The summary tells of them.
+        has_accumulators = any(layer.epilogue.requantization for layer in network.layers)  # The summary tells of them.
         for_tables = is_small and (self.shows_result or has_accumulators or not self.has_own_view)
         if not (destination or needs_every_output or self.prints_values or for_tables):
             return Forward(network.lazily(), {}, {}), []
@@ -208,7 +210,7 @@ class LayerJob(Job):
             layers[number - 1] |= integers.numbers(layer, forward.seen.get(number))
         facts = {
             "layers": layers,
-            "path": ", ".join(forward.paths.values()) or None,
+            "path": ", ".join(forward.backends.values()) or None,
             "penalty": jsonable(penalty or 0.0),
         }
         if self.prints_values:
@@ -230,3 +232,9 @@ class LayerJob(Job):
             yield from walkthrough.backward_steps(network, tensors, backward, self.inspect.lr)
         elif backward and not (self.exports or self.has_own_view):
             yield from walkthrough.gradients(network, backward, self.inspect.lr)
+
+
+def _penalty(network: Network, forward: Forward) -> float | None:
+    run = Run(network)
+    run._forward = forward
+    return run.penalty

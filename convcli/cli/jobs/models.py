@@ -10,9 +10,9 @@ from convcli.cli.options import FigureOptions, InputOptions, InspectOptions, Mod
 from convcli.engine.rounding import RUNTIMES
 from convcli.engine.word_type import WordType
 from convcli.files.tensor import Tensor
-from convcli.layers.description import Description
+from convcli.layers.settings import Description
 from convcli.models import ModelFile
-from convcli.network.graph import Network
+from convcli.network.network import Network
 
 
 class ModelJob(LayerJob):
@@ -62,7 +62,7 @@ class ModelJob(LayerJob):
         for index, line in enumerate(lines):
             if line.settings:
                 (amended,) = self.builder.descriptions([line], numbered=False)
-                descriptions[index] = descriptions[index]._replace(
-                    **{name: getattr(amended, name) for name in line.settings}
+                descriptions[index] = descriptions[index].replace(
+                    **{name: amended.given.get(name) for name in line.settings}
                 )
         return descriptions

@@ -14,12 +14,14 @@ from convcli.cli.options import InspectOptions
 from convcli.display.document import Section
 from convcli.engine.arrays import Readable
 from convcli.errors import about
-from convcli.explain.stages import Run
+from convcli.explain.stages import find_stage
+from convcli.files.outbox import anywhere
 from convcli.files.tensor import Picture
 from convcli.files.writing import PictureStyle
 from convcli.layers.dtypes import result_word
 from convcli.loading import Watch
-from convcli.network.graph import Network
+from convcli.network.network import Network
+from convcli.network.run import Run
 from convcli.notation import commas
 
 Rivals = Callable[[Network], dict[str, Network]]
@@ -35,7 +37,7 @@ def answer(
 ) -> Report:
     facts: dict[str, Any] = {}
     sections: list[Section] = []
-    status, run = Status.DONE, Run(network, dout)
+    status, run = Status.DONE, Run(network, dout, anywhere)
     if inspect.explain is not None:
         from convcli.display.worked import explained
 
@@ -59,7 +61,7 @@ def _checked(run: Run, argument: str, inspect: InspectOptions, pixels: tuple[Pic
     watch, (stage_name, name) = Watch(), stage_and_file(argument)
     watch.add(name)
     with about("--check"):
-        stage = run.stage(stage_name)
+        stage = find_stage(run, stage_name)
         theirs = loading.read(name, dump_type=result_word(inspect.check_type) if inspect.check_type else stage.type)
     verdict = check(run, theirs, Rules(inspect.rtol, inspect.atol, *pixels), stage.name)
     watch.require_unchanged()

@@ -9,7 +9,7 @@ from convcli.engine.arrays import Scratch
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.files.tensor import Picture, Tensor
-from convcli.network.graph import Network
+from convcli.network.network import Network
 
 _WORTH_REHEARSING = ("compiled lines", "separable", "compiled im2col")
 _CORNER = 64

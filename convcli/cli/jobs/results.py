@@ -12,7 +12,7 @@ from convcli.engine.tiles import interleaved
 from convcli.files.outbox import Outbox, anywhere
 from convcli.files.tensor import Picture
 from convcli.files.writing import PICTURE_FORMATS, Destination, PictureStyle, TensorFile
-from convcli.network.graph import Forward, Network
+from convcli.network.network import Forward, Network
 
 Lines = list[tuple[str, str]]
 

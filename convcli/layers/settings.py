@@ -1,0 +1,462 @@
+"""The table of a layer's settings. Each is declared once here, and is then a flag, a Python keyword and a typed value.
+
+`convcli shape` and `--help` read this table, so it must not load numpy. Parsers import what they need when they run.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from math import inf
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from convcli import notation
+from convcli.errors import ConvError, one_of, setting
+from convcli.geometry import PAD_MODES, Shape
+from convcli.layout import is_flat
+
+if TYPE_CHECKING:
+    from convcli.engine.arrays import Array
+    from convcli.engine.word_type import WordType
+    from convcli.layers.activations import Activation
+    from convcli.layers.initializers import Initializer
+    from convcli.layers.training import Constraint, Regularizer
+
+type Parser[Value] = Callable[[str, Any], Value]
+"""From a setting's name and what the user gave to the value that layers use. It raises a `ConvError` for bad input."""
+
+
+class Flag(NamedTuple):
+    """How a setting appears on the command line."""
+
+    topic: str
+    """The page of `convcli help` that lists it."""
+    metavar: str
+    help: str
+    type: Any = str
+    aliases: str = ""
+
+
+class Setting[Value]:
+    """One row of the table. Reading it from a `Description` parses the user's value, once."""
+
+    def __init__(self, group: str, parse: Parser[Value], default: object, flag: Flag | None) -> None:
+        self.group = group
+        self.parse = parse
+        self.default = default
+        self.flag = flag
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, description: Description, owner: type) -> Value:
+        given = description.given.get(self.name, self.default)
+        value: Any = None if given is None else self.parse(self.name, given)
+        vars(description)[self.name] = value  # Python looks there first from now on.
+        return value
+
+    def is_default(self, value: Any) -> bool:
+        """None stands for the default. A number may also come as text, from NumPy, or once for each axis."""
+        if value is None:
+            return self.name != "seed"  # As in NumPy, a seed of None asks for other numbers each time.
+        if isinstance(self.default, int):
+            value = value.tolist() if hasattr(value, "tolist") else value
+            if isinstance(value, str):
+                return set(value.split(",")) == {str(self.default)}
+            if isinstance(value, list | tuple) and value:
+                return all(self.is_default(number) for number in value)
+        return isinstance(value, int | str | tuple) and value == self.default
+
+
+def option[Value](group: str, parse: Parser[Value], default: object, flag: Flag | None = None) -> Setting[Value]:
+    return Setting(group, parse, default, flag)
+
+
+def optional[Value](group: str, parse: Parser[Value], flag: Flag | None = None) -> Setting[Value | None]:
+    """A setting that is None unless it is given."""
+    return Setting(group, parse, None, flag)
+
+
+def switch(group: str, topic: str, help: str, default: bool = False) -> Setting[bool]:
+    return Setting(group, _boolean, default, Flag(topic, "", help, bool))
+
+
+# The parsers.
+
+
+def _boolean(name: str, value: Any) -> bool:
+    return bool(value)
+
+
+def _text(name: str, value: Any) -> str:
+    return value
+
+
+def _tuple(name: str, value: Any) -> Shape:
+    return tuple(value)
+
+
+def _tensor(name: str, value: Any) -> int | str:
+    return value
+
+
+def _tensors(name: str, value: Any) -> tuple[int | str, ...]:
+    return tuple(value)
+
+
+def _choice(what: str, choices: Iterable[str]) -> Parser[str]:
+    return lambda name, value: one_of(what, value, choices)
+
+
+def _count(name: str, value: Any) -> int:
+    return notation.count(value, name, least=0 if name == "seed" else 1)
+
+
+def _sizes(name: str, value: Any) -> Shape:
+    return notation.sizes(value, name)
+
+
+def _output_padding(name: str, value: Any) -> Shape:
+    return notation.sizes(value, "output padding", least=0)
+
+
+def _padding(name: str, value: Any) -> str | Shape:
+    return notation.padding(value)
+
+
+def _weight_axes(name: str, value: Any) -> str:
+    return notation.weight_axes(value)
+
+
+def _two_weight_orders(name: str, value: Any) -> tuple[str, str]:
+    return notation.two_weight_orders(value)
+
+
+def _array(name: str, value: Any, what: str = "") -> Array:
+    from convcli.layers.dtypes import real_array
+
+    return real_array(value, what or f"the {name}")
+
+
+def _named_arrays(name: str, value: Any) -> Mapping[str, Any]:
+    return value
+
+
+def _number(name: str, value: Any) -> float:
+    """An integer stays one, as a float might not hold it exactly."""
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, str) or _array(name, value, setting(name)).ndim:
+        raise ConvError(f"{setting(name)} must be one number, not {value!r}")
+    return float(value)
+
+
+def _epsilon(name: str, value: Any) -> float:
+    epsilon = _number(name, value)
+    if not 0 <= epsilon < inf:
+        raise ConvError(f"{setting(name)} must be finite and at least 0, not {epsilon:g}", "1e-5 is usual.")
+    return epsilon
+
+
+def _vector(name: str, value: Any) -> Array:
+    values = _array(name, value, setting(name))
+    if not is_flat(values.shape):
+        raise ConvError(f"{setting(name)} has shape {values.shape}", "Give one value, or a list.")
+    if name.startswith("output") and values.size > 1:
+        raise ConvError(f"{setting(name)} has {values.size} values", "Give one.")
+    return values.ravel()
+
+
+def _integers(low: int = -(2**63) + 1, high: int = 2**63 - 1) -> Parser[Array]:
+    def parse(name: str, value: Any) -> Array:
+        values = _vector(name, value)
+        for number in values.tolist():
+            if not number.is_integer():
+                raise ConvError(f"{setting(name)} must be a whole number, not {number:g}")
+            if not low <= number <= high:
+                raise ConvError(f"{setting(name)} must be from {low} to {high}, not {int(number)}")
+        return values.astype("int64")
+
+    return parse
+
+
+def _scales(name: str, value: Any) -> Array:
+    """Scales become float32, which is how model files hold them."""
+    import numpy as np
+
+    values = _vector(name, value)
+    with np.errstate(over="ignore"):
+        scales = values.astype(np.float32)
+    is_valid = (scales > 0) & np.isfinite(scales)
+    if not is_valid.all():
+        raise ConvError(f"{setting(name)} must be positive and fit float32, not {values[~is_valid][0]:g}")
+    return scales
+
+
+def _word_type(name: str, value: Any) -> WordType:
+    from convcli.layers.dtypes import result_word
+
+    return result_word(value)
+
+
+def _rounding(name: str, value: Any) -> str:
+    from convcli.engine.rounding import RULES
+
+    return one_of("rounding", "half-up" if value == "single" else value, RULES)
+
+
+def _activation(name: str, value: Any) -> Activation:
+    from convcli.layers.activations import activation
+
+    return activation(value)
+
+
+def _initializer(name: str, value: Any) -> Initializer:
+    from convcli.layers.initializers import initializer
+
+    return initializer(value)
+
+
+def _regularizer(name: str, value: Any) -> Regularizer | None:
+    from convcli.layers.training import regularizer
+
+    return regularizer(value)
+
+
+def _constraint(name: str, value: Any) -> Constraint | None:
+    from convcli.layers.training import constraint
+
+    return constraint(value)
+
+
+class Description:
+    """A layer as its user describes it, before anything is known of its input: its kind and its settings.
+
+    `Description("conv", stride="2,1").stride` is `(2, 1)`. The first argument of each row is the setting's group, and
+    `GROUPS_OF_KIND` says which kinds of layer take which groups.
+    """
+
+    kernel = optional(
+        "weights",
+        _array,
+        Flag("kernels", "KERNEL", "A name (see 'convcli kernels'), a matrix or a file.", aliases="-k"),
+    )
+    kernel_layout = optional(
+        "weights", _weight_axes, Flag("kernels", "ORDER", "The weights' axes, such as oihw, hwio, ohwi, oiw or dhwio.")
+    )
+    reflatten = optional(
+        "weights",
+        _two_weight_orders,
+        Flag("kernels", "FROM:TO", "Flatten in one order, read back in another: hwio:oihw."),
+    )
+    bias = optional("weights", _array, Flag("kernels", "B", "A number, one per filter, or a file."))
+    use_bias = switch("weights", "kernels", "On by default; --no-use-bias drops any bias.", default=True)
+    kernel_initializer = option(
+        "weights",
+        _initializer,
+        "glorot_uniform",
+        Flag("training", "NAME", "Such as ones or he_normal. Default: glorot_uniform."),
+    )
+    bias_initializer = option(
+        "weights", _initializer, "zeros", Flag("training", "NAME", "Such as 'constant(0.1)'. Default: zeros.")
+    )
+    seed: Setting[int | None] = option(
+        "weights", _count, 0, Flag("training", "N", "For the initializers. Default: 0.", int)
+    )
+    kernel_regularizer = optional(
+        "weights", _regularizer, Flag("training", "NAME", "l1, l2 or l1_l2, such as 'l2(0.01)'.")
+    )
+    bias_regularizer = optional("weights", _regularizer, Flag("training", "NAME", "The same for the bias."))
+    activity_regularizer = optional("weights", _regularizer, Flag("training", "NAME", "The same for the output."))
+    kernel_constraint = optional(
+        "weights", _constraint, Flag("training", "NAME", "max_norm, min_max_norm, non_neg or unit_norm, after --lr.")
+    )
+    bias_constraint = optional("weights", _constraint, Flag("training", "NAME", "The same for the bias."))
+
+    filters = optional("filters", _count, Flag("kernels", "N", "Make a layer of N filters that sum channels.", int))
+    groups = option("filters", _count, 1, Flag("kernels", "G", "Split channels and filters into G groups.", int))
+    depthwise = switch("filters", "kernels", "Give each channel filters of its own.")
+    transposed = switch("filters", "windows", "The adjoint, which enlarges: ConvTranspose.")
+    output_padding = option(
+        "filters", _output_padding, 0, Flag("windows", "P", "Further cells at the end of a transposed layer's output.")
+    )
+
+    size = optional(
+        "window",
+        _sizes,
+        Flag("windows", "K", "The window: 3, or 2,3 with the height first.", aliases="--kernel-size --pool-size"),
+    )
+    stride = optional(
+        "window", _sizes, Flag("windows", "S", "The step: 1, or pool's size, unless given.", aliases="--strides")
+    )
+    pad = option(
+        "window",
+        _padding,
+        0,
+        Flag("windows", "P", "Numbers, valid (none), same, same-lower, full or causal.", aliases="--padding"),
+    )
+    pad_mode = option(
+        "window",
+        _choice("pad mode", PAD_MODES),
+        "zeros",
+        Flag("windows", "MODE", "zeros, edge, reflect, symmetric or wrap."),
+    )
+    pad_value = optional("window", _number, Flag("windows", "V", "Pad with this constant.", float))
+    dilation = option(
+        "window", _sizes, 1, Flag("windows", "D", "The distance between the window's cells.", aliases="--dilation-rate")
+    )
+
+    flip = switch("kernel", "kernels", "Turn the kernel by 180 degrees: true convolution.")
+    flip_axis = option(
+        "kernel",
+        _choice("axis", ("d", "h", "w", "none")),
+        "none",
+        Flag("kernels", "d|h|w|none", "Flip along this axis only."),
+    )
+    transpose_kernel = switch("kernel", "kernels", "Swap its rows and columns.")
+    normalize_kernel = switch("kernel", "kernels", "Make each filter sum to 1.")
+    algorithm = option(
+        "kernel",
+        _choice("algorithm", ("auto", "im2col")),
+        "auto",
+        Flag("kernels", "auto|im2col", "im2col turns faster paths off."),
+    )
+
+    mode = option(
+        "pooling",
+        _choice("mode", ("max", "avg", "average")),
+        "max",
+        Flag("pooling", "max|avg", "What to take of each window. Default: max."),
+    )
+    global_ = switch("pooling", "pooling", "Take each whole map.")
+    ceil = switch("pooling", "pooling", "Round the output's size up, by PyTorch's rule.")
+    count_pad = optional("pooling", _boolean, Flag("pooling", "", "Count the padding in an average.", bool))
+
+    activation = option(
+        "activation", _activation, "linear", Flag("kernels", "NAME", "Such as relu or 'leaky_relu(0.1)'.")
+    )
+
+    dtype = optional(
+        "types", _word_type, Flag("integers", "TYPE", "The result's type: intN or uintN of 2 to 64 bits, or a float.")
+    )
+    rounding = optional(
+        "types",
+        _rounding,
+        Flag(
+            "integers",
+            "RULE",
+            "floor, trunc, half-up (single), half-even, half-away, double, double-up, "
+            "double-floor, floor-double, int16, float32 or float64.",
+        ),
+    )
+    overflow = optional(
+        "types",
+        _choice("overflow", ("error", "saturate", "wrap")),
+        Flag("integers", "RULE", "error, saturate or wrap."),
+    )
+
+    input_zero = optional(
+        "quantizing", _integers(), Flag("integers", "Z", "The input's zero point, which padding holds.")
+    )
+    kernel_zero = optional("quantized kernel", _integers(), Flag("integers", "Z", "The weights' zero point."))
+    output_zero = optional(
+        "quantizing", _integers(), Flag("integers", "Z", "The output's zero point, where relu clamps.")
+    )
+    input_scale = optional("quantizing", _scales, Flag("integers", "S", "The factor is input * kernel / output."))
+    kernel_scale = optional("quantized kernel", _scales, Flag("integers", "S", "The weights' scale."))
+    output_scale = optional("quantizing", _scales, Flag("integers", "S", "See --input-scale."))
+    multiplier = optional(
+        "quantizing", _integers(0, 2**31 - 1), Flag("integers", "M", "The factor is M * 2^(S-31), as in TFLite.")
+    )
+    shift = optional(
+        "quantizing", _integers(-128, 31), Flag("integers", "S", "See --multiplier. A negative one shifts right.")
+    )
+    right_shift = optional("quantizing", _integers(0, 128), Flag("integers", "N", "The factor is 2^-N."))
+
+    from_ = optional("source", _tensor, Flag("layers", "N", "In a layer: read layer N, or 0 for the input.", int))
+    with_ = option("merging", _tensors, (), Flag("layers", "N", "For add and concat: the other layers.", list[str]))
+    units = optional("dense", _count, Flag("layers", "N", "For dense: the number of outputs.", int))
+    weights = optional(
+        "norm",
+        _named_arrays,
+        Flag("layers", "FILE:PREFIX", "For batchnorm: its arrays in an .npz or .safetensors file."),
+    )
+    epsilon = optional(
+        "norm", _epsilon, Flag("layers", "E", "For batchnorm. Default: 1e-5, or 1e-3 for Keras's arrays.", float)
+    )
+
+    operator = option("edges", _text, "")
+    """What an `edges` layer was given as its kernel, such as sobel."""
+
+    # The rest have no flags: the readers of model files set them.
+    name = option("source", _text, "")
+    """The name of the layer's output tensor."""
+    may_use_floats = option("types", _boolean, False)
+    """The model's runtime may compute this integer layer in floats, so that near ties can round either way."""
+    arrangement = option("model", _tuple, ())
+    """For reshape, a shape; for transpose, an order of axes; for pad, the cells on each side; for upsample, factors."""
+    flattens = option("model", _boolean, False)
+    """A dense layer flattens its input, and a mean drops the axes that it averages."""
+    constant = optional("model", _array)
+    """One more operand of add or multiply, or the values of a `given` layer."""
+    broadcasts = option("model", _boolean, False)
+    gains = option("model", _tuple, ())
+    """An integer multiplier for each input of a quantised add."""
+    in_floats = option("model", _text, "")
+    """How a quantised layer goes through float32. See `ThroughFloats`."""
+
+    def __init__(self, kind: str, **settings: Any) -> None:
+        if unknown := settings.keys() - SETTINGS.keys():
+            raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
+        self.kind = kind
+        self.given = {
+            name: settings[name]
+            for name in sorted(settings, key=_POSITIONS.__getitem__)
+            if not SETTINGS[name].is_default(settings[name])
+        }
+        """The settings that are not at their default, as the user gave them."""
+
+    def __repr__(self) -> str:
+        return f"Description({self.kind!r}, **{self.given!r})"
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other settings, or of another kind."""
+        return type(self)(**{"kind": self.kind} | self.given | changes)
+
+    @property
+    def is_quantized(self) -> bool:
+        return not QUANTIZING.isdisjoint(self.given)
+
+    def check(self) -> None:
+        """Refuse what is wrong whatever the input is. Arrays of weights are left for the layer to check."""
+        for name in self.given:
+            if name not in ("kernel", "bias", "constant"):
+                getattr(self, name)
+        notation.check_border(self.pad_mode, self.pad_value, self.transposed)
+
+
+SETTINGS: dict[str, Setting[Any]] = {name: row for name, row in vars(Description).items() if isinstance(row, Setting)}
+_POSITIONS = {name: position for position, name in enumerate(SETTINGS)}
+
+_COMMON = ("types", "source")
+GROUPS_OF_KIND = {
+    "conv": ("weights", "filters", "window", "kernel", "activation", "quantizing", "quantized kernel", *_COMMON),
+    "pool": ("window", "pooling", "quantizing", *_COMMON),
+    "dense": ("dense", "weights", "activation", "quantizing", "quantized kernel", *_COMMON),
+    "flatten": _COMMON,
+    "batchnorm": ("norm", "activation", *_COMMON),
+    "activation": ("activation", "quantizing", *_COMMON),
+    "add": ("merging", "activation", "quantizing", *_COMMON),
+    "concat": ("merging", "activation", *_COMMON),
+}
+"""The kinds of layer that users can write, and the groups of settings that each takes."""
+
+
+def settings_in(*groups: str) -> tuple[str, ...]:
+    """The names of these groups' settings, group after group."""
+    return tuple(name for group in groups for name, row in SETTINGS.items() if row.group == group)
+
+
+def settings_of(kind: str) -> frozenset[str]:
+    return frozenset(settings_in(*GROUPS_OF_KIND[kind]))
+
+
+QUANTIZING = frozenset(settings_in("quantizing", "quantized kernel"))
