@@ -43,6 +43,12 @@ class Tflite:
         self.inputs[number := self.tensor(each, is_constant=False)] = getattr(each, "values", each)
         return number
 
+    @property
+    def x(self):
+        """The values of the only input."""
+        (values,) = self.inputs.values()
+        return values
+
     def add(self, operator, options, operands, output, name=None):
         """`options` is the name of its table of options, and their values. Only `output`'s type and scale count."""
         schema, (table, values), code = (
@@ -68,7 +74,7 @@ class Tflite:
         import flatbuffers
 
         self.graph.inputs, builder = list(self.inputs), flatbuffers.Builder()
-        builder.TileTransform(self.model.Pack(builder), b"TFL3")
+        builder.Finish(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 
     def runner(self, runtime, threads=1):
