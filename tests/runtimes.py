@@ -95,12 +95,15 @@ class Tflite:
 
         return run
 
-    def save(self, path):
-        """With the shapes that LiteRT works out."""
+    def infer_shapes(self):
+        """Give each tensor the shape that LiteRT works out. XNNPACK declines some operators without them."""
         self.runner("tflite")
         for details in self.last.get_tensor_details():
             if details["index"] < len(self.graph.tensors):
                 self.graph.tensors[details["index"]].shape = details["shape"].tolist()
+
+    def save(self, path):
+        self.infer_shapes()
         Path(path).write_bytes(self.packed())
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -106,6 +107,42 @@ def test_one_of_several_outputs_has_to_be_chosen(cli, random):
     cli.ok("run x.npy --model m.onnx --check d")
     with pytest.raises(ConvError, match="until=1 for 'scores'"):
         Model("m.onnx")(x)
+
+
+def test_a_quantised_average_pool_is_refused(cli, random):
+    model, quantization = Onnx(floats(random, 1, 2, 4, 4)), (np.float32(0.1), np.uint8(128))
+    x = model.add("DequantizeLinear", model.add("QuantizeLinear", "x", *quantization), *quantization)
+    model.add("QuantizeLinear", model.add("AveragePool", x, kernel_shape=[2, 2]), *quantization)
+    assert "layer 2: AveragePool is not supported" in refusal(cli, model)
+
+
+def test_an_operator_whose_second_output_is_used_is_refused(cli, random):
+    model = Onnx(floats(random, 1, 2, 4, 4))
+    model.add("MaxPool", "x", kernel_shape=[2, 2])
+    model.nodes[-1].output.append("indices")
+    model.add("Cast", "indices", to=TensorProto.FLOAT)
+    assert "MaxPool is not supported: its further outputs are used" in refusal(cli, model)
+
+
+def test_an_identity_may_stand_between_dequantised_weights_and_their_layer(cli, random):
+    model, stored = Onnx(x := floats(random, 1, 2, 5, 5)), random.integers(-128, 128, (3, 2, 3, 3), np.int8)
+    model.add("Conv", "x", model.add("Identity", model.add("DequantizeLinear", stored, np.float32(0.01))))
+    assert_allclose(Model(model.save("m.onnx"))(x), reference.conv(x, stored * 0.01), atol=1e-5)
+
+
+def test_weights_from_an_unknown_operator_are_refused(cli, random):
+    model = Onnx(floats(random, 1, 2, 4, 4))
+    model.add("Conv", "x", model.add("RandomNormalLike", floats(random, 3, 2, 2, 2)))
+    message = refusal(cli, model)
+    assert "Conv is not supported" in message and "RandomNormalLike" in message
+
+
+def test_a_missing_file_of_weights_is_named(cli, random):
+    model = Onnx(floats(random, 1, 2, 4, 4))
+    model.add("Add", "x", floats(random, 1, 2, 4, 4))
+    onnx.save(model.proto(), "m.onnx", save_as_external_data=True, location="weights.data", size_threshold=0)
+    Path("weights.data").unlink()
+    assert "its weights are in weights.data, which is not there" in cli.error("shape --model m.onnx")
 
 
 def test_shape_invents_nothing_behind_an_unknown_operator(cli, random):
