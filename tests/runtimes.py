@@ -43,6 +43,12 @@ class Tflite:
         self.inputs[number := self.tensor(each, is_constant=False)] = getattr(each, "values", each)
         return number
 
+    @property
+    def x(self):
+        """The values of the only input."""
+        (values,) = self.inputs.values()
+        return values
+
     def add(self, operator, options, operands, output, name=None):
         """`options` is the name of its table of options, and their values. Only `output`'s type and scale count."""
         schema, (table, values), code = (
@@ -68,7 +74,7 @@ class Tflite:
         import flatbuffers
 
         self.graph.inputs, builder = list(self.inputs), flatbuffers.Builder()
-        builder.TileTransform(self.model.Pack(builder), b"TFL3")
+        builder.Finish(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 
     def runner(self, runtime, threads=1):
@@ -89,12 +95,15 @@ class Tflite:
 
         return run
 
-    def save(self, path):
-        """With the shapes that LiteRT works out."""
+    def infer_shapes(self):
+        """Give each tensor the shape that LiteRT works out. XNNPACK declines some operators without them."""
         self.runner("tflite")
         for details in self.last.get_tensor_details():
             if details["index"] < len(self.graph.tensors):
                 self.graph.tensors[details["index"]].shape = details["shape"].tolist()
+
+    def save(self, path):
+        self.infer_shapes()
         Path(path).write_bytes(self.packed())
 
 
