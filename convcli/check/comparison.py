@@ -175,6 +175,7 @@ class Comparison(ABC):
         layers, file = self.network.layers, self.file.tensor
         types = [precision(layer.output.dtype) for layer in layers if layer.output.dtype.kind == "f"]
         types += [layer.types.work for layer in layers if not layer.types.exact]
+        types += [FLOAT32 for layer in layers if layer.description.may_use_floats]
         dout = self.stage.run.dout if self.stage.run and self.stage.is_gradient else None
         if dout is not None and dout.dtype.kind == "f" and not types:
             types.append(precision(self.network.x.dtype))

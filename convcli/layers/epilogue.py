@@ -46,15 +46,16 @@ class Epilogue(NamedTuple):
 
     def add_bias(self, sums: Array, tile: Tile, cache: Cache = None) -> Array:
         """The bias is added in place."""
+        if self.bias is None:
+            return sums
+        bias = self.bias
 
         def spread() -> Array | None:
-            if self.bias is None or not self.has_bias:
-                return None
-            return along_channels(self.bias[tile.slices[1]].astype(sums.dtype), sums)
+            return along_channels(bias[tile.slices[1]].astype(sums.dtype), sums) if self.has_bias else None
 
-        bias = once(cache, ("bias", tile.channels, sums.shape[-1], sums.dtype, memory_order(sums)), spread)
-        if bias is not None:
-            sums += bias
+        addend = once(cache, ("bias", tile.channels, sums.shape[-1], sums.dtype, memory_order(sums)), spread)
+        if addend is not None:
+            sums += addend
         return sums
 
     def accumulators(self, sums: Array, tile: Tile, cache: Cache = None) -> Array:

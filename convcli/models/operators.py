@@ -135,6 +135,8 @@ def quantize(node: Node) -> Description:
     if target.runtime == "onnxruntime":
         return layer("quantize", [x], in_floats=target.rules["quantize order"], **_quantized(node, "quantize", [x]))
     settings, source = _quantized(node, "clamp", [x]), per_tensor(x.quantization)
+    if target.runtime in ("tflite-optimized", "xnnpack") and source.dtype.itemsize == 1:
+        settings["rounding"] = "double-up"
     if target.runtime == "xnnpack" and source.dtype == output.dtype:
         settings |= _xnnpack_s_conversion(float(source.scale[0] / output.scale[0]))
     return layer("quantize", [x], **settings)

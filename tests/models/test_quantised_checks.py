@@ -53,7 +53,6 @@ def test_a_tie_of_an_int8_conv_may_round_either_way(cli):
     assert_only_ties_may_move(model, np.int8(np.rint(STEPS / 2)), step=1)
 
 
-@pytest.mark.xfail(reason="a network without any floats is compared exactly", raises=Mismatch, strict=True)
 def test_a_tie_of_an_int8_conv_may_round_either_way_in_a_model_that_takes_int8(cli):
     model = Onnx(np.int8(STEPS))
     conv(model, "x", 0.5, np.int8)

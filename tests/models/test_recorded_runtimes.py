@@ -11,14 +11,6 @@ from tests.models.record_runtimes import ARCHIVE, FLOAT_TFLITE, QUANTIZED_ONNX, 
 from tests.runtimes import RESOLVERS
 from tests.tflite_cases import REFUSALS
 
-WRONG_CONVERSIONS = {
-    ("convert-int8-int8", "tflite-optimized"),
-    ("convert-int8-uint8", "tflite-optimized"),
-    ("convert-int8-uint8", "xnnpack"),
-    ("convert-uint8-int8", "tflite-optimized"),
-    ("convert-uint8-int8", "xnnpack"),
-}
-
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
@@ -49,10 +41,7 @@ def test_float_tflite(recorded, name):
 
 @pytest.mark.parametrize("runtime", RESOLVERS)
 @pytest.mark.parametrize("name", QUANTIZED_TFLITE)
-def test_quantised_tflite(request, recorded, name, runtime):
-    if (name, runtime) in WRONG_CONVERSIONS:
-        reason = "where the scale more than doubles, LiteRT's optimised QUANTIZE rounds as double-up, not as double"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_quantised_tflite(recorded, name, runtime):
     assert_reproduces(recorded / name, runtime, atol=2e-6 if name.endswith("float32") else 0)
 
 
