@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 Spelling = Callable[[str, object], str]
+"""Writes a setting's name and value for a message."""
 
 
 class ConvError(ValueError):
@@ -21,20 +22,20 @@ class ConvError(ValueError):
 
 
 class MisfitError(ConvError):
-    """A window or weights do not fit the input's shape, so another reading of that shape may be the right one."""
+    """A window or weights do not fit the input's shape. Another interpretation of its axes may be the right one."""
 
 
 class Mismatch(AssertionError):
-    """What was given as `check` differs from our result. The message is the whole diagnosis."""
+    """The array that was passed as `check` differs from convcli's result. The message is the whole diagnosis."""
 
     def __init__(self, message: str, verdict: Any = None) -> None:
         super().__init__(message)
         self.verdict = verdict
         self.causes = list(verdict.causes) if verdict else []
-        """The simplest first. Each has an `explanation`."""
+        """The possible causes, simplest first. Each has an `explanation`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The verdict holds the whole network, and stays behind."""
+        """Pickle only the message, because the verdict holds the whole network."""
         return Mismatch, self.args
 
 
@@ -46,12 +47,13 @@ _spelling: ContextVar[Spelling] = ContextVar("spelling", default=_as_keyword)
 
 
 def setting(name: str, value: object = None) -> str:
-    """A setting as the caller would write it: a keyword in Python, and a flag on the command line."""
+    """Write a setting as the caller would: `pad='same'` in Python, and `--pad same` on the command line."""
     return _spelling.get()(name, value)
 
 
 @contextmanager
 def spelling(spell: Spelling) -> Iterator[None]:
+    """Make `setting` use `spell` inside the block."""
     token = _spelling.set(spell)
     try:
         yield
@@ -80,6 +82,7 @@ def out_of_memory(prefix: str = "") -> ConvError:
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConvError:
+    """Return the error for a name that is not `known`, with the nearest one as a suggestion."""
     from difflib import get_close_matches
 
     names = list(known)
@@ -89,7 +92,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConvError:
 
 
 def one_of(kind: str, name: object, known: Iterable[str]) -> str:
-    """`name` in lower case, if it is among the `known` ones."""
+    """Return `name` in lower case, or raise an error if it is not among the `known` names."""
     if str(name).lower() not in known:
         raise unknown_name(kind, name, known)
     return str(name).lower()

@@ -17,11 +17,14 @@ _entry_lock = threading.RLock()  # Held from before a fork until after it, so th
 _threads_in_calls: set[int] = set()
 
 before_each: list[Callable[[], None]] = []
-"""What to do before each fork once all calls have ended, such as stopping idle threads."""
+"""Functions that run before each fork, once all calls have ended. One of them stops idle threads."""
 
 
 def with_lock[Result](lock: threading.RLock, work: Callable[[], Result]) -> Result:
-    """Do `work` under a lock. In Python 3.14, Ctrl-C just after `with lock:` has taken it leaves it locked for ever."""
+    """Call `work` while holding `lock`.
+
+    This replaces `with lock:`. In Python 3.14, Ctrl-C just after that statement takes the lock leaves it held for ever.
+    """
     try:
         lock.acquire()
         return work()
@@ -34,7 +37,7 @@ def with_lock[Result](lock: threading.RLock, work: Callable[[], Result]) -> Resu
 
 @contextmanager
 def held_off() -> Iterator[None]:
-    """Other threads cannot fork while the block runs."""
+    """Keep other threads from forking while the block runs."""
     thread = threading.get_ident()
     if thread in _threads_in_calls:
         yield

@@ -1,4 +1,4 @@
-"""How large things may be. Whatever is past a limit is refused before it is allocated."""
+"""Limits on sizes. Anything past a limit is refused before memory is allocated for it."""
 
 import os
 import sys
@@ -12,18 +12,20 @@ TEXT_NESTING = 5
 TEXT_RESULT_VALUES = 2**26
 KERNEL_CELLS = 2**24
 MODEL_BYTES = 2**31
-# The constants that a model computes may have this many values in all, and some more for each byte that it stores.
-FOLDED_VALUES, FOLDED_VALUES_PER_BYTE = 2**27, 8
+# Constant folding may make this many values for one model, plus some more for each byte that the model stores.
+FOLDED_VALUES = 2**27
+FOLDED_VALUES_PER_BYTE = 8
 RESULT_BYTES = 2**40
 
 
 def enforce(amount: int, limit: int, what: str, remedy: str = "") -> None:
+    """Raise an error if `amount` is past `limit`. `what` names the unit, such as "pixels"."""
     if amount > limit:
         raise ConvError(f"{amount:,} {what} is past the limit of {limit:,}", remedy)
 
 
 def memory_bytes() -> int:
-    """The most memory that this process could have."""
+    """Return the most memory that this process could have: what is installed, or a lower resource limit."""
     if sys.platform == "win32":
         import psutil
 
@@ -36,11 +38,13 @@ def memory_bytes() -> int:
 
 
 def require_memory(size: int, what: str, remedy: str = "") -> None:
+    """Raise an error if `size` bytes cannot fit in memory."""
     if size > memory_bytes():
         raise ConvError(f"{what} needs {in_bytes(size)}, and there is {in_bytes(memory_bytes())} of memory", remedy)
 
 
 def in_bytes(size: int) -> str:
+    """Write a size for a message: "512 bytes" or "1.5 MB"."""
     units = ["bytes", "kB", "MB", "GB", "TB", "PB"]
     power = min((len(str(size)) - 1) // 3, len(units) - 1)
     return f"{size / 1000**power:,.1f} {units[power]}" if power else f"{size} bytes"

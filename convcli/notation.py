@@ -1,4 +1,7 @@
-"""Sizes and paddings as users write them, in a shell or in Python."""
+"""Reading sizes and paddings as users write them, in a shell or in Python, and writing them in messages.
+
+In the functions that read a value, `what` names the setting for error messages.
+"""
 
 import operator
 import re
@@ -11,48 +14,59 @@ from convcli.geometry import NAMED_PADDINGS, PAD_MODES, Shape, Window, WindowGeo
 Sizes = SupportsIndex | str | Sequence[Any]
 
 SIDES = ("front", "back", "top", "bottom", "left", "right")
-_LARGEST = 2**31 - 1
-_AXES = ("", "the one axis", "height and width", "depth, height and width")
+_MAX_NUMBER = 2**31 - 1
+_AXES_BY_RANK = ("", "the one axis", "height and width", "depth, height and width")
 
 
 def whole_numbers(value: Sizes, what: str, counts: Iterable[int], least: int, example: str) -> Shape:
-    """`2`, `2,1`, `2x1`, `(2, 1)` or the same as Python values."""
+    """Read integers that are written as `2`, `2,1`, `2x1` or `(2, 1)`, or given as Python values.
+
+    `counts` lists how many integers are allowed, and `least` is the smallest allowed value.
+    """
     try:
         numbers = _flatten(value)
     except TypeError, ValueError:
         numbers = []
     if len(numbers) not in counts:
         raise ConvError(f"cannot read {what} {value!r}", f"Write it like {example}.")
-    if not least <= min(numbers) <= max(numbers) <= _LARGEST:
-        raise ConvError(f"{what} must be from {least} to {_LARGEST:,}, not {value}")
+    if not least <= min(numbers) <= max(numbers) <= _MAX_NUMBER:
+        raise ConvError(f"{what} must be from {least} to {_MAX_NUMBER:,}, not {value}")
     return tuple(numbers)
 
 
 def count(value: Sizes, what: str, least: int = 1) -> int:
+    """Read a single integer."""
     return whole_numbers(value, what, [1], least, "3")[0]
 
 
 def sizes(value: Sizes, what: str, least: int = 1) -> Shape:
+    """Read one to three integers."""
     return whole_numbers(value, what, [1, 2, 3], least, "2, or 2,1 with the height first")
 
 
 def per_axis(value: Sizes, what: str, rank: int, least: int = 1, along_row: bool = False) -> Shape:
-    """One number stands for every axis or, `along_row`, for the last one alone."""
+    """Read a number for each of `rank` axes.
+
+    A single number applies to every axis. With `along_row`, it applies only to the last, and the others get `least`.
+    """
     numbers = sizes(value, what, least)
     if len(numbers) == 1:
         return (least,) * (rank - 1) + numbers if along_row else numbers * rank
     if len(numbers) != rank:
-        raise _wrong_count(what, numbers, rank, f"Give one number, or one for {'each of ' * (rank > 1)}{_AXES[rank]}.")
+        axes = f"each of {_AXES_BY_RANK[rank]}" if rank > 1 else _AXES_BY_RANK[rank]
+        raise _wrong_count(what, numbers, rank, f"Give one number, or one for {axes}.")
     return numbers
 
 
 def padding(value: Sizes) -> str | Shape:
+    """Read a padding, which is a name such as `same` or some numbers."""
     if isinstance(value, str) and value[:1].isalpha():
         return one_of("padding", value.replace("_", "-"), NAMED_PADDINGS)
     return whole_numbers(value, "padding", [1, 2, 3, 4, 6], 0, "1, PH,PW, TOP,BOTTOM,LEFT,RIGHT or same")
 
 
 def check_border(mode: str, value: float | None, transposed: bool) -> None:
+    """Raise an error if a pad mode and a pad value conflict with each other, or with a transposed layer."""
     mode = one_of("pad mode", mode, PAD_MODES)
     if value is not None and mode != "zeros":
         raise ConvError(f"pad mode {mode} copies cells, so it has no use for a pad value", "Leave one out.")
@@ -70,6 +84,7 @@ def window(
     ceil: bool = False,
     along_row: bool = False,
 ) -> Window:
+    """Read all the settings of a window with `rank` axes."""
     sides = padding(pad)
     if not isinstance(sides, str) and len(sides) != 2 * rank:
         if len(sides) not in (1, rank):
@@ -85,7 +100,10 @@ def window(
 
 
 def weight_axes(text: str) -> str:
-    """An order of the letters o and i, and of the window's: w (or l), hw or dhw."""
+    """Read the order of the weights' axes, such as oihw.
+
+    The letters are o for output channels, i for input channels, and w (or l), hw or dhw for the window.
+    """
     axes = str(text).lower().replace("l", "w")
     if sorted(axes) not in map(sorted, ("oi", "oiw", "oihw", "oidhw")):
         raise ConvError(
@@ -95,44 +113,73 @@ def weight_axes(text: str) -> str:
 
 
 def two_weight_orders(text: str) -> tuple[str, str]:
+    """Read a pair of axis orders, such as hwio:oihw."""
     orders = str(text).split(":")
     if len(orders) != 2 or sorted(orders[0].lower()) != sorted(orders[1].lower()):
         raise ConvError(f"cannot read '{text}' as two orders of axes", "Give the same letters twice, like hwio:oihw.")
     return weight_axes(orders[0]), weight_axes(orders[1])
 
 
+def up_to(layers: list[Any], last: int | None) -> list[Any]:
+    """Return the layers up to number `last`, counted from 1, as the `until` setting asks. None means all."""
+    if last is not None and not 1 <= last <= len(layers):
+        raise ConvError(f"{setting('until', last)} names no layer from 1 to {len(layers)}")
+    return layers[:last]
+
+
+# Writing values in messages.
+
+
 def describe_window(geometry: WindowGeometry) -> str:
+    """Describe how a window slides: "stride 2, padding 1"."""
     parts = [f"stride {one_or_each([axis.stride for axis in geometry])}"]
     if any(axis.dilation > 1 for axis in geometry):
         parts.append(f"dilation {one_or_each([axis.dilation for axis in geometry])}")
     if len(set(geometry.pad)) > 1:
         sides = zip(SIDES[-len(geometry.pad) :], geometry.pad, strict=True)
-        return ", ".join([*parts, "padding " + " ".join(f"{name} {cells}" for name, cells in sides)])
-    return ", ".join([*parts, f"padding {geometry.pad[0]}" if geometry.pad[0] else "no padding"])
+        parts.append("padding " + " ".join(f"{name} {cells}" for name, cells in sides))
+    elif geometry.pad[0]:
+        parts.append(f"padding {geometry.pad[0]}")
+    else:
+        parts.append("no padding")
+    return ", ".join(parts)
 
 
 def describe_border(mode: str, value: float | None) -> str:
-    return f" ({mode})" if mode != "zeros" else "" if value is None else f" (value {value:g})"
+    """Describe what the padding holds, as a suffix: " (reflect)", " (value 3)", or nothing for plain zeros."""
+    if mode != "zeros":
+        return f" ({mode})"
+    if value is not None:
+        return f" (value {value:g})"
+    return ""
 
 
 def one_or_each(numbers: Sequence[int]) -> str:
+    """Write (2, 2) as "2", and (2, 1) as "2,1"."""
     return str(numbers[0]) if len(set(numbers)) == 1 else commas(numbers)
 
 
 def times(shape: Iterable[int]) -> str:
+    """Write (3, 5) as "3x5"."""
     return "x".join(map(str, shape))
 
 
 def commas(numbers: Iterable[int]) -> str:
+    """Write (3, 5) as "3,5"."""
     return ",".join(map(str, numbers))
 
 
 def indexed(name: str, place: Iterable[int]) -> str:
+    """Write one cell of an array: "x[0, 2]"."""
     return f"{name}[{', '.join(map(str, place))}]"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun if number == 1 else 'axes' if noun == 'axis' else noun + 's'}"
+    """Write a number with its noun: "1 filter", "2 filters" or "3 axes"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    plural = "axes" if noun == "axis" else f"{noun}s"
+    return f"{number:,} {plural}"
 
 
 def _wrong_count(what: str, numbers: Shape, rank: int, remedy: str) -> MisfitError:
@@ -141,6 +188,7 @@ def _wrong_count(what: str, numbers: Shape, rank: int, remedy: str) -> MisfitErr
 
 
 def _flatten(value: Any) -> list[int]:
+    """Return all the integers in a number, a string or a nested sequence."""
     if isinstance(value, int):
         return [value]
     if isinstance(value, str):
@@ -148,9 +196,3 @@ def _flatten(value: Any) -> list[int]:
     if isinstance(value, Iterable):
         return [number for item in value for number in _flatten(item)]
     return [operator.index(value)]
-
-
-def up_to(layers: list[Any], last: int | None) -> list[Any]:
-    if last is not None and not 1 <= last <= len(layers):
-        raise ConvError(f"{setting('until', last)} names no layer from 1 to {len(layers)}")
-    return layers[:last]

@@ -1,1 +1,4 @@
-"""Arrays in, arrays out, tile by tile on all cores. Every array here is (N, C, ...). Start with im2col.py."""
+"""Convolution and pooling in NumPy, one tile at a time on all cores. Read convcli/im2col.py first.
+
+Every array here is indexed as (N, C, ...), whatever its order in memory.
+"""

@@ -1,4 +1,4 @@
-"""A way to compute an output a tile at a time, and the one loop that does so."""
+"""A `Backend` computes one tile of an output. A `Program` runs a backend over all the tiles of a region."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -23,25 +23,31 @@ from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.geometry import Shape
 
 TileTransform = Callable[[Array, Tile], Array]
-"""Turns a tile's values into what is stored. It may overwrite them."""
+"""An epilogue, such as a bias and an activation. It turns a tile's values into results, and may overwrite them."""
 
-_CELLS_AT_ONCE = 2**19
+_ELEMENTWISE_TILE_CELLS = 2**19
+# Scaling by a power of two changes no digit. Values that it flushes to zero are negligible in a sum that overflows.
+_SHRINK = 2.0**-64
 
 
 class Backend(NamedTuple):
+    """One algorithm, set up for one layer and input. backends.py chooses among them."""
+
     name: str
     dtype: np.dtype
     compute: Callable[[Tile, Scratch, Array | None], Array]
-    """A tile's values: in the target that is offered, where that saves a copy, or else in an array of its own."""
+    """`compute(tile, scratch, target)` returns a tile's values. If there is a `target` array, the backend may write
+    them there and return it, which saves a copy."""
     max_tile: Shape
-    """The largest tile."""
+    """The shape of the largest tile that `compute` takes."""
     worker_bytes: int
+    """The memory that one thread needs for such a tile."""
     channel_unit: int = 1
-    """A tile's channels come in groups of this many."""
+    """The number of channels in a tile must be a multiple of this."""
 
 
 class Program(NamedTuple):
-    """Work that is planned. It reads its input only when it runs and keeps nothing of it, so it may run again."""
+    """Planned work. It reads its input only when it runs, and keeps nothing of it, so it can be run again."""
 
     name: str
     tiles: Sequence[Tile]
@@ -53,7 +59,7 @@ class Program(NamedTuple):
 
 
 def program(out: Array, region: Tile, backend: Backend, finish: TileTransform | None = None) -> Program:
-    """To compute `region` of the output into `out`."""
+    """Plan how to compute `region` of the output into `out`, an array of the region's shape."""
 
     def work(tile: Tile, scratch: Scratch) -> None:
         target = out if tile is region else out[tile.within(region)]
@@ -68,39 +74,37 @@ def program(out: Array, region: Tile, backend: Backend, finish: TileTransform | 
 
 
 def fill(out: Array, region: Tile, backend: Backend, finish: TileTransform | None = None) -> None:
+    """Compute `region` of the output into `out` now."""
     program(out, region, backend, finish).run()
 
 
 def elementwise_backend(values_of: Callable[[Tile], Array], shape: Shape, dtype: np.dtype, order: Shape) -> Backend:
-    """The backend of work that has no window. Its tiles hold all channels."""
+    """Return a backend for work that has no window. Each of its tiles holds all channels."""
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         values = scratch.array("out", tile.shape, dtype, order) if target is None else target
         copy_into(values, values_of(tile))
         return values
 
-    return Backend("cell by cell", dtype, compute, tile_shape(shape, _CELLS_AT_ONCE, order, (1, shape[1])), 2**24)
+    max_tile = tile_shape(shape, _ELEMENTWISE_TILE_CELLS, order, (1, shape[1]))
+    return Backend("cell by cell", dtype, compute, max_tile, worker_bytes=2**24)
 
 
 def copy(x: Readable, out: Array, finish: TileTransform | None = None) -> None:
+    """Copy `x` into `out`, one tile at a time on all cores."""
     backend = elementwise_backend(lambda tile: x[tile.slices], x.shape, x.dtype.newbyteorder("="), memory_order(x))
     fill(out, Tile.whole(x.shape), backend, finish)
 
 
 def stored(x: Readable, allocate: Allocate = in_memory, dtype: np.dtype | None = None) -> Array:
-    """`x` as a plain array: itself, if it is one and has that type."""
-    dtype = x.dtype.newbyteorder("=") if dtype is None else dtype
+    """Return `x` as a NumPy array of this `dtype`. It is copied only if it is lazy or has another type."""
+    if dtype is None:
+        dtype = x.dtype.newbyteorder("=")
     if isinstance(x, np.ndarray) and x.dtype == dtype:
         return x
     out = ordered(x.shape, dtype, memory_order(x), allocate)
     copy(x, out)
     return out
-
-
-# A sum near the top of its type can overflow on the way to a result that fits. It is done again, scaled down.
-
-
-_SHRINK = 2.0**-64  # A power of two changes no digit, and what it pushes to zero is nothing beside such sums.
 
 
 def without_overflow(
@@ -109,11 +113,15 @@ def without_overflow(
     needs: Callable[[Tile], Tile],
     gain: Callable[[], float],
 ) -> Backend:
-    """For a backend whose values are linear in its source, and at most `gain` times as large as the source's."""
+    """Return `backend_for(source)`, guarded against float sums that overflow on the way to a result that fits.
+
+    Such a tile is computed again with its input scaled down, so the backend must be linear in its input. `needs` gives
+    the block of the input that a tile reads. No output may be more than `gain()` times the largest input.
+    """
     backend = backend_for(source)
 
     def may_overflow(tile: Tile) -> bool:
-        """Far more often, it is the input that holds a NaN or an infinity."""
+        """Tell whether the input is large enough to overflow. Far more often, it just holds a NaN or an infinity."""
         low, high = extent(source.x[needs(tile).slices])
         return max(-low, high, abs(source.fill)) * gain() > float(np.finfo(backend.dtype).max) / 2
 

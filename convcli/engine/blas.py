@@ -1,4 +1,4 @@
-"""Holding BLAS to one thread. The workers are the parallelism, and BLAS's own threads would fight them."""
+"""Limiting BLAS to one thread. convcli runs its own worker threads, and those of BLAS would compete with them."""
 
 import os
 import sys
@@ -19,16 +19,20 @@ _original_counts: list[int] = []
 
 
 def start_single_threaded() -> None:
-    """For a process that is ours alone: BLAS never starts its threads, which is cheaper than limiting them."""
+    """Keep BLAS from ever starting its threads, which is cheaper than limiting them later.
+
+    This is only for a process that runs nothing but convcli. It has no effect once NumPy is imported.
+    """
     if "numpy" not in sys.modules:
         os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
         _holders.add("the process")
 
 
 def with_single_threaded_blas[Result](work: Callable[[], Result]) -> Result:
-    """The setting is the whole process's, so the first caller in changes it and the last one out restores it.
+    """Call `work` with BLAS limited to one thread.
 
-    This is no context manager, because Ctrl-C can keep one from running its exit.
+    The limit applies to the whole process, so the first caller to enter sets it and the last one to leave restores it.
+    This is not a context manager, because Ctrl-C can keep one from running its exit.
     """
     token = object()
     try:
@@ -47,6 +51,7 @@ def with_single_threaded_blas[Result](work: Callable[[], Result]) -> Result:
 
 
 def _hold(token: object) -> None:
+    """Add a holder, and set the limit if it is the first. The caller must hold `_lock`."""
     is_first = not _holders
     _holders.add(token)
     if is_first:
@@ -56,7 +61,7 @@ def _hold(token: object) -> None:
 
 
 def _release(token: object) -> None:
-    """Calling it twice does no harm."""
+    """Remove a holder, and lift the limit if it was the last. Removing it twice does no harm."""
     _holders.discard(token)
     if _original_counts and not _holders:
         _set_threads(_original_counts)
@@ -64,10 +69,10 @@ def _release(token: object) -> None:
 
 
 def _set_threads(counts: list[int]) -> None:
-    """For OpenBLAS, threadpoolctl's public method will not do.
+    """Set each library's number of threads, bypassing threadpoolctl's public method where that is possible.
 
-    It obeys only the thread that asked first, while the last caller out is often another one. It also takes a lock that
-    Ctrl-C can leave held.
+    For OpenBLAS, that method obeys only the thread that called it first, while the last caller to leave is often
+    another thread. It also takes a lock that Ctrl-C can leave held.
     """
     for library, threads in zip(_libraries(), counts, strict=True):
         set_threads = getattr(library, "_real_set_num_threads", library.set_num_threads)

@@ -1,4 +1,8 @@
-"""Reading padded patches of the input, and the adjoint: adding a patch's gradient back to its sources."""
+"""Reading padded patches of the input, and adding a patch's gradient back to the cells that it was read from.
+
+A *patch* is the part of the padded input that one tile of outputs reads. `unfold` and `fold` use patches to do im2col
+and col2im on arrays of any size.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,16 +17,18 @@ from convcli.engine.tiles import Index, Tile, Tiling, interleaved, planar, tile_
 from convcli.geometry import Shape, WindowGeometry, as_slice, runs
 from convcli.im2col import col2im, windows
 
-Cells = list[tuple[range, ...]]
-"""For each axis of the window, the stretches of cells that a patch holds end to end."""
-Share = tuple[Index, Cells, Array]
-"""A patch of gradient: its images and channels, its cells, and its values."""
+PatchCells = list[tuple[range, ...]]
+"""For each spatial axis, the ranges of input cells that a patch holds end to end."""
+GradientPatch = tuple[Index, PatchCells, Array]
+"""The gradient of a patch: the slices of its images and channels, its cells, and its values."""
+
+_TILE_CELLS = 2**18  # for `unfold` and `fold`
 
 
 class PaddedInput(NamedTuple):
-    """The input as windows see it: padded, and in the type that the work is done in. Only patches are ever padded.
+    """The input as the windows see it: padded, and converted to the type that the sums are computed in.
 
-    What is read may be a view of the input: do not write to it.
+    Only patches are padded, and never the whole input. A patch may be a view of the input, so do not write to it.
     """
 
     x: Readable
@@ -30,98 +36,109 @@ class PaddedInput(NamedTuple):
     dtype: np.dtype
     mode: str = "zeros"
     fill: float = 0
+    """The value of the padding in the mode "zeros"."""
     copy: Callable[[Array, Array], None] = copy_into
 
     def patch(self, tile: Tile, scratch: Scratch, order: Shape | None = None) -> tuple[Array, WindowGeometry]:
-        """What the windows of a tile of outputs read, and the plan of those windows on it."""
-        cells, geometry = packed(self.geometry, tile)
+        """Return the patch that a tile of outputs reads, and the geometry of the tile's windows on that patch."""
+        cells, geometry = patch_geometry(self.geometry, tile)
         return self._read(tile, cells, scratch, order), geometry
 
     def under(self, tile: Tile, scratch: Scratch, order: Shape | None = None) -> Array:
-        """Everything under the windows of a tile of outputs, even what they skip."""
-        cells: Cells = [(axis.cells(outputs),) for axis, outputs in zip(self.geometry, tile.sides, strict=True)]
+        """Return all cells under the windows of a tile of outputs, even those that stride or dilation skip."""
+        cells: PatchCells = [(axis.cells(outputs),) for axis, outputs in zip(self.geometry, tile.sides, strict=True)]
         return self._read(tile, cells, scratch, order)
 
     def read(self, cells: Tile) -> Array:
-        """These cells, which may reach into the padding."""
+        """Return a block of cells, which may reach into the padding."""
         return self._read(cells, [(side,) for side in cells.sides], Scratch(), None)
 
     def needs(self, tile: Tile) -> Tile:
-        """The block of the input that a tile of outputs depends on."""
+        """Return the block of the input that a tile of outputs depends on."""
         sides = (axis.sources(outputs, self.mode) for axis, outputs in zip(self.geometry, tile.sides, strict=True))
         return Tile((tile.images, range(self.x.shape[1]), *sides))
 
-    def _read(self, tile: Tile, cells: Cells, scratch: Scratch, order: Shape | None) -> Array:
-        order, planes, lengths = order or planar(len(tile)), tile.slices[:2], self.x.shape[2:]
-        inside = all(side[0][0] >= 0 and side[-1][-1] < length for side, length in zip(cells, lengths, strict=True))
-        in_one_piece = inside and all(len(side) == 1 for side in cells)
-        if in_one_piece and self.x.dtype == self.dtype and memory_order(self.x) == order:
-            return self.x[*planes, *(as_slice(side[0]) for side in cells)]
-        shape = (*tile.shape[:2], *(sum(map(len, side)) for side in cells))
+    def _read(self, tile: Tile, cells: PatchCells, scratch: Scratch, order: Shape | None) -> Array:
+        order = order or planar(len(tile))
+        planes = tile.slices[:2]  # the images and the channels
+        lengths = self.x.shape[2:]
+        is_inside = all(
+            ranges[0][0] >= 0 and ranges[-1][-1] < length for ranges, length in zip(cells, lengths, strict=True)
+        )
+        is_one_slice = is_inside and all(len(ranges) == 1 for ranges in cells)
+        if is_one_slice and self.x.dtype == self.dtype and memory_order(self.x) == order:
+            return self.x[*planes, *(as_slice(ranges[0]) for ranges in cells)]
+        shape = (*tile.shape[:2], *(sum(map(len, ranges)) for ranges in cells))
         patch = scratch.array("patch", shape, self.dtype, order)
-        if not inside and self.mode == "zeros":
+        if not is_inside and self.mode == "zeros":
             self._fill_padding(patch, cells)
-        for target, source in _blocks(cells, lengths, self.mode):
+        for target, source in _block_copies(cells, lengths, self.mode):
             self.copy(patch[:, :, *target], self.x[*planes, *source])
         return patch
 
-    def _fill_padding(self, patch: Array, cells: Cells) -> None:
-        for axis, (side, length) in enumerate(zip(cells, self.x.shape[2:], strict=True), 2):
-            shown = [target for target, _ in runs(side, length, "zeros")]
-            if len(shown) != 1:
+    def _fill_padding(self, patch: Array, cells: PatchCells) -> None:
+        """Write the constant padding: only the border if the input's cells form one block, or else the whole patch."""
+        for axis, (ranges, length) in enumerate(zip(cells, self.x.shape[2:], strict=True), start=2):
+            copied = [target for target, _ in runs(ranges, length, "zeros")]
+            if len(copied) != 1:
                 patch.fill(self.fill)
                 return
-            for padding in (slice(shown[0].start), slice(shown[0].stop, None)):
-                patch[(slice(None),) * axis + (padding,)] = self.fill
+            earlier_axes = (slice(None),) * axis
+            patch[*earlier_axes, : copied[0].start] = self.fill
+            patch[*earlier_axes, copied[0].stop :] = self.fill
 
 
-def packed(geometry: WindowGeometry, tile: Tile) -> tuple[Cells, WindowGeometry]:
+def patch_geometry(geometry: WindowGeometry, tile: Tile) -> tuple[PatchCells, WindowGeometry]:
+    """Return the cells of the patch that a tile of outputs reads, and the geometry of its windows on that patch."""
     axes = [axis.packed(outputs) for axis, outputs in zip(geometry, tile.sides, strict=True)]
     return [cells for cells, _ in axes], WindowGeometry(axis for _, axis in axes)
 
 
-def add_back(dx: Array, mode: str, share: Share) -> None:
-    """The adjoint of `Source.patch`: a padding cell that copies an input cell sends its gradient there."""
+def add_back(dx: Array, mode: str, share: GradientPatch) -> None:
+    """Add a patch's gradient to `dx`. This is the adjoint of `PaddedInput.patch`.
+
+    A padding cell that copies an input cell sends its gradient to that cell.
+    """
     planes, cells, patch = share
-    for place, source in _blocks(cells, dx.shape[2:], mode):
-        target, values = dx[*planes, *source], patch[:, :, *place]
-        if repeated := tuple(axis for axis in range(2, dx.ndim) if values.shape[axis] != target.shape[axis]):
-            values = values.sum(repeated, keepdims=True)
+    for place, source in _block_copies(cells, dx.shape[2:], mode):
+        target = dx[*planes, *source]
+        values = patch[:, :, *place]
+        # Padding can repeat one input cell many times along an axis.
+        repeated_axes = tuple(axis for axis in range(2, dx.ndim) if values.shape[axis] != target.shape[axis])
+        if repeated_axes:
+            values = values.sum(repeated_axes, keepdims=True)
         target += values.astype(dx.dtype, copy=False)
 
 
-def _blocks(cells: Cells, lengths: Shape, mode: str) -> Iterator[tuple[Index, Index]]:
-    """Each block of a patch that shows the input, and the block that it shows."""
-    for sides in product(*(runs(side, length, mode) for side, length in zip(cells, lengths, strict=True))):
-        yield tuple(target for target, _ in sides), tuple(source for _, source in sides)
-
-
-# A whole `col` matrix and its adjoint, for arrays of any size.
-
-
-_TILE_CELLS = 2**18
-
-
 def unfold(source: PaddedInput, col: Array) -> None:
-    view = _by_axis(col, source.geometry, source.x.shape)
+    """Fill `col` with the whole im2col matrix of `source`."""
+    view = _col_as_windows(col, source.geometry, source.x.shape)
 
     def work(tile: Tile, scratch: Scratch) -> None:
-        copy_into(_cut(view, tile), windows(*source.patch(tile, scratch)))
+        copy_into(_windows_of_tile(view, tile), windows(*source.patch(tile, scratch)))
 
     workers.run(_tiles(source.geometry, source.x.shape), work, worker_bytes=32 * _TILE_CELLS)
 
 
 def fold(col: Array, geometry: WindowGeometry, mode: str, x: Array) -> None:
-    view = _by_axis(col, geometry, x.shape)
+    """Fill `x` with the col2im of the whole matrix `col`."""
+    view = _col_as_windows(col, geometry, x.shape)
 
-    def work(tile: Tile, scratch: Scratch) -> Share:
-        cells, local = packed(geometry, tile)
-        part = _cut(view, tile).astype(x.dtype).reshape(local.col_shape(*tile.shape[:2]))
-        return tile.slices[:2], cells, col2im(part, local)
+    def work(tile: Tile, scratch: Scratch) -> GradientPatch:
+        cells, local_geometry = patch_geometry(geometry, tile)
+        tile_col = _windows_of_tile(view, tile).astype(x.dtype).reshape(local_geometry.col_shape(*tile.shape[:2]))
+        return tile.slices[:2], cells, col2im(tile_col, local_geometry)
 
     x.fill(0)
     worker_bytes = 8 * x.itemsize * max(_TILE_CELLS, geometry.taps)
     workers.run(_tiles(geometry, x.shape), work, partial(add_back, x, mode), worker_bytes)
+
+
+def _block_copies(cells: PatchCells, lengths: Shape, mode: str) -> Iterator[tuple[Index, Index]]:
+    """Yield each block of a patch that is copied from the input, as its index in the patch and in the input."""
+    runs_by_axis = [runs(ranges, length, mode) for ranges, length in zip(cells, lengths, strict=True)]
+    for block in product(*runs_by_axis):
+        yield tuple(target for target, _ in block), tuple(source for _, source in block)
 
 
 def _tiles(geometry: WindowGeometry, input_shape: Shape) -> Tiling:
@@ -129,10 +146,11 @@ def _tiles(geometry: WindowGeometry, input_shape: Shape) -> Tiling:
     return Tiling(Tile.whole(shape), tile_shape(shape, _TILE_CELLS // geometry.taps, interleaved(len(shape))))
 
 
-def _by_axis(col: Array, geometry: WindowGeometry, input_shape: Shape) -> Array:
+def _col_as_windows(col: Array, geometry: WindowGeometry, input_shape: Shape) -> Array:
+    """View `col` as (N, output positions..., C, window cells...)."""
     return col.reshape(input_shape[0], *geometry.outputs, input_shape[1], *geometry.size)
 
 
-def _cut(view: Array, tile: Tile) -> Array:
+def _windows_of_tile(view: Array, tile: Tile) -> Array:
     images, channels, *sides = tile.slices
     return view[images, *sides, channels]

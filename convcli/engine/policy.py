@@ -1,4 +1,7 @@
-"""When compiling pays. The answer depends on the job alone, never on what was compiled before."""
+"""Deciding when a compiled kernel is worth its compile time.
+
+The answer depends only on the job, and never on what was compiled before.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,16 +9,21 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
-# In seconds of plain im2col. A program repeats its calls, while a command must win back the compiling at once.
+# A job is compiled if plain im2col would take at least this many seconds. A Python program repeats its calls, so its
+# threshold is low. A command must win back the compile time in a single run.
 _FUNCTIONS_FROM = 2e-4
 _COMMANDS_FROM = 6e-2
-_SECONDS_PER_COPY, _SECONDS_PER_MAC = 7e-10, 7e-12
+_SECONDS_PER_COPY = 7e-10
+_SECONDS_PER_MAC = 7e-12
 
 
 class Policy(NamedTuple):
+    """What the caller knows that affects the choice of a backend."""
+
     files: int = 0
-    """How many inputs the command has. 0 is a call from Python."""
+    """The number of input files of the command, or 0 for a call from Python."""
     winograd: bool = True
+    """Whether Winograd's method may be used on floats."""
     keeps_ties: bool = False
     """Identical windows must give identical sums, as the gradient of a later max pooling depends on which one wins.
 
@@ -23,7 +31,7 @@ class Policy(NamedTuple):
     """
 
     def compiles(self, copies: int, macs: int) -> bool:
-        """For work whose `col` has `copies` cells."""
+        """Tell whether to compile a job whose `col` has `copies` cells and that needs `macs` multiply-adds."""
         seconds = copies * _SECONDS_PER_COPY + macs * _SECONDS_PER_MAC
         pays = seconds >= _FUNCTIONS_FROM and (not self.files or seconds * self.files >= _COMMANDS_FROM)
         return pays and can_compile()
@@ -31,7 +39,7 @@ class Policy(NamedTuple):
 
 @cache
 def can_compile() -> bool:
-    """False where llvmlite is missing, or the system denies executable memory. NumPy then does all the work."""
+    """Return False if llvmlite is missing or the system denies executable memory. NumPy then does all the work."""
     try:
         from llvmlite import binding
 
@@ -50,6 +58,7 @@ def current() -> Policy:
 
 @contextmanager
 def following(policy: Policy) -> Iterator[None]:
+    """Make `policy` the current one inside the block."""
     token = _policy.set(policy)
     try:
         yield

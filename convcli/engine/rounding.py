@@ -1,6 +1,9 @@
-"""How hardware scales a sum, rounds it and fits it into a word.
+"""Requantising: how integer hardware scales a sum, rounds it and fits it into a word.
 
-The formulas hold for arrays of int64 or of Python's own integers, and for the vectors of a compiled kernel.
+A sum is multiplied by a factor and rounded. Then the output's zero point is added, the activation clamps the value, and
+a value that is too large for the word saturates, wraps or is an error. `Requantization` holds all these settings.
+
+The formulas work on arrays of int64, on arrays of Python's integers, and on the vectors of a compiled kernel.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,16 +15,22 @@ from convcli.engine.arrays import Array, along_channels
 from convcli.engine.word_type import WordType
 
 Numbers = Any
+"""An array, a kernel's vector or a plain number."""
 
-_HIGH_WORD = 31
-_ROOMY_BITS = 61  # A product of this size still leaves room in an int64 for what rounding adds.
+_FRACTION_BITS = 31  # A multiplier has this many fraction bits, and a product's high word lies above them.
+_SAFE_BITS = 61  # A product of this size still leaves room in an int64 for what rounding adds.
 
 
 class Rounding(NamedTuple):
+    """A rounding mode, for integers that are divided and for floats."""
+
     words: str
-    nudge: Callable[[Numbers, Numbers, Numbers], Numbers]
-    """What to add before rounding down, given the divisor, whether the value is negative and its floor odd."""
+    """The mode's description, for messages."""
+    offset: Callable[[Numbers, Numbers, Numbers], Numbers]
+    """`offset(divisor, is_negative, is_odd)` is added before a division that rounds down. `is_negative` describes the
+    dividend, and `is_odd` the quotient without the offset. Each of the two is 0 or 1."""
     of_floats: Callable[[Numbers], Numbers]
+    """Rounds floats to integer values."""
 
 
 def _half_up(values: Numbers) -> Numbers:
@@ -30,29 +39,36 @@ def _half_up(values: Numbers) -> Numbers:
 
 
 def _half_away(values: Numbers) -> Numbers:
-    whole = np.trunc(values)
-    return whole + np.trunc((values - whole) * 2)
+    integer_part = np.trunc(values)
+    return integer_part + np.trunc((values - integer_part) * 2)
 
 
 ROUNDINGS = {
-    "floor": Rounding("rounded down", lambda unit, negative, odd: 0, np.floor),
-    "trunc": Rounding("rounded towards zero", lambda unit, negative, odd: (unit - 1) * negative, np.trunc),
-    "half-up": Rounding("rounded with ties up", lambda unit, negative, odd: unit >> 1, _half_up),
-    "half-even": Rounding("rounded with ties to even", lambda unit, negative, odd: (unit - 1 + odd) >> 1, np.rint),
+    "floor": Rounding("rounded down", lambda divisor, is_negative, is_odd: 0, np.floor),
+    "trunc": Rounding(
+        "rounded towards zero", lambda divisor, is_negative, is_odd: (divisor - 1) * is_negative, np.trunc
+    ),
+    "half-up": Rounding("rounded with ties up", lambda divisor, is_negative, is_odd: divisor >> 1, _half_up),
+    "half-even": Rounding(
+        "rounded with ties to even", lambda divisor, is_negative, is_odd: (divisor - 1 + is_odd) >> 1, np.rint
+    ),
     "half-away": Rounding(
-        "rounded with ties away from 0", lambda unit, negative, odd: (unit - negative) >> 1, _half_away
+        "rounded with ties away from 0", lambda divisor, is_negative, is_odd: (divisor - is_negative) >> 1, _half_away
     ),
 }
 
 
 class Rule(NamedTuple):
+    """How a sum is scaled and rounded. `first` and `last` are keys of `ROUNDINGS`."""
+
     last: str
+    """The rounding that gives the result."""
     first: str | None = None
-    """The product is first rounded to its high word, as by Arm's SQRDMULH."""
+    """If this is set, the product is first rounded to its high word in this way, as by Arm's SQRDMULH."""
     floats: str | None = None
-    """The product is made in this type, and not exactly."""
+    """If this is set, the product is computed in this float type, and so is not exact."""
     short_multiplier: bool = False
-    """The multiplier is first rounded to 16 bits, which leaves room for sums of 48."""
+    """Whether the multiplier is first rounded to 16 bits, which leaves room for sums of 48 bits."""
 
 
 RULES = {
@@ -78,7 +94,8 @@ RUNTIMES = {
     "cmsis-nn": _TFLITE,
     "onnxruntime": _TFLITE | _IN_FLOAT32 | {"add": "half-even", "multiply": "half-even", "order": "divide"},
 }
-"""Each one's rounding for each kind of operator, and the orders of `layers/through_floats.py`."""
+"""For each runtime, the rule that it uses in each kind of operator. The two "order" entries say whether it divides
+by a scale or multiplies by the inverse, in the layers that compute through floats."""
 
 OVERFLOWS: dict[str, Callable[[Numbers, Numbers, Numbers], Numbers]] = {
     "error": lambda values, low, high: values,
@@ -88,7 +105,10 @@ OVERFLOWS: dict[str, Callable[[Numbers, Numbers, Numbers], Numbers]] = {
 
 
 class Factor(NamedTuple):
-    """Each field has a value for each channel. The factor is `multiplier * 2^(shift - 31)`, or a float near that."""
+    """The factor that scales each channel's sums: `multiplier * 2^(shift - 31)`, or a float near that.
+
+    Each field has one value for each channel.
+    """
 
     multiplier: Array
     shift: Array
@@ -98,36 +118,43 @@ class Factor(NamedTuple):
     @classmethod
     def of_multiplier(cls, multiplier: Array, shift: Array) -> Factor:
         multiplier, shift = np.broadcast_arrays(multiplier.astype(np.int64), shift.astype(np.int64))
-        real = np.ldexp(multiplier, shift - _HIGH_WORD)
+        real = np.ldexp(multiplier, shift - _FRACTION_BITS)
         return cls(multiplier, shift, real.astype(np.float32), real)
 
     @classmethod
     def of_floats(cls, float32: Array, float64: Array) -> Factor:
+        """Derive the fixed-point multiplier and shift from the factor as a float."""
         fraction, shift = np.frexp(float64)
-        multiplier = _half_up(fraction * 2.0**_HIGH_WORD).astype(np.int64)
-        carry = multiplier >> _HIGH_WORD
+        multiplier = _half_up(fraction * 2.0**_FRACTION_BITS).astype(np.int64)
+        carry = multiplier >> _FRACTION_BITS  # This is 1 if the fraction was rounded up to 1.0.
         return cls(multiplier >> carry, shift + carry, float32, float64)
 
     def of_channels(self, channels: slice) -> Factor:
-        return Factor(*(each[channels] for each in self))
+        return Factor(*(field[channels] for field in self))
 
     def operands(self, rule: Rule) -> tuple[Array, Array]:
-        """What a sum is multiplied by, and how many bits the last rounding drops."""
+        """Return the multiplier for the sums, and the number of bits that the last rounding drops."""
         if rule.floats:
             return getattr(self, rule.floats), np.zeros_like(self.shift)
-        multiplier, bits = self.multiplier, (0 if rule.first else _HIGH_WORD) - self.shift
+        multiplier = self.multiplier
+        bits = -self.shift if rule.first else _FRACTION_BITS - self.shift
         if rule.short_multiplier:
             multiplier = np.minimum((multiplier + 2**15) >> 16, 2**15 - 1) << 16
-        if not rule.first:  # A plain shift then multiplies by 1, which leaves room for a wide sum.
-            spare = np.minimum(np.bitwise_count((multiplier & -multiplier) - 1), np.maximum(bits, 0))
-            multiplier, bits = multiplier >> spare, bits - spare
-        if bits.min() < -_HIGH_WORD:
-            multiplier, bits = multiplier.astype(object), bits.astype(object)
+        if not rule.first:
+            # Cancel the multiplier's trailing zeros. A plain shift then multiplies by 1, so a wide sum still fits.
+            trailing_zeros = np.bitwise_count((multiplier & -multiplier) - 1)
+            cancelled = np.minimum(trailing_zeros, np.maximum(bits, 0))
+            multiplier = multiplier >> cancelled
+            bits = bits - cancelled
+        # A negative number of bits is a shift to the left. It goes into the multiplier, which may then outgrow int64.
+        if bits.min() < -_FRACTION_BITS:
+            multiplier = multiplier.astype(object)
+            bits = bits.astype(object)
         return multiplier << np.maximum(-bits, 0), np.maximum(bits, 0).astype(np.int64)
 
 
 class Step(NamedTuple):
-    """`value / 2^bits`, rounded, is `result`."""
+    """One rounding: `result` is `value / 2^bits`, rounded in the mode `rounding`."""
 
     value: Numbers
     bits: Numbers
@@ -135,99 +162,55 @@ class Step(NamedTuple):
     result: Numbers
 
 
-def steps(sums: Numbers, multiplier: Numbers, bits: Numbers, rule: Rule, count: Numbers = None) -> Iterator[Step]:
-    """Each rounding on the way from sums to their scaled values. For an average, the last also divides by `count`."""
-    if rule.floats:
-        product = sums.astype(rule.floats) * (multiplier if count is None else multiplier / count.astype(rule.floats))
-        yield Step(product, 0, rule.last, ROUNDINGS[rule.last].of_floats(product))
-        return
-    value = sums * multiplier
-    if rule.first:
-        yield (first := _divided(value, _HIGH_WORD, rule.first))
-        value = first.result.astype(bits.dtype)  # A kernel may go on in 32 bits.
-    yield _divided(value, bits, rule.last, count)
-
-
-def _divided(value: Numbers, bits: Numbers, rounding: str, count: Numbers = None) -> Step:
-    def floor(dividend: Numbers) -> Numbers:
-        return dividend >> bits if count is None else (dividend >> bits) // count
-
-    unit = (1 if count is None else count) << bits
-    odd = floor(value) & 1 if rounding == "half-even" else 0
-    return Step(value, bits, rounding, floor(value + ROUNDINGS[rounding].nudge(unit, value < 0, odd)))
-
-
-def fits_int64(largest_sum: int, multiplier: Array) -> bool:
-    return max(largest_sum, 1) * float(multiplier.max()) < 2**_ROOMY_BITS
-
-
-def useful_bits(bits: Array) -> Array:
-    """For products that fit an int64: dropping more than these rounds them no differently."""
-    return np.minimum(bits, _ROOMY_BITS + 1)
-
-
-def scaled(sums: Array, multiplier: Array, bits: Array, rule: Rule, count: Array | None = None) -> Array:
-    """The last of the `steps`, for int64 sums. It gives Python's integers where an int64 might overflow."""
-    if rule.floats:
-        return as_integers(next(steps(sums, multiplier, bits, rule, count)).result)
-    has_room = count is None or int(count.max()) << int(bits.max()) <= 2**_ROOMY_BITS
-    if has_room and fits_int64(max(-int(sums.min()), int(sums.max())), multiplier):
-        multiplier, bits = multiplier.astype(np.int64), useful_bits(bits)
-    else:
-        sums, multiplier, bits = sums.astype(object), multiplier.astype(object), bits.astype(object)
-        count = None if count is None else count.astype(object)
-    *_, last = steps(sums, multiplier, bits, rule, count)
-    return last.result
-
-
-def as_integers(whole: Array) -> Array:
-    """Finite whole numbers of any type, as int64 if that leaves room, and else as Python's integers."""
-    if max(-float(whole.min()), float(whole.max())) < 2**_ROOMY_BITS:
-        return whole.astype(np.int64, copy=False)
-    return np.asarray(np.frompyfunc(int, 1, 1)(whole))
-
-
-# From exact sums to the words that hardware stores: factor, rounding, zero point, activation, overflow.
-
-
 class Seen(NamedTuple):
-    """What one tile showed."""
+    """Statistics from requantising one tile."""
 
     misfits: int
-    """How many values lay outside the word."""
+    """The number of values that did not fit the word."""
     sums: tuple[int, int] | None = None
-    """The least and the greatest accumulator."""
+    """The minimum and maximum of the accumulators."""
 
 
 class Requantization(NamedTuple):
+    """Everything that turns a layer's exact sums into the words that hardware stores."""
+
     word: WordType
     overflow: str
+    """A key of `OVERFLOWS`."""
     rounding: str
+    """A key of `RULES`."""
     factor: Factor
     zero: int = 0
+    """The output's zero point."""
     floor: int | None = None
     ceiling: int | None = None
-    """What the activation clamps to."""
+    """The activation clamps the values to lie between `floor` and `ceiling`."""
 
     @property
     def clamp(self) -> tuple[int, int]:
-        """The least and the greatest value that can be stored."""
+        """The minimum and maximum of the values that can be stored."""
         low, high = self.word.extent
-        ends = low if self.floor is None else self.floor, high if self.ceiling is None else self.ceiling
-        return (low, high) if self.overflow == "wrap" else (min(max(ends[0], low), high), max(min(ends[1], high), low))
+        if self.overflow == "wrap":
+            return low, high
+        floor = low if self.floor is None else self.floor
+        ceiling = high if self.ceiling is None else self.ceiling
+        return min(max(floor, low), high), max(min(ceiling, high), low)
 
     def operands(self, channels: slice) -> tuple[Array, Array]:
         return self.factor.of_channels(channels).operands(RULES[self.rounding])
 
     def largest(self, largest_sum: int) -> int:
-        """A bound on the absolute values before they are clamped."""
+        """Return a bound on the absolute values before they are clamped."""
         return int(largest_sum * float(self.factor.float64.max()) * (1 + 2**-20)) + 1 + abs(self.zero)
 
     def activated(self, sums: Array, channels: slice, count: Array | None = None) -> Array:
-        """Everything but the overflow. `sums` are int64 and hold the bias; an average divides them by `count`."""
-        multiplier, bits = (along_channels(each, sums) for each in self.operands(channels))
+        """Scale and round the sums, add the zero point and apply the activation, but leave overflow to the caller.
+
+        The `sums` are int64 and include the bias. An average divides them by `count`.
+        """
+        multiplier, bits = (along_channels(operand, sums) for operand in self.operands(channels))
         values = scaled(sums, multiplier, bits, RULES[self.rounding], count)
-        if max(abs(end or 0) for end in (self.zero, self.floor, self.ceiling)) >= 2**61:
+        if max(abs(constant or 0) for constant in (self.zero, self.floor, self.ceiling)) >= 2**_SAFE_BITS:
             values = values.astype(object)
         values += self.zero
         if self.floor is not None:
@@ -237,7 +220,70 @@ class Requantization(NamedTuple):
         return values
 
 
+def steps(sums: Numbers, multiplier: Numbers, bits: Numbers, rule: Rule, count: Numbers = None) -> Iterator[Step]:
+    """Yield each rounding on the way from sums to scaled values. For an average, the last also divides by `count`."""
+    if rule.floats:
+        factor = multiplier if count is None else multiplier / count.astype(rule.floats)
+        product = sums.astype(rule.floats) * factor
+        yield Step(product, 0, rule.last, ROUNDINGS[rule.last].of_floats(product))
+        return
+    value = sums * multiplier
+    if rule.first:
+        first = _rounded_shift(value, _FRACTION_BITS, rule.first)
+        yield first
+        value = first.result.astype(bits.dtype)  # A compiled kernel may continue in 32 bits.
+    yield _rounded_shift(value, bits, rule.last, count)
+
+
+def fits_int64(largest_sum: int, multiplier: Array) -> bool:
+    """Tell whether every product of a sum and a multiplier can be computed and rounded in an int64."""
+    return max(largest_sum, 1) * float(multiplier.max()) < 2**_SAFE_BITS
+
+
+def useful_bits(bits: Array) -> Array:
+    """Cap the shifts of products that fit an int64. Dropping still more bits would give the same result."""
+    return np.minimum(bits, _SAFE_BITS + 1)
+
+
+def scaled(sums: Array, multiplier: Array, bits: Array, rule: Rule, count: Array | None = None) -> Array:
+    """Return the result of the last of the `steps`, for int64 sums.
+
+    The result holds Python's integers if an int64 might overflow.
+    """
+    if rule.floats:
+        return as_integers(next(steps(sums, multiplier, bits, rule, count)).result)
+    divisor_fits = count is None or int(count.max()) << int(bits.max()) <= 2**_SAFE_BITS
+    if divisor_fits and fits_int64(max(-int(sums.min()), int(sums.max())), multiplier):
+        multiplier = multiplier.astype(np.int64)
+        bits = useful_bits(bits)
+    else:
+        sums = sums.astype(object)
+        multiplier = multiplier.astype(object)
+        bits = bits.astype(object)
+        count = None if count is None else count.astype(object)
+    *_, last = steps(sums, multiplier, bits, rule, count)
+    return last.result
+
+
+def as_integers(whole: Array) -> Array:
+    """Convert finite integer values of any type to int64, or to Python's integers if they are near its limit."""
+    if max(-float(whole.min()), float(whole.max())) < 2**_SAFE_BITS:
+        return whole.astype(np.int64, copy=False)
+    return np.asarray(np.frompyfunc(int, 1, 1)(whole))
+
+
 def fitted(whole: Array, word: WordType, overflow: str) -> Array:
-    """Finite whole numbers of any type, saturated or wrapped into a word."""
+    """Saturate or wrap finite integer values of any type into a word."""
     values = as_integers(whole)
     return OVERFLOWS[overflow](values.astype(object) if word.bits > 62 else values, *word.extent)
+
+
+def _rounded_shift(value: Numbers, bits: Numbers, rounding: str, count: Numbers = None) -> Step:
+    """Divide `value` by 2^bits, and by `count` if there is one, with a single rounding."""
+
+    def floor(dividend: Numbers) -> Numbers:
+        return dividend >> bits if count is None else (dividend >> bits) // count
+
+    divisor = (1 if count is None else count) << bits
+    is_odd = floor(value) & 1 if rounding == "half-even" else 0
+    return Step(value, bits, rounding, floor(value + ROUNDINGS[rounding].offset(divisor, value < 0, is_odd)))

@@ -9,18 +9,21 @@ from convcli.engine.arrays import Array
 from convcli.errors import ConvError
 
 EXACT_FLOATS = 2**53
-"""Below this, a float64 holds every whole number."""
+"""Below this, a float64 holds every integer."""
 
 
 class WordType(NamedTuple):
+    """A number type, such as int8 or bfloat16. A *word* is one stored value of that type."""
+
     kind: str
     """int, uint, float or bfloat."""
     bits: int
 
     @classmethod
     def named(cls, name: str) -> WordType | None:
-        if found := re.fullmatch(r"(u?int)([2-9]|[1-5]\d|6[0-4])|(float)(16|32|64)|(bfloat)(16)", name):
-            kind, bits = filter(None, found.groups())
+        """Return the type with this name, or None if there is none. Integers have 2 to 64 bits."""
+        if match := re.fullmatch(r"(u?int)([2-9]|[1-5]\d|6[0-4])|(float)(16|32|64)|(bfloat)(16)", name):
+            kind, bits = filter(None, match.groups())
             return cls(kind, int(bits))
         return None
 
@@ -37,51 +40,55 @@ class WordType(NamedTuple):
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it is an integer that does not fill its NumPy type."""
+        """Whether this is an integer type that does not fill its NumPy type, such as int12."""
         return self.is_integer and self.bits < 8 * self.bytes
 
     @property
     def extent(self) -> tuple[int, int]:
-        """An integer type's least and greatest value."""
+        """The minimum and maximum of an integer type."""
         low = -(2 ** (self.bits - 1)) if self.kind == "int" else 0
         return low, low + 2**self.bits - 1
 
     @property
     def bytes(self) -> int:
-        """How much room a value takes in a raw file."""
+        """The number of bytes that a value takes in a raw file."""
         return next(size for size in (1, 2, 4, 8) if self.bits <= 8 * size)
 
     @property
     def dtype(self) -> np.dtype:
-        """The smallest NumPy type that holds it."""
+        """The smallest NumPy type that holds every value of this type."""
         return np.dtype("float32" if self.kind == "bfloat" else f"{self.kind}{8 * self.bytes}")
 
     def from_bits(self, words: Array) -> Array:
-        """The values of unsigned bit patterns, none of which is wider than this type."""
+        """Interpret unsigned bit patterns as values of this type. No pattern may be wider than the type."""
         size = self.dtype.itemsize
-        spare = 8 * size - self.bits
-        at_top = (words.astype(f"u{size}") << spare).view(self.dtype)
-        return at_top >> spare if self.is_integer else at_top
+        spare_bits = 8 * size - self.bits
+        left_aligned = (words.astype(f"u{size}") << spare_bits).view(self.dtype)
+        # Shifting back extends an integer's sign. A bfloat16 is the top half of a float32, so it stays there.
+        return left_aligned >> spare_bits if self.is_integer else left_aligned
 
     def holding(self, values: Array, exactly: bool = False) -> Array:
-        """`values` in this type. Floats are rounded to it unless `exactly`; no other change is allowed."""
+        """Convert `values` to this type, or raise an error if one does not fit.
+
+        A float type may round them, unless `exactly` is set. No other change is allowed.
+        """
         if values.dtype.name == str(self):
             return values
         with np.errstate(all="ignore"):
-            held = self._rounded(values)
+            converted = self._rounded(values)
             if self.is_integer:
                 low, high = self.extent
-                misfits = (held != values) | (values < low) | (values >= high + 1)
+                does_not_fit = (converted != values) | (values < low) | (values >= high + 1)
                 if values.dtype.kind == "f" and not exactly:  # Reading it as a float may have changed its digits.
-                    misfits |= np.abs(values) >= EXACT_FLOATS
+                    does_not_fit |= np.abs(values) >= EXACT_FLOATS
             elif exactly:
-                misfits = (held.astype(values.dtype) != values) & ~np.isnan(values)
+                does_not_fit = (converted.astype(values.dtype) != values) & ~np.isnan(values)
             else:
-                misfits = np.isinf(held) & np.isfinite(values)
-        if misfits.any():
-            index = int(misfits.argmax())
+                does_not_fit = np.isinf(converted) & np.isfinite(values)
+        if does_not_fit.any():
+            index = int(does_not_fit.argmax())
             raise ConvError(f"value {index + 1:,} is {values.flat[index]}, which does not fit {self}")
-        return held
+        return converted
 
     def _rounded(self, values: Array) -> Array:
         if self.kind != "bfloat":

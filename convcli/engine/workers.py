@@ -1,7 +1,8 @@
 """Running tiles, or whole files, on all cores.
 
 Ctrl-C can arrive between any two steps of Python code. `Condition`, `Event` and `ThreadPoolExecutor` are written in
-Python, and it can leave them locked for ever. So the threads here share only locks and `SimpleQueue`s, which are not.
+Python, so Ctrl-C can leave them locked for ever. The threads here therefore share only locks and `SimpleQueue`s, which
+are written in C.
 """
 
 import os
@@ -20,12 +21,14 @@ from convcli.engine.arrays import Scratch
 from convcli.engine.blas import with_single_threaded_blas
 
 Progress = Callable[[int, int], None]
+"""Receives the number of finished items and the number of all items."""
 _Outcome = tuple[Any, Exception | None]
 
-WORKING_BYTES = 128 * 2**20
-_MOST_THREADS = 256
-_KEPT_SCRATCH_BYTES = 64 * 2**20  # in all, between calls: fresh memory is slow to touch
+WORKING_BYTES = 128 * 2**20  # for all workers together
+_MAX_THREADS = 256
+_KEPT_SCRATCH_BYTES = 64 * 2**20  # Buffers are kept between calls, because fresh memory is slow to touch.
 _idle_scratch: dict[tuple[int, int], Scratch] = {}
+"""The kept buffers, by thread and by how deeply the call of `run` was nested."""
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
@@ -36,7 +39,7 @@ _failures: ContextVar[tuple[list[BaseException], ...]] = ContextVar("failures", 
 
 @contextmanager
 def using(threads: int | None = None, progress: Progress | None = None) -> Iterator[None]:
-    """Limit the threads of the work inside, and tell `progress` how many of its items are done."""
+    """Limit the number of threads inside the block, and report finished items to `progress`."""
     tokens = _threads.set(threads), _progress.set(progress)
     try:
         yield
@@ -55,17 +58,19 @@ def run[Item](
     collect: Callable[[Any], None] | None = None,
     worker_bytes: int = 1,
 ) -> None:
-    """Do `work` for every item. `collect` gets the results one at a time, in the items' order.
+    """Call `work` for every item, in parallel. `collect` gets the results one at a time, in the items' order.
 
-    `worker_bytes` is the memory that one worker needs: it caps their number.
+    `worker_bytes` is the memory that one worker needs. It limits the number of workers.
     """
-    threads, progress, count = available_threads(), _progress.get(), len(items)
-    size = max(1, min(threads, count, _MOST_THREADS, WORKING_BYTES // worker_bytes))
+    threads = available_threads()
+    progress = _progress.get()
+    count = len(items)
+    worker_count = max(1, min(threads, count, _MAX_THREADS, WORKING_BYTES // worker_bytes))
 
     def attempt(item: Item) -> Any:
         if any(_failures.get()):
             raise KeyboardInterrupt
-        with using(threads // size, progress if count == 1 else None), _borrowed_scratch() as scratch:
+        with using(threads // worker_count, progress if count == 1 else None), _borrowed_scratch() as scratch:
             return work(item, scratch)
 
     def deliver(number: int, result: Any) -> None:
@@ -74,31 +79,39 @@ def run[Item](
         if progress:
             progress(number + 1, count)
 
-    @np.errstate(all="ignore")  # NaN and infinity are values here, not events.
+    @np.errstate(all="ignore")  # NaN and infinity are ordinary results here, and need no warning.
     def run_all() -> None:
-        if size == 1:
+        if worker_count == 1:
             for number, item in enumerate(items):
                 deliver(number, attempt(item))
         else:
-            _side_by_side(lambda number: attempt(items[number]), deliver, count, size)
+            _run_in_parallel(lambda number: attempt(items[number]), deliver, count, worker_count)
 
     with_single_threaded_blas(run_all)
 
 
 def prepare[Item](items: Sequence[Item], work: Callable[[Item, Scratch], None], share: bool = True) -> None:
-    """A short step before the real work, which is no progress to show."""
+    """Run a short step before the real work, without reporting progress. It uses one thread unless `share` is set."""
     with using(available_threads() if share else 1):
         run(items, work)
 
 
-def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], None], count: int, size: int) -> None:
-    """The caller works too. Whoever finishes the item whose turn it is delivers it, and those that waited for it."""
-    numbers, delivered, delivering = iter(range(count)), 0, RLock()
+def _run_in_parallel(
+    attempt: Callable[[int], Any], deliver: Callable[[int, Any], None], count: int, worker_count: int
+) -> None:
+    """Call `attempt` for each number below `count` on several threads, and `deliver` the results in order.
+
+    The calling thread is one of the workers. The thread that finishes the next item in order delivers its result, and
+    also any later results that were waiting for it.
+    """
+    numbers = iter(range(count))
+    delivered = 0
+    delivering = RLock()
     finished: dict[int, _Outcome] = {}
     failures: list[BaseException] = []
-    # Results wait in memory for their turn, so no worker may run far ahead: an item holds a ticket until then.
+    # Results wait in memory for their turn, so no worker may run far ahead. An item holds a ticket until delivery.
     tickets: SimpleQueue[None] = SimpleQueue()
-    for _ in range(2 * size + 1):
+    for _ in range(2 * worker_count + 1):
         tickets.put(None)
 
     def finish(number: int, outcome: _Outcome) -> None:
@@ -126,7 +139,7 @@ def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], N
         finally:
             tickets.put(None)  # This wakes the next worker, which then ends too.
 
-    helper_locks = [RLock() for _ in range(size - 1)]
+    helper_locks = [RLock() for _ in range(worker_count - 1)]
     try:
         for busy in helper_locks:
             _Helper.take().tasks.put(partial(copy_context().run, forks.with_lock, busy, serve))
@@ -141,13 +154,16 @@ def _side_by_side(attempt: Callable[[int], Any], deliver: Callable[[int, Any], N
 
 
 def _wait_for(helper_locks: list[RLock]) -> None:
-    """A helper holds its lock while it works. One that has not started yet will find nothing to do."""
+    """Wait until the helpers have finished.
+
+    A helper holds its lock while it works. One that has not started yet will find nothing to do.
+    """
     for lock in helper_locks:
         forks.with_lock(lock, lambda: None)
 
 
 def _outcome(attempt: Callable[[int], Any], number: int) -> _Outcome:
-    """An error waits for its turn too, so that the same one is raised whatever the threads."""
+    """Return an item's result or its error. Errors are delivered in order too, so the same one is always raised."""
     try:
         return attempt(number), None
     except Exception as error:
@@ -166,7 +182,7 @@ class _Helper(Thread):
 
     @classmethod
     def take(cls) -> _Helper:
-        """An idle helper, or else a new one."""
+        """Return an idle helper, or start a new one."""
         try:
             return cls.idle.pop()
         except IndexError:
@@ -200,9 +216,10 @@ forks.before_each.append(_Helper.end_all)
 
 @contextmanager
 def _borrowed_scratch() -> Iterator[Scratch]:
-    """A thread gets back the buffers that it had at this depth of runs, which are still in its core's cache."""
-    owner = get_ident(), _depth.get()
-    scratch, token = _idle_scratch.pop(owner, None) or Scratch(), _depth.set(owner[1] + 1)
+    """Lend a thread the buffers that it last used at this depth of nesting, which are still in its core's cache."""
+    owner = (get_ident(), _depth.get())
+    scratch = _idle_scratch.pop(owner, None) or Scratch()
+    token = _depth.set(owner[1] + 1)
     try:
         yield scratch
     finally:
@@ -210,6 +227,7 @@ def _borrowed_scratch() -> Iterator[Scratch]:
     if 0 < scratch.nbytes <= _KEPT_SCRATCH_BYTES:
         _idle_scratch[owner] = scratch
         idle = _idle_scratch.copy()
-        while sum(each.nbytes for each in idle.values()) > _KEPT_SCRATCH_BYTES:
-            del idle[oldest := next(iter(idle))]
+        while sum(buffers.nbytes for buffers in idle.values()) > _KEPT_SCRATCH_BYTES:
+            oldest = next(iter(idle))
+            del idle[oldest]
             _idle_scratch.pop(oldest, None)

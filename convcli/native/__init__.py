@@ -1,1 +1,1 @@
-"""Kernels that are written in Python and compiled for this processor when they are first needed."""
+"""Kernels that are written in Python, and compiled for this processor on first use. Start with llvm.py."""

@@ -1,7 +1,13 @@
-"""Windows that slide over one plane at a time, on the kernel of stencil.py."""
+"""The stencil backend: a window that slides over each plane separately, for a filter per channel, a maximum or a sum.
+
+A *line* is one row of a plane or, where channels are interleaved, one row of all planes. `pixel_cells` is then the
+number of channels, and otherwise 1. Each line of the input is copied once into a ring buffer in the cache, where it is
+padded and converted to the working type. Vectors run along the lines. Each vector that is loaded serves several rows of
+the output, because loading would otherwise be the bottleneck.
+"""
 
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -13,88 +19,142 @@ from convcli.engine.arrays import Array, Scratch
 from convcli.engine.backend import Backend
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile, interleaved, tile_shape
-from convcli.geometry import Axis, Shape, WindowGeometry, runs
+from convcli.geometry import Axis, Shape, WindowGeometry, ceil_div, runs
 from convcli.native import transpose
-from convcli.native.llvm import Code, Memory, Rows, Value, kernel, lanes_of, registers
-from convcli.native.overflow import note, watching
-from convcli.native.tables import Reach, Table, grid, inside, run_of, steps
+from convcli.native.llvm import Code, Memory, TableRows, Value, kernel, lanes_of, registers
+from convcli.native.overflow import record_finiteness, watching_finiteness
+from convcli.native.tables import OffsetTable, Reach, cell_strides, check_bounds, grid_table, reach_of
 
 _TILE_BYTES = 2**23
 _RING_BYTES = 2**19 + 2**18
-_MOST_LINES = 2**15  # in a tile, which bounds the tables
+_MAX_LINES = 2**15  # in a tile, which bounds the tables
+_MAX_PREFETCHED = 4  # cells for each output
+_BAND = 8  # A tall window is taken this many rows at a time, which keeps the code short and the sums' error small.
+
+Vectors = list[list[Value]]
+"""For each vector of a block: its offsets in the input and the output, its used lanes, and its weights' offset."""
+Sums = dict[tuple[int, int], Value]
+"""The sums of a block, by row and vector."""
 
 
 class Stencil(NamedTuple):
+    """What to compute from each window."""
+
     combine: str
-    """`max`, `sum` or `weight`."""
+    """How the window's cells are combined: "max", "sum", or "weight" for a weighted sum."""
     kernels: Array | None = None
-    """(filters, channels / groups, FH, FW), or one for all channels. With `column`, they are one row high."""
+    """The weights, as (filters, channels / groups, FH, FW). All channels may share one. With `column`, FH is 1."""
     column: Array | None = None
-    """A pass down the columns comes first."""
+    """For a separable window, the weights of a first pass down the columns."""
     per_group: int = 1
-    """The filters that read the same channels."""
+    """The number of filters that read the same channels."""
 
     @property
     def depth(self) -> int:
-        """The channels that each filter sums."""
+        """The number of channels that each filter sums."""
         return 1 if self.kernels is None else self.kernels.shape[1]
 
 
+class Sweep(NamedTuple):
+    """The constants that the code of one pass over the lines is compiled for."""
+
+    combine: str
+    """One of the values of `Stencil.combine`, or "weights" if each lane has a different weight."""
+    kernel_height: int
+    stride: int
+    dilation: int
+    step: int
+    """The stride along the line."""
+    picks: tuple[int, ...]
+    """The cell that each lane takes if that stride leaves gaps. It is empty if the lanes take consecutive cells."""
+    rows: int
+    vectors: int
+    """A block of outputs has `rows` rows of this many vectors."""
+
+    @property
+    def reach(self) -> int:
+        """The number of lines that one block of outputs reads."""
+        return (self.rows - 1) * self.stride + (self.kernel_height - 1) * self.dilation + 1
+
+
 def stencil_backend(
-    name: str, source: PaddedInput, stencil: Stencil, region: Tile, least_channels: int, order: Shape
+    name: str, source: PaddedInput, stencil: Stencil, region: Tile, min_channels: int, order: Shape
 ) -> Backend:
-    """For a window of two axes. In the interleaved `order`, each filter must have a channel to itself."""
-    (down, across), dtype, per_group, depth = source.geometry, source.dtype, stencil.per_group, stencil.depth
-    pixel = len(region.channels) if order == interleaved(4) else 1
-    is_copied = not (isinstance(source.x, np.ndarray) and _has_lines(source.x, pixel))
-    rows = _most_rows(down, len(region[2]))
-    pixel_bytes = pixel * dtype.itemsize * ((rows - 1) * down.stride + down.span + rows * (stencil.column is not None))
-    wide = max(_RING_BYTES * (1 if rows > 1 else 8) // pixel_bytes, across.span) // across.stride + 1
-    least = (1, max(least_channels, pixel, per_group), 2 * down.span // down.stride + 1, wide)
-    cells = _TILE_BYTES // (dtype.itemsize * (down.stride * across.stride * depth if is_copied else min(depth, 4)))
-    cells = min(cells, _MOST_LINES * min(wide, len(region[3])) * pixel // depth)
+    """Return a backend for a window of two axes. In the interleaved `order`, each filter must have its own channel."""
+    down, across = source.geometry
+    dtype = source.dtype
+    per_group = stencil.per_group
+    depth = stencil.depth
+    pixel_cells = len(region.channels) if order == interleaved(4) else 1
+    is_copied = not (isinstance(source.x, np.ndarray) and _has_contiguous_lines(source.x, pixel_cells))
+
+    # A tile is only as wide as lets its buffered lines stay in the cache.
+    rows = _max_rows(down, len(region[2]))
+    buffered_lines = (rows - 1) * down.stride + down.span
+    if stencil.column is not None:
+        buffered_lines += rows
+    column_bytes = pixel_cells * dtype.itemsize * buffered_lines
+    ring_bytes = _RING_BYTES if rows > 1 else 8 * _RING_BYTES
+    max_width = max(ring_bytes // column_bytes, across.span) // across.stride + 1
+    width = min(max_width, len(region[3]))
+    min_tile = (1, max(min_channels, pixel_cells, per_group), 2 * down.span // down.stride + 1, max_width)
+    inputs_per_output = down.stride * across.stride * depth if is_copied else min(depth, 4)
+    cells = min(_TILE_BYTES // (dtype.itemsize * inputs_per_output), _MAX_LINES * width * pixel_cells // depth)
 
     def tile_of(cells: int) -> Shape:
-        images, channels, *sides = tile_shape((*region.shape[:3], min(wide, len(region[3]))), cells, order, least)
+        images, channels, *sides = tile_shape((*region.shape[:3], width), cells, order, min_tile)
         return images, channels // per_group * per_group, *sides
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        is_usable = target is not None and _has_lines(target, pixel)
-        out = target if target is not None and is_usable else scratch.array("out", tile.shape, dtype, order)
-        own, first, stop = stencil, tile.channels.start, tile.channels.stop
+        if target is not None and _has_contiguous_lines(target, pixel_cells):
+            out = target
+        else:
+            out = scratch.array("out", tile.shape, dtype, order)
+        first = tile.channels.start
+        stop = tile.channels.stop
+        tile_stencil = stencil
         if stencil.kernels is not None and len(stencil.kernels) > 1:
-            own = stencil._replace(kernels=stencil.kernels[first:stop])
-        read = tile.with_channels(range(first // per_group * depth, stop // per_group * depth))
+            tile_stencil = stencil._replace(kernels=stencil.kernels[first:stop])
+        input_tile = tile.with_channels(range(first // per_group * depth, stop // per_group * depth))
         if is_copied:
-            _slide(*_copied(source, read, scratch, order, pixel), own, out, pixel, scratch)
+            planes, input_tile = _padded_copy(source, input_tile, scratch, order, pixel_cells)
         else:
             assert isinstance(source.x, np.ndarray)
-            _slide(source._replace(x=source.x[read.slices[:2]]), read, own, out, pixel, scratch)
+            planes = source._replace(x=source.x[input_tile.slices[:2]])
+        _run_kernel(planes, input_tile, tile_stencil, out, pixel_cells, scratch)
         return out
 
-    most = tile_of(cells)
-    high, long = (len(axis.cells(range(side))) for axis, side in zip(source.geometry, most[2:], strict=True))
-    held = prod(most[:2]) * (2 * prod(most[2:]) + is_copied * high * long * depth)
+    max_tile = tile_of(cells)
+    patch_height = len(down.cells(range(max_tile[2])))
+    patch_width = len(across.cells(range(max_tile[3])))
+    copied_cells = patch_height * patch_width * depth if is_copied else 0
+    worker_cells = prod(max_tile[:2]) * (2 * prod(max_tile[2:]) + copied_cells)
+    worker_bytes = worker_cells * dtype.itemsize + column_bytes * patch_width
     # No sum depends on how the tiles are cut, so there need be no more of them than threads.
-    most = tile_of(min(cells, prod(region.shape) // workers.available_threads() + 1))
-    return Backend(name, dtype, compute, most, held * dtype.itemsize + pixel_bytes * long, pixel * per_group)
+    max_tile = tile_of(min(cells, prod(region.shape) // workers.available_threads() + 1))
+    return Backend(name, dtype, compute, max_tile, worker_bytes, pixel_cells * per_group)
 
 
-def _most_rows(down: Axis, height: int) -> int:
+def _max_rows(down: Axis, height: int) -> int:
+    """Return the most rows of outputs that a block can hold in registers."""
     return min(height, 8 if registers() == 32 and down.stride == 1 else 4)
 
 
-def _has_lines(array: Array, pixel: int) -> bool:
-    item, (_, channel, _, across) = array.itemsize, array.strides
-    is_unbroken = (pixel == 1 or channel == item) and (array.shape[3] == 1 or across == pixel * item)
-    is_plain = array.dtype.kind in "ui" or array.dtype.char in "fd"
-    return is_unbroken and is_plain and array.dtype.isnative and array.flags.aligned
+def _has_contiguous_lines(array: Array, pixel_cells: int) -> bool:
+    """Tell whether the kernel can use this array's lines in place."""
+    _, channel_stride, _, column_stride = array.strides
+    has_contiguous_pixels = pixel_cells == 1 or channel_stride == array.itemsize
+    has_contiguous_rows = array.shape[3] == 1 or column_stride == pixel_cells * array.itemsize
+    has_supported_type = (array.dtype.kind in "ui" or array.dtype.char in "fd") and array.dtype.isnative
+    return has_contiguous_pixels and has_contiguous_rows and has_supported_type and array.flags.aligned
 
 
-def _copied(source: PaddedInput, tile: Tile, scratch: Scratch, order: Shape, pixel: int) -> tuple[PaddedInput, Tile]:
-    """A padded copy of a tile's planes, for where the kernel cannot read them."""
+def _padded_copy(
+    source: PaddedInput, tile: Tile, scratch: Scratch, order: Shape, pixel_cells: int
+) -> tuple[PaddedInput, Tile]:
+    """Copy and pad the input of a tile that the kernel cannot read in place. Return it, and the tile's place in it."""
     x = source._replace(copy=transpose.copy).under(tile, scratch, order)
-    if not _has_lines(x, pixel):
+    if not _has_contiguous_lines(x, pixel_cells):
         x = x.transpose(order).copy().transpose(np.argsort(order).tolist())
     geometry = WindowGeometry(
         axis._replace(length=length, before=0) for axis, length in zip(source.geometry, x.shape[2:], strict=True)
@@ -102,65 +162,85 @@ def _copied(source: PaddedInput, tile: Tile, scratch: Scratch, order: Shape, pix
     return source._replace(x=x, geometry=geometry), Tile.whole(tile.shape)
 
 
-def _slide(source: PaddedInput, tile: Tile, stencil: Stencil, out: Array, pixel: int, scratch: Scratch) -> None:
-    x, (down, across), dtype, kernels = source.x, source.geometry, out.dtype, stencil.kernels
+def _run_kernel(
+    source: PaddedInput, tile: Tile, stencil: Stencil, out: Array, pixel_cells: int, scratch: Scratch
+) -> None:
+    """Build the tables and buffers for one tile, check their bounds, and call the kernel."""
+    x = source.x
+    down, across = source.geometry
+    dtype = out.dtype
+    kernels = stencil.kernels
     assert isinstance(x, np.ndarray)
-    lanes, x_steps, out_steps, (height, width) = lanes_of(dtype), steps(x), steps(out), out.shape[2:]
-    by_lane = kernels is not None and len(kernels) > 1 and pixel > 1
-    rows = -(-height // -(-height // _most_rows(down, height)))
-    count = min(2 if rows > 2 else 8, -(-width * pixel // lanes))
-    vectors, picks, starts = vectors_of(width, pixel, across.stride, lanes, count, by_lane * source.geometry.taps)
+    lanes = lanes_of(dtype)
+    x_strides = cell_strides(x)
+    out_strides = cell_strides(out)
+    height, width = out.shape[2:]
+
+    has_lane_weights = kernels is not None and len(kernels) > 1 and pixel_cells > 1
+    rows = ceil_div(height, ceil_div(height, _max_rows(down, height)))  # This makes the blocks nearly equal.
+    vectors_per_block = min(2 if rows > 2 else 8, ceil_div(width * pixel_cells, lanes))
+    lane_taps = source.geometry.taps if has_lane_weights else 0
+    vectors, picks, first_channels = _vector_table(
+        width, pixel_cells, across.stride, lanes, vectors_per_block, lane_taps
+    )
     last = Sweep(
-        "weights" if by_lane else stencil.combine,
+        "weights" if has_lane_weights else stencil.combine,
         down.kernel,
         down.stride,
         down.dilation,
         across.stride,
         picks,
         rows,
-        count,
+        vectors_per_block,
     )
-    first, first_vectors, columns = None, vectors, grid((across.kernel,), (across.dilation * pixel,))
-    line_cells = len(across.cells(tile[3])) * pixel
+    # A separable window takes two sweeps. Any other has only the `last`.
+    first = None
+    first_vectors = vectors
+    columns = grid_table((across.kernel,), (across.dilation * pixel_cells,))
+    line_cells = len(across.cells(tile[3])) * pixel_cells
     if stencil.column is not None:
-        first, last = last._replace(picks=()), last._replace(high=1, stride=1, dilation=1)
-        first_vectors = vectors_of(line_cells, 1, 1, lanes, count, 0)[0]
+        first = last._replace(picks=())
+        last = last._replace(kernel_height=1, stride=1, dilation=1)
+        first_vectors = _vector_table(line_cells, 1, 1, lanes, vectors_per_block, 0)[0]
 
     # Vectors may read past a line's end. An odd pitch keeps the lines from competing for the same part of the cache.
-    read = vectors.reach[1] + columns.reach[1] + max(picks, default=0) + lanes
-    pitch = (max(read, line_cells) // lanes + 1 | 1) * lanes
-    reach = (first or last).reach
-    ring, between = scratch.array("ring", (reach, pitch), dtype), scratch.array("between", (rows, pitch), dtype)
-    lines = lines_of(down, tile[2], source.mode, x_steps[2], reach, pitch)
-    copies, copied, (start, stop) = runs_of(across, tile[3], source.mode, pixel)
+    cells_read = vectors.reach[1] + columns.reach[1] + max(picks, default=0) + lanes
+    pitch = ((max(cells_read, line_cells) // lanes + 1) | 1) * lanes
+    ring_lines = (first or last).reach
+    ring = scratch.array("ring", (ring_lines, pitch), dtype)
+    between = scratch.array("between", (rows, pitch), dtype)
+    lines = _line_table(down, tile[2], source.mode, x_strides[2], ring_lines, pitch)
+    copies, copies_reach, (start, stop) = _run_table(across, tile[3], source.mode, pixel_cells)
     ring[:, :start] = ring[:, stop:] = source.fill
     if first:
         between[:, line_cells:] = 0
 
     weights = np.zeros(1, dtype) if kernels is None else kernels.swapaxes(2, 3)
-    if by_lane:
-        weights = weights[(starts[:, None] + np.arange(lanes)) % pixel, 0].transpose(0, 2, 3, 1)
+    if has_lane_weights:
+        weights = weights[(first_channels[:, None] + np.arange(lanes)) % pixel_cells, 0].transpose(0, 2, 3, 1)
     weights = np.ascontiguousarray(weights)
-    per_filter = weights[0].size if len(weights) > 1 and not by_lane else 0
-    per_group, depth = stencil.per_group, stencil.depth
-    planes = grid(
-        (len(out), out.shape[1] // pixel // per_group, per_group, depth),
-        (x_steps[0], x_steps[1] * depth, 0, x_steps[1]),
-        (out_steps[0], out_steps[1] * per_group, out_steps[1], 0),
-        (0, per_filter * per_group, per_filter, source.geometry.taps),
+    filter_stride = weights[0].size if len(weights) > 1 and not has_lane_weights else 0
+    per_group = stencil.per_group
+    depth = stencil.depth
+    # For each filter and each of its channels: the offsets in `x`, `out` and `weights`, and the channel's number.
+    planes = grid_table(
+        (len(out), out.shape[1] // pixel_cells // per_group, per_group, depth),
+        (x_strides[0], x_strides[1] * depth, 0, x_strides[1]),
+        (out_strides[0], out_strides[1] * per_group, out_strides[1], 0),
+        (0, filter_stride * per_group, filter_stride, source.geometry.taps),
         (0, 0, 0, 1),
     )
     if kernels is not None:
-        taps = run_of(across.kernel * last.high * (lanes if by_lane else 1))
-        inside(weights, planes.reaches[2], vectors.reaches[3], taps)
-    with watching(scratch, dtype) as watch:
-        slide(
+        taps_reach = reach_of(across.kernel * last.kernel_height * (lanes if has_lane_weights else 1))
+        check_bounds(weights, planes.reaches[2], vectors.reaches[3], taps_reach)
+    with watching_finiteness(scratch, dtype) as watch:
+        _stencil_kernel(
             dtype,
-            inside(x, planes.reaches[0], lines.reaches[1], copied),
+            check_bounds(x, planes.reaches[0], lines.reaches[1], copies_reach),
             np.full(1, source.fill, dtype),
-            inside(ring, lines.reach, run_of(pitch)),
+            check_bounds(ring, lines.reach, reach_of(pitch)),
             between,
-            inside(out, planes.reaches[1], run_of(height, out_steps[2]), run_of(width * pixel)),
+            check_bounds(out, planes.reaches[1], reach_of(height, out_strides[2]), reach_of(width * pixel_cells)),
             watch,
             planes,
             lines,
@@ -168,116 +248,94 @@ def _slide(source: PaddedInput, tile: Tile, stencil: Stencil, out: Array, pixel:
             weights,
             columns,
             vectors,
-            weights if stencil.column is None else inside(stencil.column, run_of(down.kernel)),
+            weights if stencil.column is None else check_bounds(stencil.column, reach_of(down.kernel)),
             first_vectors,
             pitch,
             height,
-            x_steps[2],
-            out_steps[2],
+            x_strides[2],
+            out_strides[2],
             first=first,
             last=last,
             adds=depth > 1,
         )
 
 
-# The tables that lead the kernel of stencil.py down a plane and along its lines.
+# The tables that lead the kernel down a plane and along its lines.
 
 
 @lru_cache(16)
-def vectors_of(
-    width: int, pixel: int, stride: int, lanes: int, at_once: int, taps: int
-) -> tuple[Table, tuple[int, ...], Array]:
-    """The table of a line's vectors, the cells that their lanes take, and the channels that they start with.
+def _vector_table(
+    width: int, pixel_cells: int, stride: int, lanes: int, vectors_per_block: int, taps: int
+) -> tuple[OffsetTable, tuple[int, ...], Array]:
+    """Return the table of a line's vectors, the cell that each lane takes, and the channels that vectors start with.
 
-    Weights of `taps` vectors follow each other for each such channel.
+    If each lane has its own weights, each of those starting channels has `taps` vectors of them. Otherwise `taps` is 0.
     """
     picks: tuple[int, ...] = ()
-    if stride == 1 and not (taps and pixel >= lanes):
-        targets = np.arange(0, width * pixel, lanes)
-        sources, counts = targets, width * pixel - targets
-    elif 2 * pixel > lanes:  # A vector lies within one pixel.
-        places, channels = np.divmod(np.arange(width * -(-pixel // lanes)), -(-pixel // lanes))
+    if stride == 1 and not (taps and pixel_cells >= lanes):
+        targets = np.arange(0, width * pixel_cells, lanes)
+        sources = targets
+        counts = width * pixel_cells - targets
+    elif 2 * pixel_cells > lanes:  # A vector lies within one pixel.
+        vectors_per_pixel = ceil_div(pixel_cells, lanes)
+        places, channels = np.divmod(np.arange(width * vectors_per_pixel), vectors_per_pixel)
         channels *= lanes
-        sources, targets, counts = places * stride * pixel + channels, places * pixel + channels, pixel - channels
+        sources = places * stride * pixel_cells + channels
+        targets = places * pixel_cells + channels
+        counts = pixel_cells - channels
     else:
-        pixels = max(1, min(lanes // pixel, 4 * lanes // (pixel * stride)))
-        picks = tuple(lane // pixel % pixels * stride * pixel + lane % pixel for lane in range(lanes))
-        targets = np.arange(0, width * pixel, pixels * pixel)
-        sources, counts = targets * stride, np.minimum(pixels * pixel, width * pixel - targets)
-    starts, numbers = np.unique(targets % pixel, return_inverse=True)
+        pixels_per_vector = max(1, min(lanes // pixel_cells, 4 * lanes // (pixel_cells * stride)))
+        picks = tuple(
+            lane // pixel_cells % pixels_per_vector * stride * pixel_cells + lane % pixel_cells for lane in range(lanes)
+        )
+        targets = np.arange(0, width * pixel_cells, pixels_per_vector * pixel_cells)
+        sources = targets * stride
+        counts = np.minimum(pixels_per_vector * pixel_cells, width * pixel_cells - targets)
+    first_channels, weight_sets = np.unique(targets % pixel_cells, return_inverse=True)
     # The channels repeat with some period. A block takes vectors that lie a period apart, so that they share weights.
-    period = len(starts) if taps else 1
-    columns = (sources, targets, counts, numbers * taps * lanes)
-    padded = (np.pad(each, (0, -len(targets) % (at_once * period))) for each in columns)
-    return Table(*(each.reshape(-1, at_once, period).swapaxes(1, 2).ravel() for each in padded)), picks, starts
+    period = len(first_channels) if taps else 1
+    columns = (sources, targets, counts, weight_sets * taps * lanes)
+    padded = (np.pad(column, (0, -len(targets) % (vectors_per_block * period))) for column in columns)
+    reordered = (column.reshape(-1, vectors_per_block, period).swapaxes(1, 2).ravel() for column in padded)
+    return OffsetTable(*reordered), picks, first_channels
 
 
 @lru_cache(32)
-def lines_of(axis: Axis, outputs: range, mode: str, step: int, slots: int, pitch: int) -> Table:
-    """For each line under the windows: its place in the ring and in the input, and whether it is constant padding."""
+def _line_table(axis: Axis, outputs: range, mode: str, step: int, slots: int, pitch: int) -> OffsetTable:
+    """Return, for each line that the windows read, its offsets in the ring and the input, and 1 if it is padding."""
     cells = axis.cells(outputs)
     sources = np.full(len(cells), -1)
     for target, source in runs((cells,), axis.length, mode):
-        shown = range(axis.length)[source]
-        sources[target] = np.arange(shown.start, shown.stop, shown.step)
-    return Table(np.arange(len(cells)) % slots * pitch, np.maximum(sources, 0) * step, sources < 0)
+        source_rows = range(axis.length)[source]
+        sources[target] = np.arange(source_rows.start, source_rows.stop, source_rows.step)
+    return OffsetTable(np.arange(len(cells)) % slots * pitch, np.maximum(sources, 0) * step, sources < 0)
 
 
 @lru_cache(32)
-def runs_of(axis: Axis, outputs: range, mode: str, pixel: int) -> tuple[Table, Reach, Reach]:
-    """A line's unbroken stretches, as (target, source, length); what they read; and the ends of what they fill."""
-    found = []
+def _run_table(axis: Axis, outputs: range, mode: str, pixel_cells: int) -> tuple[OffsetTable, Reach, Reach]:
+    """Return the copies that fill a line of the ring, the reach of what they read, and the range that they fill.
+
+    Each copy is a row (target, source, length).
+    """
+    copies = []
     for target, source in runs((axis.cells(outputs),), axis.length, mode):
-        places, shown = range(target.start, target.stop), range(axis.length)[source]
-        if shown.step == 1 and len(shown) == len(places):
-            found.append((places[0], shown[0], len(places)))
+        places = range(target.start, target.stop)
+        cells = range(axis.length)[source]
+        if cells.step == 1 and len(cells) == len(places):
+            copies.append((places[0], cells[0], len(places)))
         else:
-            found += [(place, shown[number % len(shown)], 1) for number, place in enumerate(places)]
-    targets, sources, lengths = np.array(found, np.int64).reshape(-1, 3).T * pixel
-    filled = (int(targets.min()), int((targets + lengths).max())) if found else (0, 0)
-    return Table(targets, sources, lengths), (0, int((sources + lengths).max(initial=1)) - 1), filled
+            copies += [(place, cells[number % len(cells)], 1) for number, place in enumerate(places)]
+    targets, sources, lengths = np.array(copies, np.int64).reshape(-1, 3).T * pixel_cells
+    filled = (int(targets.min()), int((targets + lengths).max())) if copies else (0, 0)
+    reach = (0, int((sources + lengths).max(initial=1)) - 1)
+    return OffsetTable(targets, sources, lengths), reach, filled
 
 
-# A window that slides over each plane on its own: a filter per channel, a maximum or a sum.
-#
-# A line is one row of a plane or, where channels are interleaved, of all of them. Each line of the input is copied once
-# into a ring in the cache, where it gets its padding and its type. Vectors run along the lines, and each one that is
-# loaded serves several rows of the output, or loading would be the limit.
-
-
-_MOST_PREFETCHED = 4  # cells for each output
-_BAND = 8  # A high window is taken this many rows at a time, which keeps the code short and the sums' error small.
-
-
-Vectors = list[list[Value]]
-"""For each vector of a block: where it is read and written, how many lanes count, and where its weights are."""
-Sums = dict[tuple[int, int], Value]
-"""By row and vector."""
-
-
-class Sweep(NamedTuple):
-    """What the code of one pass depends on."""
-
-    combine: str
-    """`max`, `sum`, `weight` for one weight in all lanes, or `weights` for one in each."""
-    high: int
-    stride: int
-    dilation: int
-    step: int
-    """The stride along the line."""
-    picks: tuple[int, ...]
-    """Under such a stride, the cell that each lane takes."""
-    rows: int
-    vectors: int
-
-    @property
-    def reach(self) -> int:
-        """The lines that a block of output rows reads."""
-        return (self.rows - 1) * self.stride + (self.high - 1) * self.dilation + 1
+# The kernel.
 
 
 @kernel
-def slide(
+def _stencil_kernel(
     code: Code,
     x: Memory,
     fill: Memory,
@@ -285,14 +343,14 @@ def slide(
     between: Memory,
     out: Memory,
     watch: Memory,
-    planes: Rows,
-    lines: Rows,
-    runs: Rows,
+    planes: TableRows,
+    lines: TableRows,
+    runs: TableRows,
     weights: Memory,
-    columns: Rows,
-    vectors: Rows,
+    columns: TableRows,
+    vectors: TableRows,
     first_weights: Memory,
-    first_vectors: Rows,
+    first_vectors: TableRows,
     pitch: Value,
     height: Value,
     x_step: Value,
@@ -302,21 +360,23 @@ def slide(
     last: Sweep,
     adds: bool,
 ) -> None:
-    """With two sweeps, the first goes down the columns and leaves its lines `between`. The last goes along them.
+    """Slide the window over each plane.
 
-    If it `adds`, a filter's later channels add to what its first one stored.
+    With two sweeps, the `first` goes down the columns and leaves its lines in `between`, and the `last` goes along
+    those lines. With `adds`, a filter's later channels add to what its first channel stored.
     """
-    down, watched = first or last, None if last.combine == "max" else watch
+    down = first or last
+    watched = None if last.combine == "max" else watch
     for x_at, out_at, weights_at, channel in planes:
-        done = {"lines": code.index(0)}
-        for wanted_top in code.loop(0, height, down.rows, carrying=done):
-            top = wanted_top.min(height - down.rows)  # The last block overlaps the one before.
+        copied = {"lines": code.index(0)}
+        for nominal_top in code.loop(0, height, down.rows, carrying=copied):
+            top = nominal_top.min(height - down.rows)  # The last block overlaps the one before.
             start = top * down.stride
-            for line in code.loop(done["lines"], start + down.reach):
+            for line in code.loop(copied["lines"], start + down.reach):
                 slot, source, is_padding = lines.row(line)
-                _stage(code, x + (x_at + source), is_padding, fill, ring + slot, runs)
-            done["lines"] = start + down.reach
-            coming = x + (x_at + lines.row(start + (down.reach - 1))[1] + x_step)
+                _copy_line(code, x + (x_at + source), is_padding, fill, ring + slot, runs)
+            copied["lines"] = start + down.reach
+            next_line = x + (x_at + lines.row(start + (down.reach - 1))[1] + x_step)
 
             def in_ring(line: Value, start: Value = start) -> Memory:
                 return ring + lines[start + line]
@@ -330,15 +390,18 @@ def slide(
                     _store(code, sums, block, [in_between(code.index(row)) for row in range(first.rows)], None)
             targets = [out + (out_at + (top + row) * out_step) for row in range(last.rows)]
             for number, block in _blocks(code, last, vectors):
-                _prefetch(coming + number * (code.lanes * last.step), x_step, down, code.lanes * last.step)
+                _prefetch(next_line + number * (code.lanes * last.step), x_step, down, code.lanes * last.step)
                 sums = _sums(code, last, block, in_between if first else in_ring, weights + weights_at, columns)
-                for is_later in code.either(code.index(0) < channel) if adds else [False]:
-                    _store(code, sums, block, targets, watched, wanted_top - top if is_later else None)
+                branches = code.either(code.index(0) < channel) if adds else [False]
+                for is_later_channel in branches:
+                    _store(code, sums, block, targets, watched, nominal_top - top if is_later_channel else None)
 
 
-def _stage(code: Code, line: Memory, is_padding: Value, fill: Memory, slot: Memory, runs: Rows) -> None:
+def _copy_line(code: Code, line: Memory, is_padding: Value, fill: Memory, slot: Memory, runs: TableRows) -> None:
+    """Copy one line of the input into its slot of the ring, or fill the slot if the line is padding."""
     for target_at, source_at, length in runs:
-        target, cells = slot + target_at, line + source_at
+        target = slot + target_at
+        cells = line + source_at
         for from_input in code.either(is_padding < 1):
             last = {"at": code.index(0)}
             for at in code.loop(0, length - code.lanes, code.lanes, carrying=last):
@@ -348,49 +411,66 @@ def _stage(code: Code, line: Memory, is_padding: Value, fill: Memory, slot: Memo
             target.store(last["at"], cells.vector(last["at"], mask) if from_input else fill.splat(), mask)
 
 
-def _prefetch(lines: Memory, apart: Value, sweep: Sweep, cells_per_vector: int) -> None:
-    """The next lines arrive from memory, piece by piece, while these are worked on."""
-    for row in range(sweep.rows * sweep.stride if sweep.stride * sweep.step <= _MOST_PREFETCHED else 0):
-        line = lines + apart * row
+def _prefetch(lines: Memory, line_stride: Value, sweep: Sweep, cells_per_vector: int) -> None:
+    """Prefetch a piece of the next lines while the present ones are worked on."""
+    if sweep.stride * sweep.step > _MAX_PREFETCHED:
+        return
+    for row in range(sweep.rows * sweep.stride):
+        line = lines + line_stride * row
         for at in range(0, sweep.vectors * cells_per_vector, lines.cache_line):
             line.prefetch(at)
 
 
-def _blocks(code: Code, sweep: Sweep, vectors: Rows) -> Iterator[tuple[Value, Vectors]]:
+def _blocks(code: Code, sweep: Sweep, vectors: TableRows) -> Iterator[tuple[Value, Vectors]]:
+    """Loop over the blocks of a line. Yield the number of each block's first vector, and its rows of the table."""
     for first in code.loop(0, vectors.count, sweep.vectors):
         yield first, [vectors.row(first + vector) for vector in range(sweep.vectors)]
 
 
 def _sums(
-    code: Code, sweep: Sweep, block: Vectors, line_at: Callable[[Value], Memory], weights: Memory, columns: Rows | None
+    code: Code,
+    sweep: Sweep,
+    block: Vectors,
+    line_at: Callable[[Value], Memory],
+    weights: Memory,
+    columns: TableRows | None,
 ) -> Sums:
+    """Emit the sums of one block of outputs. `columns` holds the offsets of the window's columns, if it has several."""
     per_tap = code.lanes if sweep.combine == "weights" else 1
     keys = [(row, vector) for row in range(sweep.rows) for vector in range(sweep.vectors)]
 
     def band(first_tap: Value, taps: int) -> Sums:
+        # For each line, these are the rows of outputs that read it, each with its tap.
         readers: dict[int, list[tuple[int, int]]] = {}
         for row, tap in product(range(sweep.rows), range(taps)):
             readers.setdefault(row * sweep.stride + tap * sweep.dilation, []).append((row, tap))
         lines = {number: line_at(first_tap * sweep.dilation + number) for number in sorted(readers)}
         sums = dict.fromkeys(keys, code.constant(-float("inf") if sweep.combine == "max" else 0))
-        for column in code.loop(0, columns.count, carrying=sums) if columns else [code.index(0)]:
-            own = weights + (block[0][3] + (column * sweep.high + first_tap) * per_tap)
-            factor = cache(own.splat if per_tap == 1 else lambda tap, own=own: own.vector(tap * per_tap))
-            places = [each[0] + columns[column] if columns else each[0] for each in block]
+        column_loop = code.loop(0, columns.count, carrying=sums) if columns else [code.index(0)]
+        for column in column_loop:
+            column_weights = weights + (block[0][3] + (column * sweep.kernel_height + first_tap) * per_tap)
+            weight_of = cache(partial(_load_weight, column_weights, per_tap))
+            places = [entry[0] + columns[column] if columns else entry[0] for entry in block]
             for (number, line), (vector, at) in product(lines.items(), enumerate(places)):
                 cells = _load(code, sweep, line + at)
                 for row, tap in readers[number]:
                     if sweep.combine in ("max", "sum"):
-                        sums[row, vector] = _joined(sweep, sums[row, vector], cells)
+                        sums[row, vector] = _combine(sweep, sums[row, vector], cells)
                     else:
-                        sums[row, vector] = sums[row, vector].plus_product(cells, factor(tap))
+                        sums[row, vector] = sums[row, vector].plus_product(cells, weight_of(tap))
         return sums
 
-    banded = max(0, sweep.high - 3) // _BAND * _BAND
-    sums = band(code.index(banded), sweep.high - banded)
-    for first_tap in code.loop(0, banded, _BAND, carrying=sums) if banded else ():
-        sums.update({key: _joined(sweep, sums[key], more) for key, more in band(first_tap, _BAND).items()})
+    banded_taps = max(0, sweep.kernel_height - 3) // _BAND * _BAND
+    sums = band(code.index(banded_taps), sweep.kernel_height - banded_taps)
+    if banded_taps:
+        for first_tap in code.loop(0, banded_taps, _BAND, carrying=sums):
+            sums.update({key: _combine(sweep, sums[key], band_sum) for key, band_sum in band(first_tap, _BAND).items()})
     return sums
+
+
+def _load_weight(weights: Memory, per_tap: int, tap: int) -> Value:
+    """Load a tap's weights: one for all lanes, or one for each."""
+    return weights.splat(tap) if per_tap == 1 else weights.vector(tap * per_tap)
 
 
 def _load(code: Code, sweep: Sweep, cells: Memory) -> Value:
@@ -399,14 +479,18 @@ def _load(code: Code, sweep: Sweep, cells: Memory) -> Value:
     return cells.vector(lanes=(max(sweep.picks) // code.lanes + 1) * code.lanes).pick(sweep.picks)
 
 
-def _joined(sweep: Sweep, a: Value, b: Value) -> Value:
+def _combine(sweep: Sweep, a: Value, b: Value) -> Value:
+    """Return the sum or the maximum. A NaN wins a maximum."""
     return a.is_nan().choose(a, a.max(b)) if sweep.combine == "max" else a + b
 
 
 def _store(
     code: Code, sums: Sums, block: Vectors, targets: list[Memory], watch: Memory | None, repeated: Value | None = None
 ) -> None:
-    """With `repeated`, sums are added, but for that many rows at the top: the block before has done those."""
+    """Store a block's sums. If `repeated` is given, add them to what is there instead.
+
+    The first `repeated` rows then get nothing, because the block before has already added them.
+    """
     for masks in code.masks(*(count for _, _, count, _ in block)):
         totals = []
         for (row, vector), total in sums.items():
@@ -415,4 +499,4 @@ def _store(
             targets[row].store(block[vector][1], total, masks[vector])
             totals.append(total)
         if watch:
-            note(code, watch, totals)
+            record_finiteness(code, watch, totals)

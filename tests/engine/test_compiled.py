@@ -22,7 +22,7 @@ from convcli.engine import policy, workers
 from convcli.engine.arrays import Scratch, ordered
 from convcli.layers.kernels import named
 from convcli.native import llvm, transpose
-from convcli.native.tables import inside, run_of
+from convcli.native.tables import check_bounds, reach_of
 from tests import integer_reference, reference
 from tests.cases import (
     always_compiled,
@@ -239,10 +239,14 @@ def test_a_compiled_overflow_is_an_error():
 
 def test_a_call_that_would_leave_its_array_is_refused():
     array = np.zeros((4, 5))
-    assert inside(array, run_of(4, 5), run_of(5)) is array
-    for view, reaches in [(array, [run_of(4, 5), run_of(6)]), (array, [run_of(2, -1)]), (array[::-1], [run_of(2, 5)])]:
+    assert check_bounds(array, reach_of(4, 5), reach_of(5)) is array
+    for view, reaches in [
+        (array, [reach_of(4, 5), reach_of(6)]),
+        (array, [reach_of(2, -1)]),
+        (array[::-1], [reach_of(2, 5)]),
+    ]:
         with pytest.raises(IndexError):
-            inside(view, *reaches)
+            check_bounds(view, *reaches)
 
 
 def exact_layer(x, w):
