@@ -15,10 +15,11 @@ sizes = st.integers(1, 9)
 
 @given(sizes, st.integers(-25, 25), st.integers(1, 12), sizes, st.sampled_from(MODES))
 def test_runs_agree_with_numpy_pad(length, start, count, step, mode):
-    cells, found = range(start, start + count * step, step), np.full(count, -1)
+    cells = range(start, start + count * step, step)
+    sources = np.full(count, -1)
     for target, source in runs((cells,), length, mode):
-        found[target] = np.arange(length)[source]
-    assert found.tolist() == reference.source_cells(length, 150, mode)[np.add(cells, 150)].tolist()
+        sources[target] = np.arange(length)[source]
+    assert sources.tolist() == reference.source_cells(length, 150, mode)[np.add(cells, 150)].tolist()
 
 
 @given(sizes, sizes, sizes, sizes)

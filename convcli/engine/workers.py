@@ -26,7 +26,7 @@ _Outcome = tuple[Any, Exception | None]
 
 WORKING_BYTES = 128 * 2**20  # for all workers together
 _MAX_THREADS = 256
-_KEPT_SCRATCH_BYTES = 64 * 2**20  # Buffers are kept between calls, because fresh memory is slow to touch.
+_KEPT_SCRATCH_BYTES = 64 * 2**20  # in total. Buffers are kept between calls, as fresh memory is slow to touch.
 _idle_scratch: dict[tuple[int, int], Scratch] = {}
 """The kept buffers, by thread and by how deeply the call of `run` was nested."""
 

@@ -30,7 +30,7 @@ _WIDTHS = sorted(odd << power for odd in (1, 3, 5) for power in range(2, 21))
 _EXACT_BELOW = 2.0**44  # For sums up to this size the error is far below one half, so rounding makes them exact.
 _FLOAT64 = np.dtype(np.float64)
 
-Elementwise = Callable[[Array], Array]
+CellFunction = Callable[[Array], Array]
 """An elementwise function that is applied to the input and the weights before they are correlated."""
 
 
@@ -57,7 +57,7 @@ class _FftConvolution:
         self.lengths, self.tap_block = _transform_shape(source.geometry, region)
         self.gain = float(np.abs(self.kernels).sum((1, 2), dtype=np.float64).max())
         self.noise = np.finfo(np.float64).eps / np.finfo(self.dtype).eps / sqrt(source.geometry.taps)
-        self.spectra: dict[Elementwise, Array] = {}
+        self.spectra: dict[CellFunction, Array] = {}
 
     def compute(self, tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         sums, peak = self._correlate(tile, scratch, np.asarray)
@@ -86,7 +86,7 @@ class _FftConvolution:
         sums[is_faint] = 0
         return True
 
-    def _correlate(self, tile: Tile, scratch: Scratch, elementwise: Elementwise) -> tuple[Array, float]:
+    def _correlate(self, tile: Tile, scratch: Scratch, elementwise: CellFunction) -> tuple[Array, float]:
         """Return the tile's sums of `elementwise(x) * elementwise(w)`, and the largest magnitude that was read."""
         height, width = self.lengths
         rows, columns = tile.shape[2:]
@@ -114,7 +114,7 @@ class _FftConvolution:
         assert sums is not None
         return sums, float(peak)
 
-    def _kernel_spectrum(self, tile: Tile, taps: Tile, elementwise: Elementwise) -> Array:
+    def _kernel_spectrum(self, tile: Tile, taps: Tile, elementwise: CellFunction) -> Array:
         """Return the spectrum of a block of taps. It is cached if that block is all of the weights."""
         if elementwise in self.spectra:
             return self.spectra[elementwise]

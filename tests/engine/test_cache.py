@@ -12,7 +12,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_code_is_kept_for_its_own_recipe_only(folder):
+def test_code_is_cached_for_its_own_recipe_only(folder):
     assert [llvm.cached_machine_code(recipe, code.encode) for recipe, code in ("a1", "a2", "b3")] == [b"1", b"1", b"3"]
 
 

@@ -20,6 +20,7 @@ from PIL import Image
 from convcli import ConvError, conv, conv2d
 from convcli.engine import policy, workers
 from convcli.engine.arrays import Scratch, ordered
+from convcli.geometry import ceil_div
 from convcli.layers.kernels import named
 from convcli.native import llvm, transpose
 from convcli.native.tables import check_bounds, reach_of
@@ -48,13 +49,13 @@ if platform.machine() in ("x86_64", "AMD64"):
         PROCESSORS["AVX2"] = llvm.Processor("x86-64-v3", "", 32, 16)
 
 every_processor = pytest.mark.parametrize("processor", PROCESSORS)
-few = settings(max_examples=25)
+few_examples = settings(max_examples=25)
 
 
 def guarded(shape, dtype):
     """An array followed by a page that may not be touched."""
     size = prod(shape) * np.dtype(dtype).itemsize
-    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    room = ceil_div(size, mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), np.uint8)
     if sys.platform != "win32":
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + room), mmap.PAGESIZE, 0) == 0
@@ -68,11 +69,11 @@ def at_a_guard(array):
 
 
 @contextmanager
-def on(processor, tiny=False):
+def running_on(processor, tiny=False):
     def buffer(scratch, name, shape, dtype, order=None):
-        made = ordered(shape, dtype, order or tuple(range(len(shape))), guarded)
-        made[...] = np.nan if made.dtype.kind in "fc" else 99
-        return made
+        array = ordered(shape, dtype, order or tuple(range(len(shape))), guarded)
+        array[...] = np.nan if array.dtype.kind in "fc" else 99
+        return array
 
     with (
         mock.patch.object(llvm, "host", lambda: PROCESSORS[processor]),
@@ -85,32 +86,33 @@ def on(processor, tiny=False):
         yield
 
 
-def guarded_result(kind, x, layout, **ours):
+def guarded_result(kind, x, layout, **options):
     """The network, and its result as (N, C, ...)."""
     x = from_layout(at_a_guard(to_layout(x, layout)), layout)
-    network = network_of(kind, x, layout, **ours)
+    network = network_of(kind, x, layout, **options)
     return network, network.output_layout.to_engine(network.result(guarded))
 
 
 @every_processor
-@few
+@few_examples
 @given(windows(), layouts, st.sampled_from([(1, 2), (3, 5), (2, 19)]), st.integers(1, 2), st.booleans(), randoms)
 def test_layers_match_the_loops_both_ways(processor, case, layout, sizes, groups, tiny, random):
-    (lengths, size, window), (channels, filters) = case, random.permutation(sizes)
+    lengths, size, window = case
+    channels, filters = random.permutation(sizes)
     x = random.integers(-99, 99, (2, channels * groups, *lengths)).astype(random.choice(["int8", "float32"]))
     w = at_a_guard(random.integers(-9, 9, (filters * groups, channels, *size)).astype(np.float32))
-    ours = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window)
-    with on(processor, tiny):
-        network, out = guarded_result("conv", x, layout, **ours)
+    options = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window)
+    with running_on(processor, tiny):
+        network, out = guarded_result("conv", x, layout, **options)
         dout = at_a_guard(random.integers(-5, 5, out.shape).astype(np.float32))
-        found = backward(network, dout)
+        gradients = backward(network, dout)
     assert_array_equal(out, reference.conv(x, w, groups=groups, **window))
-    for own, expected in zip(found, reference.conv_gradients(x, w, dout, groups=groups, **window), strict=True):
-        assert_array_equal(own, expected)
+    for actual, expected in zip(gradients, reference.conv_gradients(x, w, dout, groups=groups, **window), strict=True):
+        assert_array_equal(actual, expected)
 
 
 @every_processor
-@few
+@few_examples
 @given(windows(most_pad=2), layouts, st.sampled_from([3, 17]), st.integers(1, 2), st.booleans(), randoms)
 def test_transposed_layers_match_the_loops(processor, case, layout, filters, groups, tiny, random):
     lengths, size, window = case
@@ -119,14 +121,14 @@ def test_transposed_layers_match_the_loops(processor, case, layout, filters, gro
     w = random.integers(-9, 9, (2 * groups, filters, *size))
     shape = reference.stamps(x, w, groups, **window)[0]
     assume(min(shape) > 0)
-    ours = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size), "io"), "transposed": True}
-    with on(processor, tiny):
-        out = guarded_result("conv", x, layout, **ours, **window)[1]
+    options = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size), "io"), "transposed": True}
+    with running_on(processor, tiny):
+        out = guarded_result("conv", x, layout, **options, **window)[1]
     assert_array_equal(out, reference.conv_transpose(x, w, np.zeros(shape), groups=groups, **window)[0])
 
 
 @every_processor
-@few
+@few_examples
 @given(windows(), layouts, st.sampled_from([1, 3, 9, 20]), st.booleans(), st.booleans(), randoms)
 def test_filters_per_channel_match_the_loops(processor, case, layout, channels, shared, tiny, random):
     lengths, size, window = case
@@ -134,14 +136,14 @@ def test_filters_per_channel_match_the_loops(processor, case, layout, channels, 
     shape = (1, channels, *lengths[:-1], lengths[-1] + random.integers(70 // channels))
     x = random.integers(0, 99, shape).astype(random.choice(["uint8", "int16", "float32", "float64"]))
     w = random.integers(-9, 9, (1 if shared else channels, 1, *size)).repeat(channels if shared else 1, 0)
-    ours = {"kernel": w, "groups": channels, "kernel_layout": torch_order(len(size))} | our_settings(window)
-    with on(processor, tiny):
-        out = guarded_result("conv", x, layout, **ours)[1]
+    options = {"kernel": w, "groups": channels, "kernel_layout": torch_order(len(size))} | our_settings(window)
+    with running_on(processor, tiny):
+        out = guarded_result("conv", x, layout, **options)[1]
     assert_array_equal(out, reference.conv(x, w, groups=channels, **window))
 
 
 @every_processor
-@few
+@few_examples
 @given(
     layouts, st.sampled_from([1, 3, 20]), st.integers(1, 4), st.integers(1, 3), st.sampled_from(["max", "avg"]), randoms
 )
@@ -149,23 +151,28 @@ def test_pooling_matches_numpy(processor, layout, channels, size, stride, mode, 
     assume(stride <= size)
     x = random.normal(size=(2, channels, *random.integers(7, 40, 2))).astype(np.float32)
     x.flat[random.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
-    with on(processor):
+    with running_on(processor):
         assert path_of(x, layout, "pool", size=size, stride=stride, mode=mode) == "compiled lines"
         out = guarded_result("pool", x, layout, size=size, stride=stride, mode=mode)[1]
     cells = np.lib.stride_tricks.sliding_window_view(x, (size, size), (2, 3))[:, :, ::stride, ::stride]
     with np.errstate(invalid="ignore"):
-        assert_allclose(out, cells.max((4, 5)) if mode == "max" else cells.mean((4, 5)), atol=1e-6 * (mode == "avg"))
+        assert_allclose(
+            out, cells.max((4, 5)) if mode == "max" else cells.mean((4, 5)), atol=1e-6 if mode == "avg" else 0
+        )
 
 
 @every_processor
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
-@pytest.mark.parametrize(("path", "size"), [("separable", (21, 6)), ("compiled lines", (19, 4)), ("fft", (61, 64))])
-def test_high_kernels(processor, layout, path, size, random):
+@pytest.mark.parametrize(
+    ("backend_name", "size"), [("separable", (21, 6)), ("compiled lines", (19, 4)), ("fft", (61, 64))]
+)
+def test_high_kernels(processor, layout, backend_name, size, random):
     x = random.integers(0, 256, (1, 2, 190, 203), np.uint8)
     w = np.outer(*(random.integers(1, 4, side) for side in size))
-    w[0, 0] += path != "separable"
-    with on(processor):
-        assert path_of(x, layout, kernel=w) == path
+    if backend_name != "separable":
+        w[0, 0] += 1
+    with running_on(processor):
+        assert path_of(x, layout, kernel=w) == backend_name
         out = guarded_result("conv", x, layout, kernel=w)[1]
     assert_array_equal(out, reference.conv_by_taps(x.astype(int), w[None, None]))
 
@@ -176,23 +183,24 @@ def test_high_kernels(processor, layout, path, size, random):
 def test_copies_between_any_two_orders(processor, shape, dtype, random):
     values, target = (ordered(shape, dtype, tuple(random.permutation(len(shape))), guarded) for _ in range(2))
     values[...] = random.normal(size=shape)
-    with on(processor):
+    with running_on(processor):
         transpose.copy(target, values)
     assert_array_equal(target, values)
 
 
 @every_processor
-@few
+@few_examples
 @given(windows(most_pad=2), layouts, st.sampled_from([(1, 3), (1, 4), (2, 2)]), st.booleans(), randoms)
-def test_pairs_of_short_integers_match_the_loops(processor, case, layout, split, tiny, random):
-    (lengths, size, window), (groups, channels) = case, split
+def test_packed_int16_layers_match_the_loops(processor, case, layout, split, tiny, random):
+    lengths, size, window = case
+    groups, channels = split
     x = random.integers(-(2**15), 2**15, (1, channels * groups, *lengths), np.int16)
     w = random.integers(-128, 128, (groups * random.choice([5, 17]), channels, *size), np.int8)
     value = -3 if window["mode"] == "zeros" else None
-    ours = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window, value)
-    with on(processor, tiny):
-        assert path_of(x, layout, **ours) == "compiled im2col in pairs"
-        out = guarded_result("conv", x, layout, **ours)[1]
+    options = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window, value)
+    with running_on(processor, tiny):
+        assert path_of(x, layout, **options) == "compiled im2col in pairs"
+        out = guarded_result("conv", x, layout, **options)[1]
     assert_array_equal(out, reference.conv(x, w, groups=groups, value=-3, **window))
 
 
@@ -203,30 +211,37 @@ def test_pairs_of_short_integers_match_the_loops(processor, case, layout, split,
 )
 def test_requantising_matches_python_s_integers(processor, rounding, layout, dtype, overflow, random):
     x = random.integers(-(2**20), 2**20, (2, 5, 67), np.int32) >> random.integers(0, 20, 67, np.int32)
-    multipliers, shifts, bias = [2**30, 2**31 - 1, 1518500250, 3 * 2**29, 2**30], [-2, -9, 2, 0, -70], [0, 9, -99, 1, 0]
+    multipliers = [2**30, 2**31 - 1, 1518500250, 3 * 2**29, 2**30]
+    shifts = [-2, -9, 2, 0, -70]
+    bias = [0, 9, -99, 1, 0]
     storing = {"rounding": rounding, "dtype": dtype, "overflow": overflow, "output_zero": 70}
-    totals, factors = (
-        x + np.reshape(bias, (-1, 1)),
-        list(map(integer_reference.Factor, multipliers, shifts, strict=False)),
-    )
-    with on(processor), mock.patch("convcli.engine.rounding.Requantization.activated", side_effect=AssertionError):
+    totals = x + np.reshape(bias, (-1, 1))
+    factors = list(map(integer_reference.Factor, multipliers, shifts, strict=False))
+    with (
+        running_on(processor),
+        mock.patch("convcli.engine.rounding.Requantization.activated", side_effect=AssertionError),
+    ):
         network, out = guarded_result(
             "conv", x, layout, kernel=[1], bias=bias, multiplier=multipliers, shift=shifts, **storing
         )
         seen = network.forward(np.empty_like(out)).seen[1]
     assert out.tolist() == integer_reference.finish(totals, factors, **storing)
     unclamped = integer_reference.finish(totals, factors, **storing | {"dtype": "int64"})
-    assert sum(each.misfits for each in seen) == (out != unclamped).sum()
-    assert (min(each.sums[0] for each in seen), max(each.sums[1] for each in seen)) == (totals.min(), totals.max())
+    assert sum(tile_seen.misfits for tile_seen in seen) == (out != unclamped).sum()
+    assert (min(tile_seen.sums[0] for tile_seen in seen), max(tile_seen.sums[1] for tile_seen in seen)) == (
+        totals.min(),
+        totals.max(),
+    )
 
 
 @every_processor
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
-@pytest.mark.parametrize(("top", "path"), [(8191, "winograd in pairs"), (8192, "compiled im2col in pairs")])
-def test_winograd_is_exact_on_pairs(processor, layout, top, path, random):
-    x, w = random.choice([-top, top, 5], (2, 37, 9, 11)), random.choice([-128, 127], (33, 37, 3, 3)).astype(np.int8)
-    with on(processor, tiny=layout == "channels_last"):
-        assert path_of(x, layout, kernel=w, pad=1, kernel_layout="oihw") == path
+@pytest.mark.parametrize(("top", "backend_name"), [(8191, "winograd in pairs"), (8192, "compiled im2col in pairs")])
+def test_winograd_is_exact_on_packed_int16(processor, layout, top, backend_name, random):
+    x = random.choice([-top, top, 5], (2, 37, 9, 11))
+    w = random.choice([-128, 127], (33, 37, 3, 3)).astype(np.int8)
+    with running_on(processor, tiny=layout == "channels_last"):
+        assert path_of(x, layout, kernel=w, pad=1, kernel_layout="oihw") == backend_name
         assert_array_equal(
             guarded_result("conv", x, layout, kernel=w, pad=1, kernel_layout="oihw")[1], exact_layer(x, w)
         )
@@ -260,14 +275,15 @@ def exact_layer(x, w):
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 @pytest.mark.parametrize(("shape", "filters", "tiny"), [((2, 37, 11, 13), 50, True), ((1, 130, 16, 18), 33, False)])
 def test_winograd_keeps_nan_and_infinity_in_their_windows(processor, layout, shape, filters, tiny, random):
-    x, w = random.standard_normal(shape, np.float32), random.standard_normal((filters, shape[1], 3, 3), np.float32)
+    x = random.standard_normal(shape, np.float32)
+    w = random.standard_normal((filters, shape[1], 3, 3), np.float32)
     expected = exact_layer(x, w)
     x[0, 3, 5, 4], x[-1, -1, -1, -1] = np.nan, np.inf
     expected[0, :, 4:7, 3:6], expected[-1, :, -2:, -2:] = np.nan, np.inf * w[:, -1, :0:-1, :0:-1]
-    ours = {"kernel": at_a_guard(w), "pad": 1, "kernel_layout": "oihw"}
-    with on(processor, tiny):
-        assert path_of(x, layout, **ours) == "winograd"
-        assert_allclose(guarded_result("conv", x, layout, **ours)[1], expected, atol=1e-4)
+    options = {"kernel": at_a_guard(w), "pad": 1, "kernel_layout": "oihw"}
+    with running_on(processor, tiny):
+        assert path_of(x, layout, **options) == "winograd"
+        assert_allclose(guarded_result("conv", x, layout, **options)[1], expected, atol=1e-4)
 
 
 def with_spikes(values, random):
@@ -301,11 +317,12 @@ WEIGHTS = {
 def test_the_error_stays_within_twice_that_of_im2col(inputs, weights, channels, random):
     x = INPUTS[inputs](random.normal(size=(2, channels, 20, 20)), random).astype(np.float32)
     w = WEIGHTS[weights](random.normal(size=(48, channels, 3, 3)), random).astype(np.float32)
-    exact, size = exact_layer(x, w), exact_layer(np.abs(x), np.abs(w)) + 1e-300
+    exact = exact_layer(x, w)
+    size = exact_layer(np.abs(x), np.abs(w)) + 1e-300
 
-    def error(**ours):
-        """Each against the size of its own terms, so that the large outputs do not hide the small."""
-        return np.sqrt(np.mean(((conv2d(x, w, pad=1, **ours) - exact) / size) ** 2))
+    def error(**options):
+        """Each error is measured against the size of its terms, so that the large outputs do not hide the small."""
+        return np.sqrt(np.mean(((conv2d(x, w, pad=1, **options) - exact) / size) ** 2))
 
     assert error() <= 2 * error(algorithm="im2col")
 
@@ -330,13 +347,14 @@ def test_check_never_takes_winograd(cli, random):
 
 @pytest.mark.parametrize("w_shape", [(1, 1, 1, 3), (20, 1, 1, 3)])
 def test_a_sum_that_overflows_on_the_way_is_redone(w_shape):
-    x, w = np.full((1, 1, 40, 50), 3e38, np.float32), np.ones(w_shape, np.float32) * np.float32([1, 1, -1])
+    x = np.full((1, 1, 40, 50), 3e38, np.float32)
+    w = np.ones(w_shape, np.float32) * np.float32([1, 1, -1])
     with always_compiled():
         assert_array_equal(conv2d(x, w), x[0, 0, 0, 0])
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape", "ours"),
+    ("kind", "shape", "options"),
     [
         ("conv", (3, 40, 33, 31), {"filters": 40, "size": 3, "seed": 1}),
         ("conv", (3, 20, 33, 31), {"filters": 40, "size": 4, "stride": 2, "transposed": True, "seed": 1}),
@@ -344,19 +362,20 @@ def test_a_sum_that_overflows_on_the_way_is_redone(w_shape):
         ("pool", (3, 20, 101, 100), {"size": 3, "mode": "avg"}),
     ],
 )
-def test_results_depend_on_neither_threads_nor_callers(kind, shape, ours, random):
+def test_results_depend_on_neither_threads_nor_callers(kind, shape, options, random):
     x = random.standard_normal(shape, np.float32)
 
     def result(threads):
         with workers.using(threads):
-            return forward(network_of(kind, x, **ours)).tobytes()
+            return forward(network_of(kind, x, **options)).tobytes()
 
     with ThreadPoolExecutor(4) as callers:
         assert len(set(callers.map(result, [1, 2, 3, 7] * 2))) == 1
 
 
 def test_unaligned_arrays(random):
-    x, w = random.integers(-9, 9, (2, 33, 30, 31)), random.integers(1, 9, (34, 33, 3, 3))
+    x = random.integers(-9, 9, (2, 33, 30, 31))
+    w = random.integers(1, 9, (34, 33, 3, 3))
     odd_x, odd_w = (np.frombuffer(b"." + a.astype("f4").tobytes(), "f4", offset=1).reshape(a.shape) for a in (x, w))
     with always_compiled():
         for kernel in (np.s_[:], np.s_[..., :2], np.s_[0, 0]):
@@ -372,8 +391,8 @@ def test_only_large_commands_load_the_compiler(cli, random, size, loads):
     pixels = random.integers(0, 256, (*size, 3), np.uint8)
     Image.fromarray(pixels).save("in.bmp")
     script = "import sys; from convcli.cli.main import run; run(sys.argv[1:]); print('llvmlite' in sys.modules)"
-    words = ["conv", "in.bmp", "-k", "sobel-x", "-q", "-o", "out.npy"]
-    assert subprocess.check_output([sys.executable, "-c", script, *words], text=True).strip() == str(loads)
+    arguments = ["conv", "in.bmp", "-k", "sobel-x", "-q", "-o", "out.npy"]
+    assert subprocess.check_output([sys.executable, "-c", script, *arguments], text=True).strip() == str(loads)
     across = pixels[:, 2:].astype(int) - pixels[:, :-2]
     assert_array_equal(np.load("out.npy"), across[:-2] + 2 * across[1:-1] + across[2:])
 
@@ -381,7 +400,8 @@ def test_only_large_commands_load_the_compiler(cli, random, size, loads):
 @pytest.mark.parametrize("window", [{"mode": "edge"}, {"mode": "zeros", "stride": (2, 3)}])
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 def test_an_unsharp_mask_takes_two_passes_and_its_centre(random, window, layout):
-    x, kernel = random.integers(0, 256, (1, 3, 50, 41), np.uint8), named("unsharp(1.5, 0.8)")
+    x = random.integers(0, 256, (1, 3, 50, 41), np.uint8)
+    kernel = named("unsharp(1.5, 0.8)")
     window = window | {"pad": ((6, 7), (8, 5))}
     with always_compiled(), tiny_tiles():
         assert path_of(x, layout, kernel=kernel, **our_settings(window)) == "separable"

@@ -32,111 +32,119 @@ TYPES = ["uint8", "int16", "int64", "float16", "float32", "float64", ">f4", ">i4
 @st.composite
 def layers(draw, types=TYPES):
     lengths, size, window = draw(windows())
-    random, groups, dtype = draw(randoms), draw(st.integers(1, 3)), np.dtype(draw(st.sampled_from(types)))
+    random = draw(randoms)
+    groups = draw(st.integers(1, 3))
+    dtype = np.dtype(draw(st.sampled_from(types)))
     images, channels, filters = (draw(st.integers(1, 3)) for _ in range(3))
     x = random.integers(0 if dtype.kind == "u" else -99, 99, (images, channels * groups, *lengths)).astype(dtype)
-    w, b = random.integers(-9, 9, (filters * groups, channels, *size)), random.integers(-9, 9, filters * groups)
+    w = random.integers(-9, 9, (filters * groups, channels, *size))
+    b = random.integers(-9, 9, filters * groups)
     value = draw(st.sampled_from([None, -3])) if window["mode"] == "zeros" else None
-    ours = {"kernel": w, "bias": b, "groups": groups, "kernel_layout": torch_order(len(size))}
-    return x, ours | our_settings(window, value), {"groups": groups, "value": value or 0, **window}
+    options = {"kernel": w, "bias": b, "groups": groups, "kernel_layout": torch_order(len(size))}
+    return x, options | our_settings(window, value), {"groups": groups, "value": value or 0, **window}
 
 
 @settings(max_examples=80)
 @given(layers(["int16", "int64", "float32", "float64"]))
-def test_kept_layers_match_the_loops_on_each_new_input(case):
-    x, ours, arguments = case
-    network = network_of("conv", x, "channels_last", **ours)
+def test_prepared_layers_match_the_loops_on_each_new_input(case):
+    x, options, arguments = case
+    network = network_of("conv", x, "channels_last", **options)
     network.layers[0].prepared = {}
-    for each in (x, np.flip(x)):
-        out = forward(network.on(to_layout(each, "channels_last")))
-        assert_array_equal(out, reference.conv(each, ours["kernel"], ours["bias"], **arguments))
-    if ours["groups"] == 1:
+    for variant in (x, np.flip(x)):
+        out = forward(network.on(to_layout(variant, "channels_last")))
+        assert_array_equal(out, reference.conv(variant, options["kernel"], options["bias"], **arguments))
+    if options["groups"] == 1:
         assert network.layers[0].backend([network.x], Tile.whole(out.shape)).name == "gathered im2col"
 
 
 @given(layers(), layouts, st.booleans())
 def test_forward_matches_the_loops(case, layout, tiny):
-    x, ours, arguments = case
+    x, options, arguments = case
     with tiny_tiles(tiny):
-        out = network_of("conv", x, layout, **ours).result()
-    assert_array_equal(from_layout(out, layout), reference.conv(x, ours["kernel"], ours["bias"], **arguments))
+        out = network_of("conv", x, layout, **options).result()
+    assert_array_equal(from_layout(out, layout), reference.conv(x, options["kernel"], options["bias"], **arguments))
     assert out.dtype == {"u": "int32", "i": "int32"}.get(x.dtype.kind, "float64" if x.itemsize == 8 else "float32")
     assert out.flags.c_contiguous
 
 
 @given(layers(), layouts, st.booleans(), st.booleans(), st.sampled_from([None, "relu"]), randoms)
 def test_backward_matches_the_loops(case, layout, tiny, flip, activation, random):
-    x, ours, arguments = case
-    turn = (slice(None), slice(None), *[slice(None, None, -1 if flip else 1)] * (x.ndim - 2))
-    network = network_of("conv", x, layout, flip=flip, activation=activation, **ours)
+    x, options, arguments = case
+    flipped = (slice(None), slice(None), *[slice(None, None, -1 if flip else 1)] * (x.ndim - 2))
+    network = network_of("conv", x, layout, flip=flip, activation=activation, **options)
     dout = dsums = random.integers(-5, 5, network.output.shape)
     with tiny_tiles(tiny):
-        found = backward(network, dout)
+        results = backward(network, dout)
     if activation:
-        dsums = dout * (reference.conv(x, ours["kernel"][turn], ours["bias"], **arguments) > 0)
-    dx, dw, db = reference.conv_gradients(x, ours["kernel"][turn], dsums, **arguments)
-    for own, expected in zip(found, (dx, dw[turn], db), strict=True):
-        assert_array_equal(own, expected)
+        dsums = dout * (reference.conv(x, options["kernel"][flipped], options["bias"], **arguments) > 0)
+    dx, dw, db = reference.conv_gradients(x, options["kernel"][flipped], dsums, **arguments)
+    for actual, expected in zip(results, (dx, dw[flipped], db), strict=True):
+        assert_array_equal(actual, expected)
 
 
 @given(layers(), st.data())
 def test_any_part_of_the_output_can_be_computed_alone(case, data):
-    x, ours, arguments = case
-    expected = reference.conv(x, ours["kernel"], ours["bias"], **arguments)
+    x, options, arguments = case
+    expected = reference.conv(x, options["kernel"], options["bias"], **arguments)
     *starts, last = (data.draw(st.integers(0, size - 1)) for size in expected.shape)
     index = (*(slice(start, None) for start in starts), slice(last, None, data.draw(st.sampled_from([1, 2, -2]))))
-    assert_array_equal(network_of("conv", x, **ours).lazily()[-1][index], expected[index])
+    assert_array_equal(network_of("conv", x, **options).lazily()[-1][index], expected[index])
 
 
 @given(windows(most_pad=2), layouts, st.integers(1, 2), st.sampled_from(["int8", "float32"]), st.booleans(), randoms)
 def test_transposed_matches_the_loops_both_ways(case, layout, groups, dtype, tiny, random):
-    (lengths, size, window), rank = case, len(case[0])
+    lengths, size, window = case
+    rank = len(lengths)
     del window["mode"]
     window["output_padding"] = [
         random.integers(max(pair)) for pair in zip(window["stride"], window["dilation"], strict=True)
     ]
     x = random.integers(-99, 99, (2, 2 * groups, *np.minimum(lengths, 3))).astype(dtype)
-    w, b = random.integers(-9, 9, (2 * groups, 3, *size)), random.integers(-9, 9, 3 * groups)
+    w = random.integers(-9, 9, (2 * groups, 3, *size))
+    b = random.integers(-9, 9, 3 * groups)
     shape = reference.stamps(x, w, groups, **window)[0]
     assume(min(shape) > 0)
-    dout, ours = random.integers(-5, 5, shape), {"kernel": w, "bias": b, "kernel_layout": torch_order(rank, "io")}
+    dout = random.integers(-5, 5, shape)
+    options = {"kernel": w, "bias": b, "kernel_layout": torch_order(rank, "io")}
     out, dx, dw = reference.conv_transpose(x, w, dout, groups=groups, **window)
-    network = network_of("conv", x, layout, transposed=True, groups=groups, **ours, **window)
+    network = network_of("conv", x, layout, transposed=True, groups=groups, **options, **window)
     with tiny_tiles(tiny):
-        found = forward(network), *backward(network, dout)
+        results = forward(network), *backward(network, dout)
     out += b.reshape(-1, *[1] * rank)
-    for own, expected in zip(found, (out, dx, dw, dout.sum((0, *range(2, 2 + rank)))), strict=True):
-        assert_array_equal(own, expected)
-        assert own.dtype.kind == np.dtype(dtype).kind
+    for actual, expected in zip(results, (out, dx, dw, dout.sum((0, *range(2, 2 + rank)))), strict=True):
+        assert_array_equal(actual, expected)
+        assert actual.dtype.kind == np.dtype(dtype).kind
     corner = Tile(range(random.integers(length) if axis != 1 else 0, length) for axis, length in enumerate(shape))
     assert_array_equal(network.part(1, corner), out[corner.slices])
 
 
 def test_a_transposed_layer_of_many_tiles(random):
-    x, w = random.integers(-9, 9, (1, 2, 700, 800), np.int8), random.integers(-9, 9, (2, 1, 3, 4))
+    x = random.integers(-9, 9, (1, 2, 700, 800), np.int8)
+    w = random.integers(-9, 9, (2, 1, 3, 4))
     expected = np.zeros((1401, 1602), int)
     for channel, row, column in np.ndindex(2, 3, 4):
         expected[row::2, column::2][:700, :800] += x[0, channel] * w[channel, 0, row, column]
     assert_array_equal(conv_transpose(x, w, stride=2)[0, 0], expected)
 
 
-@pytest.mark.parametrize(("taps", "path"), [(5, "compiled lines"), (2000, "fft")])
+@pytest.mark.parametrize(("taps", "backend_name"), [(5, "compiled lines"), (2000, "fft")])
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
-def test_long_signals_take_the_fast_paths(random, taps, path, layout):
-    x, w = random.integers(-99, 99, (1, 2, 40000), np.int16), random.integers(-9, 9, taps)
-    assert path_of(x, layout, kernel=w) == path
+def test_long_signals_take_the_fast_backends(random, taps, backend_name, layout):
+    x = random.integers(-99, 99, (1, 2, 40000), np.int16)
+    w = random.integers(-9, 9, taps)
+    assert path_of(x, layout, kernel=w) == backend_name
     out = from_layout(conv(to_layout(x, layout), w, pad="causal", layout=layout), layout)
     assert_array_equal(out[0], [np.convolve(signal, w[::-1])[:40000] for signal in x[0]])
 
 
-def kernel_for(path, random, channels):
-    if path == "separable":
+def kernel_for(backend_name, random, channels):
+    if backend_name == "separable":
         return np.outer(random.integers(1, 9, 5), random.integers(-9, -1, 7))[None, None].repeat(channels, 0)
-    size = (63, 66) if path == "fft" else random.integers(3, 6, 2)
+    size = (63, 66) if backend_name == "fft" else random.integers(3, 6, 2)
     return random.integers(-9, 9, (channels, 1, *size))
 
 
-@pytest.mark.parametrize("path", ["compiled lines", "separable", "fft"])
+@pytest.mark.parametrize("backend_name", ["compiled lines", "separable", "fft"])
 @settings(max_examples=20)
 @given(
     random=randoms,
@@ -149,18 +157,18 @@ def kernel_for(path, random, channels):
     shared=st.booleans(),
     tiny=st.booleans(),
 )
-def test_fast_paths_match_the_loops(path, random, layout, dtype, stride, pad, mode, channels, shared, tiny):
-    stride = (1, 1) if path == "fft" else stride
-    w = kernel_for(path, random, channels)
+def test_fast_backends_match_the_loops(backend_name, random, layout, dtype, stride, pad, mode, channels, shared, tiny):
+    stride = (1, 1) if backend_name == "fft" else stride
+    w = kernel_for(backend_name, random, channels)
     w = w[:1].repeat(channels, 0) if shared else w
     x = random.integers(0, 65536 if dtype != "uint8" else 256, (1, channels, 120, 290)).astype(dtype)
     if x.dtype.kind == "f":
         x, w = x / 7, w / 3
         x[0, 0, 50, 100], x[0, -1, 0, 0] = random.choice([np.nan, np.inf, 1e30, 1.0], 2)
-    ours = {"kernel": w, "stride": stride, "pad": pad, "pad_mode": mode, "groups": channels, "kernel_layout": "oihw"}
+    options = {"kernel": w, "stride": stride, "pad": pad, "pad_mode": mode, "groups": channels, "kernel_layout": "oihw"}
     with tiny_tiles(tiny), always_compiled():
-        assert path_of(x, layout, **ours) == path
-        out = forward(network_of("conv", x, layout, **ours))
+        assert path_of(x, layout, **options) == backend_name
+        out = forward(network_of("conv", x, layout, **options))
     expected = reference.conv_by_taps(x.astype(np.result_type(x, w)), w, stride, pad, mode)
     if x.dtype.kind != "f":
         assert_array_equal(out, expected)
@@ -232,7 +240,8 @@ def test_a_result_that_does_not_fit_its_type_is_an_error(x, dtype):
 )
 def test_results_do_not_depend_on_the_threads(x_shape, w_shape, groups):
     random = np.random.default_rng(2)
-    x, w = random.standard_normal(x_shape, np.float32), random.standard_normal(w_shape, np.float32)
+    x = random.standard_normal(x_shape, np.float32)
+    w = random.standard_normal(w_shape, np.float32)
     results = []
     for threads in (1, 2, 5):
         with workers.using(threads):
@@ -253,6 +262,7 @@ def test_results_do_not_depend_on_the_threads(x_shape, w_shape, groups):
 @pytest.mark.parametrize("w_shape", [(3, 3), (1, 1), (4, 1)])
 def test_strided_and_fortran_inputs(view, w_shape):
     random = np.random.default_rng(3)
-    x, w = random.integers(0, 9, (2, 3, 90, 300)).astype(np.float32), random.integers(-3, 4, w_shape)
-    for each in (x[view], np.asfortranarray(x)[view], np.broadcast_to(x[:, :, :1, :1], x.shape)):
-        assert_array_equal(conv2d(each, w), reference.conv_by_taps(each, w[None, None]))
+    x = random.integers(0, 9, (2, 3, 90, 300)).astype(np.float32)
+    w = random.integers(-3, 4, w_shape)
+    for variant in (x[view], np.asfortranarray(x)[view], np.broadcast_to(x[:, :, :1, :1], x.shape)):
+        assert_array_equal(conv2d(variant, w), reference.conv_by_taps(variant, w[None, None]))

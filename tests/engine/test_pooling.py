@@ -19,20 +19,22 @@ from tests.cases import backward, forward, layouts, network_of, our_settings, ra
     value=st.sampled_from([None, None, 0, -2]),
 )
 def test_forward_and_backward_match_the_loops(case, layout, random, dtype, switches, value):
-    (lengths, size, window), (average, window["ceil"], tiny) = case, switches
+    lengths, size, window = case
+    average, window["ceil"], tiny = switches
     assume(value is None or window["mode"] == "zeros")
     x = random.integers(-4, 3, (2, 3, *lengths)).astype(dtype)  # few values, so there are ties
-    ours = our_settings(window, value) | {"size": size, "mode": "avg" if average else "max"}
+    options = our_settings(window, value) | {"size": size, "mode": "avg" if average else "max"}
     try:
         expected, _ = reference.pool(x, size, average, value, **window)
     except ValueError, ZeroDivisionError:
         with pytest.raises(ConvError, match="only padding"):
-            network_of("pool", x, **ours)
+            network_of("pool", x, **options)
         return
     dout = random.integers(-9, 9, expected.shape)
     with tiny_tiles(tiny):
-        network = network_of("pool", x, layout, **ours)
-        out, dx = forward(network), backward(network, dout)[0]
+        network = network_of("pool", x, layout, **options)
+        out = forward(network)
+        dx = backward(network, dout)[0]
     assert_allclose(out, expected, atol=1e-6)
     assert_allclose(dx, reference.pool(x, size, average, value, dout, **window)[1], atol=1e-4)
     assert average or out.dtype == dtype
@@ -65,7 +67,8 @@ def test_a_window_as_large_as_the_picture():
 @pytest.mark.parametrize("sides", [(5,), (1100, 1000), (3, 4, 5)])
 def test_global_pooling_forward_and_backward(random, sides):
     x = random.permutation(2 * np.prod(sides)).reshape(1, 2, *sides).astype(float)
-    axes, dout = tuple(range(2, x.ndim)), np.reshape([3.0, 5.0], (1, 2, *[1] * len(sides)))
+    axes = tuple(range(2, x.ndim))
+    dout = np.reshape([3.0, 5.0], (1, 2, *[1] * len(sides)))
     for mode, out, dx in (
         ("max", x.max(axes, keepdims=True), dout * (x == x.max(axes, keepdims=True))),
         ("avg", x.mean(axes, keepdims=True), np.broadcast_to(dout / np.prod(sides), x.shape)),
