@@ -1,4 +1,8 @@
-"""From an argument to a tensor. The words after a file's name, its contents and its ending decide how it is read."""
+"""Turning a command-line argument into a tensor.
+
+An argument is a typed matrix such as `1,2;3,4`, or a file's name with optional modifiers, such as `x.bin:int8:4x4`.
+The modifiers, the file's first bytes and its extension decide which reader is used.
+"""
 
 import io
 import os
@@ -15,17 +19,19 @@ from typing import BinaryIO
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about
 from convcli.files import binary
-from convcli.files.modifiers import Declaration
+from convcli.files.modifiers import Modifiers
 from convcli.files.tensor import Tensor
 from convcli.layers.dtypes import real_array
 
+STANDARD_INPUT = 0
+
 _HEAD_BYTES = 512
 _NEXT_PICTURE_WITHIN = 2**18
-_MOST_WORDS = 64
-_C_ENDINGS = (".h", ".c", ".hpp", ".cc", ".cpp", ".inc", ".ino")
-_NEVER_RAW = (*_C_ENDINGS, ".csv", ".tsv", ".json", ".coe", ".mif", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
+_MAX_MODIFIERS = 64
+_C_EXTENSIONS = (".h", ".c", ".hpp", ".cc", ".cpp", ".inc", ".ino")
+_NEVER_RAW = (*_C_EXTENSIONS, ".csv", ".tsv", ".json", ".coe", ".mif", ".png", ".jpg", ".jpeg", ".tif", ".tiff")
 _NUMBERS = r"-?[\d.]*\d([,;/]-?[\d.]*\d)*"
-_PICTURES = {
+_PICTURE_SIGNATURES = {
     "png": rb"\x89PNG",
     "jpg": rb"\xff\xd8\xff",
     "tif": rb"II[*+]\0|MM\0[*+]",
@@ -36,6 +42,7 @@ _PICTURES = {
     "heic": rb"....ftyp(hei|hev|mif1)",
     "pnm": rb"P[1-6Ff]\s+(#[^\n]*\s+|#[^\n]*$)*(\d+\s+(#[^\n]*\s+)*\d+\s|$)|P7\s+[#A-Z]",
 }
+# The signatures of files that cannot be read, each with what such a file is and what to do instead.
 _UNSUPPORTED = {
     rb"....TFL3": ("a model, not an array", "Give it to run or shape as their model."),
     rb"\x80[\x02-\x05]": ("a pickle, and loading one could run code", "Save the array with numpy.save."),
@@ -47,50 +54,57 @@ _UNSUPPORTED = {
 
 
 def read(argument: str, folder: Path = Path(), dump_type: WordType | None = None) -> Tensor:
-    """A file or `-` with any words after it, or a typed matrix. `dump_type` is for a dump that is given no type."""
-    path, words = _split(argument, folder)
+    """Read a typed matrix, or a file or `-` with any modifiers.
+
+    `dump_type` is the type of the words in a raw or hex dump, if neither the file nor a modifier gives one.
+    """
+    path, modifier_parts = _split_argument(argument, folder)
     if path is None and not is_standard_input(argument):
         if not looks_typed(argument):
             raise missing(argument, folder)
         from convcli.files import text
 
         return text.parse(argument, typed=True)
-    with about("standard input" if path is None else argument), _opened(path) as file:
-        tensor = _read_file(file, path, words, dump_type)
+    with about("standard input" if path is None else argument), _open_seekable(path) as file:
+        tensor = _read_file(file, path, modifier_parts, dump_type)
         return replace(tensor, array=real_array(tensor.array))
 
 
 def locate(argument: str, folder: Path = Path()) -> tuple[Path | None, str | None]:
-    """The file that an argument names, if any, and the array's name within it."""
-    path, words = _split(argument, folder)
+    """Return the file that an argument names and the name of the array within it. Either may be None."""
+    path, modifier_parts = _split_argument(argument, folder)
     if path is None:
         return None, None
-    # The file is not opened here, so a lone word after an archive is taken for a name, whatever it looks like.
-    names = words if len(words) == 1 and path.suffix.lower() in (".npz", ".safetensors") else []
-    with suppress(ConvError):  # `read` reports it.
-        return path, Declaration.of(words, names).name
+    # The file is not opened here, so a lone modifier after an archive is taken for a name, whatever it looks like.
+    is_archive = path.suffix.lower() in (".npz", ".safetensors")
+    array_names = modifier_parts if is_archive and len(modifier_parts) == 1 else []
+    with suppress(ConvError):  # `read` reports the error.
+        return path, Modifiers.parse(modifier_parts, array_names).name
     return path, None
+
+
+def file_of(argument: str, folder: Path = Path()) -> Path | int | None:
+    """Return the path or the file descriptor that an argument reads, if any."""
+    path, _ = locate(argument, folder)
+    if path is not None:
+        return path
+    return STANDARD_INPUT if is_standard_input(argument) else None
 
 
 def is_standard_input(argument: str) -> bool:
     return argument.partition(":")[0].strip() == "-"
 
 
-def _split(argument: str, folder: Path) -> tuple[Path | None, list[str]]:
-    """The longest start of the argument that is a file, and the words after it."""
-    parts = argument.split(":", _MOST_WORDS)
-    for count in range(len(parts), 0, -1):
-        name, words = ":".join(parts[:count]), parts[count:]
-        if not name or (count == 1 and is_standard_input(name)):
-            return None, words
-        path = folder / os.path.expanduser(name)
-        if os.path.exists(path) and not (os.path.isdir(path) and (words or re.fullmatch(_NUMBERS, name))):
-            return path, words
-    return None, []
+def looks_typed(argument: str) -> bool:
+    """Return whether an argument looks like a matrix typed on the command line, rather than a file's name."""
+    has_extension = re.search(r"\.([A-Za-z]\w\w+|[hc])(:[^:]*)*$", argument)
+    if has_extension and not re.search(r"\d\.[eE]\d+$", argument):  # In 1.e10, e10 is an exponent.
+        return False
+    return bool(re.search(r"[,;\n]|^\W*(nan|inf)$|^[^A-Za-z]*\d([^A-Za-z]|[eE]|x\d)*$|^\s*[\[({]|array\(", argument))
 
 
 def picture_format_at(path: str | Path) -> str | None:
-    """Only a regular file is looked into: a pipe can be read just once."""
+    """Return the picture format of a file, if any. Only a regular file is opened: a pipe can be read just once."""
     with suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
@@ -98,33 +112,77 @@ def picture_format_at(path: str | Path) -> str | None:
     return None
 
 
-def _picture_format(head: bytes) -> str | None:
-    return next((name for name, signature in _PICTURES.items() if re.match(signature, head, re.DOTALL)), None)
-
-
-def looks_typed(argument: str) -> bool:
-    if re.search(r"\.([A-Za-z]\w\w+|[hc])(:[^:]*)*$", argument) and not re.search(r"\d\.[eE]\d+$", argument):
-        return False
-    return bool(re.search(r"[,;\n]|^\W*(nan|inf)$|^[^A-Za-z]*\d([^A-Za-z]|[eE]|x\d)*$|^\s*[\[({]|array\(", argument))
-
-
 def missing(argument: str, folder: Path) -> ConvError:
+    """Return the error for a file that does not exist. It suggests a similar name if there is one."""
     from difflib import get_close_matches
 
-    argument = re.sub(r"(\.\w+):[^/\\]*$", r"\1", argument)  # without the words
-    path = folder / argument
+    name = re.sub(r"(\.\w+):[^/\\]*$", r"\1", argument)  # Remove the modifiers.
+    path = folder / name
     if path.is_symlink():
-        return ConvError(f"{argument} is a link to {os.readlink(path)}, which is not there")
-    names = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
-    nearest = get_close_matches(path.name, names[:2000], n=1, cutoff=0.75)
-    guess = f"; did you mean {Path(argument).with_name(nearest[0])}?" if nearest else ""
-    return ConvError(
-        f"no such file: {argument}{guess}", "Give a file, - for standard input, or a matrix like '1,2;3,4'."
-    )
+        return ConvError(f"{name} is a link to {os.readlink(path)}, which is not there")
+    siblings = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
+    nearest = get_close_matches(path.name, siblings[:2000], n=1, cutoff=0.75)
+    guess = f"; did you mean {Path(name).with_name(nearest[0])}?" if nearest else ""
+    return ConvError(f"no such file: {name}{guess}", "Give a file, - for standard input, or a matrix like '1,2;3,4'.")
+
+
+class Watch:
+    """Notices that an input file was rewritten while it was in use, which would mix old values with new ones."""
+
+    def __init__(self) -> None:
+        self._statuses: dict[Path | int, os.stat_result] = {}
+
+    @property
+    def files(self) -> list[Path | int]:
+        return list(self._statuses)
+
+    def add(self, argument: str, folder: Path = Path()) -> None:
+        """Record the size and time of the argument's file. Call this before the argument is read."""
+        file = file_of(argument, folder)
+        if file is None:
+            return
+        with suppress(OSError):
+            status = os.stat(file)
+            if S_ISREG(status.st_mode):
+                self._statuses.setdefault(file, status)
+
+    def require_unchanged(self) -> None:
+        """Raise an error if a watched file was modified.
+
+        A file that was deleted, or replaced by renaming, does no harm: the open file stays as it was.
+        """
+        for file, before in self._statuses.items():
+            with suppress(OSError):
+                now = os.stat(file)
+                changed = (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+                if changed and os.path.samestat(now, before):
+                    raise changed_input("standard input" if file == STANDARD_INPUT else str(file))
+
+
+def changed_input(name: str) -> ConvError:
+    """Return the error for an input that was modified while it was being read."""
+    return ConvError(f"{name} was changed while it was being read", "Run the command again once it is complete.")
+
+
+def _split_argument(argument: str, folder: Path) -> tuple[Path | None, list[str]]:
+    """Split an argument into a file and its modifiers. A name may have colons, so the longest that exists is taken."""
+    parts = argument.split(":", _MAX_MODIFIERS)
+    for count in range(len(parts), 0, -1):
+        name = ":".join(parts[:count])
+        modifier_parts = parts[count:]
+        if not name or (count == 1 and is_standard_input(name)):
+            return None, modifier_parts
+        path = folder / os.path.expanduser(name)
+        # A folder takes no modifiers, and a folder called `3` must not hide the typed number 3.
+        is_unrelated_folder = os.path.isdir(path) and (modifier_parts or re.fullmatch(_NUMBERS, name))
+        if os.path.exists(path) and not is_unrelated_folder:
+            return path, modifier_parts
+    return None, []
 
 
 @contextmanager
-def _opened(path: Path | None) -> Iterator[BinaryIO]:
+def _open_seekable(path: Path | None) -> Iterator[BinaryIO]:
+    """Open a file, or standard input if `path` is None, in a form that can seek."""
     if path is not None and path.is_dir():
         raise ConvError("this is a folder", f"Name the files in it, such as {path / '*.png'}.")
     with open(sys.stdin.fileno() if path is None else path, "rb", closefd=path is not None) as file:
@@ -139,26 +197,31 @@ def _opened(path: Path | None) -> Iterator[BinaryIO]:
             yield copy  # type: ignore[misc]
 
 
-def _read_file(file: BinaryIO, path: Path | None, words: list[str], dump_type: WordType | None) -> Tensor:
-    suffix = path.suffix.lower() if path else ""
+def _read_file(file: BinaryIO, path: Path | None, modifier_parts: list[str], dump_type: WordType | None) -> Tensor:
+    """Choose the reader for an open file, run it, and apply the modifiers."""
+    extension = path.suffix.lower() if path else ""
     head = file.read(_HEAD_BYTES)
     file.seek(0)
     if not head:
         raise ConvError("there is nothing in it")
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return binary.read_npz(file, words)
-    if head[4:10] == b'\0\0\0\0{"' or (head[4:9] == b"\0\0\0\0{" and suffix == ".safetensors"):
-        return binary.read_safetensors(file, path, words)
-    declared = Declaration.of(words, _c_names(file) if words and suffix in _C_ENDINGS else ())
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):  # a zip archive
+        return binary.read_npz(file, modifier_parts)
+    # A .safetensors file starts with the length of its JSON header, in eight bytes, and then that header.
+    if head[4:10] == b'\0\0\0\0{"' or (head[4:9] == b"\0\0\0\0{" and extension == ".safetensors"):
+        return binary.read_safetensors(file, path, modifier_parts)
+    array_names = _c_array_names(file) if modifier_parts and extension in _C_EXTENSIONS else []
+    modifiers = Modifiers.parse(modifier_parts, array_names)
     if head.startswith(b"\x93NUMPY"):
-        declared.allow("a .npy file")
-        return declared.applied_to(binary.read_npy(file))
-    if _is_raw(head, suffix, declared, dump_type):
-        return declared.applied_to(binary.read_raw(file, declared, dump_type))
-    return declared.applied_to(_read_picture_or_text(file, head, suffix, declared, dump_type))
+        modifiers.allow_only("a .npy file")
+        tensor = binary.read_npy(file)
+    elif _is_raw(head, extension, modifiers, dump_type):
+        tensor = binary.read_raw(file, modifiers, dump_type)
+    else:
+        tensor = _read_picture_or_text(file, head, extension, modifiers, dump_type)
+    return modifiers.applied_to(tensor)
 
 
-def _c_names(file: BinaryIO) -> list[str]:
+def _c_array_names(file: BinaryIO) -> list[str]:
     from convcli.files import text
 
     names = text.array_names(file)
@@ -166,14 +229,15 @@ def _c_names(file: BinaryIO) -> list[str]:
     return names
 
 
-def _is_raw(head: bytes, suffix: str, declared: Declaration, dump_type: WordType | None) -> bool:
-    if declared.raw:
-        if suffix in _NEVER_RAW:
-            raise ConvError(f"':raw' does not apply to a {suffix} file", "Leave it out.")
+def _is_raw(head: bytes, extension: str, modifiers: Modifiers, dump_type: WordType | None) -> bool:
+    """Return whether to read the file as raw words. A .bin file may hold either those or text."""
+    if modifiers.raw:
+        if extension in _NEVER_RAW:
+            raise ConvError(f"':raw' does not apply to a {extension} file", "Leave it out.")
         return True
-    if suffix != ".bin" or declared.radix:
+    if extension != ".bin" or modifiers.radix:
         return False
-    if not (declared.type or dump_type):
+    if not (modifiers.type or dump_type):
         return not re.fullmatch(rb"[ -~\s]+", head)
     if re.fullmatch(rb"([01]{4,}\r?\n){2,}[01]*\r?", head):
         raise ConvError("this .bin file looks like binary digits written as text", "Add :binary, or :raw for bytes.")
@@ -181,13 +245,13 @@ def _is_raw(head: bytes, suffix: str, declared: Declaration, dump_type: WordType
 
 
 def _read_picture_or_text(
-    file: BinaryIO, head: bytes, suffix: str, declared: Declaration, dump_type: WordType | None
+    file: BinaryIO, head: bytes, extension: str, modifiers: Modifiers, dump_type: WordType | None
 ) -> Tensor:
-    if name := _picture_format(head):
+    if picture_format := _picture_format(head):
         from convcli.pictures.reading import read_picture
 
-        declared.allow("a picture")
-        tensor = read_picture(file, name)
+        modifiers.allow_only("a picture")
+        tensor = read_picture(file, picture_format)
         assert tensor.picture is not None
         is_stream = not isinstance(tensor.picture.source, str)
         if is_stream and _has_another_picture(file, tensor.picture.storage.end):
@@ -195,16 +259,27 @@ def _read_picture_or_text(
                 "it holds several pictures, one after another", "Give each as a file, or run the command once for each."
             )
         return tensor
-    for signature, (what, remedy) in _UNSUPPORTED.items():
+    for signature, (description, remedy) in _UNSUPPORTED.items():
         if re.match(signature, head, re.DOTALL):
-            raise ConvError(f"this is {what}", remedy)
+            raise ConvError(f"this is {description}", remedy)
     from convcli.files import text
 
-    return text.read(file, suffix, declared, dump_type)
+    return text.read(file, extension, modifiers, dump_type)
+
+
+def _picture_format(head: bytes) -> str | None:
+    """Return the picture format whose signature `head` starts with, if any."""
+    for format_name, signature in _PICTURE_SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            return format_name
+    return None
 
 
 def _has_another_picture(file: BinaryIO, end: int | None) -> bool:
-    """Whether a picture starts at `end`, or soon after it. Bytes can look like a start by chance, so it must decode."""
+    """Return whether a second picture starts at offset `end`, or soon after it.
+
+    Bytes further on can look like a signature by chance, so a picture there counts only if it can be decoded.
+    """
     from convcli.pictures.reading import read_picture
 
     if end is None:
@@ -213,50 +288,10 @@ def _has_another_picture(file: BinaryIO, end: int | None) -> bool:
     nearby = file.read(_NEXT_PICTURE_WITHIN)
     if _picture_format(nearby):
         return True
-    for name, signature in _PICTURES.items():
+    for format_name, signature in _PICTURE_SIGNATURES.items():
         if start := re.search(signature, nearby, re.DOTALL):
             file.seek(end + start.start())
             with suppress(ConvError):
-                read_picture(io.BytesIO(file.read()), name)
+                read_picture(io.BytesIO(file.read()), format_name)
                 return True
     return False
-
-
-# Noticing that an input was rewritten while it was in use, which would mix old values with new ones.
-
-
-STANDARD_INPUT = 0
-
-
-def file_of(argument: str, folder: Path = Path()) -> Path | int | None:
-    """The path or the descriptor that an argument reads, if any."""
-    return locate(argument, folder)[0] or (STANDARD_INPUT if is_standard_input(argument) else None)
-
-
-class Watch:
-    def __init__(self) -> None:
-        self._seen: dict[Path | int, os.stat_result] = {}
-
-    @property
-    def files(self) -> list[Path | int]:
-        return list(self._seen)
-
-    def add(self, argument: str, folder: Path = Path()) -> None:
-        """Call this before the argument is read."""
-        if (file := file_of(argument, folder)) is not None:
-            with suppress(OSError):
-                if S_ISREG((status := os.stat(file)).st_mode):
-                    self._seen.setdefault(file, status)
-
-    def require_unchanged(self) -> None:
-        """A file that was deleted, or replaced by renaming, is no harm: what is open stays as it was."""
-        for file, before in self._seen.items():
-            with suppress(OSError):
-                now = os.stat(file)
-                changed = (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
-                if changed and os.path.samestat(now, before):
-                    raise changed_input("standard input" if file == STANDARD_INPUT else str(file))
-
-
-def changed_input(name: str) -> ConvError:
-    return ConvError(f"{name} was changed while it was being read", "Run the command again once it is complete.")

@@ -1,1 +1,1 @@
-"""Files in and out: pictures, tensors, text matrices and test vectors."""
+"""Reading and writing arrays: NumPy files, raw bytes, text matrices and test vectors for hardware."""

@@ -1,4 +1,4 @@
-"""Binary arrays: NumPy's and safetensors' files, and raw words. Pickles are never loaded."""
+"""Binary array files: .npy, .npz, .safetensors and raw words. Pickles are never loaded."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from convcli import limits
 from convcli.engine.arrays import Array
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about
-from convcli.files.modifiers import Declaration
+from convcli.files.modifiers import Modifiers
 from convcli.files.tensor import Tensor
 from convcli.geometry import Shape
 from convcli.layers.dtypes import real_array
@@ -24,7 +24,7 @@ from convcli.layers.dtypes import real_array
 if TYPE_CHECKING:
     from zipfile import ZipFile
 
-_MAPPED_FROM_BYTES = 2**25
+_MIN_MAPPED_BYTES = 2**25
 _FLOAT8_TYPES = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
@@ -35,8 +35,8 @@ _FLOAT8_TYPES = {
 
 
 @contextmanager
-def decoding(what: str) -> Iterator[None]:
-    """Decoders report a damaged file with errors of every type."""
+def decoding(format_name: str) -> Iterator[None]:
+    """Report any error in the block as a damaged file. Decoders raise errors of every type for those."""
     try:
         yield
     except ConvError, MemoryError:
@@ -44,57 +44,68 @@ def decoding(what: str) -> Iterator[None]:
     except Exception as error:
         reason = " ".join(str(error).split())[:120] or type(error).__name__
         raise ConvError(
-            f"this {what} file is damaged, cut short or of a rare kind ({reason})", "Save it again."
+            f"this {format_name} file is damaged, cut short or of a rare kind ({reason})", "Save it again."
         ) from None
 
 
 def read_npy(file: BinaryIO) -> Tensor:
+    """Read a .npy file. A large one is memory-mapped."""
     with decoding(".npy"):
-        shape, fortran, dtype = _header(file)
-        start, size = file.tell(), prod(shape) * dtype.itemsize
-        if (stored := file.seek(0, os.SEEK_END) - start) < size:
-            raise EOFError(f"shape {shape} needs {size:,} bytes, and it has {stored:,}")
+        shape, fortran_order, dtype = _read_npy_header(file)
+        start = file.tell()
+        size = prod(shape) * dtype.itemsize
+        available = file.seek(0, os.SEEK_END) - start
+        if available < size:
+            raise EOFError(f"shape {shape} needs {size:,} bytes, and it has {available:,}")
         file.seek(start + size)
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
             raise ConvError("it holds several arrays, one after another", "Save each in a file of its own.")
-        array = _stored(file, start, size).view(dtype).reshape(shape, order="F" if fortran else "C")
+        array = _read_bytes(file, start, size).view(dtype).reshape(shape, order="F" if fortran_order else "C")
         return Tensor(real_array(array), "npy")
 
 
-def read_raw(file: BinaryIO, declared: Declaration, dump_type: WordType | None) -> Tensor:
-    declared.allow("raw bytes", "raw", "big_endian")
-    if (word := declared.type or dump_type) is None:
+def read_raw(file: BinaryIO, modifiers: Modifiers, dump_type: WordType | None) -> Tensor:
+    """Read a file without a header as a flat array. Its type comes from the modifiers, or else from `dump_type`."""
+    modifiers.allow_only("raw bytes", "raw", "big_endian")
+    word_type = modifiers.type or dump_type
+    if word_type is None:
         raise ConvError("raw bytes state no type or shape", "Add them after the name, like :int8:28x28.")
-    if (size := file.seek(0, os.SEEK_END)) % word.bytes:
-        remedy = "Add their type after the name, like :int16."
-        raise ConvError(f"{size} bytes are not a whole number of {word} words, of {word.bytes} bytes each", remedy)
-    data, order = _stored(file, 0, size), ">" if declared.big_endian else "<"
-    if word.kind == "bfloat":
-        return Tensor(word.from_bits(data.view(f"{order}u2")), "bin")
-    return Tensor(data.view(f"{order}{word.dtype.char}"), "bin")
+    size = file.seek(0, os.SEEK_END)
+    if size % word_type.bytes:
+        message = f"{size} bytes are not a whole number of {word_type} words, of {word_type.bytes} bytes each"
+        raise ConvError(message, "Add their type after the name, like :int16.")
+    data = _read_bytes(file, 0, size)
+    byte_order = ">" if modifiers.big_endian else "<"
+    if word_type.kind == "bfloat":
+        return Tensor(word_type.from_bits(data.view(f"{byte_order}u2")), "bin")
+    return Tensor(data.view(f"{byte_order}{word_type.dtype.char}"), "bin")
 
 
-def read_npz(file: BinaryIO, words: list[str]) -> Tensor:
+def read_npz(file: BinaryIO, modifier_parts: list[str]) -> Tensor:
+    """Read the array that the modifiers name from an .npz archive."""
     from zipfile import ZipFile
 
     with decoding(".npz"), ZipFile(file) as archive:
-        if not (headers := _headers(archive)):
-            remedy = (
-                "Save a spreadsheet as CSV, and a PyTorch or Keras model as .safetensors; pickles are never loaded."
+        headers = _read_npz_headers(archive)
+        if not headers:
+            raise ConvError(
+                "this zip archive holds no arrays",
+                "Save a spreadsheet as CSV, and a PyTorch or Keras model as .safetensors; pickles are never loaded.",
             )
-            raise ConvError("this zip archive holds no arrays", remedy)
 
         def load(name: str) -> Array:
             with archive.open(f"{name}.npy") as stream:
-                shape, _, dtype = _header(stream)
+                shape, _, dtype = _read_npy_header(stream)
                 limits.require_memory(prod(shape) * dtype.itemsize, f"'{name}'", "Large arrays stream as .npy files.")
                 stream.seek(0)
                 return npy.read_array(stream, allow_pickle=False)
 
-        return _pick({name: header[0] for name, header in headers.items()}, words, load)
+        shapes = {name: shape for name, (shape, _, _) in headers.items()}
+        return _load_chosen_array(shapes, modifier_parts, load)
 
 
-def read_safetensors(file: BinaryIO, path: Path | None, words: list[str]) -> Tensor:
+def read_safetensors(file: BinaryIO, path: Path | None, modifier_parts: list[str]) -> Tensor:
+    """Read the array that the modifiers name from a .safetensors file."""
     import ml_dtypes  # Importing it also teaches NumPy bfloat16.
     from safetensors import safe_open
 
@@ -103,40 +114,33 @@ def read_safetensors(file: BinaryIO, path: Path | None, words: list[str]) -> Ten
     with decoding(".safetensors"), safe_open(path, "numpy") as model:
 
         def load(name: str) -> Array:
-            stored = model.get_slice(name)
-            if float8 := _FLOAT8_TYPES.get(stored.get_dtype()):  # safetensors gives these to PyTorch only.
-                array = _tensor_bytes(file, name).view(getattr(ml_dtypes, float8)).reshape(stored.get_shape())
+            entry = model.get_slice(name)
+            if float8 := _FLOAT8_TYPES.get(entry.get_dtype()):  # safetensors gives these to PyTorch only.
+                array = _read_safetensors_bytes(file, name).view(getattr(ml_dtypes, float8)).reshape(entry.get_shape())
             else:
                 array = model.get_tensor(name)
             return array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
 
         names = model.keys()
-        return _pick({name: tuple(model.get_slice(name).get_shape()) for name in names}, words, load)
+        return _load_chosen_array(
+            {name: tuple(model.get_slice(name).get_shape()) for name in names}, modifier_parts, load
+        )
 
 
 def contents(path: Path) -> dict[str, tuple[Shape, str]]:
-    """The shape and type of each array in an .npz or .safetensors file."""
+    """Return the shape and type of each array in an .npz or .safetensors file."""
     from zipfile import ZipFile, is_zipfile
 
     with about(str(path)), decoding(".npz or .safetensors"):
         if is_zipfile(path):
             with ZipFile(path) as archive:
-                return {name: (shape, dtype.name) for name, (shape, _, dtype) in _headers(archive).items()}
+                return {name: (shape, dtype.name) for name, (shape, _, dtype) in _read_npz_headers(archive).items()}
         from safetensors import safe_open
 
         with safe_open(path, "numpy") as model:
             names = model.keys()
-            stored = {name: model.get_slice(name) for name in names}
-            return {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in stored.items()}
-
-
-def _headers(archive: ZipFile) -> dict[str, tuple[Shape, bool, np.dtype]]:
-    headers = {}
-    for entry in archive.namelist():
-        if entry.endswith(".npy"):
-            with archive.open(entry) as stream:
-                headers[entry.removesuffix(".npy")] = _header(stream, refuse_objects=False)
-    return headers
+            entries = {name: model.get_slice(name) for name in names}
+            return {name: (tuple(entry.get_shape()), entry.get_dtype()) for name, entry in entries.items()}
 
 
 def write_npy_header(file: BinaryIO, shape: Shape, dtype: np.dtype) -> None:
@@ -144,39 +148,58 @@ def write_npy_header(file: BinaryIO, shape: Shape, dtype: np.dtype) -> None:
 
 
 def write_npy(file: BinaryIO, array: Array) -> None:
-    """Unlike `numpy.save`, this works on a pipe."""
+    """Write `array` in the .npy format. Unlike `numpy.save`, this works on a pipe."""
     write_npy_header(file, array.shape, array.dtype)
     file.write(np.ascontiguousarray(array).data)
 
 
-def _stored(file: BinaryIO, start: int, size: int) -> Array:
-    """Some of a file's bytes."""
-    if size >= _MAPPED_FROM_BYTES:
+def _read_bytes(file: BinaryIO, start: int, size: int) -> Array:
+    """Return `size` bytes of the file, from offset `start`. A large range is memory-mapped instead of copied."""
+    if size >= _MIN_MAPPED_BYTES:
         return np.asarray(np.memmap(file, np.uint8, "r", start, size))
     file.seek(start)
     data = np.empty(size, np.uint8)
     return data[: file.readinto(data)]  # type: ignore[attr-defined]
 
 
-def _tensor_bytes(file: BinaryIO, name: str) -> Array:
+def _read_safetensors_bytes(file: BinaryIO, name: str) -> Array:
+    """Return the bytes of one array, which are found through the file's JSON header."""
     file.seek(0)
-    start, stop = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]["data_offsets"]
-    return _stored(file, file.tell() + start, stop - start)
+    header_size = int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(header_size))
+    start, stop = header[name]["data_offsets"]
+    return _read_bytes(file, file.tell() + start, stop - start)
 
 
-def _header(stream: IO[bytes], refuse_objects: bool = True) -> tuple[Shape, bool, np.dtype]:
-    first_version = npy.read_magic(stream) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(stream)
+def _read_npy_header(stream: IO[bytes], refuse_objects: bool = True) -> tuple[Shape, bool, np.dtype]:
+    """Return an array's shape, whether it is in Fortran order, and its type."""
+    version = npy.read_magic(stream)
+    read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(stream)
     if dtype.hasobject and refuse_objects:
         raise ConvError("it holds pickled Python objects, and loading them could run code", "Save plain numbers.")
-    return shape, fortran, dtype
+    return shape, fortran_order, dtype
 
 
-def _pick(shapes: Mapping[str, Shape], words: list[str], load: Callable[[str], Array]) -> Tensor:
-    declared = Declaration.of(words, shapes)
-    declared.allow("an archive of arrays", "name")
+def _read_npz_headers(archive: ZipFile) -> dict[str, tuple[Shape, bool, np.dtype]]:
+    headers = {}
+    for entry in archive.namelist():
+        if entry.endswith(".npy"):
+            with archive.open(entry) as stream:
+                headers[entry.removesuffix(".npy")] = _read_npy_header(stream, refuse_objects=False)
+    return headers
+
+
+def _load_chosen_array(shapes: Mapping[str, Shape], modifier_parts: list[str], load: Callable[[str], Array]) -> Tensor:
+    """Load the array that the modifiers choose from an archive, together with its bias if it has one."""
+    modifiers = Modifiers.parse(modifier_parts, shapes)
+    modifiers.allow_only("an archive of arrays", "name")
     weights_first = sorted(shapes, key=lambda name: len(shapes[name]) != 4)
-    name = declared.chosen({name: str(shapes[name]) for name in weights_first})
-    siblings = (re.sub(r"(weight|kernel)$", "bias", name), re.sub(r"\bW(?=\d*$)", "b", name))
-    bias = next((load(other) for other in siblings if other != name and len(shapes.get(other, ())) == 1), None)
-    return declared.applied_to(Tensor(real_array(load(name)), "npy", bias=bias))
+    name = modifiers.choose_array({name: str(shapes[name]) for name in weights_first})
+    bias = None
+    # The bias of conv1.weight is conv1.bias, and that of W1 is b1.
+    for bias_name in (re.sub(r"(weight|kernel)$", "bias", name), re.sub(r"\bW(?=\d*$)", "b", name)):
+        if bias_name != name and len(shapes.get(bias_name, ())) == 1:
+            bias = load(bias_name)
+            break
+    return modifiers.applied_to(Tensor(real_array(load(name)), "npy", bias=bias))

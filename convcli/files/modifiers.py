@@ -1,4 +1,4 @@
-"""What the words after a file's name say that it holds, as in `x.bin:int8:4x4`."""
+"""Modifiers follow a file's name and say what the file holds, as in `x.bin:int8:4x4` or `model.npz:conv1.weight`."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -13,7 +13,8 @@ from convcli.errors import ConvError, unknown_name
 from convcli.files.tensor import Tensor
 from convcli.geometry import Shape
 
-_FIXED_WORDS: dict[str, tuple[str, Any]] = {
+# The modifiers that have one spelling, with the field of `Modifiers` that each sets and the value that it sets.
+_KEYWORDS: dict[str, tuple[str, Any]] = {
     "hex": ("radix", 16),
     "binary": ("radix", 2),
     "raw": ("raw", True),
@@ -22,12 +23,14 @@ _FIXED_WORDS: dict[str, tuple[str, Any]] = {
     "no-header": ("header", False),
     "decimal-comma": ("decimal_comma", True),
 }
+_MAX_LISTED_ARRAYS = 8
 
 
-class Declaration(NamedTuple):
-    """None is what was not said."""
+class Modifiers(NamedTuple):
+    """The parsed modifiers of one argument. A field is None if no modifier sets it."""
 
     name: str | None = None
+    """The array to read from a file that holds several."""
     shape: Shape | None = None
     type: WordType | None = None
     radix: int | None = None
@@ -37,55 +40,68 @@ class Declaration(NamedTuple):
     decimal_comma: bool | None = None
 
     @classmethod
-    def of(cls, words: list[str], names: Collection[str] = ()) -> Declaration:
-        """One of the file's `names` wins, even if it has colons or looks like a word. Unknown words are a name too."""
-        name, words = _without_name(words, names)
-        meanings: dict[str, Any] = {}
+    def parse(cls, parts: list[str], array_names: Collection[str] = ()) -> Modifiers:
+        """Parse the `parts` between the colons after a file's name, such as ["int8", "4x4"].
+
+        One of the file's `array_names` is always taken as a name, even if it has colons or looks like a modifier.
+        Parts that are not known modifiers are taken as a name too.
+        """
+        name, parts = _extract_name(parts, array_names)
+        values: dict[str, Any] = {}
         spellings: dict[str, str] = {}
         unknown = []
-        for word in filter(None, words):
-            field, value = _meaning(word)
+        for part in parts:
+            if not part:
+                continue
+            field, value = _field_and_value(part)
             if field == "name":
-                unknown.append(word)
-            elif meanings.setdefault(field, value) != value:
-                raise ConvError(f"':{spellings[field]}' and ':{word}' contradict each other", "Keep one of them.")
-            spellings[field] = word
+                unknown.append(part)
+            elif values.setdefault(field, value) != value:
+                raise ConvError(f"':{spellings[field]}' and ':{part}' contradict each other", "Keep one of them.")
+            spellings[field] = part
         if name is not None and unknown:
-            raise _unknown_word(unknown[0])
-        return cls(name=name or ":".join(unknown) or None, **meanings)
+            raise _unknown_modifier(unknown[0])
+        return cls(name=name or ":".join(unknown) or None, **values)
 
-    def allow(self, kind: str, *fields: str) -> None:
-        """Refuse the words that mean nothing for this `kind` of file. A shape and a type suit every kind."""
+    def allow_only(self, kind: str, *fields: str) -> None:
+        """Refuse any modifier that sets a field other than `fields`. A shape and a type are always allowed.
+
+        `kind` names the kind of file for the message, as in "a picture".
+        """
         if self.name is not None and "name" not in fields:
-            raise _unknown_word(self.name, f", and {kind} has no named arrays")
-        for word, (field, value) in _FIXED_WORDS.items():
+            raise _unknown_modifier(self.name, f", and {kind} has no named arrays")
+        for keyword, (field, value) in _KEYWORDS.items():
             if field not in fields and getattr(self, field) == value:
-                raise ConvError(f"':{word}' does not apply to {kind}", "Leave it out.")
+                raise ConvError(f"':{keyword}' does not apply to {kind}", "Leave it out.")
 
-    def chosen(self, arrays: Mapping[str, str]) -> str:
-        """The name of the array that is meant. `arrays` gives each one's size, for the message."""
+    def choose_array(self, arrays: Mapping[str, str]) -> str:
+        """Return the name of the array to read. `arrays` maps each name to its size, for the error message."""
         if self.name is None and len(arrays) != 1:
-            listed = [f"{name} {size}".strip() for name, size in arrays.items()]
-            listing = ", ".join(listed[:8]) + (", ...; 'convcli show FILE' lists an archive" * (len(listed) > 8))
+            entries = [f"{name} {size}".strip() for name, size in arrays.items()]
+            listing = ", ".join(entries[:_MAX_LISTED_ARRAYS])
+            if len(entries) > _MAX_LISTED_ARRAYS:
+                listing += ", ...; 'convcli show FILE' lists an archive"
             raise ConvError(f"it holds {len(arrays)} arrays; pick one with FILE:NAME", listing)
         if self.name is not None and self.name not in arrays:
             raise unknown_name("array", self.name, arrays)
         return self.name or next(iter(arrays))
 
     def applied_to(self, tensor: Tensor) -> Tensor:
+        """Return `tensor` with the type and shape that these modifiers give. A changed picture is a plain array."""
         array = tensor.array
         if self.type:
-            has_own_type = tensor.format != "text" or tensor.stated_type is not None
-            array = self.type.holding(array, exactly=has_own_type)
+            file_has_type = tensor.format != "text" or tensor.stated_type is not None
+            array = self.type.holding(array, exactly=file_has_type)
             tensor = replace(tensor, stated_type=str(self.type))
         if self.shape:
-            array = shaped(array, self.shape, "the shape")
+            array = checked_reshape(array, self.shape, "the shape")
         if tensor.picture and (array.shape, array.dtype) != (tensor.array.shape, tensor.array.dtype):
             tensor = replace(tensor, picture=None, format="npy")
         return replace(tensor, array=array)
 
 
-def shaped(array: Array, shape: Shape, source: str) -> Array:
+def checked_reshape(array: Array, shape: Shape, source: str) -> Array:
+    """Reshape `array`, or explain why it does not fit. `source` says where the shape came from, for the message."""
     limits.enforce(len(shape), limits.TEXT_NESTING, "axes")
     if prod(shape) != array.size:
         remedy = "Is the shape wrong, or the file cut short?" if array.size < prod(shape) else ""
@@ -93,25 +109,28 @@ def shaped(array: Array, shape: Shape, source: str) -> Array:
     return array.reshape(shape)
 
 
-def _without_name(words: list[str], names: Collection[str]) -> tuple[str | None, list[str]]:
-    spans = [(start, start + length) for length in range(len(words), 0, -1) for start in range(len(words) - length + 1)]
-    for start, stop in spans:
-        if (name := ":".join(words[start:stop])) in names:
-            return name, words[:start] + words[stop:]
-    return None, words
+def _extract_name(parts: list[str], array_names: Collection[str]) -> tuple[str | None, list[str]]:
+    """Find the longest run of `parts` that spells one of `array_names`. Return that name and the other parts."""
+    for length in range(len(parts), 0, -1):
+        for start in range(len(parts) - length + 1):
+            name = ":".join(parts[start : start + length])
+            if name in array_names:
+                return name, parts[:start] + parts[start + length :]
+    return None, parts
 
 
-def _meaning(word: str) -> tuple[str, Any]:
-    word = word.lower().replace("_", "-")
-    if re.fullmatch(r"\d{1,18}([x×]\d{1,18})*", word):
-        return "shape", tuple(map(int, re.split("[x×]", word)))
-    if word_type := WordType.named(word):
+def _field_and_value(modifier: str) -> tuple[str, Any]:
+    """Return the field of `Modifiers` that one modifier sets, and the value that it sets."""
+    modifier = modifier.lower().replace("_", "-")
+    if re.fullmatch(r"\d{1,18}([x×]\d{1,18})*", modifier):
+        return "shape", tuple(map(int, re.split("[x×]", modifier)))
+    if word_type := WordType.named(modifier):
         return "type", word_type
-    return _FIXED_WORDS.get(word, ("name", word))
+    return _KEYWORDS.get(modifier, ("name", modifier))
 
 
-def _unknown_word(word: str, reason: str = "") -> ConvError:
+def _unknown_modifier(modifier: str, reason: str = "") -> ConvError:
     return ConvError(
-        f"':{word}' is not a known word{reason}",
-        f"Give a shape like 3x3, int2 to int64, uintN, float16, bfloat16, float32, float64, {', '.join(_FIXED_WORDS)}.",
+        f"':{modifier}' is not a known word{reason}",
+        f"Give a shape like 3x3, int2 to int64, uintN, float16, bfloat16, float32, float64, {', '.join(_KEYWORDS)}.",
     )

@@ -1,4 +1,7 @@
-"""Safe writing: the files of one job appear whole and together, or not at all."""
+"""Safe writing: the files of one job appear complete and together, or not at all.
+
+This module also finds room for results that are too large for memory.
+"""
 
 import os
 import shutil
@@ -19,39 +22,45 @@ from convcli.errors import ConvError, about
 from convcli.geometry import Shape
 
 STANDARD_OUTPUT = 1
+_MAX_LINKS = 40
 
 _unfinished: set[Outbox] = set()
 
 
 class Outbox:
-    """Files are written under a temporary name, and renamed when the block ends without an error."""
+    """A context manager that writes files under temporary names, and renames them if its block succeeds."""
 
     def __init__(self) -> None:
         self._staged: list[tuple[Path, Path]] = []
+        """The temporary path and the final path of each file."""
         self._new_folders: list[Path] = []
+        """The folders that this outbox made. Each comes before its parent."""
         self.allowed_mode = 0o777
-        """A file gets no permission beyond these."""
+        """A file gets no permission beyond these bits."""
 
     def __enter__(self) -> Outbox:
         _unfinished.add(self)
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            for temporary, path in self._staged if failure is None else ():
-                with about(str(path)):
-                    os.replace(temporary, path)
+            if error_type is None:
+                for temporary, path in self._staged:
+                    with about(str(path)):
+                        os.replace(temporary, path)
         finally:
-            self.clear_up()
+            self.clean_up()
             _unfinished.discard(self)
 
     def make_folder(self, folder: Path, allowed_mode: int = 0o777) -> None:
-        """It is taken away again if nothing is put there. `allowed_mode` does not apply to its parents."""
-        self._new_folders[:0] = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+        """Make a folder, which is removed again if it stays empty. `allowed_mode` does not apply to its parents."""
+        missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+        self._new_folders = missing + self._new_folders
         with about(str(folder)):
             folder.mkdir(allowed_mode, parents=True, exist_ok=True)
 
-    def clear_up(self) -> None:
+    def clean_up(self) -> None:
+        """Remove the temporary files that are left, and the new folders that are empty."""
         for temporary, _ in self._staged:
             with suppress(OSError):
                 temporary.unlink()
@@ -61,10 +70,10 @@ class Outbox:
 
     @contextmanager
     def open(self, path: Path | None) -> Iterator[BinaryIO]:
-        """A file to write to. None is standard output."""
+        """Open a file for writing, or standard output if `path` is None. A stream is written directly."""
         with about("standard output" if path is None else str(path)):
             if path is None or is_stream(path):
-                with _opened_stream(path) as file:
+                with _open_stream(path) as file:
                     yield file
                 return
             path = Path(os.path.realpath(path))  # Write through a link, not over it.
@@ -81,37 +90,27 @@ class Outbox:
 
 
 def remove_leftovers(paths: Iterable[Path]) -> None:
-    """The temporary files that a killed process left on its way to these."""
+    """Remove the temporary files that a killed process left while it was writing `paths`."""
     stems: dict[Path, set[str]] = {}
     for path in map(Path, map(os.path.realpath, paths)):
         stems.setdefault(path.parent, set()).add(_temporary_stem(path))
-    for folder, own in stems.items():
+    for folder, stems_in_folder in stems.items():
         for temporary in folder.glob(".convcli-*.tmp"):
-            if temporary.name.rpartition("-")[0] in own:
+            if temporary.name.rpartition("-")[0] in stems_in_folder:
                 temporary.unlink(missing_ok=True)
 
 
-def _temporary_stem(path: Path) -> str:
-    return f".convcli-{zlib.crc32(os.fsencode(path.name)):08x}"
-
-
-def _opened_stream(path: Path | None) -> BinaryIO:
-    if path is None:
-        return open(STANDARD_OUTPUT, "wb", closefd=False)
-    # Opening /dev/stdout anew would empty a file that the shell has opened for appending.
-    number = descriptor(path)
-    return open(path, "wb") if number is None else open(number, "wb", closefd=False)
-
-
 def abandon_all() -> None:
-    """For a process that must end without unwinding."""
-    for outbox in [*_unfinished] * 2:  # One's folder may hold another's files.
-        outbox.clear_up()
+    """Clean up every unfinished outbox, for a process that must end without unwinding its stack."""
+    outboxes = list(_unfinished)
+    for _ in range(2):  # One outbox's folder may hold another's files, so it may be empty only in the second pass.
+        for outbox in outboxes:
+            outbox.clean_up()
 
 
 def descriptor(path: Path) -> int | None:
-    """The number of the open file that a path such as /dev/stdout or /dev/fd/3 stands for, also through links."""
-    for _ in range(40):
+    """Return the file descriptor that a path such as /dev/stdout or /dev/fd/3 stands for. Links are followed."""
+    for _ in range(_MAX_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
             return int(path.name)
         if not os.path.islink(path):
@@ -121,21 +120,24 @@ def descriptor(path: Path) -> int | None:
 
 
 def is_stream(path: Path) -> bool:
-    """A device, a pipe or a file that is already open, none of which can be replaced."""
+    """Return whether `path` is a device, a pipe or a file that is already open. These cannot be replaced."""
     return descriptor(path) is not None or (os.path.exists(path) and not path.is_file())
 
 
 def fits_in_memory(size: int) -> bool:
+    """Return whether an array of `size` bytes fits comfortably in memory."""
     return size <= limits.memory_bytes() // 4
 
 
 def require_disk(folder: Path, size: int) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
+    """Refuse to write `size` bytes to a folder that has less free space."""
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise ConvError(f"the result needs {limits.in_bytes(size)}, and {folder} has {limits.in_bytes(free)} free")
 
 
-def mapped(file: BinaryIO, shape: Shape, dtype: np.dtype) -> Array:
-    """An array that lives in `file`, from its current position."""
+def memory_mapped_array(file: BinaryIO, shape: Shape, dtype: np.dtype) -> Array:
+    """Return an array that is stored in `file`, from the file's current position."""
     start = file.tell()
     file.flush()
     if hasattr(os, "posix_fallocate"):  # Without it, a full disk would end the process with a signal.
@@ -144,7 +146,7 @@ def mapped(file: BinaryIO, shape: Shape, dtype: np.dtype) -> Array:
 
 
 def anywhere(shape: Shape, dtype: np.dtype) -> Array:
-    """An `Allocate`: in memory if that is comfortable, and else in a nameless temporary file."""
+    """Allocate an array in memory if it fits comfortably, and otherwise in a nameless temporary file."""
     size = prod(shape) * dtype.itemsize
     if fits_in_memory(size):
         return np.empty(shape, dtype)
@@ -152,4 +154,17 @@ def anywhere(shape: Shape, dtype: np.dtype) -> Array:
 
     require_disk(Path(tempfile.gettempdir()), size)
     with tempfile.TemporaryFile() as file:
-        return mapped(file, shape, dtype)
+        return memory_mapped_array(file, shape, dtype)
+
+
+def _temporary_stem(path: Path) -> str:
+    """Return the start of every temporary name for `path`, by which leftovers can be found later."""
+    return f".convcli-{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
+def _open_stream(path: Path | None) -> BinaryIO:
+    if path is None:
+        return open(STANDARD_OUTPUT, "wb", closefd=False)
+    # Opening /dev/stdout anew would empty a file that the shell has opened for appending.
+    file_descriptor = descriptor(path)
+    return open(path, "wb") if file_descriptor is None else open(file_descriptor, "wb", closefd=False)

@@ -1,4 +1,4 @@
-"""An array as it came from a file, with what the file says about it."""
+"""An array as it came from a file, with what the file says about it. For a picture, that is a `Picture`."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,62 +8,67 @@ from convcli.engine.arrays import Array
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """An array that was read from a file or typed on the command line."""
+
     array: Array
     format: str
     picture: Picture | None = None
     bias: Array | None = None
-    """What a model file or a vips matrix stores beside these weights."""
+    """The bias that a model file or a vips matrix stores beside these weights."""
     stated_type: str | None = None
-    """The type that the file or its argument declares for text or raw words, such as int20."""
+    """The type that the file or a modifier gives to text or raw words, such as int20."""
     notes: tuple[str, ...] = ()
-    """What the reader passed over or decided, for the summary."""
+    """What the reader skipped or decided. The summary shows these notes."""
     unknown: Array | None = None
-    """In a simulator's dump, which words hold an x or a z."""
-
-
-# What a picture file says about its pixels.
+    """For a simulator's dump, a flat mask of the words that hold an x or a z."""
 
 
 class ExifField(NamedTuple):
-    """A value as it is stored, so that its type and its text's encoding survive."""
+    """An EXIF value as it is stored, so that its type and its text's encoding survive."""
 
     type: int
     data: bytes
     offset: int = 0
-    """Where it lay. A maker's note works only there."""
+    """Where the value was in the EXIF block. A maker's note is valid only at that offset."""
 
 
 class Exif(NamedTuple):
+    """The fields of an EXIF block."""
+
     directories: dict[str, dict[int, ExifField]]
-    """`main`, `photo`, `gps` and `interop`, each by tag."""
+    """The directories `main`, `photo`, `gps` and `interop`. Each maps tags to fields."""
     byte_order: str = "<"
 
 
 class Metadata(NamedTuple):
-    """What a level of metadata chooses from."""
+    """A picture's descriptive metadata. `--metadata` chooses how much of it an output gets."""
 
     exif: Exif | None = None
     xmp: bytes = b""
     iptc: bytes = b""
     texts: tuple[tuple[str, bytes], ...] = ()
     """PNG's keywords with their UTF-8 text. Another format's comment has the keyword `Comment`."""
-    others: tuple[str, ...] = ()
-    """The names of what else the file holds, which no output gets."""
+    unsupported: tuple[str, ...] = ()
+    """The names of the other things that the file holds. They are never written to an output."""
     png_time: bytes = b""
     """PNG's time of the last change, as it is stored."""
 
+    def with_unsupported(self, *names: str) -> Metadata:
+        """Return a copy with `names` added to `unsupported`."""
+        return self._replace(unsupported=(*self.unsupported, *names))
+
 
 class Stack(NamedTuple):
-    """How a microscope's planes are arranged."""
+    """How the planes of a microscope's picture are arranged."""
 
     kind: str
-    """`OME`, `ImageJ` or `tifffile`."""
+    """The convention that describes the stack: `OME`, `ImageJ` or `tifffile`."""
     axes: str
-    """Such as T, Z and C, slowest first."""
+    """A letter for each axis, such as T, Z and C, slowest first."""
     sizes: tuple[int, ...]
     spacing: tuple[tuple[float, str], ...]
     """A pixel's width and height, each with its unit, if they are known."""
-    facts: dict[str, Any]
+    properties: dict[str, Any]
     """The steps in Z and T, and the channels' names and colours, under the names that this kind has for them."""
 
 
@@ -76,40 +81,43 @@ class Cicp(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """How a file stores its pixels. An output of the same format follows it."""
+    """How a file stores its pixels. An output of the same format is stored in the same way."""
 
     format: str = ""
     bits: int = 8
     lossless: bool = False
-    """It is a WebP, an AVIF or a JPEG that uses its format's lossless mode."""
+    """Whether the file is a WebP, an AVIF or a JPEG that uses its format's lossless mode."""
     compression: str = "none"
-    """This, `predictor` and `tile` are a TIFF's, under tifffile's names."""
+    """A TIFF's compression, by tifffile's name for it. `predictor` and `tile` also apply only to TIFF."""
     predictor: bool = False
     tile: tuple[int, int] | None = None
     end: int | None = None
-    """Where the picture ends in the file, if its format tells."""
+    """The offset at which the picture ends in the file, if its format tells."""
 
 
 class Picture(NamedTuple):
+    """Everything that a picture file says besides its pixels."""
+
     alpha: bool = False
     profile: bytes | None = None
+    """The ICC colour profile."""
     dpi: tuple[float, float] | None = None
     durations: tuple[float, ...] = ()
-    """Milliseconds per frame."""
+    """How long each frame is shown, in milliseconds."""
     loop: int = 0
     """How often an animation plays; 0 is forever."""
     png_colour: tuple[tuple[bytes, bytes], ...] = ()
     """PNG's own ways to state a colour space, as (chunk name, contents)."""
     cicp: Cicp | None = None
     stacks: tuple[Stack, ...] = ()
-    """One after another, they cover all pages."""
+    """The stacks of a microscope's TIFF. One after another, they cover all pages."""
     metadata: Metadata = Metadata()
     storage: Storage = Storage()
     notes: tuple[str, ...] = ()
-    """What the decoder passed over or decided."""
+    """What the decoder skipped or decided."""
     source: str | int | None = None
-    """The file that it was read from: a path, or 0 for standard input."""
+    """The file that the picture was read from: a path, or 0 for standard input."""
 
-    def with_other(self, name: str) -> Picture:
-        """The same, with one more thing that the file holds and no output gets."""
-        return self._replace(metadata=self.metadata._replace(others=(*self.metadata.others, name)))
+    def with_unsupported(self, name: str) -> Picture:
+        """Return a copy that records one more thing that the file holds and that cannot be written."""
+        return self._replace(metadata=self.metadata.with_unsupported(name))

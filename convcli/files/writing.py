@@ -1,4 +1,4 @@
-"""Where a result goes, in which format, and writing it there."""
+"""Choosing where a result goes and in which format, and writing it there as an array file."""
 
 import sys
 from math import prod
@@ -19,7 +19,7 @@ from convcli.files.outbox import (
     descriptor,
     fits_in_memory,
     is_stream,
-    mapped,
+    memory_mapped_array,
     require_disk,
 )
 from convcli.geometry import Shape
@@ -31,64 +31,73 @@ RANGES = ("auto", "clip", "abs", "stretch", "each")
 METADATA_LEVELS = ("none", "basic", "all")
 COMPRESSIONS = ("none", "deflate", "lzw", "zstd")
 HEIC_ENDINGS = (".heic", ".heif", ".hif")
-_ONLY_READ = (*HEIC_ENDINGS, ".pam", ".pbm", ".pfm")
+_READ_ONLY_EXTENSIONS = (*HEIC_ENDINGS, ".pam", ".pbm", ".pfm")
 _ALIASES = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif", "apng": "png"}
 
 
-def format_of(ending: str) -> str | None:
-    name = ending.lower().removeprefix(".")
+def format_of(extension: str) -> str | None:
+    """Return the format that an extension such as `.JPEG` stands for, or None if convcli cannot write it."""
+    name = extension.lower().removeprefix(".")
     name = _ALIASES.get(name, name)
     return name if name in TENSOR_FORMATS + PICTURE_FORMATS else None
 
 
-def is_picture_ending(ending: str) -> bool:
-    return format_of(ending) in PICTURE_FORMATS or ending.lower() in _ONLY_READ
+def is_picture_ending(extension: str) -> bool:
+    """Return whether the extension belongs to a picture format, even one that convcli can only read."""
+    return format_of(extension) in PICTURE_FORMATS or extension.lower() in _READ_ONLY_EXTENSIONS
 
 
-def known_format(ending: str) -> str:
-    if ending.lower().removeprefix(".") in ("heic", "heif"):
+def known_format(extension: str) -> str:
+    """Return the format that an extension stands for, or raise an error if convcli cannot write it."""
+    if extension.lower().removeprefix(".") in ("heic", "heif"):
         raise ConvError("HEIC is only read", "Write .jpg, .avif or .png.")
-    if (name := format_of(ending)) is None:
-        raise unknown_name("format", ending.removeprefix("."), TENSOR_FORMATS + PICTURE_FORMATS)
-    return name
+    format_name = format_of(extension)
+    if format_name is None:
+        raise unknown_name("format", extension.removeprefix("."), TENSOR_FORMATS + PICTURE_FORMATS)
+    return format_name
 
 
 class PictureStyle(NamedTuple):
+    """The options for writing a picture. A field is None if the user did not give that option."""
+
     range: str
+    """How values become pixel levels: one of `RANGES`."""
     grid: bool
     quality: int | None
-    """If it was asked for."""
     metadata: str | None = None
-    """One of `METADATA_LEVELS`, if it was asked for."""
+    """One of `METADATA_LEVELS`."""
     bits: int | None = None
     compression: str | None = None
-    """One of `COMPRESSIONS`, if it was asked for."""
+    """One of `COMPRESSIONS`."""
     is_editor: bool = False
-    """A picture editor's defaults: basic metadata, and results that fill the levels."""
+    """Whether to use a picture editor's defaults: basic metadata, and results that fill the levels."""
 
 
 class Destination(NamedTuple):
+    """Where a result is written, and in which format."""
+
     path: Path | None
-    """None is standard output."""
+    """The file to write, or None for standard output."""
     format: str
 
     @classmethod
-    def of(cls, path: Path | None, wanted: str | None, usual: str = "npy") -> Destination:
+    def of(cls, path: Path | None, requested_format: str | None, default_format: str = "npy") -> Destination:
+        """Choose the format from `--format` and the path's extension. Only a stream gets `default_format`."""
         if path is None or is_stream(path):
-            found = cls(path, known_format(wanted or (path and format_of(path.suffix)) or usual))
-            if found.is_standard_output and found.format not in TEXT_FORMATS and sys.stdout.isatty():
+            format_of_path = format_of(path.suffix) if path else None
+            stream = cls(path, known_format(requested_format or format_of_path or default_format))
+            if stream.is_standard_output and stream.format not in TEXT_FORMATS and sys.stdout.isatty():
+                alternative = f"add {setting('format', 'csv')}" if default_format == "npy" else "write a file"
                 raise ConvError(
-                    f"{found.format} is binary, and the output is a terminal",
-                    f"Pipe it, or add {setting('format', 'csv')}." if usual == "npy" else "Pipe it, or write a file.",
+                    f"{stream.format} is binary, and the output is a terminal", f"Pipe it, or {alternative}."
                 )
-            return found
-        if not (wanted or path.suffix):
-            raise ConvError(
-                f"{path} has no ending to tell its format", f"Add one, such as .{usual}, or a / for a folder."
-            )
-        if wanted and format_of(path.suffix) not in (None, known_format(wanted)):
-            raise ConvError(f"{setting('format', wanted)} contradicts the ending of {path}", "Leave it out.")
-        return cls(path, known_format(wanted or path.suffix))
+            return stream
+        if not (requested_format or path.suffix):
+            remedy = f"Add one, such as .{default_format}, or a / for a folder."
+            raise ConvError(f"{path} has no ending to tell its format", remedy)
+        if requested_format and format_of(path.suffix) not in (None, known_format(requested_format)):
+            raise ConvError(f"{setting('format', requested_format)} contradicts the ending of {path}", "Leave it out.")
+        return cls(path, known_format(requested_format or path.suffix))
 
     @property
     def is_standard_output(self) -> bool:
@@ -99,6 +108,7 @@ class Destination(NamedTuple):
         return f"standard output, as {self.format}" if self.path is None else str(self.path)
 
     def require_room(self, shape: Shape, dtype: np.dtype) -> None:
+        """Refuse a result that is too large to write as text, or too large for the disk."""
         if self.format in TEXT_FORMATS:
             limits.enforce(prod(shape), limits.TEXT_RESULT_VALUES, "values as text", "Write a .npy file.")
         elif self.path is not None and not is_stream(self.path):
@@ -106,26 +116,32 @@ class Destination(NamedTuple):
 
 
 class TensorFile:
-    """Makes the array for a result, and saves it. A .npy file too large for memory is itself that array."""
+    """Allocates the array for a result, and saves it.
+
+    If the result is too large for memory and goes to a .npy file, the array is that file, memory-mapped.
+    """
 
     def __init__(self, outbox: Outbox, destination: Destination) -> None:
-        self.outbox, self.destination, self.in_place = outbox, destination, False
+        self.outbox = outbox
+        self.destination = destination
+        self._is_memory_mapped = False
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> Array:
+        """Return an uninitialised array to compute the result into."""
         path, format_name = self.destination
         self.destination.require_room(shape, dtype)
         if fits_in_memory(prod(shape) * dtype.itemsize) or format_name != "npy" or path is None or is_stream(path):
             return anywhere(shape, dtype)
-        self.in_place = True
+        self._is_memory_mapped = True
         with self.outbox.open(path) as file:
             binary.write_npy_header(file, shape, dtype)
-            return mapped(file, shape, dtype)
+            return memory_mapped_array(file, shape, dtype)
 
-    def save(self, array: Array, axes: str, word: WordType | None = None) -> None:
-        """`word` is the values' type, if that has fewer bits than the array's."""
-        path, format_name = self.destination
-        if self.in_place:
+    def save(self, array: Array, axes: str, word_type: WordType | None = None) -> None:
+        """Write the result. `word_type` is the values' type, if that has fewer bits than the array's."""
+        if self._is_memory_mapped:
             return
+        path, format_name = self.destination
         self.destination.require_room(array.shape, array.dtype)
         with self.outbox.open(path) as file:
             if format_name == "npy":
@@ -139,5 +155,6 @@ class TensorFile:
                 "bin": vectors.write_raw,
                 "h": vectors.write_c,
             }
-            label = vectors.Label(path.stem if path else "out", axes, word or WordType.of(array.dtype))
-            writers.get(format_name, vectors.write_hex)(file, array, label)
+            write = writers.get(format_name, vectors.write_hex)
+            label = vectors.ArrayLabel(path.stem if path else "out", axes, word_type or WordType.of(array.dtype))
+            write(file, array, label)

@@ -1,4 +1,4 @@
-"""Colour spaces: inks as RGB, and saying one format's colour space in another's terms."""
+"""Colour spaces: converting CMYK to RGB, and expressing one format's colour space in another format's terms."""
 
 import struct
 
@@ -7,9 +7,11 @@ import numpy as np
 from convcli.engine.arrays import Array
 from convcli.files.tensor import Cicp, Picture
 
-SRGB, UNSPECIFIED = Cicp(1, 13), Cicp(2, 2)
+SRGB = Cicp(1, 13)
+UNSPECIFIED = Cicp(2, 2)
 
 _D65 = (0.3127, 0.3290)
+# For each of H.273's code points: its name, and the chromaticities of red, green and blue.
 _PRIMARIES = {
     1: ("BT.709", (0.640, 0.330), (0.300, 0.600), (0.150, 0.060)),
     5: ("BT.601", (0.640, 0.330), (0.290, 0.600), (0.150, 0.060)),
@@ -25,15 +27,18 @@ _CURVES = {  # exponent, offset, and the slope and end of the straight part
     13: (2.4, 0.055, 12.92, 0.04045),
 }
 _HIGH_RANGE_CURVES = {16: "PQ", 18: "HLG"}
-_SRGB_GAMMA, _SRGB_CHROMATICITIES = 45455, (31270, 32900, 64000, 33000, 30000, 60000, 15000, 6000)
+# What PNG's gAMA and cHRM chunks hold for sRGB.
+_SRGB_GAMMA = 45455
+_SRGB_CHROMATICITIES = (31270, 32900, 64000, 33000, 30000, 60000, 15000, 6000)
 
 
-def is_profile(profile: object) -> bool:
+def is_usable_profile(profile: object) -> bool:
+    """Return whether `profile` is an ICC profile for RGB or grey pixels."""
     return isinstance(profile, bytes) and profile[36:40] == b"acsp" and profile[16:20] in (b"RGB ", b"GRAY")
 
 
-def named_space(primaries: int, transfer: int) -> Cicp | None:
-    """None for sRGB, which is also what is meant where nothing is specified."""
+def colour_space_of(primaries: int, transfer: int) -> Cicp | None:
+    """Return the colour space with these code points, or None for sRGB. Whatever is unspecified counts as sRGB."""
     cicp = Cicp(
         SRGB.primaries if primaries == UNSPECIFIED.primaries else primaries,
         SRGB.transfer if transfer == UNSPECIFIED.transfer else transfer,
@@ -42,7 +47,7 @@ def named_space(primaries: int, transfer: int) -> Cicp | None:
 
 
 def cmyk_to_rgb(inks: Array, profile: bytes | None) -> Array:
-    """(N, H, W, 4) inks as sRGB. Without a profile that can be used, each ink takes its share of the light."""
+    """Convert (N, H, W, 4) inks to sRGB. Without a usable profile, each ink absorbs its share of the light."""
     import imagecodecs
 
     rows = np.ascontiguousarray(inks).reshape(-1, *inks.shape[2:])
@@ -51,32 +56,37 @@ def cmyk_to_rgb(inks: Array, profile: bytes | None) -> Array:
             rows, profile or b"", imagecodecs.cms_profile("srgb"), colorspace="cmyk", outcolorspace="rgb"
         )
     except imagecodecs.CmsError:
-        top, rgb = np.iinfo(inks.dtype).max, np.empty_like(rows[..., :3])
+        max_level = np.iinfo(inks.dtype).max
+        rgb = np.empty_like(rows[..., :3])
         for start in range(0, len(rows), 64):
-            light = top - rows[start : start + 64].astype(np.uint32)
-            rgb[start : start + 64] = (light[..., :3] * light[..., 3:] + top // 2) // top
+            light = max_level - rows[start : start + 64].astype(np.uint32)
+            rgb[start : start + 64] = (light[..., :3] * light[..., 3:] + max_level // 2) // max_level
     return rgb.reshape(*inks.shape[:3], 3)
 
 
-def restated(picture: Picture, name: str, holds_profile: bool, is_grey: bool) -> tuple[Picture, list[str]]:
-    """The colour space as the format `name` can say it, and a note if it cannot."""
+def express_colour_space(
+    picture: Picture, format_name: str, holds_profile: bool, is_grey: bool
+) -> tuple[Picture, list[str]]:
+    """Return `picture` with its colour space in terms that the format has, and a note if it has none."""
     if picture.profile and picture.profile[16:20] != (b"GRAY" if is_grey else b"RGB "):
         picture = picture._replace(profile=None)
     cicp = None if picture.cicp == SRGB else picture.cicp
     if picture.profile and not holds_profile:
-        return picture, [f"{name} cannot hold the colour profile"]
-    if name == "png" or picture.profile or (name == "avif" and cicp and cicp.full_range):
+        return picture, [f"{format_name} cannot hold the colour profile"]
+    if format_name == "png" or picture.profile or (format_name == "avif" and cicp and cicp.full_range):
         return picture, []
-    if cicp and holds_profile and (profile := _as_profile(cicp, is_grey)):
+    profile = _as_icc_profile(cicp, is_grey) if cicp and holds_profile else None
+    if profile:
         return picture._replace(profile=profile), []
     if cicp is None and (picture.cicp == SRGB or _is_srgb(dict(picture.png_colour))):
         return picture, []
-    space = _describe(cicp) if cicp else "PNG's gamma and primaries"
-    note = f"{name} cannot name the colour space ({space}): the values are unconverted and unlabelled; .png keeps it"
-    return picture._replace(cicp=UNSPECIFIED), [note]
+    space = _describe_colour_space(cicp) if cicp else "PNG's gamma and primaries"
+    problem = f"{format_name} cannot name the colour space ({space})"
+    return picture._replace(cicp=UNSPECIFIED), [f"{problem}: the values are unconverted and unlabelled; .png keeps it"]
 
 
-def _as_profile(cicp: Cicp, is_grey: bool) -> bytes | None:
+def _as_icc_profile(cicp: Cicp, is_grey: bool) -> bytes | None:
+    """Build an ICC profile for a colour space, or return None if that is not possible."""
     if cicp.primaries not in _PRIMARIES or cicp.transfer not in _CURVES or not cicp.full_range:
         return None
     import imagecodecs
@@ -93,15 +103,20 @@ def _as_profile(cicp: Cicp, is_grey: bool) -> bytes | None:
 
 
 def _is_srgb(chunks: dict[bytes, bytes]) -> bool:
-    def is_near(name: bytes, usual: tuple[int, ...]) -> bool:
-        if len(chunks.get(name, b"")) != 4 * len(usual):
+    """Return whether PNG's colour chunks describe sRGB. A chunk that is missing or damaged is ignored."""
+
+    def is_near(name: bytes, srgb_values: tuple[int, ...]) -> bool:
+        if len(chunks.get(name, b"")) != 4 * len(srgb_values):
             return True
-        return bool(np.allclose(struct.unpack(f">{len(usual)}I", chunks[name]), usual, atol=100))
+        return bool(np.allclose(struct.unpack(f">{len(srgb_values)}I", chunks[name]), srgb_values, atol=100))
 
     return b"sRGB" in chunks or (is_near(b"gAMA", (_SRGB_GAMMA,)) and is_near(b"cHRM", _SRGB_CHROMATICITIES))
 
 
-def _describe(cicp: Cicp) -> str:
+def _describe_colour_space(cicp: Cicp) -> str:
     primaries = _PRIMARIES[cicp.primaries][0] if cicp.primaries in _PRIMARIES else f"primaries {cicp.primaries}"
-    transfer = "sRGB's curve" if cicp.transfer == SRGB.transfer else f"curve {cicp.transfer}"
-    return f"{primaries}, {_HIGH_RANGE_CURVES.get(cicp.transfer, transfer)}" + ("" if cicp.full_range else ", narrow")
+    if cicp.transfer == SRGB.transfer:
+        curve = "sRGB's curve"
+    else:
+        curve = _HIGH_RANGE_CURVES.get(cicp.transfer, f"curve {cicp.transfer}")
+    return f"{primaries}, {curve}" if cicp.full_range else f"{primaries}, {curve}, narrow"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from convcli import ConvError, loading
 from convcli.engine.word_type import WordType
 from convcli.files import text
-from convcli.files.modifiers import Declaration
+from convcli.files.modifiers import Modifiers
 
 COE = "; made by hand, radix=2\nMEMORY_INITIALIZATION_RADIX = {};\nmemory_initialization_vector =\n{}\n"
 MIF = "-- a table\nWIDTH = 8; % bits %\nDEPTH=4;\nADDRESS_RADIX=UNS;\nDATA_RADIX={};\nCONTENT\nBEGIN\n{}\nEND;\n"
@@ -202,6 +202,6 @@ def test_a_damaged_file_gives_an_array_or_our_error(content, edits, words):
     for start, length, inserted in edits:
         content = content[:start] + inserted + content[start + length :]
     try:
-        assert text.parse(content, declared=Declaration.of(words)).array.size
+        assert text.parse(content, modifiers=Modifiers.parse(words)).array.size
     except ConvError as error:
         assert error.message

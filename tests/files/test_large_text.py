@@ -25,7 +25,7 @@ def table(array, separator=","):
 def test_any_aspect_is_read_back_in_little_memory(cli, random, shape, ending):
     x, path = random.integers(-9999, 9999, shape), Path(f"x.{ending}")
     with path.open("wb") as file:
-        WRITERS[ending](file, x, vectors.Label("x", "hw", WordType.of(x.dtype)))
+        WRITERS[ending](file, x, vectors.ArrayLabel("x", "hw", WordType.of(x.dtype)))
     if ending in ("csv", "json"):
         assert_array_equal(np.loadtxt(path, delimiter=",", ndmin=2) if ending == "csv" else json.load(path.open()), x)
     tracemalloc.start()

@@ -1,4 +1,7 @@
-"""Arrays as text: tables, brackets, C source, memory files and kernel notations. This file tells them apart."""
+"""Reading arrays from text. This module tells the notations apart, and hands the text to the right reader.
+
+Tables, brackets, C source and memory files each have a module. The kernels of ImageMagick and vips are read here.
+"""
 
 import json
 import re
@@ -9,42 +12,103 @@ import numpy as np
 
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting
-from convcli.files.modifiers import Declaration
+from convcli.files.modifiers import Modifiers
 from convcli.files.tensor import Tensor
 from convcli.files.text import brackets, bulk, table
-from convcli.files.text.cells import Row, decode, matrix, plain, rows_of, split_loosely, without_comments
-from convcli.files.text.table import lines_of, skipped
+from convcli.files.text.cells import (
+    Row,
+    decode,
+    line_number_at,
+    normalise,
+    split_loosely,
+    split_rows,
+    to_matrix,
+    without_comments,
+)
+from convcli.files.text.table import content_lines, skipped_notes
 from convcli.files.vectors import ShapeLine
 
 __all__ = ["array_names", "decode", "parse", "read"]
 
-_NOTHING_SAID = Declaration()
-_MEMORY_ENDINGS = (".hex", ".mem", ".coe", ".mif")
+_NO_MODIFIERS = Modifiers()
+_MEMORY_EXTENSIONS = (".hex", ".mem", ".coe", ".mif")
 _MEMORY_KEYWORDS = r"(memory_initialization_vector|coefdata|data_radix)\s*=|content\s+begin"
+# A word with an x or z digit, which is what a simulator prints for bits that have no value.
 _UNKNOWN_WORD = re.compile(r"(?i)(?<![^\s,])(?!0x[\da-f_]+\b)[\da-f_]*[xz][\da-fxz_]*(?![^\s,])")
-_REMARKS = (
+_COMMENTS = (
     r"(?<!\S)(?:\"?#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|//|%|```).*"  # A spreadsheet's #N/A or #DIV/0! is a cell.
     r"|(?m:^\[\d+ rows x \d+ columns\]$)"
+)
+# WIDTH, an optional xHEIGHT, an optional origin or rotation, and a colon, as in `3x3+1+1:`.
+_MAGICK_HEADER = re.compile(
+    r"^[ \t]*(\d{1,9})(?:x(\d{1,9}))?([-+@<>][-+@<>\d]*)?[ \t]*:(?=\s*(?:[-+.\d]|nan)[^:]*\Z)", re.M
 )
 
 
 def read(
-    file: BinaryIO, suffix: str, declared: Declaration = _NOTHING_SAID, dump_type: WordType | None = None
+    file: BinaryIO, extension: str, modifiers: Modifiers = _NO_MODIFIERS, dump_type: WordType | None = None
 ) -> Tensor:
+    """Read a text file in any notation. With a `dump_type`, words with x or z digits are marked as unknown."""
     text = decode(file).rstrip("\0")
     if re.search(r"[\0-\x08]", text[:4096]):
         raise ConvError(
             "this is not a picture, a tensor file or a text matrix",
             "For plain bytes, add :raw, a type and a shape after the name, like :raw:uint8:28x28.",
         )
-    if dump_type and _has_unknown_words(text, is_memory=suffix in _MEMORY_ENDINGS or bool(declared.radix)):
-        low, high = (parse(_with_digits(text, digit), False, suffix, declared, dump_type) for digit in "01")
-        return replace(low, unknown=low.array.ravel() != high.array.ravel())
-    return parse(text, suffix=suffix, declared=declared, dump_type=dump_type)
+
+    def parse_file(contents: str) -> Tensor:
+        return parse(contents, extension=extension, modifiers=modifiers, dump_type=dump_type)
+
+    is_memory = extension in _MEMORY_EXTENSIONS or bool(modifiers.radix)
+    if dump_type and _has_unknown_words(text, is_memory):
+        # The unknown words are those whose value depends on the digit that replaces x and z.
+        with_zeros = parse_file(_replace_unknown_digits(text, "0"))
+        with_ones = parse_file(_replace_unknown_digits(text, "1"))
+        return replace(with_zeros, unknown=with_zeros.array.ravel() != with_ones.array.ravel())
+    return parse_file(text)
+
+
+def parse(
+    text: str,
+    typed: bool = False,
+    extension: str = "",
+    modifiers: Modifiers = _NO_MODIFIERS,
+    dump_type: WordType | None = None,
+) -> Tensor:
+    """Parse text in any notation. `typed` says that it comes from the command line, and not from a file.
+
+    The caller still has to apply the type and the shape of the `modifiers` to the result.
+    """
+    text = normalise(text)
+    if "{" in text:
+        from convcli.files.text.c_arrays import CSource
+
+        source = CSource(text)
+        if source.arrays:
+            return source.read(modifiers)
+    shape_line = ShapeLine.find(text)
+    if _is_memory_file(text, extension, modifiers, shape_line):
+        from convcli.files.text import memories
+
+        tensor = memories.parse(text, extension, modifiers, shape_line, dump_type)
+    else:
+        if shape_line and shape_line.is_generated and re.match(r"[-+.\w]", text[-1]):
+            remedy = "If the file is whole, end its last line."
+            raise ConvError("its last line is not ended, so its last number may be cut short", remedy)
+        tensor = _parse_matrix(text, typed, extension, modifiers, has_shape_line=shape_line is not None)
+        tensor = replace(tensor, array=np.atleast_2d(tensor.array))
+    return shape_line.applied_to(tensor) if shape_line else tensor
+
+
+def array_names(file: BinaryIO) -> list[str]:
+    """Return the names of the arrays that a C file defines."""
+    from convcli.files.text.c_arrays import CSource
+
+    return [array.name for array in CSource(normalise(decode(file))).arrays]
 
 
 def _has_unknown_words(text: str, is_memory: bool) -> bool:
-    """A simulator prints x or z for what has no value. Among decimals, an x at the very start is a title."""
+    """Return whether a simulator's dump has x or z digits. Among decimals, an x at the very start is a title."""
     if not any(letter in text for letter in "xXzZ"):
         return False
     if is_memory:
@@ -52,119 +116,106 @@ def _has_unknown_words(text: str, is_memory: bool) -> bool:
     return bool(re.search(r"\s[xXzZ]\s", text)) and not re.search(r"[^-\d\sxXzZ]", text)
 
 
-def _with_digits(text: str, digit: str) -> str:
+def _replace_unknown_digits(text: str, digit: str) -> str:
     return _UNKNOWN_WORD.sub(lambda word: re.sub("[xXzZ]", digit, word[0]), text)
 
 
-def array_names(file: BinaryIO) -> list[str]:
-    from convcli.files.text.c_arrays import CSource
-
-    return [array.name for array in CSource(plain(decode(file))).arrays]
-
-
-def parse(
-    text: str,
-    typed: bool = False,
-    suffix: str = "",
-    declared: Declaration = _NOTHING_SAID,
-    dump_type: WordType | None = None,
-) -> Tensor:
-    """The caller still has to give the result the `declared` type and shape."""
-    text = plain(text)
-    if "{" in text:
-        from convcli.files.text.c_arrays import CSource
-
-        if (source := CSource(text)).arrays:
-            return source.read(declared)
-    stated = ShapeLine.of(text)
-    is_our_dump = stated and stated.is_ours and stated.marker == "//" and suffix != ".h"
-    if is_our_dump or declared.radix or suffix in _MEMORY_ENDINGS or re.search(_MEMORY_KEYWORDS, text[:8192].lower()):
-        from convcli.files.text import memories
-
-        tensor = memories.parse(text, suffix, declared, stated, dump_type)
-    else:
-        if stated and stated.is_ours and re.match(r"[-+.\w]", text[-1]):
-            remedy = "If the file is whole, end its last line."
-            raise ConvError("its last line is not ended, so its last number may be cut short", remedy)
-        tensor = _matrix(text, typed, suffix, declared, has_shape_line=stated is not None)
-        tensor = replace(tensor, array=np.atleast_2d(tensor.array))
-    return stated.applied_to(tensor) if stated else tensor
+def _is_memory_file(text: str, extension: str, modifiers: Modifiers, shape_line: ShapeLine | None) -> bool:
+    """Return whether the text holds the words of a memory, as `$readmemh`, .coe and .mif files do."""
+    is_generated_hex = shape_line and shape_line.is_generated and shape_line.marker == "//" and extension != ".h"
+    if is_generated_hex or modifiers.radix or extension in _MEMORY_EXTENSIONS:
+        return True
+    return bool(re.search(_MEMORY_KEYWORDS, text[:8192].lower()))
 
 
-def _matrix(text: str, typed: bool, suffix: str, declared: Declaration, has_shape_line: bool) -> Tensor:
+def _parse_matrix(text: str, typed: bool, extension: str, modifiers: Modifiers, has_shape_line: bool) -> Tensor:
+    """Parse decimal numbers in a JSON object, in brackets, in a table, or in a kernel for ImageMagick or vips."""
     if re.match(r'\s*\{\s*"', text):
-        text, declared = _from_json_object(text, declared), declared._replace(name=None)
-    text = without_comments(text, _REMARKS, "#", "%", "`", "//", " rows x ")
-    if kernel := magick(text):
-        declared.allow("an ImageMagick kernel")
+        text = _list_in_json_object(text, modifiers)
+        modifiers = modifiers._replace(name=None)
+    text = without_comments(text, _COMMENTS, "#", "%", "`", "//", " rows x ")
+    if kernel := _parse_magick_kernel(text):
+        modifiers.allow_only("an ImageMagick kernel")
         return kernel
     if brackets.is_bracketed(text):
-        declared.allow("a matrix in brackets")
-        array = bulk.nested_lists(text) if len(text) > bulk.FROM_CHARACTERS else None
+        modifiers.allow_only("a matrix in brackets")
+        array = bulk.parse_nested_lists(text) if len(text) > bulk.MIN_CHARACTERS else None
         return brackets.parse(text) if array is None else Tensor(array, "text")
     if typed:
-        return Tensor(matrix([row for index, line in table.lines_of(text) for row in rows_of(line, index)]), "text")
-    declared.allow("a table", "header", "decimal_comma")
-    if has_shape_line and declared.header is None:
-        declared = declared._replace(header=False)
-    is_table = declared.header is not None or declared.decimal_comma
-    return (None if is_table else vips(text, suffix)) or table.parse(text, suffix, declared)
+        rows = [row for line_number, line in content_lines(text) for row in split_rows(line, line_number)]
+        return Tensor(to_matrix(rows), "text")
+    modifiers.allow_only("a table", "header", "decimal_comma")
+    if has_shape_line and modifiers.header is None:
+        modifiers = modifiers._replace(header=False)
+    may_be_vips = modifiers.header is None and not modifiers.decimal_comma
+    vips_matrix = _parse_vips_matrix(text, extension) if may_be_vips else None
+    return vips_matrix or table.parse(text, extension, modifiers)
 
 
-def _from_json_object(text: str, declared: Declaration) -> str:
+def _list_in_json_object(text: str, modifiers: Modifiers) -> str:
+    """Return the JSON text of the list that the modifiers name, or else of "output" or the object's only list."""
     try:
         entries = json.loads(text)
-        if ignored := {"divisor", "scale", "factor", "offset", "bias"}.intersection(
-            entries if not declared.name else ()
-        ):
-            raise ConvError(f"this JSON object's '{ignored.pop()}' would be ignored", "Work it into the numbers.")
+        ignored_keys = {"divisor", "scale", "factor", "offset", "bias"}.intersection(entries)
+        if ignored_keys and not modifiers.name:
+            raise ConvError(f"this JSON object's '{ignored_keys.pop()}' would be ignored", "Work it into the numbers.")
         lists = {key: "" for key, value in entries.items() if isinstance(value, list)}
-        return json.dumps(entries["output" if "output" in lists and not declared.name else declared.chosen(lists)])
+        key = "output" if "output" in lists and not modifiers.name else modifiers.choose_array(lists)
+        return json.dumps(entries[key])
     except (json.JSONDecodeError, RecursionError) as error:
         raise ConvError(f"this is not valid JSON: {error}") from None
 
 
-# Kernels as ImageMagick and vips write them.
-
-
-_MAGICK = re.compile(r"^[ \t]*(\d{1,9})(?:x(\d{1,9}))?([-+@<>][-+@<>\d]*)?[ \t]*:(?=\s*(?:[-+.\d]|nan)[^:]*\Z)", re.M)
-
-
-def magick(text: str) -> Tensor | None:
-    if not (header := _MAGICK.search(text[:4096])):
+def _parse_magick_kernel(text: str) -> Tensor | None:
+    """Parse an ImageMagick kernel such as `3x1: 1,2,1`. Return None if the text is not one."""
+    header = _MAGICK_HEADER.search(text[:4096])
+    if not header:
         return None
-    wide, high, first = int(header[1]), int(header[2] or header[1]), text.count("\n", 0, header.start()) + 1
-    if header[3] and header[3] != f"+{(wide - 1) // 2}+{(high - 1) // 2}":
+    width = int(header[1])
+    height = int(header[2] or header[1])
+    origin = header[3]
+    first_line = line_number_at(text, header.start())
+    if origin and origin != f"+{(width - 1) // 2}+{(height - 1) // 2}":
         remedy = f"Leave it out; {setting('pad')} with TOP,BOTTOM,LEFT,RIGHT places the window."
-        raise ConvError(f"line {first}: ImageMagick's origin or rotation '{header[3]}' is not supported", remedy)
+        raise ConvError(f"line {first_line}: ImageMagick's origin or rotation '{origin}' is not supported", remedy)
     body = text[header.end() :].rstrip("; \t\n")
     if ";" in body:
-        raise ConvError(f"line {first}: ';' starts another ImageMagick kernel", "Give one kernel at a time.")
-    rows = [Row(number, split_loosely(line)) for number, line in enumerate(body.split("\n"), first) if line.strip()]
+        raise ConvError(f"line {first_line}: ';' starts another ImageMagick kernel", "Give one kernel at a time.")
+    lines = enumerate(body.split("\n"), first_line)
+    rows = [Row(line_number, split_loosely(line)) for line_number, line in lines if line.strip()]
     for row in rows:
         if "nan" in map(str.lower, row.cells):
             raise ConvError(f"line {row.line} has a masked cell (nan)", "Write 0 for a cell that should not count.")
-    values = np.concatenate([matrix([row])[0] for row in rows])
-    if values.size != wide * high:
-        raise ConvError(f"line {first}: {wide}x{high} needs {wide * high} values, and there are {values.size}")
-    titles = rows_of(text[: header.start()], 1)
-    return Tensor(values.reshape(high, wide), "text", notes=skipped(titles, "a title"))
+    values = np.concatenate([to_matrix([row])[0] for row in rows])
+    if values.size != width * height:
+        raise ConvError(
+            f"line {first_line}: {width}x{height} needs {width * height} values, and there are {values.size}"
+        )
+    titles = split_rows(text[: header.start()], 1)
+    return Tensor(values.reshape(height, width), "text", notes=skipped_notes(titles, "a title"))
 
 
-def vips(text: str, suffix: str) -> Tensor | None:
-    """A first line `width height [scale [offset]]`. Only the ending tells it from a row of the same length."""
-    first = re.match(r"\s*(\d{1,9}[ \t,]+\d{1,9}(?:[ \t,]+[-+.\deE]+){0,2})[ \t]*\n\s*(.{0,999})", text)
-    if not first:
+def _parse_vips_matrix(text: str, extension: str) -> Tensor | None:
+    """Parse a vips matrix, whose first line is `width height [scale [offset]]`. Return None if the text is not one."""
+    start = re.match(r"\s*(\d{1,9}[ \t,]+\d{1,9}(?:[ \t,]+[-+.\deE]+){0,2})[ \t]*\n\s*(.{0,999})", text)
+    if not start:
         return None
-    if suffix not in (".mat", ".con") and ("," in first[1] or len(first[1].split()) == len(split_loosely(first[2]))):
+    first_line, second_line = start.groups()
+    # Only the extension tells a header from an ordinary row of the same length.
+    may_be_a_row = "," in first_line or len(first_line.split()) == len(split_loosely(second_line))
+    if may_be_a_row and extension not in (".mat", ".con"):
         return None
-    lines = lines_of(text)
-    head, last = (split_loosely(line) for _, line in (lines[0], lines[-1]))
-    if (int(head[0]), int(head[1])) != (len(last), len(lines) - 1):
+    lines = content_lines(text)
+    header_line_number, header_line = lines[0]
+    body = lines[1:]
+    header = split_loosely(header_line)
+    last_row = split_loosely(lines[-1][1])
+    if (int(header[0]), int(header[1])) != (len(last_row), len(body)):
         return None
-    numbers = matrix([Row(lines[0][0], head)])[0]
-    scale, offset = numbers[2] if len(head) > 2 else 1, numbers[3] if len(head) > 3 else 0
+    header_values = to_matrix([Row(header_line_number, header)])[0]
+    scale = header_values[2] if len(header) > 2 else 1
+    offset = header_values[3] if len(header) > 3 else 0
     if not scale:
-        raise ConvError(f"line {lines[0][0]}: a vips matrix cannot have a scale of 0")
-    array = matrix([Row(number, split_loosely(line)) for number, line in lines[1:]])
+        raise ConvError(f"line {header_line_number}: a vips matrix cannot have a scale of 0")
+    array = to_matrix([Row(line_number, split_loosely(line)) for line_number, line in body])
     return Tensor(array if scale == 1 else array / scale, "text", bias=np.array([offset]) if offset else None)

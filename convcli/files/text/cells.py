@@ -1,10 +1,12 @@
-"""From rows of words to a matrix of numbers."""
+"""What all text readers share: decoding a file, splitting lines into cells, and converting cells to numbers.
+
+Every step keeps each line at its number, so that an error can name the line.
+"""
 
 import json
 import re
 import unicodedata
 from contextlib import suppress
-from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -15,148 +17,194 @@ from convcli.engine.word_type import EXACT_FLOATS
 from convcli.errors import ConvError
 
 DIGITS_REMEDY = "For hex or binary digits, add :hex or :binary and a type after the name, like :hex:int8."
-_WORDS = {"true": 1, "false": 0}
+_BOOLEANS = {"true": 1, "false": 0}
 _MASKED = {"-", "--", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "masked"}
+# Typographic and full-width signs become ASCII's, and invisible characters are removed.
+_ASCII_EQUIVALENTS = str.maketrans(
+    {
+        **dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014\ufe63\uff0d", "-"),
+        **dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " "),
+        **dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\x1a"),
+        **dict(zip("，、；［］（）．＋⁄“”", ',,;[]().+/""', strict=True)),
+    }
+)
+_BLOCK_COMMENT = r"/\*(?s:.*?)\*/"
+_READ_BYTES = 2**20
 
 
 class Row(NamedTuple):
+    """The cells of one row of a matrix, still as text, and where they are in the file."""
+
     line: int
     cells: list[str]
     part: int = 0
-    """Which of its line's rows this is, where a line has several."""
+    """Which row of its line this is, counted from 1. It is 0 if the line has only one row."""
     text: str = ""
+    """The line as it was written. Only the table reader sets it."""
     column: int = 0
-    """How many of its line's cells come before these."""
+    """How many cells of the line come before `cells`."""
 
     @property
-    def filled(self) -> int:
-        """Its length without empty cells at its end."""
-        return next((index for index in range(len(self.cells), 0, -1) if self.cells[index - 1]), 0)
-
-    def without_first(self, count: int = 1) -> Row:
-        return self._replace(cells=self.cells[count:], column=self.column + count)
+    def filled_length(self) -> int:
+        """The number of cells, not counting empty ones at the end."""
+        length = len(self.cells)
+        while length and not self.cells[length - 1]:
+            length -= 1
+        return length
 
     @property
     def place(self) -> str:
+        """The row's position, as error messages give it."""
         return f"line {self.line}, row {self.part}" if self.part else f"line {self.line}"
+
+    def without_first(self, count: int = 1) -> Row:
+        """Return the row without its first `count` cells."""
+        return self._replace(cells=self.cells[count:], column=self.column + count)
+
+
+# From bytes to plain text.
+
+
+def decode(file: BinaryIO) -> str:
+    """Read a file as UTF-8, -16 or -32. Other encodings differ only outside ASCII, where there are no numbers."""
+    data = bytearray()
+    while chunk := file.read(_READ_BYTES):
+        data += chunk
+        if len(data) > limits.TEXT_BYTES:
+            raise ConvError(f"a text file may hold at most {limits.in_bytes(limits.TEXT_BYTES)}", "Save it as .npy.")
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def normalise(text: str) -> str:
+    """Return `text` with ASCII's signs and Unix's line ends."""
+    text = text if text.isascii() else text.translate(_ASCII_EQUIVALENTS)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\x1a", "")
+
+
+def without_comments(text: str, pattern: str, *signs: str) -> str:
+    """Blank out /* */ comments and whatever matches `pattern`.
+
+    Every match of `pattern` must end on a line that has one of the `signs`. The text after the last such line is not
+    searched, because searching all the numbers of a large file would be slow.
+    """
+    last_sign = max(text.rfind(sign) for sign in ("*/", *signs))
+    if last_sign < 0:
+        return text
+    newline = text.find("\n", last_sign)
+    end = len(text) if newline < 0 else newline + 1
+    head = re.sub(f"{_BLOCK_COMMENT}|{pattern}", lambda comment: " " + "\n" * comment[0].count("\n"), text[:end])
+    return head + text[end:]
+
+
+def line_number_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
+# From text to cells.
 
 
 def split_loosely(text: str) -> list[str]:
-    """Cells between commas or spaces."""
+    """Split `text` into cells at commas or spaces. A fraction such as `1 / 9` stays one cell."""
     text = " ".join(text.split()).removesuffix(",").replace(" /", "/").replace("/ ", "/")
     return text.replace(" ,", ",").replace(", ", ",").strip().replace(" ", ",").split(",")
 
 
-def rows_of(text: str, first_line: int) -> list[Row]:
-    """Rows that end at `;` or at the end of a line."""
+def split_rows(text: str, first_line: int) -> list[Row]:
+    """Split `text` into rows, which end at `;` or at the end of a line."""
     rows = []
     for line_number, line in enumerate(text.split("\n"), first_line):
         parts = [part for part in line.split(";") if part.strip()]
-        rows += [Row(line_number, split_loosely(part), index * (len(parts) > 1)) for index, part in enumerate(parts, 1)]
+        for index, part in enumerate(parts, 1):
+            rows.append(Row(line_number, split_loosely(part), part=index if len(parts) > 1 else 0))
     return rows
 
 
-def number(cell: str) -> int | float | None:
+# From cells to numbers.
+
+
+def parse_number(cell: str) -> int | float | None:
+    """Return the value of a cell such as `3`, `0x1f`, `2.5f`, `1/9`, `½` or `true`, or None if it is not a number."""
     word = cell.strip("\"' ").lower()
-    if word in _WORDS:
-        return _WORDS[word]
+    if word in _BOOLEANS:
+        return _BOOLEANS[word]
     with suppress(ValueError, ZeroDivisionError, OverflowError):
-        if whole := re.fullmatch(r"([-+]?(?:(0x)[\da-f]+|\d+))(?:u?ll?|u)?", word):
-            return int(whole[1], 16 if whole[2] else 10)
+        if integer := re.fullmatch(r"([-+]?(?:(0x)[\da-f]+|\d+))(?:u?ll?|u)?", word):
+            return int(integer[1], 16 if integer[2] else 10)
         if "_" in word or len(word) > 1000:
             return None
         if fraction := re.fullmatch(r"([-+]?)([¼-¾⅐-⅞])", word):
-            return unicodedata.numeric(fraction[2]) * (-1 if fraction[1] == "-" else 1)
-        above, slash, below = word.partition("/")
-        return _real(above) / _real(below) if slash else _real(word)
+            magnitude = unicodedata.numeric(fraction[2])
+            return -magnitude if fraction[1] == "-" else magnitude
+        numerator, slash, denominator = word.partition("/")
+        return _parse_float(numerator) / _parse_float(denominator) if slash else _parse_float(word)
     return None
 
 
-def _real(word: str) -> float:
-    """C's 1.5f and Fortran's 1.5d0 count only with a point or a signed exponent: 2f and 1d0 are hex."""
-    if re.search(r"\.|\d[de][-+]", word):
-        word = word.removesuffix("f").replace("d", "e")
-    return float(word)
-
-
 def is_label(cell: str) -> bool:
-    """Words, as opposed to a number or a spreadsheet's way to say that one is missing."""
+    """Return whether a cell holds words, rather than a number or a spreadsheet's sign for a missing number."""
     word = cell.strip().lower()
-    failed = re.fullmatch(r"#[a-z/0]+[!?]", word)
-    return bool(re.search(r"[^\W\d_]|\ufffd", word)) and word not in _MASKED and not failed and number(word) is None
+    has_letter = re.search(r"[^\W\d_]|\ufffd", word)
+    is_spreadsheet_error = re.fullmatch(r"#[a-z/0]+[!?]", word)  # such as #DIV/0!
+    return bool(has_letter) and word not in _MASKED and not is_spreadsheet_error and parse_number(word) is None
 
 
-def matrix(rows: list[Row]) -> Array:
-    """Integers if every value is whole, and else float64."""
+def to_matrix(rows: list[Row]) -> Array:
+    """Convert rows of cells to a 2-D array. It has an integer type if every value is an integer, or else float64."""
     if not any(row.cells for row in rows):
         raise ConvError("there are no numbers in it", "Write a matrix like '1,2;3,4'.")
     width = len(rows[0].cells)
     for row in rows:
         if len(row.cells) != width:
             for suspect in (rows[0], row):
-                _values(suspect)  # A bad cell is the better explanation.
-            raise ragged(row.place, len(row.cells), rows[0].place, width)
-    array = _quickly([row.cells for row in rows])
+                _parse_row(suspect)  # A bad cell is the better explanation.
+            raise ragged_rows_error(row.place, len(row.cells), rows[0].place, width)
+    array = _convert_with_numpy([row.cells for row in rows])
     if array is None:
-        array = _exactly([value for row in rows for value in _values(row)]).reshape(-1, width)
-    return tidy(array)
+        array = _exact_array([value for row in rows for value in _parse_row(row)]).reshape(-1, width)
+    return as_integers_if_exact(array)
 
 
-def ragged(place: str, count: int, first_place: str, width: int) -> ConvError:
+def ragged_rows_error(place: str, count: int, first_place: str, width: int) -> ConvError:
+    """Return the error for a row of `count` values in a matrix whose first row has `width`."""
     return ConvError(
         f"{place} has {count} values, but {first_place} has {width}", "Every row needs the same number of values."
     )
 
 
-def tidy(array: Array) -> Array:
-    """Whole floats as integers, unless that would lose the sign of a zero or claim digits that were rounded off."""
+def as_integers_if_exact(array: Array) -> Array:
+    """Convert floats to int64 if all of them are integers.
+
+    They stay floats if converting would lose the sign of a zero, or would claim digits that were rounded off.
+    """
     if array.dtype.kind != "f" or not -EXACT_FLOATS < array.min() <= array.max() < EXACT_FLOATS:
         return array
-    whole = array.astype(np.int64)
-    return whole if (whole == array).all() and not np.signbit(array[whole == 0]).any() else array
+    integers = array.astype(np.int64)
+    return integers if (integers == array).all() and not np.signbit(array[integers == 0]).any() else array
 
 
-def joined(parts: list[Array]) -> Array:
-    """Flat arrays end to end, in a type that changes none of their values."""
-    if len({part.dtype for part in parts}) > 1:
-        parts = [tidy(part) for part in parts]
-        integers = [part for part in parts if part.dtype.kind != "f"]
-        ends = [end.item() for part in parts for end in (part.min(), part.max())]
-        dtype = _type_for(ends) if len(integers) == len(parts) else np.float64
-        for part in integers if dtype is np.float64 else ():
-            _require_exact_floats(part[(part > EXACT_FLOATS) | (part < -EXACT_FLOATS)].tolist())
-        return np.concatenate(parts, dtype=dtype, casting="unsafe")
-    return np.concatenate(parts)
-
-
-def _exactly(values: list[int | float]) -> Array:
-    dtype = _type_for(values)
+def concatenate_exactly(parts: list[Array]) -> Array:
+    """Concatenate flat arrays in a type that changes none of their values."""
+    if len({part.dtype for part in parts}) <= 1:
+        return np.concatenate(parts)
+    parts = [as_integers_if_exact(part) for part in parts]
+    integer_parts = [part for part in parts if part.dtype.kind != "f"]
+    extremes = [extreme.item() for part in parts for extreme in (part.min(), part.max())]
+    dtype = _dtype_for(extremes) if len(integer_parts) == len(parts) else np.float64
     if dtype is np.float64:
-        _require_exact_floats(values)
-    return np.array(values, dtype)
+        for part in integer_parts:
+            _require_exact_floats(part[(part > EXACT_FLOATS) | (part < -EXACT_FLOATS)].tolist())
+    return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
 
-def _type_for(values: list[int | float]) -> type[np.generic]:
-    """Only integers too large for a float decide that floats beside them are integers; `tidy` does the rest."""
-    floats = [value for value in values if type(value) is float]
-    if floats and (max(map(abs, values)) < EXACT_FLOATS or not all(map(_is_small_whole, floats))):
-        return np.float64
-    return np.int64 if max(values) < 2**63 else np.uint64 if min(values) >= 0 else np.float64
+def _parse_float(word: str) -> float:
+    """Parse a float. C's 1.5f and Fortran's 1.5d0 need a point or a signed exponent, because 2f and 1d0 are hex."""
+    if re.search(r"\.|\d[de][-+]", word):
+        word = word.removesuffix("f").replace("d", "e")
+    return float(word)
 
 
-def _is_small_whole(value: float) -> bool:
-    return value.is_integer() and abs(value) < EXACT_FLOATS
-
-
-def _require_exact_floats(values: list[int | float]) -> None:
-    for value in values:
-        if type(value) is int and float(value) != value:
-            remedy = f"Write it as {value}.0 to accept rounding."
-            raise ConvError(f"no type holds both {value} and the values beside it exactly", remedy)
-
-
-def _quickly(cells: list[list[str]]) -> Array | None:
-    """Plain numbers, which NumPy converts at once."""
+def _convert_with_numpy(cells: list[list[str]]) -> Array | None:
+    """Convert all cells at once, which is fast. Return None unless they are all plain numbers."""
     if any("_" in "".join(row) for row in cells):
         return None
     with suppress(OverflowError, ValueError):
@@ -168,14 +216,15 @@ def _quickly(cells: list[list[str]]) -> Array | None:
     return None
 
 
-def _values(row: Row) -> list[int | float]:
+def _parse_row(row: Row) -> list[int | float]:
+    """Convert a row cell by cell, and raise an error that names the first bad cell."""
     values = []
     for column, cell in enumerate(row.cells, row.column + 1):
-        value = number(cell)
+        value = parse_number(cell)
         if value is None:
-            raise _bad_cell(
-                f"{row.place}, value {column}" if row.column or row.cells[1:] else row.place, cell.strip("\"' ")
-            )
+            is_only_cell = row.column == 0 and len(row.cells) == 1
+            place = row.place if is_only_cell else f"{row.place}, value {column}"
+            raise _bad_cell_error(place, cell.strip("\"' "))
         overflowed = abs(value) == np.inf and "inf" not in cell.lower()
         if overflowed or (type(value) is int and not -(2**63) <= value < 2**64):
             kind = "a float64" if overflowed else "64 bits"
@@ -184,7 +233,7 @@ def _values(row: Row) -> list[int | float]:
     return values
 
 
-def _bad_cell(place: str, cell: str) -> ConvError:
+def _bad_cell_error(place: str, cell: str) -> ConvError:
     if not cell:
         return ConvError(f"{place}: the cell is empty", "Write 0 if that is meant.")
     if re.search(r"\.\.\.|[…⋯⋮]", cell):
@@ -196,44 +245,35 @@ def _bad_cell(place: str, cell: str) -> ConvError:
     return ConvError(f"{place}: '{cell[:40]}' is not a number", remedy)
 
 
-# From a file's bytes to plain text without comments. Every line keeps its number.
+def _exact_array(values: list[int | float]) -> Array:
+    """Return `values` as an array, or raise an error if no type holds all of them exactly."""
+    dtype = _dtype_for(values)
+    if dtype is np.float64:
+        _require_exact_floats(values)
+    return np.array(values, dtype)
 
 
-_PLAIN = str.maketrans(
-    {
-        **dict.fromkeys("\u2212\u2010\u2011\u2012\u2013\u2014\ufe63\uff0d", "-"),
-        **dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " "),
-        **dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\x1a"),
-        **dict(zip("，、；［］（）．＋⁄“”", ',,;[]().+/""', strict=True)),
-    }
-)
-_BLOCK_COMMENT = r"/\*(?s:.*?)\*/"
+def _dtype_for(values: list[int | float]) -> type[np.generic]:
+    """Choose int64, uint64 or float64 for `values`.
+
+    Any float makes the type float64, which `as_integers_if_exact` may convert later. The exception is a float such as
+    2.0 beside an integer that is too large for a float: then it counts as an integer.
+    """
+    floats = [value for value in values if type(value) is float]
+    if floats and (max(map(abs, values)) < EXACT_FLOATS or not all(map(_is_small_integer, floats))):
+        return np.float64
+    if max(values) < 2**63:
+        return np.int64
+    return np.uint64 if min(values) >= 0 else np.float64
 
 
-def decode(file: BinaryIO) -> str:
-    """UTF-8, -16 or -32. Other encodings differ only outside ASCII, where there are no numbers."""
-    data = b"".join(islice(iter(lambda: file.read(2**20), b""), limits.TEXT_BYTES // 2**20 + 1))
-    if len(data) > limits.TEXT_BYTES:
-        raise ConvError(f"a text file may hold at most {limits.in_bytes(limits.TEXT_BYTES)}", "Save it as .npy.")
-    return data.decode(json.detect_encoding(data), errors="replace")
+def _is_small_integer(value: float) -> bool:
+    return value.is_integer() and abs(value) < EXACT_FLOATS
 
 
-def plain(text: str) -> str:
-    """With ASCII's signs and Unix's line ends."""
-    text = text if text.isascii() else text.translate(_PLAIN)
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\x1a", "")
-
-
-def without_comments(text: str, pattern: str, *signs: str) -> str:
-    """Without /* */ and whatever matches `pattern`, each match of which ends on a line that has one of the `signs`."""
-    last = max(text.rfind(sign) for sign in ("*/", *signs))
-    if last < 0:
-        return text
-    end = text.find("\n", last) + 1 or len(text)  # Searching all the numbers of a large file would be slow.
-    return (
-        re.sub(f"{_BLOCK_COMMENT}|{pattern}", lambda found: " " + "\n" * found[0].count("\n"), text[:end]) + text[end:]
-    )
-
-
-def line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
+def _require_exact_floats(values: list[int | float]) -> None:
+    """Refuse any integer that float64 would round."""
+    for value in values:
+        if type(value) is int and float(value) != value:
+            remedy = f"Write it as {value}.0 to accept rounding."
+            raise ConvError(f"no type holds both {value} and the values beside it exactly", remedy)

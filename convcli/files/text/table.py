@@ -1,4 +1,8 @@
-"""Matrices as lines of separated values, with whatever a spreadsheet or pandas puts around them."""
+"""Tables: matrices as lines of separated values, with whatever a spreadsheet or pandas puts around them.
+
+Reading a table has three steps: find the separator, find the numbers among the titles, the header, the row labels and
+the empty margins, and then convert those numbers.
+"""
 
 import csv
 import re
@@ -7,124 +11,178 @@ from typing import NamedTuple
 
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.files.modifiers import Declaration
+from convcli.files.modifiers import Modifiers
 from convcli.files.tensor import Tensor
 from convcli.files.text import bulk
-from convcli.files.text.cells import DIGITS_REMEDY, Row, is_label, matrix, number, rows_of
+from convcli.files.text.cells import DIGITS_REMEDY, Row, is_label, parse_number, split_rows, to_matrix
 from convcli.files.vectors import starts_like_a_header
 
-Lines = list[tuple[int, str]]
+NumberedLines = list[tuple[int, str]]
 
+# The form of a large table is judged from its top left corner, which has this size.
 _CORNER_LINES = 500
 _CORNER_CHARACTERS = 1000
 _CORNER_CELLS = 8
-_MARKS = r"[, '’]"
-_NOTHING = re.compile(r'[\s,;|"]*|[|:+ ]*[-=]{3}[-=|:+ ]*')
+_DIGIT_MARKS = r"[, '’]"  # a decimal comma, or a mark between groups of digits
+_EMPTY_OR_RULE = re.compile(r'[\s,;|"]*|[|:+ ]*[-=]{3}[-=|:+ ]*')
+# Numbers such as 1,234,567 and 1,234. `format` fills in the marks that may separate the groups.
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:[{}]\d{{3}})+"
 _ONE_GROUP = r"[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}"
+_INDEX_NAMES = ("", "unnamed: 0", "index")  # what a header has above the row labels
+_MAX_NOTED_LINES = 5
 
 
-def lines_of(text: str) -> Lines:
-    """The numbered lines that hold anything but separators and rules."""
-    numbered = enumerate(text.split("\n"), 1)
-    return [(index, line.rstrip(" ")) for index, line in numbered if not re.fullmatch(_NOTHING, line) or line == '""']
+class _TableBody(NamedTuple):
+    """The part of a table that holds the numbers."""
+
+    rows: list[Row]
+    has_header: bool = False
+    """Whether a line that is certainly a header was skipped."""
+    notes: tuple[str, ...] = ()
 
 
-def parse(text: str, suffix: str, declared: Declaration) -> Tensor:
-    found = _parse_large(text, suffix, declared) if len(text) > bulk.FROM_CHARACTERS else None
-    array, body = found or _parse_small(lines_of(text), suffix, declared)
-    is_unsaid = declared.header is None and not body.has_header
-    if is_unsaid and body.rows[0].cells[:3] == ["0", "1", "2"] and starts_like_a_header(array):
-        raise doubtful_header(body.rows[0].line)
+def parse(text: str, extension: str, modifiers: Modifiers) -> Tensor:
+    """Parse a table into a 2-D array. The result's notes say which lines and columns were skipped."""
+    large_table = _parse_large(text, extension, modifiers) if len(text) > bulk.MIN_CHARACTERS else None
+    array, body = large_table or _parse_small(content_lines(text), extension, modifiers)
+    may_have_header = modifiers.header is None and not body.has_header
+    if may_have_header and body.rows[0].cells[:3] == ["0", "1", "2"] and starts_like_a_header(array):
+        raise _ambiguous_header_error(body.rows[0].line)
     return Tensor(array, "text", notes=body.notes)
 
 
-def _parse_small(lines: Lines, suffix: str, declared: Declaration) -> tuple[Array, Body]:
+def content_lines(text: str) -> NumberedLines:
+    """Return the lines that hold anything but separators and rules such as `---`, each with its number."""
+    numbered = enumerate(text.split("\n"), 1)
+    return [
+        (line_number, line.rstrip(" "))
+        for line_number, line in numbered
+        if not re.fullmatch(_EMPTY_OR_RULE, line) or line == '""'
+    ]
+
+
+def skipped_notes(rows: list[Row], role: str) -> tuple[str, ...]:
+    """Return the notes which say that `rows` were skipped. `role` is "a title" or "a header"."""
+    notes = []
+    for row in rows[:_MAX_NOTED_LINES]:
+        line = row.text or " ".join(row.cells)
+        excerpt = " ".join(line[:200].split()).rstrip(",;")
+        if len(excerpt) > 40:
+            excerpt = excerpt[:37] + "..."
+        notes.append(f"line {row.line} was skipped as {role}: {excerpt}")
+    if len(rows) > _MAX_NOTED_LINES:
+        notes.append(f"so was every line from there to line {rows[-1].line}")
+    return tuple(notes)
+
+
+def _parse_small(lines: NumberedLines, extension: str, modifiers: Modifiers) -> tuple[Array, _TableBody]:
+    """Split every line into cells, and convert those."""
     if not lines:
         raise ConvError("there are no numbers in it", "Write a matrix like '1,2;3,4'.")
-    separator = _separator(lines, suffix, declared)
-    body = numbers_only(_rows(lines, separator), separator, declared.header)
-    array = matrix(_with_plain_numbers(body.rows, separator, bool(declared.decimal_comma)))
-    _refuse_padded(body.rows, declared)
+    separator = _detect_separator(lines, extension, modifiers)
+    body = _find_body(_split_lines(lines, separator), separator, modifiers.header)
+    array = to_matrix(_with_plain_numbers(body.rows, separator, bool(modifiers.decimal_comma)))
+    _refuse_leading_zeros(body.rows, modifiers)
     return array, body
 
 
-def _parse_large(text: str, suffix: str, declared: Declaration) -> tuple[Array, Body] | None:
-    """The top left corner shows the form, and NumPy reads the rest. None if only the whole table can show it."""
-    starts = [0, *(found.end() for found in islice(re.finditer("\n", text), _CORNER_LINES))]
-    tops = [text[start : start + _CORNER_CHARACTERS].partition("\n")[0] for start in starts]
-    lines = lines_of("\n".join(tops))
-    if not lines or (separator := _separator(lines, suffix, declared)) is None:
+def _parse_large(text: str, extension: str, modifiers: Modifiers) -> tuple[Array, _TableBody] | None:
+    """Judge the table's form from its top left corner, and let NumPy read the rest.
+
+    Return None if only the whole table can show its form.
+    """
+    line_starts = [0, *(newline.end() for newline in islice(re.finditer("\n", text), _CORNER_LINES))]
+    corner = [text[start : start + _CORNER_CHARACTERS].partition("\n")[0] for start in line_starts]
+    lines = content_lines("\n".join(corner))
+    separator = _detect_separator(lines, extension, modifiers) if lines else None
+    if separator is None:
         return None
-    rows = _rows(lines, separator)
-    if whole_cells := [len(row.cells) - 1 for row in rows if len(tops[row.line - 1]) == _CORNER_CHARACTERS]:
-        rows = [row._replace(cells=row.cells[: max(_CORNER_CELLS, min(whole_cells))]) for row in rows]
-    body = numbers_only(rows, separator, declared.header)
-    may_be_printed_frame = whole_cells and separator == " " and body.notes
+    rows = _split_lines(lines, separator)
+    # Where the corner cuts a line, the last cell may be incomplete.
+    cut_widths = [len(row.cells) - 1 for row in rows if len(corner[row.line - 1]) == _CORNER_CHARACTERS]
+    if cut_widths:
+        width = max(_CORNER_CELLS, min(cut_widths))
+        rows = [row._replace(cells=row.cells[:width]) for row in rows]
+    body = _find_body(rows, separator, modifiers.header)
+    may_be_printed_frame = cut_widths and separator == " " and body.notes
     has_margin = not rows[-1].cells[0]
     if not body.rows or not any(body.rows[0].cells) or has_margin or may_be_printed_frame:
         return None
-    start, cells = starts[body.rows[0].line - 1], "|".join(cell for row in body.rows for cell in row.cells)
-    commas = separator != "," and text.find(",", start) >= 0
-    are_decimal = declared.decimal_comma or separator == ";" or re.search(r",(?!\d{3}\b)", cells)
-    if re.search(r"[ '’]" if commas else _MARKS, cells) or (commas and (not are_decimal or text.find(".", start) >= 0)):
-        return None  # Digits may be grouped.
-    _refuse_padded(body.rows, declared)
 
-    def rows_in(piece: str, first_line: int) -> list[Row]:
-        return _rows([(first_line + index - 1, line) for index, line in lines_of(piece)], separator)
+    start = line_starts[body.rows[0].line - 1]
+    cells = "|".join(cell for row in body.rows for cell in row.cells)
+    has_commas = separator != "," and text.find(",", start) >= 0
+    if has_commas:
+        are_decimal = modifiers.decimal_comma or separator == ";" or re.search(r",(?!\d{3}\b)", cells)
+        may_be_grouped = bool(re.search(r"[ '’]", cells)) or not are_decimal or text.find(".", start) >= 0
+    else:
+        may_be_grouped = bool(re.search(_DIGIT_MARKS, cells))
+    if may_be_grouped:  # NumPy cannot read digits in groups, such as 1,234,567.
+        return None
+    _refuse_leading_zeros(body.rows, modifiers)
 
-    return bulk.table(text, start, body.rows[0], separator, commas, rows_in), body
+    def split_piece(piece: str, first_line: int) -> list[Row]:
+        return _split_lines([(first_line + index - 1, line) for index, line in content_lines(piece)], separator)
 
-
-def _rows(lines: Lines, separator: str | None) -> list[Row]:
-    if separator is None:
-        return [row for index, line in lines for row in rows_of(line, index)]
-    return [Row(index, _split(line, separator, index), text=line) for index, line in lines]
-
-
-def _refuse_padded(rows: list[Row], declared: Declaration) -> None:
-    """Hex and binary words have leading zeros. A sign, a point or a declared type shows that these are decimal."""
-    cells = " ".join(cell for row in rows for cell in row.cells)
-    padded = re.search(r"(?<!\S)0(\d+|\d*[eE]\d+)(?!\S)", cells)
-    if padded and not re.search(r"[-.,/]", cells) and not (declared.type and re.search(r"[2-9]", cells)):
-        row = next(row for row in rows if padded[0] in row.cells)
-        message = f"{row.place}: '{padded[0][:40]}' has a leading zero, so it may not be decimal"
-        raise ConvError(message, f"{DIGITS_REMEDY} For decimal, add only the type, or :decimal-comma.")
+    return bulk.parse_table(text, start, body.rows[0], separator, has_commas, split_piece), body
 
 
-def _separator(lines: Lines, suffix: str, declared: Declaration) -> str | None:
-    """What parts the cells, judged at the end, where there are no titles. None is commas or spaces, as when typed."""
+# Splitting lines into cells.
+
+
+def _detect_separator(lines: NumberedLines, extension: str, modifiers: Modifiers) -> str | None:
+    """Return the character between cells, judged from the last lines, where there are no titles.
+
+    None means the notation of a typed matrix: commas or spaces between cells, and `;` between rows.
+    """
     tail = [re.sub(r'"[^"]*"', '""', line) for _, line in lines[-50:]]
-    numeric = [line for line in tail if not any(map(is_label, re.split(r"[\s,;|]+", line[:200])[1:-1] or [line[:200]]))]
-    sample = "\n".join(numeric or tail[-1:])
-    if declared.decimal_comma:
-        return next((mark for mark in ";|\t" if mark in sample), "," if re.search('",|,"', sample) else " ")
+    numeric_lines = [line for line in tail if not _has_inner_label(line[:200])]
+    sample = "\n".join(numeric_lines or tail[-1:])
+    if modifiers.decimal_comma:
+        for separator in ";|\t":
+            if separator in sample:
+                return separator
+        return "," if re.search('",|,"', sample) else " "
     if re.search(r"; *[^\s;]", sample):
-        several = sum(bool(re.search(r";.*\S", line)) for line in tail) > 1
-        return ";" if several or _is_spreadsheet_row(lines[-1], suffix) else None
+        lines_with_semicolons = sum(bool(re.search(r";.*\S", line)) for line in tail)
+        return ";" if lines_with_semicolons > 1 or _is_spreadsheet_row(*lines[-1], extension) else None
     is_one_column = re.fullmatch(r"(-?(0|[1-9]\d*)(,\d+)?\n)+", f"{sample}\n")
     if is_one_column and re.search(r"(?m)^-0,|,0\d", sample):
-        return ";"  # No whole number is written -0 or 05, so this is one column with decimal commas.
+        return ";"  # No integer is written -0 or 05, so this is one column with decimal commas.
     if "|" in sample:
         return "|"
     if re.search(r"[^\s,] *\t[^\n]*\S", sample) and not re.search(r",\s", sample):
         return "\t"
-    if not re.search(r",\s|\s,|,$", sample) and ("," not in sample or re.search(r'[\d"] +[-+\d"]', sample)):
-        return None if ";" in sample else " "
-    return None if ";" in sample else ","
+    if ";" in sample:
+        return None
+    if re.search(r",\s|\s,|,$", sample):
+        return ","
+    return " " if "," not in sample or re.search(r'[\d"] +[-+\d"]', sample) else ","
 
 
-def _is_spreadsheet_row(line: tuple[int, str], suffix: str) -> bool:
-    if suffix not in (".csv", ".tsv") or re.search(r"\d +[-\d]|,[^;]*,", line[1]):
+def _has_inner_label(line: str) -> bool:
+    """Return whether a line has words between its first and last cells. A line without such cells is judged whole."""
+    inner_cells = re.split(r"[\s,;|]+", line)[1:-1]
+    return any(map(is_label, inner_cells or [line]))
+
+
+def _is_spreadsheet_row(line_number: int, line: str, extension: str) -> bool:
+    """Return whether the semicolons in a single line separate cells, as a spreadsheet's do, rather than rows."""
+    if extension not in (".csv", ".tsv") or re.search(r"\d +[-\d]|,[^;]*,", line):
         return False
-    if {len(row.cells) for row in rows_of(line[1], 0)} == {2}:
-        message = f"line {line[0]} may be one row with decimal commas, or rows that end at ';'"
+    if {len(row.cells) for row in split_rows(line, 0)} == {2}:
+        message = f"line {line_number} may be one row with decimal commas, or rows that end at ';'"
         raise ConvError(message, "Add :decimal-comma after the file's name, or put each row on its own line.")
     return True
 
 
-def _split(line: str, separator: str, index: int) -> list[str]:
+def _split_lines(lines: NumberedLines, separator: str | None) -> list[Row]:
+    if separator is None:
+        return [row for line_number, line in lines for row in split_rows(line, line_number)]
+    return [Row(line_number, _split_line(line, separator, line_number), text=line) for line_number, line in lines]
+
+
+def _split_line(line: str, separator: str, line_number: int) -> list[str]:
     if separator == " ":
         line = " ".join(line.split())
     if '"' not in line:
@@ -132,162 +190,204 @@ def _split(line: str, separator: str, index: int) -> list[str]:
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     except csv.Error as error:
-        raise ConvError(f"line {index}: {error}") from None
+        raise ConvError(f"line {line_number}: {error}") from None
 
 
-def _with_plain_numbers(rows: list[Row], separator: str | None, decimal_comma: bool) -> list[Row]:
-    """With decimal points, and without marks between groups of digits."""
-    marked = [
-        (row, cell)
-        for row in rows
-        if re.search(_MARKS, "".join(row.cells))
-        for cell in row.cells
-        if re.search(_MARKS, cell)
-    ]
-    if not marked and not decimal_comma:
-        return rows
-    commas = [(row, cell) for row, cell in marked if "," in cell]
-    grouping = [cell for _, cell in commas if re.fullmatch(_GROUPED.format(",") + r"(\.\d*)?", cell)]
-    unclear = [cell for cell in grouping if re.fullmatch(_ONE_GROUP.format(","), cell)]
-    if commas and len(unclear) == len(commas) and separator != ";" and not decimal_comma:
-        row, cell = commas[0]
-        message = f"{row.place}: '{cell}' may be {cell.replace(',', '')} or {cell.replace(',', '.')}"
-        raise ConvError(message, "Add :decimal-comma after the file's name, or save it without thousands separators.")
-    decimal = decimal_comma or (bool(commas) and (len(grouping) < len(commas) or len(unclear) == len(commas)))
-    marks = " '’" + ("." if decimal else ",")
-    grouped = re.compile(_GROUPED.format(marks) + (r"(,\d*)?" if decimal else r"(\.\d*)?"))
-
-    def plain(cell: str) -> str:
-        changed = re.sub(f"[{marks}]", "", cell) if grouped.fullmatch(cell) else cell
-        changed = changed.replace(",", ".") if decimal else changed
-        return cell if number(changed) is None else changed
-
-    return [row._replace(cells=list(map(plain, row.cells))) for row in rows]
+# Finding the numbers among titles, the header, row labels and empty margins.
 
 
-# Telling a table's numbers from what surrounds them: titles, the header, the index and empty margins.
-
-
-_INDEX_NAMES = ("", "unnamed: 0", "index")
-_MOST_NOTED_LINES = 5
-
-
-class Body(NamedTuple):
-    rows: list[Row]
-    has_header: bool = False
-    notes: tuple[str, ...] = ()
-
-
-def numbers_only(rows: list[Row], separator: str | None, has_header: bool | None) -> Body:
-    """`has_header` is None if the table itself has to show it."""
-    width = rows[-1].filled
+def _find_body(rows: list[Row], separator: str | None, has_header: bool | None) -> _TableBody:
+    """Return the cells that hold the numbers. `has_header` is None if the table itself has to show that."""
+    width = rows[-1].filled_length
     first = next((index for index, row in enumerate(rows) if not _is_heading(row, width, separator)), None)
     if first is None:
-        return Body(rows[-1:])  # for the message about its first bad cell
-    above, body = rows[:first], rows[first:]
+        return _TableBody(rows[-1:])  # Converting this row gives the error about its first bad cell.
+    headings = rows[:first]
+    body = rows[first:]
     if separator == " " and has_header is None:
-        _refuse_hex_words(above, body)
-    if separator == " " and has_header is not False and (printed := _under_printed_header(above, body)):
-        notes = skipped(rows[: len(rows) - len(printed)], "a header")
-        return Body([row.without_first() for row in printed], True, (*notes, _index_note(1)))
-    start = min(next((index for index, cell in enumerate(row.cells) if cell), 0) for row in body)
-    named = bool(above) and len(above[-1].cells) == len(body[0].cells) and above[-1].filled >= width
-    if named and has_header is False:
-        return Body([above[-1], *body])
-    names = above[-1].cells[start:] if named else []
-    # A column that has a name is no margin, even if it is empty.
-    stop = max(start + len(names) if all(names) else 0, *(row.filled for row in body))
-    body = [row._replace(cells=row.cells[start:stop], column=start) for row in body]
-    headers = [above.pop()] if named else []
-    if (has_header and not named) or (has_header is None and _starts_with_numbered_header(body)):
+        _refuse_hex_words(headings, body)
+    if separator == " " and has_header is not False:
+        frame_rows = _rows_under_printed_header(headings, body)
+        if frame_rows:
+            notes = skipped_notes(rows[: len(rows) - len(frame_rows)], "a header")
+            return _TableBody([row.without_first() for row in frame_rows], True, notes + _row_label_notes(1))
+
+    has_names = bool(headings) and len(headings[-1].cells) == len(body[0].cells) and headings[-1].filled_length >= width
+    if has_names and has_header is False:
+        return _TableBody([headings[-1], *body])
+    headers = [headings.pop()] if has_names else []
+    names, body = _without_margins(headers[0].cells if has_names else [], body)
+
+    # The first row of numbers may be a header too.
+    if has_header is None:
+        has_numeric_header = _starts_with_numbered_header(body)
+        if not (has_numeric_header or has_names) and _counts_from_zero(body[0].cells) and _has_float_column(body[1:]):
+            raise _ambiguous_header_error(body[0].line)
+    else:
+        has_numeric_header = has_header and not has_names
+    if has_numeric_header:
         names = body[0].cells
         headers.append(body.pop(0))
-    elif has_header is None and not named and _counts(body[0].cells) and _has_float_column(body[1:]):
-        raise doubtful_header(body[0].line)
-    indices = 0
-    while body and len(names) > 1 and (names[0].lower() in _INDEX_NAMES or all(map(is_label, _first_cells(body)))):
-        names, body, indices = names[1:], [row.without_first() for row in body], indices + 1
-    notes = (*skipped(above, "a title"), *skipped(headers, "a header"), *([_index_note(indices)] if indices else []))
+
+    body, label_columns = _without_row_labels(names, body)
+    notes = skipped_notes(headings, "a title") + skipped_notes(headers, "a header") + _row_label_notes(label_columns)
     # Between spaces, a title can have as many words as the table has columns.
-    return Body(body, len(headers) > (named and separator == " "), notes)
+    is_header_certain = has_numeric_header or (has_names and separator != " ")
+    return _TableBody(body, is_header_certain, notes)
 
 
-def skipped(rows: list[Row], what: str) -> tuple[str, ...]:
-    notes = []
-    for row in rows[:_MOST_NOTED_LINES]:
-        words = " ".join((row.text or " ".join(row.cells))[:200].split()).rstrip(",;")
-        notes.append(f"line {row.line} was skipped as {what}: {words if len(words) <= 40 else words[:37] + '...'}")
-    if rest := rows[_MOST_NOTED_LINES:]:
-        notes.append(f"so was every line from there to line {rest[-1].line}")
-    return tuple(notes)
+def _without_margins(names: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """Remove the empty columns on both sides of `rows`. Return the column names from the new first column, too."""
+    start = min(next((index for index, cell in enumerate(row.cells) if cell), 0) for row in rows)
+    stop = max(row.filled_length for row in rows)
+    names = names[start:]
+    if all(names):  # A column that has a name is no margin, even if it is empty.
+        stop = max(stop, start + len(names))
+    return names, [row._replace(cells=row.cells[start:stop], column=start) for row in rows]
 
 
-def doubtful_header(line: int) -> ConvError:
-    message = f"line {line} may be pandas's column numbers or a row of values"
-    return ConvError(message, "Add :header after the file's name to skip it, or :no-header to keep it.")
+def _without_row_labels(names: list[str], rows: list[Row]) -> tuple[list[Row], int]:
+    """Remove the columns of row labels from a table with these column names. Return their number, too."""
+    count = 0
+    for name in names[:-1]:
+        if not rows or not (name.lower() in _INDEX_NAMES or all(map(is_label, _first_cells(rows)))):
+            break
+        rows = [row.without_first() for row in rows]
+        count += 1
+    return rows, count
 
 
-def _index_note(count: int) -> str:
-    return f"the first {'column was' if count == 1 else f'{count} columns were'} skipped as row labels"
+def _row_label_notes(columns: int) -> tuple[str, ...]:
+    if columns == 0:
+        return ()
+    subject = "column was" if columns == 1 else f"{columns} columns were"
+    return (f"the first {subject} skipped as row labels",)
 
 
-def _refuse_hex_words(above: list[Row], body: list[Row]) -> None:
-    """In a list such as ff, 12, 34 the first word is no title."""
-    lengths = {len(cell) for row in [*above[-1:], *body] for cell in row.cells}
-    if above and len(lengths) == 1 and re.fullmatch(r"(?i)([\da-f]{2,} )+", " ".join(above[-1].cells) + " "):
+def _is_heading(row: Row, width: int, separator: str | None) -> bool:
+    """Return whether a row is a title or a header. One bad cell in a full row of numbers is an error, not a title."""
+    labels = [cell for cell in row.cells if is_label(cell) and not re.match(r"[-+.]?\d", cell)]
+    if not labels:
+        return False
+    if row.filled_length != width:
+        has_only_labels = len(labels) == sum(map(bool, row.cells))
+        return has_only_labels or bool(re.search(r"[^\W\d_]{3}|\ufffd", " ".join(labels)))
+    if separator == " " and re.fullmatch(r"[A-Z][a-z]{3,}:?", row.cells[0]):
+        return True
+    return not any(re.fullmatch(r"[-+\d.,eE/]*\d\.?", cell) for cell in row.cells)
+
+
+def _refuse_hex_words(headings: list[Row], body: list[Row]) -> None:
+    """Refuse a first line that may be hex words. In a list such as ff, 12, 34 the first word is no title."""
+    lengths = {len(cell) for row in [*headings[-1:], *body] for cell in row.cells}
+    if headings and len(lengths) == 1 and re.fullmatch(r"(?i)([\da-f]{2,} )+", " ".join(headings[-1].cells) + " "):
         remedy = f"{DIGITS_REMEDY} For a header, add :header."
-        raise ConvError(f"line {above[-1].line} may be a header or hex words", remedy)
+        raise ConvError(f"line {headings[-1].line} may be a header or hex words", remedy)
+
+
+def _rows_under_printed_header(headings: list[Row], body: list[Row]) -> list[Row]:
+    """Return the rows of a data frame as pandas or R print it, or an empty list if the table is not one.
+
+    Such a table's header has no cell for the index, so it is one cell shorter than the rows.
+    """
+    candidates = [(heading, body) for heading in headings[-2:]]
+    candidates.append((body[0], body[1:]))
+    for header, rows in candidates:
+        if rows and len(header.cells) == len(rows[0].cells) - 1:
+            has_names = all(map(is_label, header.cells)) or _counts_from_zero(header.cells)
+            is_aligned = header.text.startswith("  ") and len(header.text) == len(rows[0].text)
+            is_quoted = header.text.startswith('"') and rows[0].text.startswith('"')
+            if has_names and (is_aligned or is_quoted):
+                return rows
+    return []
+
+
+def _starts_with_numbered_header(body: list[Row]) -> bool:
+    """Return whether the first row is a header of numbers. By default, pandas names the columns 0, 1, 2, ..."""
+    top = body[0].cells
+    rest = body[1:]
+    if len(top) < 2 or not rest:
+        return False
+    if not top[0]:
+        row_labels = _first_cells(rest)
+        return _counts_from_zero(top[1:]) or _counts_from_zero(row_labels) or all(map(is_label, row_labels))
+    if not _counts_from_zero(top):
+        return False
+    cells = [cell for row in rest for cell in row.cells]
+    all_floats = all(re.search(r"[.,eE]", cell) for cell in cells)
+    # A program that writes 1.0 or seven decimals would have written a top row of values as 0.0, 1.0, ...
+    written_by_program = any(re.search(r"[.,](0$|\d{7})", cell) for cell in cells)
+    if all_floats != written_by_program:
+        raise _ambiguous_header_error(body[0].line)
+    return all_floats
+
+
+def _has_float_column(rows: list[Row]) -> bool:
+    """Return whether some column is written entirely as floats.
+
+    pandas writes every value of a float column that way, so an integer above such a column may be its name.
+    """
+    columns = zip(*(row.cells for row in rows), strict=False)
+    return any(all(re.search(r"\d[.,]\d|\de[-+]|inf", cell) for cell in column) for column in columns)
 
 
 def _first_cells(rows: list[Row]) -> list[str]:
     return [row.cells[0] if row.cells else "" for row in rows]
 
 
-def _counts(cells: list[str]) -> bool:
+def _counts_from_zero(cells: list[str]) -> bool:
     return all(cell == str(index) for index, cell in enumerate(cells))
 
 
-def _is_heading(row: Row, width: int, separator: str | None) -> bool:
-    """A line of words. One bad cell in a full row of numbers is an error, not a title."""
-    words = [cell for cell in row.cells if is_label(cell) and not re.match(r"[-+.]?\d", cell)]
-    if row.filled != width:
-        return bool(words) and (
-            len(words) == sum(map(bool, row.cells)) or bool(re.search(r"[^\W\d_]{3}|\ufffd", " ".join(words)))
-        )
-    if separator == " " and re.fullmatch(r"[A-Z][a-z]{3,}:?", row.cells[0]) and words:
-        return True
-    return bool(words) and not any(re.fullmatch(r"[-+\d.,eE/]*\d\.?", cell) for cell in row.cells)
+def _ambiguous_header_error(line: int) -> ConvError:
+    message = f"line {line} may be pandas's column numbers or a row of values"
+    return ConvError(message, "Add :header after the file's name to skip it, or :no-header to keep it.")
 
 
-def _under_printed_header(above: list[Row], body: list[Row]) -> list[Row]:
-    """The rows of a data frame as pandas or R print it: under a header that has no cell for the index."""
-    for header, rows in [*((row, body) for row in above[-2:]), (body[0], body[1:])]:
-        if rows and len(header.cells) == len(rows[0].cells) - 1:
-            aligned = header.text.startswith("  ") and len(header.text) == len(rows[0].text)
-            is_named = all(map(is_label, header.cells)) or _counts(header.cells)
-            if is_named and (aligned or header.text[:1] == rows[0].text[:1] == '"'):
-                return rows
-    return []
+# Converting the numbers.
 
 
-def _starts_with_numbered_header(body: list[Row]) -> bool:
-    """pandas names columns 0, 1, 2, ... by default."""
-    top, rest = body[0].cells, body[1:]
-    if len(top) < 2 or not rest:
+def _with_plain_numbers(rows: list[Row], separator: str | None, decimal_comma: bool) -> list[Row]:
+    """Return `rows` with decimal points for decimal commas, and without marks between groups of digits."""
+    marked_rows = [row for row in rows if re.search(_DIGIT_MARKS, "".join(row.cells))]
+    if not marked_rows and not decimal_comma:
+        return rows
+    decimal_comma = decimal_comma or _are_commas_decimal(marked_rows, separator)
+    group_marks = " '’." if decimal_comma else " '’,"
+    fraction = r"(,\d*)?" if decimal_comma else r"(\.\d*)?"
+    grouped_number = re.compile(_GROUPED.format(group_marks) + fraction)
+
+    def plain_number(cell: str) -> str:
+        plain = re.sub(f"[{group_marks}]", "", cell) if grouped_number.fullmatch(cell) else cell
+        if decimal_comma:
+            plain = plain.replace(",", ".")
+        return cell if parse_number(plain) is None else plain
+
+    return [row._replace(cells=list(map(plain_number, row.cells))) for row in rows]
+
+
+def _are_commas_decimal(rows: list[Row], separator: str | None) -> bool:
+    """Return whether the commas inside cells are decimal commas, rather than thousands separators."""
+    with_commas = [(row, cell) for row in rows for cell in row.cells if "," in cell]
+    if not with_commas:
         return False
-    if not top[0]:
-        return _counts(top[1:]) or _counts(_first_cells(rest)) or all(map(is_label, _first_cells(rest)))
-    if not _counts(top):
-        return False
-    cells = [cell for row in rest for cell in row.cells]
-    all_floats = all(re.search(r"[.,eE]", cell) for cell in cells)
-    by_program = any(re.search(r"[.,](0$|\d{7})", cell) for cell in cells)  # which would have written 0.0 on top
-    if all_floats != by_program:
-        raise doubtful_header(body[0].line)
-    return all_floats
+    if all(re.fullmatch(_ONE_GROUP.format(","), cell) for _, cell in with_commas):  # such as 1,234
+        if separator == ";":
+            return True
+        row, cell = with_commas[0]
+        message = f"{row.place}: '{cell}' may be {cell.replace(',', '')} or {cell.replace(',', '.')}"
+        raise ConvError(message, "Add :decimal-comma after the file's name, or save it without thousands separators.")
+    return not all(re.fullmatch(_GROUPED.format(",") + r"(\.\d*)?", cell) for _, cell in with_commas)
 
 
-def _has_float_column(rows: list[Row]) -> bool:
-    """pandas writes every value in a column of floats as one, so a whole number on top may be the column's name."""
-    columns = zip(*(row.cells for row in rows), strict=False)
-    return any(all(re.search(r"\d[.,]\d|\de[-+]|inf", cell) for cell in column) for column in columns)
+def _refuse_leading_zeros(rows: list[Row], modifiers: Modifiers) -> None:
+    """Refuse numbers with leading zeros, which may be hex or binary words.
+
+    A sign, a point or a type modifier shows that they are decimal after all.
+    """
+    cells = " ".join(cell for row in rows for cell in row.cells)
+    padded = re.search(r"(?<!\S)0(\d+|\d*[eE]\d+)(?!\S)", cells)
+    if padded and not re.search(r"[-.,/]", cells) and not (modifiers.type and re.search(r"[2-9]", cells)):
+        row = next(row for row in rows if padded[0] in row.cells)
+        message = f"{row.place}: '{padded[0][:40]}' has a leading zero, so it may not be decimal"
+        raise ConvError(message, f"{DIGITS_REMEDY} For decimal, add only the type, or :decimal-comma.")

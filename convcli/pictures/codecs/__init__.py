@@ -1,1 +1,4 @@
-"""The picture formats, each read and written in its own module, which is loaded only when a file needs it."""
+"""The picture formats. Each has a module with `read` and `write`, which is imported only when a file needs it.
+
+`read` returns (N, H, W, C) pixels and a `Picture`. `write` takes the same, and a quality that lossless formats ignore.
+"""

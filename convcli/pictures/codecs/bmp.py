@@ -1,4 +1,4 @@
-"""BMP."""
+"""Reading and writing BMP, through Pillow. imagecodecs takes the cases that Pillow gets wrong."""
 
 import io
 import struct
@@ -21,19 +21,21 @@ def read(data: bytes) -> Frames:
     image = BmpImageFile(io.BytesIO(data))
     size, pixels_start = struct.unpack_from("<2xI4xI", data)
     bits = data[24 if data[14] == _OLDEST_HEADER_BYTES else 28]
-    is_plain = not image.info["compression"]
+    is_uncompressed = not image.info["compression"]
     # Pillow takes the depth of a grey picture from its palette, not from its header.
-    if {"1": 1, "L": 8}.get(image.mode, bits) != bits and is_plain:
+    pillow_bits = {"1": 1, "L": 8}.get(image.mode, bits)
+    if pillow_bits != bits and is_uncompressed:
         import imagecodecs
 
         require_room(1, image.height, image.width, 3)
-        pixels, picture = imagecodecs.bmp_decode(data, asrgb=True)[None, :, :, :1].copy(), samples.describe(image)
+        pixels = imagecodecs.bmp_decode(data, asrgb=True)[None, :, :, :1].copy()
+        picture = samples.describe_pillow_image(image)
     else:
-        pixels, picture = samples.frames_of(image)
-    if bits == 32 and is_plain and not picture.alpha:
-        fourth_bytes = np.frombuffer(data, np.uint8, 4 * image.width * image.height, pixels_start)[3::4]
+        pixels, picture = samples.read_with_pillow(image)
+    if bits == 32 and is_uncompressed and not picture.alpha:
+        fourth_bytes = np.frombuffer(data, np.uint8, 4 * image.width * image.height, pixels_start).reshape(-1, 4)[:, 3]
         if fourth_bytes.max() > 0 and fourth_bytes.min() < 255:
-            picture = picture.with_other("each pixel's fourth byte, which some programs take as alpha")
+            picture = picture.with_unsupported("each pixel's fourth byte, which some programs take as alpha")
     return pixels, picture._replace(storage=Storage(end=size if size > pixels_start else None))
 
 
@@ -41,7 +43,7 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
     if picture.dpi and max(picture.dpi) / _METRES_PER_INCH >= 2**31:
         picture = picture._replace(dpi=None)
     if pixels.shape[3] < 4:
-        file.write(samples.encoded(pixels, "BMP", picture))
+        file.write(samples.encode_with_pillow(pixels, "BMP", picture))
         return
     import imagecodecs  # Older versions of Pillow write alpha without declaring it.
 

@@ -1,18 +1,20 @@
-"""The boxes that AVIF and HEIC files consist of."""
+"""The HEIF container, which AVIF and HEIC share. A file is a sequence of boxes, each with a size and a name."""
 
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Box(NamedTuple):
+class HeifBox(NamedTuple):
+    """A box's name, and its range of offsets in the file."""
+
     name: bytes
     start: int
     end: int
 
 
-def boxes_of(data: bytes) -> Iterator[Box]:
-    """The outermost boxes. They end where the bytes stop looking like a box, or where another file begins."""
+def boxes_of(data: bytes) -> Iterator[HeifBox]:
+    """Yield the outermost boxes. They end where the bytes stop looking like a box, or where another file begins."""
     position = 0
     while position + 8 <= len(data):
         size, name = struct.unpack_from(">I4s", data, position)
@@ -22,7 +24,7 @@ def boxes_of(data: bytes) -> Iterator[Box]:
         if starts_another_file or not name.strip().isalnum():
             return
         end = min(len(data), position + (size or len(data)))
-        yield Box(name, position, end)
+        yield HeifBox(name, position, end)
         position = end
 
 

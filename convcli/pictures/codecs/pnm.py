@@ -1,6 +1,7 @@
-"""PBM, PGM, PPM, PAM and PFM: a line or two of text, then plain samples.
+"""Reading and writing PBM, PGM, PPM, PAM and PFM: a line or two of text, and then plain samples.
 
-Pillow rounds 16-bit colour, and netpbmfile takes some samples for white space and some comments for errors.
+No library is used. Pillow rounds 16-bit colour, and netpbmfile takes some samples for white space and some comments
+for errors.
 """
 
 import re
@@ -11,7 +12,8 @@ import numpy as np
 
 from convcli.engine.arrays import Array
 from convcli.files.tensor import Metadata, Picture, Storage
-from convcli.pictures.samples import Frames, full_scale, require_room
+from convcli.geometry import ceil_div
+from convcli.pictures.samples import Frames, require_room, to_full_scale
 
 _COMMENT = rb"#[^\r\n]*+"
 _NUMBER = rb"(?:\s|" + _COMMENT + rb")++([-+.\deE]++)"
@@ -23,47 +25,54 @@ _NEXT_PICTURE = re.compile(rb"\s*(?=P[1-7Ff]\s)")
 
 
 def read(data: bytes) -> Frames:
-    frames, alpha, position = [], False, 0
+    """Read all pictures in the file as frames."""
+    frames = []
     comments: list[tuple[str, bytes]] = []
-    while found := _NEXT_PICTURE.match(data, position):
-        if header := _PAM_HEADER.match(data, found.end()):
+    alpha = False
+    position = 0
+    while gap := _NEXT_PICTURE.match(data, position):
+        if header := _PAM_HEADER.match(data, gap.end()):
             fields = dict(re.findall(rb"(?m)^\s*([A-Z]+)[ \t]+(\S+)", header[1]))
             shape = tuple(int(fields[name]) for name in (b"HEIGHT", b"WIDTH", b"DEPTH"))
             pixels, position = _read_levels(data, header.end(), shape, int(fields[b"MAXVAL"]))
             alpha = b"ALPHA" in fields.get(b"TUPLTYPE", b"")
-        elif header := _BITMAP_HEADER.match(data, found.end()) or _HEADER.match(data, found.end()):
-            pixels, position = _read_after(header, data)
+        elif header := _BITMAP_HEADER.match(data, gap.end()) or _HEADER.match(data, gap.end()):
+            pixels, position = _read_pixels(header, data)
         else:
             raise ValueError("its header is incomplete")
         frames.append(pixels)
-        comments += [("Comment", each[1:].strip()) for each in re.findall(_COMMENT, header[0])]
+        comments += [("Comment", comment[1:].strip()) for comment in re.findall(_COMMENT, header[0])]
     return np.stack(frames), Picture(alpha, metadata=Metadata(texts=tuple(comments)), storage=Storage(end=position))
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+    """Write a binary PGM or PPM."""
     _, height, width, channels = pixels.shape
     file.write(f"P{5 if channels == 1 else 6}\n{width} {height}\n{np.iinfo(pixels.dtype).max}\n".encode())
     file.write(np.ascontiguousarray(pixels, pixels.dtype.newbyteorder(">")).data)
 
 
-def _read_after(header: re.Match[bytes], data: bytes) -> tuple[Array, int]:
-    """The pixels, and where they end."""
-    kind, width, height, start = header[1].decode(), int(header[2]), int(header[3]), header.end()
-    shape = height, width, 3 if kind in "36F" else 1
+def _read_pixels(header: re.Match[bytes], data: bytes) -> tuple[Array, int]:
+    """Return the pixels that follow a header, and the offset at which they end."""
+    kind = header[1].decode()  # P1 to P3 are text, P4 to P6 are binary, and Pf and PF hold floats.
+    width = int(header[2])
+    height = int(header[3])
+    start = header.end()
+    shape = (height, width, 3 if kind in "36F" else 1)
     if kind in "123":
         return _read_text(data, start, shape, None if kind == "1" else int(header[4]))
-    if kind == "4":
-        rows, end = _read_binary(data, start, (height, -(-width // 8), 1), "u1")
-        return ~full_scale(np.unpackbits(rows, axis=1, count=width), 1), end
+    if kind == "4":  # Each bit is a pixel, and 1 is black.
+        rows, end = _read_binary(data, start, (height, ceil_div(width, 8), 1), "u1")
+        return ~to_full_scale(np.unpackbits(rows, axis=1, count=width), 1), end
     if kind in "56":
         return _read_levels(data, start, shape, int(header[4]))
     floats, end = _read_binary(data, start, shape, "<f4" if float(header[4]) < 0 else ">f4")
-    return floats[::-1].astype(np.float32), end  # The bottom row comes first.
+    return np.flipud(floats).astype(np.float32), end  # The bottom row comes first.
 
 
-def _read_levels(data: bytes, start: int, shape: tuple[int, ...], top: int) -> tuple[Array, int]:
-    levels, end = _read_binary(data, start, shape, "u1" if top < 256 else ">u2")
-    return full_scale(levels, top), end
+def _read_levels(data: bytes, start: int, shape: tuple[int, ...], max_level: int) -> tuple[Array, int]:
+    levels, end = _read_binary(data, start, shape, "u1" if max_level < 256 else ">u2")
+    return to_full_scale(levels, max_level), end
 
 
 def _read_binary(data: bytes, start: int, shape: tuple[int, ...], dtype: str) -> tuple[Array, int]:
@@ -74,15 +83,15 @@ def _read_binary(data: bytes, start: int, shape: tuple[int, ...], dtype: str) ->
     return np.frombuffer(data, dtype, prod(shape), start).reshape(shape), start + size
 
 
-def _read_text(data: bytes, start: int, shape: tuple[int, ...], top: int | None) -> tuple[Array, int]:
-    """Without a `top`, each digit is a pixel, and 1 is black."""
+def _read_text(data: bytes, start: int, shape: tuple[int, ...], max_level: int | None) -> tuple[Array, int]:
+    """Read samples that are written as text. Without a `max_level`, each digit is a pixel, and 1 is black."""
     require_room(1, shape[0], shape[1], 8 * shape[2])
     following = re.compile(rb"(?m)^P[1-7Ff]\s").search(data, start)
     end = following.start() if following else len(data)
     text = re.sub(_COMMENT, b"", data[start:end])
-    if top is None:
-        return ~full_scale(np.frombuffer(b"".join(text.split()), np.uint8) - ord("0"), 1).reshape(shape), end
+    if max_level is None:
+        return ~to_full_scale(np.frombuffer(b"".join(text.split()), np.uint8) - ord("0"), 1).reshape(shape), end
     levels = np.fromstring(text, np.int64, sep=" ").reshape(shape)
-    if levels.min() < 0 or levels.max() > top:
-        raise ValueError(f"it has samples outside 0..{top}")
-    return full_scale(levels, top), end
+    if levels.min() < 0 or levels.max() > max_level:
+        raise ValueError(f"it has samples outside 0..{max_level}")
+    return to_full_scale(levels, max_level), end

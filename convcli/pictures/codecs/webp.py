@@ -1,4 +1,4 @@
-"""WebP."""
+"""Reading and writing WebP, through Pillow. An animation that libwebp would alter is assembled here from stills."""
 
 import io
 import struct
@@ -14,56 +14,71 @@ from convcli.pictures import samples
 from convcli.pictures.exif import as_block
 from convcli.pictures.samples import Frames, require_room
 
+# The flags of the VP8X chunk, which say what else the file holds.
 _FLAGS = {b"ICCP": 0x20, b"EXIF": 0x08, b"XMP ": 0x04}
-_ANIMATED, _HAS_ALPHA, _NO_BLENDING = 0x02, 0x10, b"\2"
+_ANIMATED = 0x02
+_HAS_ALPHA = 0x10
+
+_NO_BLENDING = b"\2"
 _FRAME_HEADER_BYTES = 16
 _KNOWN_CHUNKS = {*_FLAGS, b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ANIM", b"ANMF"}
-_MOST_FRAMES = 20_000  # For each frame, libwebp walks past all those before it.
+_MAX_FRAMES = 20_000  # For each frame, libwebp walks past all those before it.
 
 
 def read(data: bytes) -> Frames:
-    if data[12:16] == b"VP8X":  # Opening it already makes the canvas.
-        require_room(1, 1 + int.from_bytes(data[27:30], "little"), 1 + int.from_bytes(data[24:27], "little"), 4)
+    if data[12:16] == b"VP8X":  # Opening such a file already allocates its canvas.
+        width = 1 + int.from_bytes(data[24:27], "little")
+        height = 1 + int.from_bytes(data[27:30], "little")
+        require_room(1, height, width, 4)
     image = WebPImageFile(io.BytesIO(data))
-    limits.enforce(image.n_frames, _MOST_FRAMES, "frames in a WebP", "Split it, or save it as TIFF.")
-    pixels, picture = samples.frames_of(image)
+    limits.enforce(image.n_frames, _MAX_FRAMES, "frames in a WebP", "Split it, or save it as TIFF.")
+    pixels, picture = samples.read_with_pillow(image)
     names = [name for name, _ in _chunks_of(data)]
     for name in dict.fromkeys(filter(_is_unknown, names)):
-        picture = picture.with_other(f"the chunk {name.decode()}")
+        picture = picture.with_unsupported(f"the chunk {name.decode()}")
     names_in_frames = [bytes(frame[_FRAME_HEADER_BYTES:][:4]) for name, frame in _chunks_of(data) if name == b"ANMF"]
     is_lossless = b"VP8L" in names + names_in_frames
     return pixels, picture._replace(storage=Storage(lossless=is_lossless, end=_end_of(data)))
 
 
 def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
-    limits.enforce(len(pixels), _MOST_FRAMES, "frames in a WebP", "Write .tif or .png.")
+    limits.enforce(len(pixels), _MAX_FRAMES, "frames in a WebP", "Write .tif or .png.")
 
-    def encoded(frames: Array, facts: Picture) -> bytes:
-        return samples.encoded(frames, "WEBP", facts, quality=quality, lossless=quality == 100, exact=True)
+    def encode(frames: Array, description: Picture) -> bytes:
+        return samples.encode_with_pillow(
+            frames, "WEBP", description, quality=quality, lossless=quality == 100, exact=True
+        )
 
+    if len(pixels) == 1:
+        file.write(encode(pixels, picture))
+        return
     # libwebp's animations wipe the colours under transparent pixels, and merge frames that are alike. Stills do not.
-    hides_colours = picture.alpha and (pixels[..., -1] == 0).any()
-    if len(pixels) == 1 or not hides_colours:
-        data = encoded(pixels, picture)
-        if len(pixels) == 1 or sum(name == b"ANMF" for name, _ in _chunks_of(data)) == len(pixels):
+    has_hidden_colours = picture.alpha and (pixels[..., -1] == 0).any()
+    if not has_hidden_colours:
+        data = encode(pixels, picture)
+        frame_count = sum(name == b"ANMF" for name, _ in _chunks_of(data))
+        if frame_count == len(pixels):
             file.write(data)
             return
-    file.write(_animation([encoded(frame[None], Picture()) for frame in pixels], pixels, picture))
+    stills = [encode(frame[None], Picture()) for frame in pixels]
+    file.write(_assemble_animation(stills, pixels, picture))
 
 
-def _animation(stills: list[bytes], pixels: Array, picture: Picture) -> bytes:
+def _assemble_animation(stills: list[bytes], pixels: Array, picture: Picture) -> bytes:
+    """Return an animated file whose frames are the `stills`, each of which is a whole WebP file."""
     size = _three_bytes(pixels.shape[2] - 1) + _three_bytes(pixels.shape[1] - 1)
     frames = [
         _chunk(b"ANMF", bytes(6) + size + _three_bytes(duration) + _NO_BLENDING + b"".join(_pixel_chunks(still)))
-        for still, duration in zip(stills, samples.durations_of(pixels, picture), strict=True)
+        for still, duration in zip(stills, samples.frame_durations(pixels, picture), strict=True)
     ]
     exif = as_block(picture.metadata.exif) if picture.metadata.exif else b""
-    facts = {b"ICCP": picture.profile, b"EXIF": exif, b"XMP ": picture.metadata.xmp}
-    extras = {name: _chunk(name, contents) for name, contents in facts.items() if contents}
-    flags = _ANIMATED + (_HAS_ALPHA if picture.alpha else 0) + sum(_FLAGS[name] for name in extras)
+    metadata = {b"ICCP": picture.profile, b"EXIF": exif, b"XMP ": picture.metadata.xmp}
+    metadata_chunks = {name: _chunk(name, contents) for name, contents in metadata.items() if contents}
+    flags = _ANIMATED + (_HAS_ALPHA if picture.alpha else 0) + sum(_FLAGS[name] for name in metadata_chunks)
     header = _chunk(b"VP8X", struct.pack("<I", flags) + size)
-    profile, timing = extras.pop(b"ICCP", b""), _chunk(b"ANIM", struct.pack("<IH", 0, min(65535, picture.loop)))
-    return _chunk(b"RIFF", b"".join([b"WEBP", header, profile, timing, *frames, *extras.values()]))
+    profile = metadata_chunks.pop(b"ICCP", b"")  # The profile goes before the frames, and the rest after them.
+    animation = _chunk(b"ANIM", struct.pack("<IH", 0, min(65535, picture.loop)))
+    return _chunk(b"RIFF", b"".join([b"WEBP", header, profile, animation, *frames, *metadata_chunks.values()]))
 
 
 def _pixel_chunks(still: bytes) -> Iterator[bytes]:
@@ -79,7 +94,9 @@ def _end_of(data: bytes) -> int:
 
 
 def _chunks_of(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    position, end = 12, _end_of(data)
+    """Yield the name and the contents of each outermost chunk."""
+    position = 12
+    end = _end_of(data)
     while position + 8 <= end:
         name, size = struct.unpack_from("<4sI", data, position)
         yield name, memoryview(data)[position + 8 : position + 8 + size]

@@ -50,7 +50,7 @@ def npy(array):
         ("# shape (2, 1, 2); type int16;\n1;2\n3;4", "t.csv:4", [1, 2, 3, 4], "int16"),
     ],
 )
-def test_a_file_is_read_as_declared(cli, content, argument, expected, dtype):
+def test_a_file_is_read_as_its_modifiers_say(cli, content, argument, expected, dtype):
     array = read(content, argument).array
     assert (array.tolist(), array.dtype.name) == (expected, dtype)
 
