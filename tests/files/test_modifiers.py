@@ -1,4 +1,4 @@
-"""The words after a file's name, and what our own files state about themselves."""
+"""The modifiers after a file's name, and what convcli's own files state about themselves."""
 
 import io
 import struct
