@@ -23,7 +23,7 @@ from convcli.engine.arrays import Array, LazyArray, Readable, Scratch, memory_or
 from convcli.engine.backend import Backend, TileTransform, fill
 from convcli.engine.convolution import Filters
 from convcli.engine.patches import PaddedInput
-from convcli.engine.rounding import Requantization, Seen
+from convcli.engine.rounding import Requantization, TileStatistics
 from convcli.engine.tiles import MAX_WORKER_BYTES, Index, Tile, interleaved, planar
 from convcli.geometry import Axis, Shape, WindowGeometry, ceil_div
 
@@ -92,7 +92,7 @@ def transposed(x: Readable, filters: Filters, geometry: WindowGeometry, region: 
     return _if_memory_allows(backend) or convolution.transposed(x, filters, geometry, region)
 
 
-def forward_in_pairs(source: PaddedInput, filters: Filters, region: Tile, has_room: bool) -> Backend | None:
+def forward_packed_int16(source: PaddedInput, filters: Filters, region: Tile, has_room: bool) -> Backend | None:
     """Choose a packed int16 backend for a convolution, or return None if the usual backends are as fast.
 
     Inputs and weights must fit 16 bits, and sums must fit 32. `has_room` says that all three have some bits to spare,
@@ -116,7 +116,7 @@ def forward_in_pairs(source: PaddedInput, filters: Filters, region: Tile, has_ro
     return backend._replace(name=f"{backend.name} in pairs")
 
 
-def transposed_in_pairs(x: Readable, filters: Filters, geometry: WindowGeometry, region: Tile) -> Backend | None:
+def transposed_packed_int16(x: Readable, filters: Filters, geometry: WindowGeometry, region: Tile) -> Backend | None:
     """Choose a packed int16 backend for a transposed convolution, or return None if the usual ones are as fast."""
     outputs = _outputs_touching(filters, geometry, region)
     if not _packed_int16_is_worthwhile(geometry, filters, filters.per_group, outputs):
@@ -130,7 +130,7 @@ def transposed_in_pairs(x: Readable, filters: Filters, geometry: WindowGeometry,
 
 def requantizer(
     bias: Array | None, how: Requantization, largest_sum: int, like: Array, channels: slice, cells: int | None
-) -> Callable[[Array], tuple[Array, Seen]] | None:
+) -> Callable[[Array], tuple[Array, TileStatistics]] | None:
     """Return a compiled function that requantises tiles shaped `like` this one, or None to leave them to NumPy.
 
     `cells` is the size of the whole job, or None for a job that is repeated.
@@ -166,7 +166,7 @@ def weights_gradient(source: PaddedInput, dout: Readable, filters: Filters) -> A
     return convolution.weights_gradient(source, dout, filters)
 
 
-def pool(pooled: pooling.Pooled, region: Tile, whole_channels: bool) -> Backend:
+def pool(pooled: pooling.PoolingInput, region: Tile, whole_channels: bool) -> Backend:
     """Choose the backend for `region` of a pooling layer's output."""
     source = pooled.source
     geometry = source.geometry

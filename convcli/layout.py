@@ -150,7 +150,7 @@ class Layout(NamedTuple):
     def from_engine[AnyArray: Any](self, array: AnyArray) -> AnyArray:
         return reorder(array, self.engine_axes, self.axes)
 
-    def own(self, engine: Shape) -> Shape:
+    def to_user_axes(self, engine: Shape) -> Shape:
         """Convert a shape or an index from the engine's axes to the user's."""
         return tuple(engine[self.engine_axes.index(letter)] for letter in self.axes)
 

@@ -126,7 +126,7 @@ def missing(argument: str, folder: Path) -> ConvError:
     return ConvError(f"no such file: {name}{guess}", "Give a file, - for standard input, or a matrix like '1,2;3,4'.")
 
 
-class Watch:
+class InputWatch:
     """Notices that an input file was rewritten while it was in use, which would mix old values with new ones."""
 
     def __init__(self) -> None:

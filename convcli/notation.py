@@ -18,7 +18,7 @@ _MAX_NUMBER = 2**31 - 1
 _AXES_BY_RANK = ("", "the one axis", "height and width", "depth, height and width")
 
 
-def whole_numbers(value: Sizes, what: str, counts: Iterable[int], least: int, example: str) -> Shape:
+def parse_integers(value: Sizes, what: str, counts: Iterable[int], least: int, example: str) -> Shape:
     """Read integers that are written as `2`, `2,1`, `2x1` or `(2, 1)`, or given as Python values.
 
     `counts` lists how many integers are allowed, and `least` is the smallest allowed value.
@@ -36,12 +36,12 @@ def whole_numbers(value: Sizes, what: str, counts: Iterable[int], least: int, ex
 
 def count(value: Sizes, what: str, least: int = 1) -> int:
     """Read a single integer."""
-    return whole_numbers(value, what, [1], least, "3")[0]
+    return parse_integers(value, what, [1], least, "3")[0]
 
 
 def sizes(value: Sizes, what: str, least: int = 1) -> Shape:
     """Read one to three integers."""
-    return whole_numbers(value, what, [1, 2, 3], least, "2, or 2,1 with the height first")
+    return parse_integers(value, what, [1, 2, 3], least, "2, or 2,1 with the height first")
 
 
 def per_axis(value: Sizes, what: str, rank: int, least: int = 1, along_row: bool = False) -> Shape:
@@ -62,7 +62,7 @@ def padding(value: Sizes) -> str | Shape:
     """Read a padding, which is a name such as `same` or some numbers."""
     if isinstance(value, str) and value[:1].isalpha():
         return one_of("padding", value.replace("_", "-"), NAMED_PADDINGS)
-    return whole_numbers(value, "padding", [1, 2, 3, 4, 6], 0, "1, PH,PW, TOP,BOTTOM,LEFT,RIGHT or same")
+    return parse_integers(value, "padding", [1, 2, 3, 4, 6], 0, "1, PH,PW, TOP,BOTTOM,LEFT,RIGHT or same")
 
 
 def check_border(mode: str, value: float | None, transposed: bool) -> None:

@@ -74,7 +74,7 @@ def network_of(kind, x, layout="channels_first", **settings):
     return one_layer(kind, to_layout(x, layout), None, layout=layout, **settings)
 
 
-def path_of(x, layout="channels_first", kind="conv", **settings):
+def backend_name_of(x, layout="channels_first", kind="conv", **settings):
     network = network_of(kind, x, layout, **settings)
     return network.layers[0].backend([network.x], Tile.whole(network.output.shape)).name
 

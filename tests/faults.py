@@ -361,12 +361,12 @@ def with_faults(random, count, make):
 
 def with_noise(random, right):
     """`right`, spoiled in a way that has no cause."""
-    kind, is_whole = random.integers(5), right.dtype.kind != "f"
+    kind, is_integer_valued = random.integers(5), right.dtype.kind != "f"
     spread = right.astype(float).std() + 1
     if kind == 0:
-        noise = random.integers(0, 2, right.shape) * random.choice([-1, 1]) * (1 if is_whole else spread / 99)
+        noise = random.integers(0, 2, right.shape) * random.choice([-1, 1]) * (1 if is_integer_valued else spread / 99)
     elif kind == 1:
-        noise = random.normal(0, spread * 10 ** random.uniform(-1 if is_whole else -4, 0), right.shape)
+        noise = random.normal(0, spread * 10 ** random.uniform(-1 if is_integer_valued else -4, 0), right.shape)
     elif kind == 2:
         noise = np.zeros(right.shape)
         noise.flat[random.integers(right.size, size=random.integers(1, 4))] = random.choice([1, -1, spread])
@@ -374,4 +374,4 @@ def with_noise(random, right):
         noise = random.normal(right.mean(), spread, right.shape) - right
     else:
         noise = random.permutation(right.ravel()).reshape(right.shape) - right.astype(float)
-    return right + (np.rint(noise).astype(int) if is_whole else noise.astype(right.dtype))
+    return right + (np.rint(noise).astype(int) if is_integer_valued else noise.astype(right.dtype))

@@ -85,7 +85,7 @@ def col2im(
     dilation: Sizes = 1,
 ) -> Array:
     """The adjoint of `im2col`: fold `col` into (N, C, H, W), adding up where windows overlap."""
-    x = np.broadcast_to(np.float32(0), notation.whole_numbers(input_shape, "input_shape", [4], 1, "(N, C, H, W)"))
+    x = np.broadcast_to(np.float32(0), notation.parse_integers(input_shape, "input_shape", [4], 1, "(N, C, H, W)"))
     return sliding.fold(real_array(col, "col"), _window(x, (filter_h, filter_w), stride, pad, dilation))
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from convcli.api.checking import Theirs, require_match
 from convcli.api.running import working
-from convcli.engine.arrays import Array, Scratch, ordered
+from convcli.engine.arrays import Array, Scratch, empty_in_order
 from convcli.engine.backend import Program
 from convcli.engine.blas import with_single_threaded_blas
 from convcli.engine.tiles import interleaved
@@ -86,7 +86,7 @@ class Model:
 def _with_channels_together(input: Input, file: ModelFile) -> Input:
     """The same array with another order in memory, which every layer then keeps. The kernels are fastest in it."""
     x = file.layout.to_engine(input.array)
-    moved = ordered(x.shape, x.dtype, interleaved(x.ndim))
+    moved = empty_in_order(x.shape, x.dtype, interleaved(x.ndim))
     moved[...] = x
     return input._replace(array=file.layout.from_engine(moved))
 

@@ -23,7 +23,7 @@ from convcli.engine.backend import stored
 from convcli.engine.tiles import Tile
 from convcli.layers.activations import LINEAR, SOFTPLUS_TURNS_LINEAR, Function
 from convcli.layers.conv import weights_of
-from convcli.layers.dtypes import FLOAT64, is_whole
+from convcli.layers.dtypes import FLOAT64, is_integer_valued
 from convcli.layers.layer import Layer, backward, in_float64
 from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
@@ -102,7 +102,9 @@ def _with_ties(network: Network, tensors: list[_Tensor], arithmetic: Arithmetic)
     random, fingerprints = np.random.default_rng(0), [tensors[0].values]
     for layer, sources in zip(network.layers[: max(pooled, default=0)], network.sources, strict=False):
         xs, whole = [fingerprints[source] for source in sources], Tile.whole(layer.output.shape)
-        is_exact = all(map(is_whole, xs)) and (layer.parameters.weights is None or is_whole(weights_of(layer).values))
+        is_exact = all(map(is_integer_valued, xs)) and (
+            layer.parameters.weights is None or is_integer_valued(weights_of(layer).values)
+        )
         twin = in_float64(layer, partial(_changed, random, 0 if is_exact else 1e-3), np.asarray)
         fingerprints.append(
             layer.epilogue.activation.forward(twin.epilogue.add_bias(twin.sums(list(xs), whole), whole))
@@ -172,7 +174,7 @@ class _Passes:
             gradient = gradient + activity.gradient(activation.forward(z)) / len(z)
         dsums = activation.backward(z, gradient)
         # Libraries take a slope from the rounded output, as in 1 - y * y, which loses a last bit of 1.
-        lost = 0.0 if activation.keeps_whole else 4 * self._stored_epsilon(layer)
+        lost = 0.0 if activation.keeps_integers else 4 * self._stored_epsilon(layer)
         if activation.name == "softplus":
             lost = max(lost, np.exp(-SOFTPLUS_TURNS_LINEAR))
         mixed = finite_size(gradient).max(1, keepdims=True) if activation.mixes_channels else finite_size(gradient)

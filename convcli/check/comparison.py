@@ -14,7 +14,7 @@ from convcli.check.theirs import File, Laid
 from convcli.check.tolerance import Arithmetic
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
-from convcli.files.tensor import Picture
+from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
 from convcli.geometry import Shape
 from convcli.layers import kernels
@@ -33,7 +33,7 @@ class Rules(NamedTuple):
     atol: float | None = None
     style: PictureStyle | None = None
     """That of the picture which we would write, if theirs is one."""
-    source: Picture | None = None
+    source: PictureInfo | None = None
     """What the input's file said about its pixels."""
     stored_epsilon: float = 0
     """That of the type in which they store every layer's values, where our arrays cannot show it."""

@@ -114,9 +114,9 @@ class Differences:
             return
         ratios = theirs / ours.astype(np.float64)
         self.ratios = np.minimum(self.ratios[0], ratios.min()), np.maximum(self.ratios[1], ratios.max())
-        is_whole = (steps == np.rint(steps)).all() and np.abs(steps).max() < 2**63
-        self.common_bits |= int(np.bitwise_or.reduce(np.abs(steps).astype(np.int64))) if is_whole else 1
-        if not is_whole:
+        is_integer_valued = (steps == np.rint(steps)).all() and np.abs(steps).max() < 2**63
+        self.common_bits |= int(np.bitwise_or.reduce(np.abs(steps).astype(np.int64))) if is_integer_valued else 1
+        if not is_integer_valued:
             self.counts["fractional"] += 1
         elif len(self.steps) <= MOST_STEPS:
             values, counts = np.unique(steps, return_counts=True)

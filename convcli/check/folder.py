@@ -18,7 +18,7 @@ from convcli.engine.arrays import Array
 from convcli.errors import ConvError, about, setting
 from convcli.explain.stages import STAGE_NAMES, Stage, every_stage, is_gradient, prefix
 from convcli.files.tensor import Tensor
-from convcli.layers.dtypes import is_whole
+from convcli.layers.dtypes import is_integer_valued
 from convcli.layers.settings import Description
 from convcli.layout import Layout, is_channels_last, is_flat, layout_name, reorder
 from convcli.network.network import Network
@@ -73,7 +73,7 @@ def _in_said_order(network: Network, number: int, tensor: Tensor) -> Tensor:
     other = layout._replace(channels_last=is_channels_last(layout_name(said)))
 
     def turned(flat: Array) -> Array:
-        return reorder(flat.reshape(other.own(shape)), other.axes, layout.axes).ravel()
+        return reorder(flat.reshape(other.to_user_axes(shape)), other.axes, layout.axes).ravel()
 
     return replace(
         tensor, array=turned(tensor.array), unknown=None if tensor.unknown is None else turned(tensor.unknown)
@@ -90,10 +90,10 @@ def _in_either_layout(
     """A file that states its shape may have its channels at the other end."""
     info, layout = part.infos[-1 if stage == "out" else 0], _layout(part, -1 if stage == "out" else 0)
     other = layout._replace(channels_last=not layout.channels_last)
-    other_shape = other.own(info.shape)
+    other_shape = other.to_user_axes(info.shape)
     if tensor.array.ndim > 2 and tensor.array.squeeze().shape == tuple(size for size in other_shape if size > 1):
         turned = Tensor(reorder(tensor.array.reshape(other_shape), other.axes, layout.axes), tensor.format)
-        is_only_reading = not File(tensor).holds(layout.own(info.shape))
+        is_only_reading = not File(tensor).holds(layout.to_user_axes(info.shape))
         verdict = check(Run(part), turned, rules, stage, searches=searches and is_only_reading)
         if verdict.match or is_only_reading:
             return verdict, turned
@@ -103,13 +103,13 @@ def _in_either_layout(
 def _as_input(network: Network, number: int, tensor: Tensor) -> Array | None:
     """None if later layers cannot take it."""
     info, layout, values = network.infos[number], _layout(network, number), tensor.array
-    if tensor.unknown is not None or tensor.picture or not File(tensor).holds(layout.own(info.shape)):
+    if tensor.unknown is not None or tensor.picture or not File(tensor).holds(layout.to_user_axes(info.shape)):
         return None
     if info.dtype.kind != "f" and not (
-        is_whole(values) and info.word.extent[0] <= values.min() and values.max() <= info.word.extent[1]
+        is_integer_valued(values) and info.word.extent[0] <= values.min() and values.max() <= info.word.extent[1]
     ):
         return None
-    return layout.to_engine(np.ascontiguousarray(values, info.dtype).reshape(layout.own(info.shape)))
+    return layout.to_engine(np.ascontiguousarray(values, info.dtype).reshape(layout.to_user_axes(info.shape)))
 
 
 def _part(network: Network, last: int, given: Mapping[int, Array]) -> tuple[Network, list[int]]:

@@ -15,7 +15,7 @@ from convcli.check.reference import reference
 from convcli.check.theirs import File, Laid
 from convcli.engine.arrays import Array, Readable, placed
 from convcli.engine.tiles import Tile
-from convcli.files.outbox import anywhere
+from convcli.files.outbox import allocate_anywhere
 from convcli.layout import Layout, reorder
 from convcli.network.network import Network
 from convcli.pictures.reading import read_picture
@@ -104,7 +104,7 @@ class OutputComparison(Comparison):
         network = self.network
         if len(network.layers) == 1 and not self.is_stretched:
             return network.lazily()[-1]
-        return network.output_layout.to_engine(network.result(anywhere))
+        return network.output_layout.to_engine(network.result(allocate_anywhere))
 
     @cached_property
     def _fitted_tone(self) -> Tone:

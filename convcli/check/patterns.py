@@ -81,7 +81,7 @@ def _of_values(comparison: Comparison, found: Differences) -> Iterator[str]:
 
 
 def _size(comparison: Comparison, found: Differences) -> str:
-    if comparison.file.is_whole and found.largest <= 1 < found.largest_value:
+    if comparison.file.is_integer_valued and found.largest <= 1 < found.largest_value:
         return "rounding-sized: at most 1"
     share = found.largest / found.largest_value if found.largest_value else np.inf
     if share <= 100 * comparison.epsilon:

@@ -9,7 +9,7 @@ from convcli.check.tolerance import Arithmetic, Bounded, finished, requantized, 
 from convcli.engine import workers
 from convcli.engine.arrays import Scratch, mapped, placed
 from convcli.engine.tiles import Tile, Tiling, tile_shape
-from convcli.files.outbox import anywhere
+from convcli.files.outbox import allocate_anywhere
 from convcli.layers.dtypes import FLOAT64
 from convcli.layers.layer import Layer
 from convcli.network.network import Network
@@ -87,7 +87,7 @@ def _whole_layer(
     layer: Layer, inputs: list[Bounded], region: Tile, arithmetic: Arithmetic, most: float
 ) -> tuple[Bounded, float]:
     """The layer's output, and the most uncertainty that is granted from here on."""
-    values, radii = (anywhere(region.shape, FLOAT64) for _ in range(2))
+    values, radii = (allocate_anywhere(region.shape, FLOAT64) for _ in range(2))
     totals: list[list[float]] = []
 
     def work(tile: Tile, scratch: Scratch) -> list[float]:

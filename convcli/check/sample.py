@@ -76,7 +76,7 @@ class Sample:
         return self.known & np.isfinite(self.ours + self.theirs)
 
     @cached_property
-    def is_whole(self) -> bool:
+    def is_integer_valued(self) -> bool:
         return bool((self.ours == np.rint(self.ours)).all())
 
     @cached_property
@@ -105,7 +105,7 @@ class Sample:
         return min(0, informed - blind + _LUCK / np.sqrt(self.usable.sum()))
 
     def bits(self, gaps: Array) -> float:
-        grain = 0.5 if self.file.is_whole else 4e-6 * self.size + 1e-300
+        grain = 0.5 if self.file.is_integer_valued else 4e-6 * self.size + 1e-300
         return float(np.log2(1 + np.abs(gaps[self.usable]) / grain).mean())
 
     def word_number(self, index: int) -> int:
@@ -172,7 +172,7 @@ def _bits_of_file(file: File, tolerance: float) -> float:
     values = file.words[np.isfinite(file.words)].astype(np.float64)
     if not values.size:
         return _BITS_OF_A_CONSTANT
-    step = 2 * tolerance + (1 if file.is_whole else _FLOAT_STEP * np.abs(values).max())
+    step = 2 * tolerance + (1 if file.is_integer_valued else _FLOAT_STEP * np.abs(values).max())
     levels, counts = np.unique(np.rint(values / step), return_counts=True)
     limits = [] if file.words.dtype.kind == "f" else [np.iinfo(file.words.dtype).min, np.iinfo(file.words.dtype).max]
     usual = np.array([*_USUAL_VALUES, *limits], np.float64) / step
@@ -192,7 +192,9 @@ def is_definite(sample: Sample, intervals: list[Interval], differences: Differen
     fitted = sum(change.fitted for change in changes)
     if fitted and _VALUES_PER_FITTED_NUMBER * fitted > _distinct_values(sample):
         return False
-    may_blur = comparison.file.is_whole and any(change.effect or "rounding" in change.settings for change in changes)
+    may_blur = comparison.file.is_integer_valued and any(
+        change.effect or "rounding" in change.settings for change in changes
+    )
     if may_blur and np.mean([(interval.tolerance >= 1).mean() for interval in intervals]) > _MOST_UNDECIDED:
         return comparison.rules.atol is not None or comparison.rules.rtol is not None
     passed_over = max((abs(change.lag or 0) for change in changes), default=0)
@@ -205,7 +207,7 @@ def is_definite(sample: Sample, intervals: list[Interval], differences: Differen
 
 def _rules_out_ours(sample: Sample, difference: Difference) -> bool:
     """A change that accepts our value as well as theirs has explained nothing."""
-    if difference.theirs is None or (sample.file.is_whole and difference.ours % 1):
+    if difference.theirs is None or (sample.file.is_integer_valued and difference.ours % 1):
         return True
     position = Tile.at(difference.place).with_channels(range(sample.comparison.shape[1]))
     interval = sample.comparison.probe(position, sample.changes)

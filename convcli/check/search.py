@@ -190,7 +190,7 @@ class Search:
         self._examined.add(sample)
         # Ours was computed the quick way, and a value near a half may have gone to the other side.
         slack = 1e-3 * sample.size + min(self.differences.tolerance if self.differences else 0, sample.size / 200)
-        slack += 1.5 if comparison.is_picture or (comparison.arithmetic and comparison.file.is_whole) else 0
+        slack += 1.5 if comparison.is_picture or (comparison.arithmetic and comparison.file.is_integer_valued) else 0
         is_exact = comparison.arithmetic is None and not comparison.is_picture and comparison.rules[:2] == (None, None)
         if (sample.gaps > (1e-9 * sample.size if is_exact else 4 * slack)).mean() > (0 if is_exact else 0.01):
             return

@@ -54,7 +54,7 @@ class File:
         return values[np.isfinite(values)]
 
     @cached_property
-    def is_whole(self) -> bool:
+    def is_integer_valued(self) -> bool:
         return bool((self.some_values == np.rint(self.some_values)).all())
 
     def holds(self, shape: Shape) -> bool:

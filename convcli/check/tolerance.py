@@ -15,7 +15,7 @@ from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.im2col import windows
 from convcli.layers.activations import LINEAR, Activation, Function
 from convcli.layers.conv import Conv, engine_filters, weights_of
-from convcli.layers.dtypes import FLOAT32, FLOAT64, is_whole
+from convcli.layers.dtypes import FLOAT32, FLOAT64, is_integer_valued
 from convcli.layers.elementwise import Multiply, operands, product_slopes
 from convcli.layers.layer import Layer, forward, in_float64
 from convcli.layers.pool import Pool, pooled_input
@@ -223,7 +223,7 @@ def _squared(weights: Array) -> Array:
 
 
 def _rounded(layer: Layer, interval: Interval) -> Interval:
-    computes_exactly = layer.parameters.weights is None or is_whole(weights_of(layer).values * 2.0**16)
+    computes_exactly = layer.parameters.weights is None or is_integer_valued(weights_of(layer).values * 2.0**16)
     return interval.rounded(ROUNDINGS[layer.types.rounding].of_floats, 0.5 if computes_exactly else None)
 
 

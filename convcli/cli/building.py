@@ -20,14 +20,14 @@ from convcli.layers.kernels import edge_operator, named, unknown_kernel
 from convcli.layers.norm import VECTOR_NAMES
 from convcli.layers.settings import QUANTIZING, Description
 from convcli.layout import is_channels_last, layout_name, order_name, suits_picture
-from convcli.loading import Watch
+from convcli.loading import InputWatch
 from convcli.network.inputs import Input
 
 
 class Builder:
     def __init__(self) -> None:
         self._read: dict[tuple[str, str, Path], Tensor] = {}
-        self.watch = Watch()
+        self.watch = InputWatch()
 
     @property
     def notes(self) -> list[tuple[str, str]]:
@@ -71,7 +71,7 @@ class Builder:
             with about("--weights"):
                 settings["weights"] = read_vectors(settings["weights"], line.folder)
         if "with_" in settings:
-            settings["with_"] = notation.whole_numbers(settings["with_"], "--with", range(1, 10**6), 0, "0, or 2,4")
+            settings["with_"] = notation.parse_integers(settings["with_"], "--with", range(1, 10**6), 0, "0, or 2,4")
         return Description(kind, **settings)
 
     def _tensor(self, name: str, argument: str, folder: Path) -> Tensor:

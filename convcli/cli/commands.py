@@ -236,7 +236,7 @@ def col2im(
     from convcli.cli.jobs.arrays import Col2imJob
     from convcli.cli.jobs.inputs import InputFiles
 
-    sizes = notation.whole_numbers(shape, "--shape", range(1, 6), 1, "3,3 or 1,1,3,3")
+    sizes = notation.parse_integers(shape, "--shape", range(1, 6), 1, "3,3 or 1,1,3,3")
     return Col2imJob(sizes, window, InputOptions(layout), writing).run(InputFiles([col], writing.threads))
 
 

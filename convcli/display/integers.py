@@ -8,7 +8,7 @@ import numpy as np
 from convcli.display import matrices
 from convcli.display.document import Matrix, Section, figure
 from convcli.engine.arrays import Array, Readable
-from convcli.engine.rounding import ROUNDINGS, RULES, Requantization, Rule, Seen, Step
+from convcli.engine.rounding import ROUNDINGS, RULES, Requantization, RoundingRule, RoundingStep, TileStatistics
 from convcli.explain import matrices as trace
 from convcli.explain.output import Worked, bits_needed, worked
 from convcli.layers.activations import LINEAR
@@ -20,7 +20,7 @@ Facts = Iterator[tuple[str, str]]
 _OVERFLOWED = {"saturate": "saturated", "wrap": "wrapped"}
 
 
-def summary_facts(layer: Layer, seen: list[Seen] | None) -> Facts:
+def summary_facts(layer: Layer, seen: list[TileStatistics] | None) -> Facts:
     """`seen` is None if the layer was not run in full."""
     found = numbers(layer, seen)
     if how := layer.epilogue.requantization:
@@ -35,7 +35,7 @@ def summary_facts(layer: Layer, seen: list[Seen] | None) -> Facts:
         yield "overflow", f"{some} {done} to {layer.types.word}"
 
 
-def numbers(layer: Layer, seen: list[Seen] | None) -> dict[str, int]:
+def numbers(layer: Layer, seen: list[TileStatistics] | None) -> dict[str, int]:
     """For JSON."""
     found = {}
     if layer.epilogue.requantization:
@@ -47,7 +47,7 @@ def numbers(layer: Layer, seen: list[Seen] | None) -> dict[str, int]:
     return found
 
 
-def _extent_of_sums(seen: list[Seen] | None) -> tuple[int, int] | None:
+def _extent_of_sums(seen: list[TileStatistics] | None) -> tuple[int, int] | None:
     ends = [end for each in seen or () for end in each.sums or ()]
     return (min(ends), max(ends)) if ends else None
 
@@ -109,7 +109,7 @@ def sections(layer: Layer, xs: list[Readable]) -> Iterator[Section]:
         yield table("shifted", f"plus the output's zero point, {how.zero}", lambda found: found.with_zero)
 
 
-def _factor_name(rule: Rule) -> str:
+def _factor_name(rule: RoundingRule) -> str:
     return "the factor with M rounded to 16 bits" if rule.short_multiplier else "the factor"
 
 
@@ -163,7 +163,7 @@ def working(layer: Layer, found: Worked, channel: int) -> Facts:
     yield "overflow", "{} {} {}, {} to {}".format(activated, fate, how.word, *how.word.extent)
 
 
-def _rounded(step: Step, channel: int, count: int | None = None) -> str:
+def _rounded(step: RoundingStep, channel: int, count: int | None = None) -> str:
     from fractions import Fraction
 
     value, bits = step.value[channel], np.broadcast_to(step.bits, step.value.shape)[channel]

@@ -19,9 +19,9 @@ def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> I
     rows = "*".join(["N", *(letter if costs.transposed else f"O{letter}" for letter in letters)])
     columns = "*".join(["FN" if costs.transposed else "C", *(f"F{letter}" for letter in letters)])
     facts = [
-        ("input", f"{layout.own(input_shape)} as ({', '.join(layout.name.upper())})"),
+        ("input", f"{layout.to_user_axes(input_shape)} as ({', '.join(layout.name.upper())})"),
         ("window", f"{times(geometry.size)}, {describe_window(geometry)}"),
-        ("output", f"{layout.own(costs.output)}"),
+        ("output", f"{layout.to_user_axes(costs.output)}"),
         ("col", f"{costs.col_shape}: {rows} rows, {columns} columns"),
         ("parameters", _parameters(costs, input_shape[1])),
         ("multiply-adds", f"{costs.macs:,}"),
@@ -59,7 +59,7 @@ def shape_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool
     last = {
         key: value for key, value in each[-1].items() if key not in ("layer", "inputs", "name", "operator", "refusal")
     }
-    return {"input_shape": layout.own(input_shape), "layout": layout.name, **last, **totals, "layers": each}
+    return {"input_shape": layout.to_user_axes(input_shape), "layout": layout.name, **last, **totals, "layers": each}
 
 
 def layer_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> list[dict[str, Any]]:
@@ -93,7 +93,7 @@ def _layout(shape: Shape, channels_last: bool) -> Layout:
 
 
 def _own(shape: Shape, channels_last: bool) -> Shape:
-    return _layout(shape, channels_last).own(shape)
+    return _layout(shape, channels_last).to_user_axes(shape)
 
 
 def _name(number: int, costs: Costs) -> str:

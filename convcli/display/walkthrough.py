@@ -111,7 +111,7 @@ class Scene(NamedTuple):
 
 
 def shape_note(x: Readable, layout: Layout) -> str:
-    return str(layout.holding(x.shape).own(x.shape))
+    return str(layout.holding(x.shape).to_user_axes(x.shape))
 
 
 @singledispatch

@@ -97,7 +97,7 @@ def in_memory(shape: Shape, dtype: np.dtype) -> Array:
     return aligned(shape, dtype)
 
 
-def ordered(shape: Shape, dtype: DTypeLike, order: Shape, allocate: Allocate = in_memory) -> Array:
+def empty_in_order(shape: Shape, dtype: DTypeLike, order: Shape, allocate: Allocate = in_memory) -> Array:
     """Allocate an array of `shape` whose axes lie in memory in `order`."""
     stored = allocate(tuple([shape[axis] for axis in order]), np.dtype(dtype))
     return stored.transpose([order.index(axis) for axis in range(len(order))])
@@ -127,7 +127,7 @@ class Scratch:
     def array(self, name: str, shape: Shape, dtype: DTypeLike, order: Shape | None = None) -> Array:
         """Return an uninitialised array in the buffer called `name`. It overwrites the last array of that name."""
         if order is not None:
-            return ordered(shape, dtype, order, lambda stored, dtype: self.array(name, stored, dtype))
+            return empty_in_order(shape, dtype, order, lambda stored, dtype: self.array(name, stored, dtype))
         size = prod(shape) * np.dtype(dtype).itemsize
         buffer = self._buffers.get(name)
         if buffer is None or buffer.size < size:

@@ -12,11 +12,11 @@ from convcli.engine.arrays import (
     Readable,
     Scratch,
     copy_into,
+    empty_in_order,
     extent,
     in_memory,
     mapped,
     memory_order,
-    ordered,
 )
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile, Tiling, tile_shape
@@ -102,7 +102,7 @@ def stored(x: Readable, allocate: Allocate = in_memory, dtype: np.dtype | None =
         dtype = x.dtype.newbyteorder("=")
     if isinstance(x, np.ndarray) and x.dtype == dtype:
         return x
-    out = ordered(x.shape, dtype, memory_order(x), allocate)
+    out = empty_in_order(x.shape, dtype, memory_order(x), allocate)
     copy(x, out)
     return out
 

@@ -36,7 +36,7 @@ def counts(axis: Axis, outputs: range, counted: range) -> Array:
     return np.asarray(taps_before(counted.stop) - taps_before(counted.start))
 
 
-class Pooled(NamedTuple):
+class PoolingInput(NamedTuple):
     """An input together with the settings of the pooling that is applied to it."""
 
     source: PaddedInput
@@ -96,7 +96,7 @@ class Pooled(NamedTuple):
         return patch, local_geometry
 
 
-def forward(pooled: Pooled, region: Tile, whole_channels: bool = False) -> Backend:
+def forward(pooled: PoolingInput, region: Tile, whole_channels: bool = False) -> Backend:
     """Return a backend that reduces one axis of the window at a time, so that no `col` matrix is needed."""
     dtype = pooled.source.dtype
     order = memory_order(pooled.source.x)
@@ -121,7 +121,7 @@ def forward(pooled: Pooled, region: Tile, whole_channels: bool = False) -> Backe
     return Backend("axis by axis", dtype, compute, max_tile, worker_bytes)
 
 
-def winners(pooled: Pooled, tile: Tile, scratch: Scratch) -> Array:
+def winners(pooled: PoolingInput, tile: Tile, scratch: Scratch) -> Array:
     """Return the argmax of each window, as a tap's number in row-major order.
 
     The winner is the first maximum. If the window holds NaN, it is the last NaN, as in PyTorch.
@@ -155,7 +155,7 @@ def winners(pooled: Pooled, tile: Tile, scratch: Scratch) -> Array:
     return best_tap
 
 
-def shares(pooled: Pooled, tile: Tile, taps: Tile, dout: Array, won: Array | None) -> Array:
+def shares(pooled: PoolingInput, tile: Tile, taps: Tile, dout: Array, won: Array | None) -> Array:
     """Distribute each output's gradient among some taps of its window. The result is (N, C, taps..., positions...).
 
     For max pooling, `won` is the result of `winners`. For average pooling, it is None.
@@ -173,7 +173,7 @@ def shares(pooled: Pooled, tile: Tile, taps: Tile, dout: Array, won: Array | Non
     return np.broadcast_to(dcol, (*tile.shape[:2], *taps.shape, *tile.shape[2:]))
 
 
-def backward(pooled: Pooled, dout: Readable, dx: Array) -> None:
+def backward(pooled: PoolingInput, dout: Readable, dx: Array) -> None:
     """Fill `dx` with the gradient of the input."""
     geometry = pooled.source.geometry
     blocks = pooled.tap_blocks
@@ -198,7 +198,7 @@ def backward(pooled: Pooled, dout: Readable, dx: Array) -> None:
     workers.run(items, work, partial(add_back, dx, pooled.source.mode), worker_bytes)
 
 
-def _plan_tile(pooled: Pooled, region: Tile, whole_channels: bool) -> tuple[Shape, int]:
+def _plan_tile(pooled: PoolingInput, region: Tile, whole_channels: bool) -> tuple[Shape, int]:
     """Return the shape of the largest tile of outputs, and the memory that a worker needs for it."""
     geometry = pooled.source.geometry.with_taps(pooled.tap_blocks[-1])
     order = memory_order(pooled.source.x)
@@ -255,6 +255,6 @@ def _windows_by_tap(patch: Array, geometry: WindowGeometry) -> Array:
     return np.moveaxis(windows(patch, geometry), range(1, len(geometry) + 1), range(-len(geometry), 0))
 
 
-def _first_tap(pooled: Pooled, taps: Tile) -> int:
+def _first_tap(pooled: PoolingInput, taps: Tile) -> int:
     """Return the row-major number of the first tap in a block of taps."""
     return int(np.ravel_multi_index([axis_taps.start for axis_taps in taps], pooled.source.geometry.size))

@@ -58,7 +58,7 @@ ROUNDINGS = {
 }
 
 
-class Rule(NamedTuple):
+class RoundingRule(NamedTuple):
     """How a sum is scaled and rounded. `first` and `last` are keys of `ROUNDINGS`."""
 
     last: str
@@ -72,14 +72,14 @@ class Rule(NamedTuple):
 
 
 RULES = {
-    **{name: Rule(name) for name in ROUNDINGS},
-    "double": Rule("half-away", first="half-up"),
-    "double-up": Rule("half-up", first="half-up"),
-    "double-floor": Rule("floor", first="half-up"),
-    "floor-double": Rule("half-away", first="floor"),
-    "int16": Rule("half-up", short_multiplier=True),
-    "float32": Rule("half-even", floats="float32"),
-    "float64": Rule("half-away", floats="float64"),
+    **{name: RoundingRule(name) for name in ROUNDINGS},
+    "double": RoundingRule("half-away", first="half-up"),
+    "double-up": RoundingRule("half-up", first="half-up"),
+    "double-floor": RoundingRule("floor", first="half-up"),
+    "floor-double": RoundingRule("half-away", first="floor"),
+    "int16": RoundingRule("half-up", short_multiplier=True),
+    "float32": RoundingRule("half-even", floats="float32"),
+    "float64": RoundingRule("half-away", floats="float64"),
 }
 
 _TFLITE = dict.fromkeys(("conv", "grouped", "dense", "add", "multiply", "mean", "clamp"), "double")
@@ -104,7 +104,7 @@ OVERFLOWS: dict[str, Callable[[Numbers, Numbers, Numbers], Numbers]] = {
 }
 
 
-class Factor(NamedTuple):
+class ScaleFactor(NamedTuple):
     """The factor that scales each channel's sums: `multiplier * 2^(shift - 31)`, or a float near that.
 
     Each field has one value for each channel.
@@ -116,23 +116,23 @@ class Factor(NamedTuple):
     float64: Array
 
     @classmethod
-    def of_multiplier(cls, multiplier: Array, shift: Array) -> Factor:
+    def of_multiplier(cls, multiplier: Array, shift: Array) -> ScaleFactor:
         multiplier, shift = np.broadcast_arrays(multiplier.astype(np.int64), shift.astype(np.int64))
         real = np.ldexp(multiplier, shift - _FRACTION_BITS)
         return cls(multiplier, shift, real.astype(np.float32), real)
 
     @classmethod
-    def of_floats(cls, float32: Array, float64: Array) -> Factor:
+    def of_floats(cls, float32: Array, float64: Array) -> ScaleFactor:
         """Derive the fixed-point multiplier and shift from the factor as a float."""
         fraction, shift = np.frexp(float64)
         multiplier = _half_up(fraction * 2.0**_FRACTION_BITS).astype(np.int64)
         carry = multiplier >> _FRACTION_BITS  # This is 1 if the fraction was rounded up to 1.0.
         return cls(multiplier >> carry, shift + carry, float32, float64)
 
-    def of_channels(self, channels: slice) -> Factor:
-        return Factor(*(field[channels] for field in self))
+    def of_channels(self, channels: slice) -> ScaleFactor:
+        return ScaleFactor(*(field[channels] for field in self))
 
-    def operands(self, rule: Rule) -> tuple[Array, Array]:
+    def operands(self, rule: RoundingRule) -> tuple[Array, Array]:
         """Return the multiplier for the sums, and the number of bits that the last rounding drops."""
         if rule.floats:
             return getattr(self, rule.floats), np.zeros_like(self.shift)
@@ -153,7 +153,7 @@ class Factor(NamedTuple):
         return multiplier << np.maximum(-bits, 0), np.maximum(bits, 0).astype(np.int64)
 
 
-class Step(NamedTuple):
+class RoundingStep(NamedTuple):
     """One rounding: `result` is `value / 2^bits`, rounded in the mode `rounding`."""
 
     value: Numbers
@@ -162,7 +162,7 @@ class Step(NamedTuple):
     result: Numbers
 
 
-class Seen(NamedTuple):
+class TileStatistics(NamedTuple):
     """Statistics from requantising one tile."""
 
     misfits: int
@@ -179,7 +179,7 @@ class Requantization(NamedTuple):
     """A key of `OVERFLOWS`."""
     rounding: str
     """A key of `RULES`."""
-    factor: Factor
+    factor: ScaleFactor
     zero: int = 0
     """The output's zero point."""
     floor: int | None = None
@@ -220,12 +220,14 @@ class Requantization(NamedTuple):
         return values
 
 
-def steps(sums: Numbers, multiplier: Numbers, bits: Numbers, rule: Rule, count: Numbers = None) -> Iterator[Step]:
+def steps(
+    sums: Numbers, multiplier: Numbers, bits: Numbers, rule: RoundingRule, count: Numbers = None
+) -> Iterator[RoundingStep]:
     """Yield each rounding on the way from sums to scaled values. For an average, the last also divides by `count`."""
     if rule.floats:
         factor = multiplier if count is None else multiplier / count.astype(rule.floats)
         product = sums.astype(rule.floats) * factor
-        yield Step(product, 0, rule.last, ROUNDINGS[rule.last].of_floats(product))
+        yield RoundingStep(product, 0, rule.last, ROUNDINGS[rule.last].of_floats(product))
         return
     value = sums * multiplier
     if rule.first:
@@ -245,7 +247,7 @@ def useful_bits(bits: Array) -> Array:
     return np.minimum(bits, _SAFE_BITS + 1)
 
 
-def scaled(sums: Array, multiplier: Array, bits: Array, rule: Rule, count: Array | None = None) -> Array:
+def scaled(sums: Array, multiplier: Array, bits: Array, rule: RoundingRule, count: Array | None = None) -> Array:
     """Return the result of the last of the `steps`, for int64 sums.
 
     The result holds Python's integers if an int64 might overflow.
@@ -278,7 +280,7 @@ def fitted(whole: Array, word: WordType, overflow: str) -> Array:
     return OVERFLOWS[overflow](values.astype(object) if word.bits > 62 else values, *word.extent)
 
 
-def _rounded_shift(value: Numbers, bits: Numbers, rounding: str, count: Numbers = None) -> Step:
+def _rounded_shift(value: Numbers, bits: Numbers, rounding: str, count: Numbers = None) -> RoundingStep:
     """Divide `value` by 2^bits, and by `count` if there is one, with a single rounding."""
 
     def floor(dividend: Numbers) -> Numbers:
@@ -286,4 +288,4 @@ def _rounded_shift(value: Numbers, bits: Numbers, rounding: str, count: Numbers 
 
     divisor = (1 if count is None else count) << bits
     is_odd = floor(value) & 1 if rounding == "half-even" else 0
-    return Step(value, bits, rounding, floor(value + ROUNDINGS[rounding].offset(divisor, value < 0, is_odd)))
+    return RoundingStep(value, bits, rounding, floor(value + ROUNDINGS[rounding].offset(divisor, value < 0, is_odd)))

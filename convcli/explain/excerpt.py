@@ -60,12 +60,14 @@ class Excerpt:
 
         plane = _PLANE if len(self.channels) == len(self.filters) == 1 else _PLANES
         rooms = [[_LINE], [plane, plane], [_DEPTH, _PLANES, _PLANES]][len(self.geometry) - 1]
-        self.is_whole = all(len(_padded(axis)) <= room.whole for axis, room in zip(self.geometry, rooms, strict=True))
-        self.position = _position(self.geometry, focus, starts_in_the_middle and not self.is_whole)
+        self.is_integer_valued = all(
+            len(_padded(axis)) <= room.whole for axis, room in zip(self.geometry, rooms, strict=True)
+        )
+        self.position = _position(self.geometry, focus, starts_in_the_middle and not self.is_integer_valued)
         self.positions, self.taps, self.cells = [], [], []
         for index, (axis, room) in enumerate(zip(self.geometry, rooms, strict=True)):
             taps = _taps(axis, room) | ({focus.tap[index]} if focus.tap else set())
-            positions, cells = _crop(axis, room, taps, self.position[index], self.is_whole)
+            positions, cells = _crop(axis, room, taps, self.position[index], self.is_integer_valued)
             self.positions.append(positions)
             self.taps.append(sorted(taps))
             self.cells.append(sorted(cells | ({focus.cell[index]} if focus.cell else set())))
@@ -169,9 +171,9 @@ def _taps(axis: Axis, room: Room) -> set[int]:
     return {0, *range(middle - reach, middle + reach + 1), axis.kernel - 1}
 
 
-def _crop(axis: Axis, room: Room, taps: set[int], position: int, is_whole: bool) -> tuple[range, set[int]]:
+def _crop(axis: Axis, room: Room, taps: set[int], position: int, is_integer_valued: bool) -> tuple[range, set[int]]:
     """As many positions around this one as there is room for, and their cells."""
-    if is_whole or (len(_padded(axis)) <= room.cells and axis.outputs <= room.positions):
+    if is_integer_valued or (len(_padded(axis)) <= room.cells and axis.outputs <= room.positions):
         return range(axis.outputs), set(_padded(axis))
     for count in range(min(axis.outputs, room.positions), 0, -1):
         first = min(max(position - (count - 1) // 2, 0), axis.outputs - count)

@@ -16,7 +16,7 @@ from convcli.errors import ConvError, setting
 from convcli.explain.matrices import named_sums_gradient
 from convcli.explain.output import index_in
 from convcli.explain.stages import find_stage, gradient_stages, prefix
-from convcli.files.outbox import anywhere
+from convcli.files.outbox import allocate_anywhere
 from convcli.geometry import Shape
 from convcli.layers.conv import weights_of
 from convcli.layers.dtypes import FLOAT64
@@ -49,7 +49,7 @@ class WorkedGradient(NamedTuple):
 
 @np.errstate(all="ignore")
 def explain_gradient(network: Network, dout: Readable | None, stage: str, text: str) -> WorkedGradient:
-    run = Run(network, dout, anywhere)
+    run = Run(network, dout, allocate_anywhere)
     stage = find_stage(run, stage).name
     own_prefix, _, name = stage.rpartition(".")
     if name not in ("dx", "dW", "db") or dout is None:

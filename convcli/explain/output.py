@@ -8,7 +8,7 @@ import numpy as np
 from convcli import notation
 from convcli.engine import rounding
 from convcli.engine.arrays import Array, Readable, placed
-from convcli.engine.rounding import RULES, Step, fitted
+from convcli.engine.rounding import RULES, RoundingStep, fitted
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
@@ -64,7 +64,7 @@ def explain_at(network: Network, place: Shape) -> Explanation:
 
 def index_in(text: str, shape: Shape, what: str) -> Shape:
     example, given = ",".join("0" * len(shape)), setting("explain", text.strip())
-    index = notation.whole_numbers(text, "the index", range(1, 6), -(2**31), example)
+    index = notation.parse_integers(text, "the index", range(1, 6), -(2**31), example)
     if len(index) != len(shape):
         raise ConvError(f"{given} needs one number per axis of {what}, whose shape is {shape}", f"Try {example}.")
     if not all(-size <= place < size for place, size in zip(index, shape, strict=True)):
@@ -82,7 +82,7 @@ class Worked(NamedTuple):
     accumulators: Array
     divisor: int | None
     """That of an average."""
-    steps: list[Step]
+    steps: list[RoundingStep]
     with_zero: Array
     activated: Array
     stored: Array

@@ -13,8 +13,8 @@ from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting, unknown_name
 from convcli.explain.output import bits_needed
-from convcli.files.outbox import anywhere
-from convcli.layers.dtypes import whole_type
+from convcli.files.outbox import allocate_anywhere
+from convcli.layers.dtypes import integer_type
 from convcli.layers.elementwise import input_factor
 from convcli.layers.layer import Layer
 from convcli.layers.records import Gradients
@@ -87,7 +87,7 @@ def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]
 def gradient_stages(network: Network, backward: Callable[[], Backward], rate: float | None = None) -> Iterator[Stage]:
     """`dx`, `dW` and `db`, then `W` and `b` after a descent step at this `rate`, if there is one."""
     dx = tensor_stage("dx", network.x, network.layout)
-    yield dx._replace(values=lambda: network.layout.from_engine(stored(backward().tensors[0], anywhere)))
+    yield dx._replace(values=lambda: network.layout.from_engine(stored(backward().tensors[0], allocate_anywhere)))
     for number, layer in enumerate(network.layers, 1):
         stages = _parameter_gradients(layer, lambda number=number: backward().layers[number - 1], rate)  # type: ignore[misc]
         yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
@@ -95,7 +95,9 @@ def gradient_stages(network: Network, backward: Callable[[], Backward], rate: fl
 
 def tensor_stage(name: str, values: Readable, layout: Layout, word: WordType | None = None) -> Stage:
     layout = layout.holding(values.shape)
-    return Stage(name, layout.axes, prod(values.shape), lambda: layout.from_engine(stored(values, anywhere)), word=word)
+    return Stage(
+        name, layout.axes, prod(values.shape), lambda: layout.from_engine(stored(values, allocate_anywhere)), word=word
+    )
 
 
 def prefix(network: Network, number: int) -> str:
@@ -121,7 +123,7 @@ def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[
 
     def constants(name: str, axes: str, values: ArrayLike) -> Stage:
         array = np.array(values, object).ravel()
-        dtype = np.uint64 if array.max() >= 2**63 else whole_type(max(array.max(), ~array.min()))
+        dtype = np.uint64 if array.max() >= 2**63 else integer_type(max(array.max(), ~array.min()))
         return Stage(name, axes, array.size, lambda: array.astype(dtype))
 
     totals = by_tile(layer.output.shape, layer.types.sums, order_like(xs[0], len(layer.output.shape)), accumulators)
@@ -172,9 +174,11 @@ def _parameter_gradients(layer: Layer, found: Callable[[], Gradients], rate: flo
 def _matrices(layer: Layer, x: Readable) -> Iterator[Stage]:
     matrices = layer.matrices()
     if col := matrices.get("col"):
-        yield Stage("col", col.axes, prod(layer.costs.col_shape or ()), lambda: np.asarray(col.make(x, anywhere)))
+        yield Stage(
+            "col", col.axes, prod(layer.costs.col_shape or ()), lambda: np.asarray(col.make(x, allocate_anywhere))
+        )
     if "col_W" in matrices:
-        col_w = matrices["col_W"].make(x, anywhere)
+        col_w = matrices["col_W"].make(x, allocate_anywhere)
         yield Stage("col_W", matrices["col_W"].axes, prod(col_w.shape), lambda: col_w[:, :], col_w)
 
 

@@ -40,7 +40,7 @@ def sliding_figure(network: Network, panels: Panels) -> Figure:
 
     @cache
     def worked(filter: int, position: Shape) -> Explanation:
-        return explain_at(network, network.output_layout.own((excerpt.image, filter, *position)))
+        return explain_at(network, network.output_layout.to_user_axes((excerpt.image, filter, *position)))
 
     def value(filter: int, position: Shape) -> float:
         return worked(filter, position).value
@@ -116,7 +116,7 @@ def transposed_figure(network: Network, panels: Panels) -> Figure:
 
     @cache
     def worked(channel: int, cell: Shape) -> Explanation:
-        return explain_at(network, network.output_layout.own((excerpt.image, channel, *cell)))
+        return explain_at(network, network.output_layout.to_user_axes((excerpt.image, channel, *cell)))
 
     def total(channel: int, cell: Shape) -> float:
         return worked(channel, cell).total

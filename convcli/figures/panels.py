@@ -204,7 +204,7 @@ def tensor_reader(excerpt: Excerpt, tensor: Readable) -> Callable[[int, Shape], 
 
 
 def shape_of(shape: Shape, excerpt: Excerpt) -> str:
-    return str(shape) if excerpt.is_whole else f"part of {shape}"
+    return str(shape) if excerpt.is_integer_valued else f"part of {shape}"
 
 
 def input_panel(network: Network, panels: Panels, read: Read) -> Panel:

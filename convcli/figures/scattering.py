@@ -133,7 +133,7 @@ class Stamps(NamedTuple):
 
 def named(key: Key, image: int, layout: Layout) -> str:
     """Along the user's axes."""
-    return indexed(key[0], layout.own((image, *key[1:])))
+    return indexed(key[0], layout.to_user_axes((image, *key[1:])))
 
 
 def fullest(answers: dict[Key, Step], name: str) -> Step:

@@ -118,7 +118,7 @@ def _left_out(excerpt: Excerpt) -> list[str]:
 
 
 def _thumbnail(network: Network, excerpt: Excerpt) -> Thumbnail | None:
-    if excerpt.is_whole or len(excerpt.geometry) != 2 or min(network.x.shape[2:]) == 1:
+    if excerpt.is_integer_valued or len(excerpt.geometry) != 2 or min(network.x.shape[2:]) == 1:
         return None
     rows, columns = excerpt.positions if excerpt.layer.description.transposed else excerpt.cells
     height, width = network.x.shape[2:]

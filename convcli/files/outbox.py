@@ -145,7 +145,7 @@ def memory_mapped_array(file: BinaryIO, shape: Shape, dtype: np.dtype) -> Array:
     return np.asarray(np.memmap(file, dtype, "r+", start, shape))
 
 
-def anywhere(shape: Shape, dtype: np.dtype) -> Array:
+def allocate_anywhere(shape: Shape, dtype: np.dtype) -> Array:
     """Allocate an array in memory if it fits comfortably, and otherwise in a nameless temporary file."""
     size = prod(shape) * dtype.itemsize
     if fits_in_memory(size):

@@ -1,4 +1,4 @@
-"""An array as it came from a file, with what the file says about it. For a picture, that is a `Picture`."""
+"""An array as it came from a file, with what the file says about it. For a picture, that is a `PictureInfo`."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ class Tensor:
 
     array: Array
     format: str
-    picture: Picture | None = None
+    picture: PictureInfo | None = None
     bias: Array | None = None
     """The bias that a model file or a vips matrix stores beside these weights."""
     stated_type: str | None = None
@@ -95,7 +95,7 @@ class Storage(NamedTuple):
     """The offset at which the picture ends in the file, if its format tells."""
 
 
-class Picture(NamedTuple):
+class PictureInfo(NamedTuple):
     """Everything that a picture file says besides its pixels."""
 
     alpha: bool = False
@@ -118,6 +118,6 @@ class Picture(NamedTuple):
     source: str | int | None = None
     """The file that the picture was read from: a path, or 0 for standard input."""
 
-    def with_unsupported(self, name: str) -> Picture:
+    def with_unsupported(self, name: str) -> PictureInfo:
         """Return a copy that records one more thing that the file holds and that cannot be written."""
         return self._replace(metadata=self.metadata.with_unsupported(name))

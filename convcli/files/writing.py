@@ -15,7 +15,7 @@ from convcli.files import binary
 from convcli.files.outbox import (
     STANDARD_OUTPUT,
     Outbox,
-    anywhere,
+    allocate_anywhere,
     descriptor,
     fits_in_memory,
     is_stream,
@@ -30,8 +30,8 @@ PICTURE_FORMATS = ("png", "jpg", "tif", "webp", "avif", "gif", "bmp", "pnm", "pp
 RANGES = ("auto", "clip", "abs", "stretch", "each")
 METADATA_LEVELS = ("none", "basic", "all")
 COMPRESSIONS = ("none", "deflate", "lzw", "zstd")
-HEIC_ENDINGS = (".heic", ".heif", ".hif")
-_READ_ONLY_EXTENSIONS = (*HEIC_ENDINGS, ".pam", ".pbm", ".pfm")
+HEIC_EXTENSIONS = (".heic", ".heif", ".hif")
+_READ_ONLY_EXTENSIONS = (*HEIC_EXTENSIONS, ".pam", ".pbm", ".pfm")
 _ALIASES = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif", "apng": "png"}
 
 
@@ -42,7 +42,7 @@ def format_of(extension: str) -> str | None:
     return name if name in TENSOR_FORMATS + PICTURE_FORMATS else None
 
 
-def is_picture_ending(extension: str) -> bool:
+def is_picture_extension(extension: str) -> bool:
     """Return whether the extension belongs to a picture format, even one that convcli can only read."""
     return format_of(extension) in PICTURE_FORMATS or extension.lower() in _READ_ONLY_EXTENSIONS
 
@@ -131,7 +131,7 @@ class TensorFile:
         path, format_name = self.destination
         self.destination.require_room(shape, dtype)
         if fits_in_memory(prod(shape) * dtype.itemsize) or format_name != "npy" or path is None or is_stream(path):
-            return anywhere(shape, dtype)
+            return allocate_anywhere(shape, dtype)
         self._is_memory_mapped = True
         with self.outbox.open(path) as file:
             binary.write_npy_header(file, shape, dtype)

@@ -21,14 +21,14 @@ class Activation(NamedTuple):
     forward: Function
     backward: Callable[[Array, Array], Array]
     """From the input z and the output's gradient to z's gradient."""
-    keeps_whole: bool = False
+    keeps_integers: bool = False
     mixes_channels: bool = False
     whole_channels: bool = False
     """It has to be given all channels at once."""
     name: str = "linear"
     cancelled: Function = np.zeros_like
     """From z to the size of what the usual formula adds and takes away again, whose rounding stays in the result."""
-    own_reach: Callable[[Array, Array], tuple[Array, Array]] | None = None
+    custom_reach: Callable[[Array, Array], tuple[Array, Array]] | None = None
     """For one that does not simply rise or fall with its input."""
     clamp: tuple[float, float] | None = None
     """Its limits, if it does nothing but clamp."""
@@ -42,19 +42,19 @@ class Activation(NamedTuple):
 
     def reach(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The least and greatest results for inputs from `low` to `high`."""
-        if self.own_reach:
-            return self.own_reach(low, high)
+        if self.custom_reach:
+            return self.custom_reach(low, high)
         ends = self.forward(low), self.forward(high)
         return np.minimum(*ends), np.maximum(*ends)
 
 
 def _pointwise(
-    forward: Function, slope: Function, keeps_whole: bool = False, cancelled: Function = np.zeros_like
+    forward: Function, slope: Function, keeps_integers: bool = False, cancelled: Function = np.zeros_like
 ) -> Activation:
     def backward(z: Array, dout: Array) -> Array:
         return dout * slope(z).astype(dout.dtype, copy=False)
 
-    return Activation(forward, backward, keeps_whole, cancelled=cancelled)
+    return Activation(forward, backward, keeps_integers, cancelled=cancelled)
 
 
 def _gated(gate: Function, gate_slope: Function) -> Activation:
@@ -76,7 +76,7 @@ def _gated(gate: Function, gate_slope: Function) -> Activation:
     def reach(low: Array, high: Array) -> tuple[Array, Array]:
         return forward(np.clip(dip(), low, high)), np.maximum(forward(low), forward(high))
 
-    return _pointwise(forward, slope, cancelled=np.abs)._replace(own_reach=reach)
+    return _pointwise(forward, slope, cancelled=np.abs)._replace(custom_reach=reach)
 
 
 def _sigmoid(z: Array) -> Array:
@@ -168,7 +168,9 @@ def _across_channels(
     reach: Callable[[Array, Array], tuple[Array, Array]],
     cancelled: Function = np.zeros_like,
 ) -> Activation:
-    return Activation(forward, backward, mixes_channels=True, whole_channels=True, cancelled=cancelled, own_reach=reach)
+    return Activation(
+        forward, backward, mixes_channels=True, whole_channels=True, cancelled=cancelled, custom_reach=reach
+    )
 
 
 @cache
@@ -199,22 +201,24 @@ def _normal_cdf(z: Array) -> Array:
 
 def _relu(negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0) -> Activation:
     if not negative_slope and not threshold and max_value is None:
-        return _pointwise(lambda z: np.maximum(z, 0), lambda z: z > 0, keeps_whole=True)._replace(clamp=(0, math.inf))
+        return _pointwise(lambda z: np.maximum(z, 0), lambda z: z > 0, keeps_integers=True)._replace(
+            clamp=(0, math.inf)
+        )
     top = math.inf if max_value is None else max_value
 
     def forward(z: Array) -> Array:
         below = negative_slope * (z - threshold) if negative_slope else 0
         return np.where(z <= threshold, below, z if max_value is None else np.minimum(z, max_value))
 
-    keeps_whole = not negative_slope and isinstance(max_value, int | None)
-    found = _pointwise(forward, lambda z: np.where(z <= threshold, negative_slope, z < top), keeps_whole)
+    keeps_integers = not negative_slope and isinstance(max_value, int | None)
+    found = _pointwise(forward, lambda z: np.where(z <= threshold, negative_slope, z < top), keeps_integers)
     return found if negative_slope or threshold or top < 0 else found._replace(clamp=(0, top))
 
 
 def _clip(low: float | None = None, high: float | None = None) -> Activation:
     bottom, top = -math.inf if low is None else low, math.inf if high is None else high
-    keeps_whole = all(isinstance(end, int | None) for end in (low, high))
-    found = _pointwise(lambda z: np.clip(z, low, high), lambda z: (bottom < z) & (z < top), keeps_whole)
+    keeps_integers = all(isinstance(end, int | None) for end in (low, high))
+    found = _pointwise(lambda z: np.clip(z, low, high), lambda z: (bottom < z) & (z < top), keeps_integers)
     return found._replace(clamp=(bottom, top))
 
 
@@ -286,7 +290,7 @@ def _gelu(approximate: bool = False) -> Activation:
 
 
 ACTIVATIONS: dict[str, Callable[..., Activation]] = {
-    "linear": lambda: Activation(lambda z: z, lambda z, dout: dout, keeps_whole=True, clamp=(-math.inf, math.inf)),
+    "linear": lambda: Activation(lambda z: z, lambda z, dout: dout, keeps_integers=True, clamp=(-math.inf, math.inf)),
     "relu": _relu,
     "relu6": lambda: _relu(max_value=6),
     "leaky_relu": _leaky_relu,
@@ -304,7 +308,7 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _gated(_hard_sigmoid, _hard_sigmoid_slope)),
     "tanh": lambda: _pointwise(np.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
     "hard_tanh": lambda: _clip(-1, 1),
-    "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like)._replace(own_reach=_softplus_reach),
+    "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like)._replace(custom_reach=_softplus_reach),
     "softsign": lambda: _pointwise(lambda z: np.sign(z) / (1 + 1 / np.abs(z)), lambda z: (1 + np.abs(z)) ** -2),
     "exponential": lambda: _pointwise(np.exp, np.exp),
     "tanh_shrink": lambda: _pointwise(lambda z: z - np.tanh(z), lambda z: np.tanh(z) ** 2, cancelled=np.abs),

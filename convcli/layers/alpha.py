@@ -12,7 +12,7 @@ from convcli.errors import ConvError, setting
 from convcli.geometry import Axis
 from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.conv import kernels_of
-from convcli.layers.dtypes import Types, is_whole
+from convcli.layers.dtypes import Types, is_integer_valued
 from convcli.layers.kinds import kind_of
 from convcli.layers.layer import Layer, Step
 from convcli.layers.records import ArrayInfo, Gradients
@@ -181,7 +181,7 @@ def _step_for(layer: Layer) -> Step:
     if kernels.min() < 0 or not sums_to_one(gain):
         return _KeepAlpha()
     # One weight of 1 moves whole pixels, so no colour can bleed, and the result can stay exact.
-    return _MoveAlpha() if is_whole(kernels) else _WeightByAlpha(opaque, gain)
+    return _MoveAlpha() if is_integer_valued(kernels) else _WeightByAlpha(opaque, gain)
 
 
 def _weights_include_alpha(description: Description, colours: ArrayInfo, x: ArrayInfo) -> bool:
@@ -202,7 +202,7 @@ def _on_colours(activation: Activation) -> Activation:
 
     if activation is LINEAR:
         return activation._replace(whole_channels=True)
-    return activation._replace(forward=forward, own_reach=reach, whole_channels=True, clamp=None)
+    return activation._replace(forward=forward, custom_reach=reach, whole_channels=True, clamp=None)
 
 
 def _centres(axis: Axis, outputs: range) -> range:

@@ -8,7 +8,7 @@ import numpy as np
 
 from convcli import backends, limits, notation
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
-from convcli.engine.arrays import Allocate, Array, LazyArray, Readable, extent, memory_order, ordered
+from convcli.engine.arrays import Allocate, Array, LazyArray, Readable, empty_in_order, extent, memory_order
 from convcli.engine.backend import Backend, fill, stored, without_overflow
 from convcli.engine.convolution import Filters, once
 from convcli.engine.patches import PaddedInput
@@ -18,7 +18,7 @@ from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Shape, WindowGeometry
 from convcli.im2col import as_rows
 from convcli.layers import quantizing, sliding
-from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, fits, is_whole, largest_sum
+from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, fits, is_integer_valued, largest_sum
 from convcli.layers.layer import Layer, Step, after_steps, limit_result, types_for_sums
 from convcli.layers.records import ArrayInfo, Gradients, Parameters, Reduction, Terms, UnfoldedMatrix
 from convcli.layers.settings import Description, settings_of
@@ -132,7 +132,7 @@ class Conv(Sliding):
 
     def _packed_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
         fits_winograd = once(self.cache, "fits integer winograd", lambda: self._fits_packed_int16(4, 9, 4))
-        return backends.forward_in_pairs(source, filters, region, fits_winograd)
+        return backends.forward_packed_int16(source, filters, region, fits_winograd)
 
     def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
         filters = engine_filters(self, self._widest_type())
@@ -150,7 +150,7 @@ class Conv(Sliding):
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         source = sliding.padded(self, xs[0], types.work)
         filters = engine_filters(self, types.work, types.exact)
-        dx = ordered(source.x.shape, types.result, memory_order(source.x), allocate)
+        dx = empty_in_order(source.x.shape, types.result, memory_order(source.x), allocate)
         backends.input_gradient(dsums, filters, self.geometry, self.padding.mode, dx)
         return Gradients([dx], self._like_given_weights(backends.weights_gradient(source, dsums, filters)))
 
@@ -259,7 +259,9 @@ class Conv(Sliding):
     def _largest_sum(self, bias: Array | None) -> int | None:
         """A bound on every partial sum, or None if they are not all integers."""
         bias = np.zeros(1) if bias is None else bias
-        if self.input.dtype.kind == "f" or not all(map(is_whole, (self.padding.value or 0, bias, kernels_of(self)))):
+        if self.input.dtype.kind == "f" or not all(
+            map(is_integer_valued, (self.padding.value or 0, bias, kernels_of(self)))
+        ):
             return None
         return self._largest_input() * max(largest_sum(kernels_of(self)), 1) + largest_sum(bias[:, None])
 
@@ -309,7 +311,7 @@ class Transposed(Conv):
         return backends.transposed(source.x, filters, self.geometry, region)
 
     def _packed_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
-        return backends.transposed_in_pairs(source.x, filters, self.geometry, region)
+        return backends.transposed_packed_int16(source.x, filters, self.geometry, region)
 
     def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
         """Each input value stamps the kernel on the output. The terms are the inputs whose stamps cover this cell."""
@@ -334,7 +336,7 @@ class Transposed(Conv):
         (x,) = xs
         source = PaddedInput(dsums, self.geometry, types.work)
         filters = engine_filters(self, types.work, types.exact)
-        dx = ordered(x.shape, types.result, memory_order(x), allocate)
+        dx = empty_in_order(x.shape, types.result, memory_order(x), allocate)
         fill(dx, Tile.whole(x.shape), backends.forward(source, filters, Tile.whole(x.shape)))
         dW = backends.weights_gradient(source, x, filters)
         return Gradients([dx], self._like_given_weights(for_engine(self, dW)))
@@ -463,7 +465,7 @@ def engine_filters(layer: Layer, dtype: np.dtype, exact: bool = False) -> Filter
 
 
 def _minus_kernel_zero(kernels: Array, description: Description) -> Array:
-    if description.kernel_zero is None or not is_whole(kernels):
+    if description.kernel_zero is None or not is_integer_valued(kernels):
         return kernels
     zeros = quantizing.each_of(description, "kernel_zero", len(kernels), "filter")
     if kernels.dtype.kind != "f":
@@ -471,7 +473,7 @@ def _minus_kernel_zero(kernels: Array, description: Description) -> Array:
     largest = int(max(map(abs, extent(kernels))))
     if largest + int(np.abs(zeros).max()) >= 2**63:
         raise ConvError(f"the weights less {setting('kernel_zero')} are past int64")
-    return quantizing.less_zero(kernels, zeros.reshape(-1, *[1] * (kernels.ndim - 1)), largest)
+    return quantizing.minus_zero_point(kernels, zeros.reshape(-1, *[1] * (kernels.ndim - 1)), largest)
 
 
 def _check_sizes(description: Description, x: ArrayInfo, weights: Weights, filters: int, groups: int) -> None:

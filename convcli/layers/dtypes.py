@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from convcli.engine.arrays import Array, Readable, extent, type_extent
-from convcli.engine.rounding import ROUNDINGS, Seen, fitted
+from convcli.engine.rounding import ROUNDINGS, TileStatistics, fitted
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting
 
@@ -44,14 +44,14 @@ class Types(NamedTuple):
     @property
     def sums(self) -> np.dtype:
         """The type to show sums in. Exact ones are integers, though floats may do the work."""
-        return self.work if self.bound is None else whole_type(self.bound)
+        return self.work if self.bound is None else integer_type(self.bound)
 
     def of_weights(self, given: np.dtype) -> np.dtype:
         """The type to show weights in. Whole ones that came as a narrow type keep it."""
         is_narrow = self.exact and given.kind != "f" and given.itemsize < 8
         return given.newbyteorder("=") if is_narrow else self.sums
 
-    def checked(self, values: Array, seen: list[Seen]) -> Array:
+    def checked(self, values: Array, seen: list[TileStatistics]) -> Array:
         """`values`, ready to be stored in the result's type without a silent change."""
         if self.result == values.dtype and not self.word.is_narrow:
             return values
@@ -68,7 +68,7 @@ class Types(NamedTuple):
             values = ROUNDINGS[self.rounding].of_floats(values)
         return self.in_word(values, seen)
 
-    def in_word(self, whole: Array, seen: list[Seen]) -> Array:
+    def in_word(self, whole: Array, seen: list[TileStatistics]) -> Array:
         """Whole numbers of any type, after the rule for overflow."""
         low, high = self.word.extent
         if low <= whole.min() and whole.max() < high + 1:
@@ -78,7 +78,7 @@ class Types(NamedTuple):
             self._refuse(whole, misfits if self.overflow == "error" else ~np.isfinite(whole))
         stored = np.where(misfits, 0, whole).astype(self.result)
         stored[misfits] = fitted(whole[misfits], self.word, self.overflow)
-        seen.append(Seen(int(np.count_nonzero(misfits))))
+        seen.append(TileStatistics(int(np.count_nonzero(misfits))))
         return stored
 
     def _refuse(self, values: Array, misfits: Array) -> None:
@@ -144,7 +144,7 @@ def precision(dtype: np.dtype) -> np.dtype:
     return FLOAT64 if dtype.itemsize >= (8 if dtype.kind == "f" else 4) else FLOAT32
 
 
-def whole_type(bound: int) -> np.dtype:
+def integer_type(bound: int) -> np.dtype:
     """The usual type for exact results up to this size."""
     return np.dtype(np.int32 if bound < 2**31 else np.int64)
 
@@ -154,7 +154,7 @@ def choose_types(dtype: np.dtype, bound: int | None, wanted: np.dtype | None = N
     if bound is not None and bound < 2**63:
         # Floats hold whole numbers exactly up to these sizes, and only floats go through BLAS.
         work = FLOAT32 if bound <= 2**24 else FLOAT64 if bound <= 2**53 else np.dtype(np.int64)
-        return Types(work, whole_type(bound) if wanted is None else wanted, bound)
+        return Types(work, integer_type(bound) if wanted is None else wanted, bound)
     if bound is not None and (wanted is None or wanted.kind != "f"):
         message = f"exact sums could reach {min(bound, 10**308):.3g}, which is past int64"
         raise ConvError(message, f"Add {setting('dtype', 'float64')} to accept rounding.")
@@ -172,7 +172,7 @@ def fits(values: Array | float, dtype: np.dtype) -> bool:
     return not (((sizes > limits.max) & (sizes < np.inf)) | ((sizes < limits.smallest_normal) & (sizes > 0))).any()
 
 
-def is_whole(values: Array | float) -> bool:
+def is_integer_valued(values: Array | float) -> bool:
     array = np.asarray(values)
     return array.dtype.kind != "f" or bool(np.isfinite(array).all() and (array == np.rint(array)).all())
 

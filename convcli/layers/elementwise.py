@@ -11,7 +11,7 @@ import numpy as np
 from convcli.engine.arrays import Allocate, Array, Readable, by_tile, memory_order
 from convcli.engine.backend import Backend, elementwise_backend, stored
 from convcli.engine.convolution import once
-from convcli.engine.rounding import RULES, Factor, scaled
+from convcli.engine.rounding import RULES, ScaleFactor, scaled
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Shape
@@ -141,7 +141,7 @@ class Add(Elementwise):
         multiplier, bits = self._input_factor.of_channels(slice(index, index + 1)).operands(rule)
         return scaled(centred << self._spare_bits, multiplier, bits, rule).astype(np.int64, copy=False)
 
-    def _factor(self, channels: int) -> Factor:
+    def _factor(self, channels: int) -> ScaleFactor:
         if self._scales is None:
             scale = None
         elif self._input_factor is None:
@@ -186,7 +186,7 @@ class Multiply(Elementwise):
     def _gradient_growth(self, dout: Readable) -> int:
         return super()._gradient_growth(dout) * max(self._largest_operands())
 
-    def _factor(self, channels: int) -> Factor:
+    def _factor(self, channels: int) -> ScaleFactor:
         assert self._scales is not None and self.description.output_scale is not None
         first, second = np.broadcast_to(self._scales[:, None], (2, channels))
         return quantizing.of_scales(first, second, self.description.output_scale[0])
@@ -256,7 +256,7 @@ def product_slopes(layer: Layer, xs: list[Readable], tile: Tile) -> list[Array]:
     return [second, first][: len(xs)]
 
 
-def input_factor(layer: Layer) -> Factor | None:
+def input_factor(layer: Layer) -> ScaleFactor | None:
     """What TFLite's add multiplies each operand by, to give them one scale. Other layers have none."""
     if layer.description.kind != "add" or layer.reduction.length < 2:
         return None

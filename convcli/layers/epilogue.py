@@ -8,7 +8,7 @@ import numpy as np
 from convcli import backends
 from convcli.engine.arrays import Array, along_channels, memory_order
 from convcli.engine.convolution import once
-from convcli.engine.rounding import Requantization, Seen
+from convcli.engine.rounding import Requantization, TileStatistics
 from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.dtypes import Types
@@ -66,7 +66,7 @@ class Epilogue(NamedTuple):
         self,
         sums: Array,
         tile: Tile,
-        seen: list[Seen],
+        seen: list[TileStatistics],
         divisors: Callable[[Tile], Array] | None,
         job_size: int,
         cache: Cache,
@@ -85,17 +85,17 @@ class Epilogue(NamedTuple):
         values = np.empty_like(sums, self.types.result)
         for part in Tiling(tile, tile_shape(tile.shape, _REQUANTIZED_AT_ONCE, memory_order(sums))):
             totals = self.accumulators(sums[part.within(tile)], part, cache)
-            seen.append(Seen(0, (int(totals.min()), int(totals.max()))))
+            seen.append(TileStatistics(0, (int(totals.min()), int(totals.max()))))
             activated = rule.activated(totals, part.slices[1], divisors(part) if divisors else None)
             values[part.within(tile)] = self.types.in_word(activated, seen)
         return values
 
     def _requantize_compiled(
-        self, rule: Requantization, sums: Array, tile: Tile, seen: list[Seen], job_size: int, cache: Cache
+        self, rule: Requantization, sums: Array, tile: Tile, seen: list[TileStatistics], job_size: int, cache: Cache
     ) -> Array | None:
         """None if NumPy has to do it: compiling does not pay, or an error must name the value that does not fit."""
 
-        def compile_kernel() -> Callable[[Array], tuple[Array, Seen]] | None:
+        def compile_kernel() -> Callable[[Array], tuple[Array, TileStatistics]] | None:
             size = job_size if cache is None else None  # Compiling always pays for a layer that is kept.
             return backends.requantizer(self.bias, rule, self.types.bound or 0, sums, tile.slices[1], size)
 

@@ -20,14 +20,14 @@ from convcli.engine.arrays import (
     Array,
     Readable,
     by_tile,
+    empty_in_order,
     in_memory,
     mapped,
     memory_order,
     order_like,
-    ordered,
 )
 from convcli.engine.backend import Backend, Program, TileTransform, fill, program, stored
-from convcli.engine.rounding import Factor, Seen
+from convcli.engine.rounding import ScaleFactor, TileStatistics
 from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape, WindowGeometry, ceil_div
@@ -93,7 +93,7 @@ class Layer(ABC):
 
     def sums(self, xs: list[Readable], region: Tile) -> Array:
         """A region of the sums, before the epilogue."""
-        out = ordered(region.shape, self.types.work, order_like(xs[0], len(region)))
+        out = empty_in_order(region.shape, self.types.work, order_like(xs[0], len(region)))
         fill(out, region, self.backend(xs, region))
         return out
 
@@ -159,7 +159,7 @@ class Layer(ABC):
         work = FLOAT64 if self.types.work.itemsize == 8 else inexact
         return Types(work, work)
 
-    def _factor(self, channels: int) -> Factor:
+    def _factor(self, channels: int) -> ScaleFactor:
         """What an integer layer multiplies its sums by."""
         scales = quantizing.input_scales(self.description, 1)
         return quantizing.factor_of(self.description, channels, None if scales is None else scales[0])
@@ -234,7 +234,7 @@ class SubtractZeroPoint(Step):
         if not zero:
             return x
         return mapped(
-            x, lambda cells: quantizing.less_zero(cells, zero, largest), quantizing.centred_type(zero, largest)
+            x, lambda cells: quantizing.minus_zero_point(cells, zero, largest), quantizing.centred_type(zero, largest)
         )
 
 
@@ -247,7 +247,7 @@ def forward(layer: Layer, xs: list[Readable], out: Array, region: Tile) -> None:
 
 
 def plan_forward(
-    layer: Layer, xs: list[Readable], out: Array, region: Tile, then: TileTransform | None, seen: list[Seen]
+    layer: Layer, xs: list[Readable], out: Array, region: Tile, then: TileTransform | None, seen: list[TileStatistics]
 ) -> Program:
     """`forward`, not yet run. `then` changes each finished tile, and `seen` collects what the epilogue notices."""
     epilogue, cache, job_size = layer.epilogue, layer.cache, prod(region.shape)
@@ -361,7 +361,7 @@ def wanted_dtype(description: Description) -> np.dtype | None:
 
 def types_for_sums(description: Description, dtype: np.dtype, bound: int | None) -> Types:
     """For inputs of this type. `bound` limits every partial sum if all of them are integers, and is None otherwise."""
-    stays_exact = description.activation.keeps_whole or description.is_quantized
+    stays_exact = description.activation.keeps_integers or description.is_quantized
     return choose_types(dtype, bound if stays_exact else None, wanted_dtype(description))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from convcli import backends, limits
 from convcli.costs import Costs
 from convcli.engine import pooling
-from convcli.engine.arrays import Allocate, Array, Readable, Scratch, memory_order, ordered
+from convcli.engine.arrays import Allocate, Array, Readable, Scratch, empty_in_order, memory_order
 from convcli.engine.backend import Backend, elementwise_backend, stored, without_overflow
 from convcli.engine.convolution import once
 from convcli.engine.patches import PaddedInput
@@ -15,7 +15,7 @@ from convcli.engine.tiles import Tile, planar, tile_shape
 from convcli.errors import ConvError, setting
 from convcli.geometry import Shape
 from convcli.layers import sliding
-from convcli.layers.dtypes import FLOAT64, Types, choose_types, fits, is_whole, magnitude, precision
+from convcli.layers.dtypes import FLOAT64, Types, choose_types, fits, is_integer_valued, magnitude, precision
 from convcli.layers.layer import Layer, SubtractZeroPoint, after_steps, types_for_sums, wanted_dtype
 from convcli.layers.quantizing import centred_type
 from convcli.layers.records import ArrayInfo, Gradients, Reduction, Terms, UnfoldedMatrix
@@ -108,7 +108,7 @@ class Pool(Sliding):
         )
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        dx = ordered(self.input.shape, types.result, memory_order(xs[0]), allocate)
+        dx = empty_in_order(self.input.shape, types.result, memory_order(xs[0]), allocate)
         pooling.backward(_pooled(self, xs[0]), dsums, dx)
         return Gradients([dx])
 
@@ -133,7 +133,7 @@ class Pool(Sliding):
     def _average_types(self) -> Types:
         description, wanted = self.description, wanted_dtype(self.description)
         pad_value = self.padding.value or 0
-        if self.input.dtype.kind != "f" and is_whole(pad_value) and not self.input.extra:
+        if self.input.dtype.kind != "f" and is_integer_valued(pad_value) and not self.input.extra:
             bound = max(map(abs, self.accumulator_range()))
             is_hardware = description.is_quantized or description.rounding or description.overflow
             is_past_floats = wanted is not None and wanted.kind != "f" and _EXACT_AVERAGES < bound < 2**63
@@ -149,7 +149,7 @@ class Pool(Sliding):
         if dtype.kind == "f":
             return Types(precision(dtype), result)
         value = self.padding.value
-        if value is not None and not (is_whole(value) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max):
+        if value is not None and not (is_integer_valued(value) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max):
             raise ConvError(f"the pad value {value} does not fit the input's type, {dtype}", "Use another, or none.")
         work = centred_type(self.input_zeros[0], self.input.magnitude) if self.input_zeros[0] else dtype
         bound = max(map(abs, sliding.input_range(self)))
@@ -177,15 +177,15 @@ class Pool(Sliding):
                 )
 
 
-def pooled_input(layer: Layer, x: Readable) -> pooling.Pooled:
+def pooled_input(layer: Layer, x: Readable) -> pooling.PoolingInput:
     """A pooling layer's input, as the engine's pooling takes it."""
     return _pooled(layer, after_steps(layer, x))
 
 
-def _pooled(layer: Layer, x: Readable) -> pooling.Pooled:
+def _pooled(layer: Layer, x: Readable) -> pooling.PoolingInput:
     """Exact sums are not divided here, but while the epilogue rounds them."""
     source = sliding.padded(layer, x)
-    return pooling.Pooled(source, layer.reduction.is_average, layer.padding.counts, divides=not layer.types.exact)
+    return pooling.PoolingInput(source, layer.reduction.is_average, layer.padding.counts, divides=not layer.types.exact)
 
 
 class Mean(Layer):

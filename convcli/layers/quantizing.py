@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.engine.rounding import ROUNDINGS, RULES, Factor, Requantization
+from convcli.engine.rounding import ROUNDINGS, RULES, Requantization, ScaleFactor
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.layers.activations import Activation
-from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, whole_type
+from convcli.layers.dtypes import FLOAT32, FLOAT64, Types, integer_type
 from convcli.layers.settings import QUANTIZING, Description
 from convcli.notation import counted
 
@@ -52,14 +52,14 @@ def input_scales(description: Description, count: int) -> Array | None:
     return None if description.input_scale is None else each_of(description, "input_scale", count, "input")
 
 
-def less_zero(values: Array, zero: Array | int, magnitude: int) -> Array:
+def minus_zero_point(values: Array, zero: Array | int, magnitude: int) -> Array:
     """Integers of at most this `magnitude`, less their zero point."""
     return np.subtract(values, zero, dtype=centred_type(zero, magnitude), casting="unsafe")
 
 
 def centred_type(zero: Array | int, magnitude: int) -> np.dtype:
     reach = magnitude + (abs(zero) if isinstance(zero, int) else int(np.abs(zero).max()))
-    return np.dtype(np.int16) if reach < 2**15 else whole_type(reach)
+    return np.dtype(np.int16) if reach < 2**15 else integer_type(reach)
 
 
 def require_inside(word: WordType, name: str, zeros: Any, what: str) -> None:
@@ -83,7 +83,7 @@ def factor_form(description: Description, settings: frozenset[str]) -> tuple[str
     return form
 
 
-def factor_of(description: Description, channels: int, input_scale: float | None) -> Factor:
+def factor_of(description: Description, channels: int, input_scale: float | None) -> ScaleFactor:
     """For each channel. `input_scale` is the real value of one step of the summed inputs, if scales are given."""
 
     def per_channel(name: str, default: float = 0) -> Array:
@@ -92,11 +92,11 @@ def factor_of(description: Description, channels: int, input_scale: float | None
     if input_scale is not None and description.output_scale is not None:
         return of_scales(input_scale, per_channel("kernel_scale", 1), description.output_scale[0])
     if description.multiplier is not None:
-        return Factor.of_multiplier(per_channel("multiplier"), per_channel("shift"))
-    return Factor.of_multiplier(np.array(2**30), 1 - per_channel("right_shift"))
+        return ScaleFactor.of_multiplier(per_channel("multiplier"), per_channel("shift"))
+    return ScaleFactor.of_multiplier(np.array(2**30), 1 - per_channel("right_shift"))
 
 
-def of_scales(input: Any, kernel: Any, output: Any) -> Factor:
+def of_scales(input: Any, kernel: Any, output: Any) -> ScaleFactor:
     with np.errstate(all="ignore"):
         narrow, wide = (
             np.asarray(input, dtype) * np.asarray(kernel, dtype) / np.asarray(output, dtype)
@@ -104,7 +104,7 @@ def of_scales(input: Any, kernel: Any, output: Any) -> Factor:
         )
     if not (wide.max() < 2.0**62 and np.isfinite(narrow).all()):
         raise ConvError(f"the scales give a factor of {wide.max():.3g}", "Check them: it is input * kernel / output.")
-    return Factor.of_floats(narrow, wide)
+    return ScaleFactor.of_floats(narrow, wide)
 
 
 def stored_types(types: Types, description: Description, form: tuple[str, ...], inputs: list[WordType]) -> Types:
@@ -116,7 +116,7 @@ def stored_types(types: Types, description: Description, form: tuple[str, ...], 
     elif overflow == "saturate" or (len(set(inputs)) == 1 and types.stated == inputs[0]):
         word = inputs[0]
     elif types.bound is not None and description.output_zero is not None:
-        word = WordType.of(whole_type(types.bound + abs(description.output_zero.item())))
+        word = WordType.of(integer_type(types.bound + abs(description.output_zero.item())))
     types = types._replace(
         result=types.result if word.dtype.name == types.result.name else word.dtype,
         stated=word,
@@ -141,7 +141,7 @@ def _refuse_contradictions(types: Types, description: Description) -> None:
         raise ConvError(message, f"Choose from: {', '.join(ROUNDINGS)}.")
 
 
-def requantization(description: Description, types: Types, factor: Factor, has_factor: bool) -> Requantization:
+def requantization(description: Description, types: Types, factor: ScaleFactor, has_factor: bool) -> Requantization:
     zero = each_of(description, "output_zero", 1, "output").item()
     if description.kind != "mean":  # There, a runtime may fold the input's zero point into it.
         require_inside(types.word, "output_zero", zero, "the result's type")

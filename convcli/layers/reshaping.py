@@ -107,7 +107,7 @@ class Rearrange(Layer):
         super().__init__(description, inputs)
         x = self.input
         self.padding = Padding(value=description.pad_value)
-        shape = self._new_shape(self._layout(x.shape).own(x.shape))
+        shape = self._new_shape(self._layout(x.shape).to_user_axes(x.shape))
         if not 2 <= len(shape) <= 5 or min(shape) < 1:
             raise MisfitError(f"it gives the shape {shape}, and a tensor has 2 to 5 axes")
         limit_result(shape, x.dtype)
@@ -138,7 +138,9 @@ class Rearrange(Layer):
         if source < 0:
             return Terms(np.array([self._fill]), ["padding"])
         index = tuple(map(int, np.unravel_index(source, self.input.shape)))
-        return Terms(xs[0][Tile.at(index).slices].ravel(), [f"input[{commas(self._layout(index).own(index))}]"])
+        return Terms(
+            xs[0][Tile.at(index).slices].ravel(), [f"input[{commas(self._layout(index).to_user_axes(index))}]"]
+        )
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         totals = np.zeros(prod(self.input.shape) + 1, types.result)  # The last one takes the padding's gradient.

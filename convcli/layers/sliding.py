@@ -11,7 +11,7 @@ from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, MisfitError
 from convcli.geometry import Shape, WindowGeometry
-from convcli.layers.dtypes import choose_types, is_whole, magnitude
+from convcli.layers.dtypes import choose_types, is_integer_valued, magnitude
 from convcli.layers.layer import Layer, SubtractZeroPoint, after_steps
 from convcli.layers.records import ArrayInfo, Padding
 from convcli.layers.settings import Description
@@ -128,7 +128,7 @@ def in_own_type(source: PaddedInput) -> PaddedInput:
     """Read the input in its own type, unless that cannot hold the pad value."""
     dtype, value = source.x.dtype.newbyteorder("="), source.fill
     if value and dtype.kind != "f":
-        dtype = np.promote_types(dtype, np.min_scalar_type(int(value)) if is_whole(value) else np.float64)
+        dtype = np.promote_types(dtype, np.min_scalar_type(int(value)) if is_integer_valued(value) else np.float64)
     return source._replace(dtype=np.dtype(float) if dtype.kind == "O" else dtype)
 
 

@@ -13,7 +13,7 @@ from convcli.engine.rounding import RUNTIMES
 from convcli.errors import ConvError, about, one_of, setting
 from convcli.files.binary import decoding
 from convcli.geometry import Shape
-from convcli.layers.dtypes import is_whole
+from convcli.layers.dtypes import is_integer_valued
 from convcli.layers.settings import Description
 from convcli.layout import Layout, is_channels_last, is_flat, layout_name, order_name, reorder
 from convcli.models.graph import ModelLayer
@@ -21,7 +21,7 @@ from convcli.network.inputs import Input
 from convcli.network.network import Network
 from convcli.notation import counted, up_to
 
-ENDINGS = (".tflite", ".onnx")
+EXTENSIONS = (".tflite", ".onnx")
 
 
 class Contents(NamedTuple):
@@ -94,7 +94,7 @@ class ModelFile:
         """`input` in the model's own axes and type, if it is what the model takes."""
         own, layout = _in_own_axes(input, self), self.layout
         x = own.view(layout, self.dtype if self.dtype.kind == "f" else None) if own.array.ndim == layout.ndim else None
-        if x is None or not self.suits(layout.own(x.shape)):
+        if x is None or not self.suits(layout.to_user_axes(x.shape)):
             remedy = self._picture_hint(input) if input.is_picture else _layout_hint(input)
             raise ConvError(f"the model takes {self.takes}, and the input has shape {input.array.shape}", remedy)
         values = layout.from_engine(x[(slice(None),) * len(x.shape)])
@@ -201,7 +201,7 @@ def _becomes(values: np.ndarray, dtype: np.dtype) -> bool:
     limits = np.iinfo(dtype)
     return (
         values.dtype.itemsize != dtype.itemsize
-        and is_whole(values)
+        and is_integer_valued(values)
         and limits.min <= values.min()
         and values.max() <= limits.max
     )

@@ -100,7 +100,7 @@ class Graph:
 
     def append(self, layer: ModelLayer, result: Result) -> None:
         self.layers.append(layer)
-        shape = self.target.layout(len(layer.costs.output)).own(layer.costs.output)
+        shape = self.target.layout(len(layer.costs.output)).to_user_axes(layer.costs.output)
         self.tensors[result.key] = Operand(len(self.layers), shape, layer.dtype)
 
     def add_unknown_constants(self, name: str, inputs: Sequence[Operand], results: Sequence[Result]) -> None:
@@ -131,7 +131,7 @@ class Graph:
 
     def _require_as_stated(self, output: ArrayInfo, result: Result) -> None:
         """The batch size is not compared, as files state the one that they were made with."""
-        shape, stated = self.target.layout(len(output.shape)).own(output.shape), result.sizes
+        shape, stated = self.target.layout(len(output.shape)).to_user_axes(output.shape), result.sizes
         if stated is not None:
             pairs = zip(shape[1:], stated[1:], strict=False)
             agrees = len(shape) == len(stated) and all(stated_size in (None, size) for size, stated_size in pairs)

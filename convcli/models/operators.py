@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.engine.rounding import ROUNDINGS, Factor
+from convcli.engine.rounding import ROUNDINGS, ScaleFactor
 from convcli.errors import ConvError
 from convcli.geometry import Shape
 from convcli.layers.settings import Description
@@ -165,7 +165,7 @@ def mean(node: Node, axes: Shape, keeps_axes: bool) -> Description:
     elif settings and node.target.runtime == "tflite-optimized" and keeps_axes and len(shape) == 4:
         scale, output_scale = settings.pop("input_scale"), settings.pop("output_scale")
         ratio = scale / (np.float32(count) * output_scale)
-        factor = Factor.of_floats(ratio, ratio.astype(np.float64))
+        factor = ScaleFactor.of_floats(ratio, ratio.astype(np.float64))
         moved = settings.pop("input_zero").astype(np.float32) * scale / output_scale
         settings |= {
             "multiplier": factor.multiplier,
@@ -175,7 +175,7 @@ def mean(node: Node, axes: Shape, keeps_axes: bool) -> Description:
         }
     elif settings:
         ratio = settings.pop("input_scale").astype(np.float64) / settings.pop("output_scale")
-        factor = Factor.of_floats(ratio.astype(np.float32), ratio)
+        factor = ScaleFactor.of_floats(ratio.astype(np.float32), ratio)
         extra = min(count.bit_length() - 1, 32, 31 + factor.shift.item())  # TFLite divides the multiplier by the count.
         settings |= {"multiplier": (factor.multiplier << extra) // count, "shift": factor.shift - extra}
     return layer("mean", [x], flattens=not keeps_axes, **settings)

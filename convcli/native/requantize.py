@@ -7,8 +7,8 @@ from math import lcm, prod
 import numpy as np
 
 from convcli.engine import rounding
-from convcli.engine.arrays import Array, memory_order, ordered
-from convcli.engine.rounding import OVERFLOWS, RULES, Requantization, Rule, Seen
+from convcli.engine.arrays import Array, empty_in_order, memory_order
+from convcli.engine.rounding import OVERFLOWS, RULES, Requantization, RoundingRule, TileStatistics
 from convcli.engine.tiles import planar
 from convcli.geometry import ceil_div
 from convcli.native.llvm import Code, Memory, TableRows, Value, kernel, lanes_of
@@ -29,7 +29,7 @@ def applies(requantization: Requantization, largest_sum: int, channels: slice) -
 
 def for_tiles(
     like: Array, bias: Array, requantization: Requantization, largest_sum: int, channels: slice
-) -> Callable[[Array], tuple[Array, Seen]]:
+) -> Callable[[Array], tuple[Array, TileStatistics]]:
     """Return a function that adds the bias to a tile of sums and requantises it. Tiles must be shaped `like` this."""
     shape = like.shape
     order = memory_order(like)
@@ -58,15 +58,15 @@ def for_tiles(
     initial_statistics = np.array([[0], [_INT32_MAX], [_INT32_MIN]], _INT32).repeat(lanes, 1)
     options = {"rule": rule, "overflow": requantization.overflow, "is_interleaved": is_interleaved}
 
-    def requantize(sums: Array) -> tuple[Array, Seen]:
+    def requantize(sums: Array) -> tuple[Array, TileStatistics]:
         flat_sums = sums.transpose(order).ravel()
-        out = ordered(shape, word.dtype, order)
+        out = empty_in_order(shape, word.dtype, order)
         statistics = initial_statistics.copy()
         check_bounds(flat_sums, reach_of(out.size))
         check_bounds(out, reach_of(out.size))
         _requantize(_INT32, flat_sums, out, *operands, constants, statistics, runs, **options)
         overflows, minima, maxima = statistics.tolist()
-        return out, Seen(sum(overflows), (min(minima), max(maxima)))
+        return out, TileStatistics(sum(overflows), (min(minima), max(maxima)))
 
     return requantize
 
@@ -102,7 +102,7 @@ def _requantize(
     statistics_out: Memory,
     runs: TableRows,
     *,
-    rule: Rule,
+    rule: RoundingRule,
     overflow: str,
     is_interleaved: bool,
 ) -> None:

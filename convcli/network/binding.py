@@ -51,7 +51,7 @@ def bind_shape(shape: Shape, descriptions: Sequence[Description], channels_last:
     weightless = [each.replace(**unset) for each in weightless]
     layout = Layout(len(shape) - 2, bool(channels_last), len(shape))
     # Like a picture, these zeros say nothing about the order of the weights unless a layout is given.
-    zeros = np.broadcast_to(np.float32(0), layout._replace(channels_last=True).own(shape))
+    zeros = np.broadcast_to(np.float32(0), layout._replace(channels_last=True).to_user_axes(shape))
     input = Input(zeros, None if channels_last is None else layout.name, is_picture=True)
     return Network(input, layout, weightless, numbered=True)
 

@@ -16,14 +16,14 @@ from convcli.engine.arrays import (
     Array,
     Readable,
     by_tile,
+    empty_in_order,
     in_memory,
     memory_order,
     order_like,
-    ordered,
     placed,
 )
 from convcli.engine.backend import Program, TileTransform, copy, stored
-from convcli.engine.rounding import Seen
+from convcli.engine.rounding import TileStatistics
 from convcli.engine.tiles import Tile, interleaved
 from convcli.errors import ConvError
 from convcli.geometry import Shape, ceil_div
@@ -47,7 +47,7 @@ class Forward(NamedTuple):
     """Every tensor, by its number. One that was not kept is computed again where it is read."""
     backends: dict[int, str]
     """The name of the backend that computed each layer."""
-    seen: dict[int, list[Seen]]
+    seen: dict[int, list[TileStatistics]]
     """What each layer's tiles showed of accumulators and overflow."""
 
 
@@ -107,11 +107,11 @@ class Network:
 
     @property
     def input_shape(self) -> Shape:
-        return self.layout.own(self.x.shape)
+        return self.layout.to_user_axes(self.x.shape)
 
     @property
     def output_shape(self) -> Shape:
-        return self.output_layout.own(self.output.shape)
+        return self.output_layout.to_user_axes(self.output.shape)
 
     @property
     def costs(self) -> list[Costs]:
@@ -294,7 +294,7 @@ class Network:
 
     def _empty(self, number: int, region: Tile, allocate: Allocate) -> Array:
         info = self.infos[number]
-        return ordered(region.shape, info.dtype, self._memory_order(info), allocate)
+        return empty_in_order(region.shape, info.dtype, self._memory_order(info), allocate)
 
     def _zeros(self, number: int) -> Array:
         return np.broadcast_to(np.int32(0), self.infos[number].shape)

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.files.tensor import Cicp, Picture
+from convcli.files.tensor import Cicp, PictureInfo
 
 SRGB = Cicp(1, 13)
 UNSPECIFIED = Cicp(2, 2)
@@ -65,8 +65,8 @@ def cmyk_to_rgb(inks: Array, profile: bytes | None) -> Array:
 
 
 def express_colour_space(
-    picture: Picture, format_name: str, holds_profile: bool, is_grey: bool
-) -> tuple[Picture, list[str]]:
+    picture: PictureInfo, format_name: str, holds_profile: bool, is_grey: bool
+) -> tuple[PictureInfo, list[str]]:
     """Return `picture` with its colour space in terms that the format has, and a note if it has none."""
     if picture.profile and picture.profile[16:20] != (b"GRAY" if is_grey else b"RGB "):
         picture = picture._replace(profile=None)

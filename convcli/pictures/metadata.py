@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convcli.errors import ConvError, setting
-from convcli.files.tensor import Exif, ExifField, Metadata, Picture, Stack
+from convcli.files.tensor import Exif, ExifField, Metadata, PictureInfo, Stack
 from convcli.pictures.exif import ASCII, DESCRIPTIVE, JPEG_START, MAKER_NOTE, POINTERS, PREVIEW, as_block, filter_xmp
 
 # Names for `Metadata.unsupported`.
@@ -44,7 +44,7 @@ _JPEG_SEGMENT_BYTES = 65500
 _CHANNEL_PROPERTIES = ("Channel", "Labels", "LUTs", "mode")  # those of a stack's properties that describe its channels
 
 
-class Change(NamedTuple):
+class PictureChange(NamedTuple):
     """What the layers do to a picture, as far as that matters to its metadata."""
 
     strides: tuple[float, float]
@@ -58,7 +58,7 @@ class Change(NamedTuple):
     """Whether each channel still means what it did, and has not become a feature map."""
 
 
-def describe_output(change: Change, picture: Picture) -> tuple[Picture, list[str]]:
+def describe_output(change: PictureChange, picture: PictureInfo) -> tuple[PictureInfo, list[str]]:
     """Return what is true of `picture` after the `change`, and a note if the description of its stacks is lost."""
     across, down = change.strides
     picture = picture._replace(
@@ -76,12 +76,12 @@ def describe_output(change: Change, picture: Picture) -> tuple[Picture, list[str
     return picture, []
 
 
-def can_hold_stacks(picture: Picture, dtype: np.dtype) -> bool:
+def can_hold_stacks(picture: PictureInfo, dtype: np.dtype) -> bool:
     """Return whether a TIFF of `dtype` can describe the stacks. OME has no 64-bit integers or 16-bit floats."""
     return picture.stacks[0].kind != "OME" or dtype.name not in ("int64", "uint64", "float16")
 
 
-def level_in_place(picture: Picture, format_name: str) -> str:
+def metadata_level_in_place(picture: PictureInfo, format_name: str) -> str:
     """Return the default level for a file that replaces its own input.
 
     That input is the only copy, so the user has to choose a level if anything would be lost or it has a location.
@@ -131,7 +131,7 @@ def choose_metadata(source: Metadata, level: str, format_name: str) -> tuple[Met
     return metadata, list(dict.fromkeys([*dropped, *source.unsupported]))
 
 
-def _changed_stack(change: Change, stack: Stack) -> Stack:
+def _changed_stack(change: PictureChange, stack: Stack) -> Stack:
     spacing = tuple((size * stride, unit) for (size, unit), stride in zip(stack.spacing, change.strides, strict=False))
     properties = {
         name: value

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import BinaryIO
 
 from convcli.files.binary import decoding
-from convcli.files.tensor import Metadata, Picture, Tensor
+from convcli.files.tensor import Metadata, PictureInfo, Tensor
 from convcli.pictures import exif
 from convcli.pictures.colour import is_usable_profile
 from convcli.pictures.samples import Frames, turn_upright
@@ -47,7 +47,7 @@ def _decode(file: BinaryIO, format_name: str) -> Frames:
     return pixels, picture
 
 
-def _without_invalid_fields(picture: Picture, frame_count: int) -> Picture:
+def _without_invalid_fields(picture: PictureInfo, frame_count: int) -> PictureInfo:
     """Drop a colour profile that cannot be used, an absurd resolution, and the duration of a single frame."""
     return picture._replace(
         profile=picture.profile if is_usable_profile(picture.profile) else None,

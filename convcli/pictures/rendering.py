@@ -4,15 +4,15 @@ import numpy as np
 
 from convcli.engine.arrays import Array, LazyArray, extent, memory_order, type_extent
 from convcli.engine.tiles import Tile
-from convcli.files.tensor import Picture
+from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
 from convcli.layers.alpha import opaque_level
 from convcli.layers.pool import Pool
 from convcli.layers.settings import Description
 from convcli.network.network import Network
-from convcli.pictures.metadata import Change
+from convcli.pictures.metadata import PictureChange
 from convcli.pictures.tones import Tone, choose_tone, filters_each_channel
-from convcli.pictures.writing import PictureFile, holds_bits, is_grid
+from convcli.pictures.writing import PictureFile, is_grid, max_sample_bits
 
 
 def as_frames(x: Array) -> Array:
@@ -21,13 +21,15 @@ def as_frames(x: Array) -> Array:
     return np.moveaxis(x, 1, -1).reshape(-1, height, width, x.shape[1])
 
 
-def plan_picture(network: Network, source: Picture | None, name: str, style: PictureStyle) -> tuple[PictureFile, Tone]:
+def plan_picture(
+    network: Network, source: PictureInfo | None, name: str, style: PictureStyle
+) -> tuple[PictureFile, Tone]:
     """`source` is what the input's file said about its pixels, and `name` the output's format."""
     shape = as_frames(np.broadcast_to(0, network.output.shape)).shape
     keeps_channels = all(map(filters_each_channel, network.layers))
     # Alpha that was filtered as plain data is still the picture's alpha.
     alpha = bool(network.output.extra or (source and source.alpha and keeps_channels))
-    change = Change(
+    change = PictureChange(
         strides=(_spacing(network, -1), _spacing(network, -2)),
         colours=network.output.shape[1] - alpha,
         alpha=alpha,
@@ -35,8 +37,8 @@ def plan_picture(network: Network, source: Picture | None, name: str, style: Pic
         keeps_channels=keeps_channels,
     )
     wanted = "each" if style.range == "auto" and is_grid(name, change, style) else style.range
-    tone = choose_tone(network, style._replace(range=wanted), holds_bits(name, change, style))
-    return PictureFile(shape, tone.dtype, source or Picture(), change, name, style), tone
+    tone = choose_tone(network, style._replace(range=wanted), max_sample_bits(name, change, style))
+    return PictureFile(shape, tone.dtype, source or PictureInfo(), change, name, style), tone
 
 
 def _spacing(network: Network, index: int) -> float:

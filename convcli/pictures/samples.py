@@ -10,11 +10,11 @@ from PIL import Image
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.files.tensor import Metadata, Picture
+from convcli.files.tensor import Metadata, PictureInfo
 from convcli.geometry import Shape
 from convcli.pictures.exif import as_block, with_exif
 
-Frames = tuple[Array, Picture]
+Frames = tuple[Array, PictureInfo]
 """What a codec reads: (N, H, W, C) pixels, and what the file says about them."""
 
 size_listener: ContextVar[Callable[[int, int, int], None] | None] = ContextVar("size listener", default=None)
@@ -31,7 +31,7 @@ def require_room(frames: int, height: int, width: int, pixel_bytes: int) -> None
         listener(height, width, pixel_bytes)
 
 
-def turn_upright(pixels: Array, picture: Picture, orientation: int | None) -> Frames:
+def turn_upright(pixels: Array, picture: PictureInfo, orientation: int | None) -> Frames:
     """Transpose and flip the pixels as an EXIF orientation, 1 to 8, says."""
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(1, 2)
@@ -117,7 +117,7 @@ def _blend(below: Array, above: Array) -> None:
         below[translucent] = np.rint(np.hstack([colour, new_alpha]) * max_level)
 
 
-def frame_durations(pixels: Array, picture: Picture) -> list[int]:
+def frame_durations(pixels: Array, picture: PictureInfo) -> list[int]:
     """Return how long to show each frame, in milliseconds. The default is 100."""
     return [round(duration) for duration in picture.durations] or [100] * len(pixels)
 
@@ -141,16 +141,18 @@ def read_with_pillow(image: Any) -> Frames:
     return pixels, describe_pillow_image(image)._replace(alpha=mode.endswith("A"), durations=tuple(durations))
 
 
-def describe_pillow_image(image: Any) -> Picture:
+def describe_pillow_image(image: Any) -> PictureInfo:
     """Return the metadata that Pillow found in an open image."""
     info = image.info
     metadata = Metadata(xmp=info.get("xmp", b""))
     if "exif" in info:
         metadata = with_exif(metadata, info["exif"])
-    return Picture(profile=info.get("icc_profile"), dpi=info.get("dpi"), loop=info.get("loop", 0), metadata=metadata)
+    return PictureInfo(
+        profile=info.get("icc_profile"), dpi=info.get("dpi"), loop=info.get("loop", 0), metadata=metadata
+    )
 
 
-def encode_with_pillow(pixels: Array, pillow_format: str, picture: Picture, **options: Any) -> bytes:
+def encode_with_pillow(pixels: Array, pillow_format: str, picture: PictureInfo, **options: Any) -> bytes:
     """Return a file of (N, H, W, C) pixels with the picture's metadata. `options` go to Pillow's `save`."""
     frames = [Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame) for frame in pixels]
     first, *rest = (frame.convert("RGBA") if frame.mode == "LA" else frame for frame in frames)

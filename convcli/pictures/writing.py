@@ -10,11 +10,11 @@ from PIL import Image, ImageDraw
 from convcli import limits
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, setting
-from convcli.files.tensor import Picture
+from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
 from convcli.geometry import Shape
 from convcli.pictures.colour import express_colour_space
-from convcli.pictures.metadata import Change, can_hold_stacks, choose_metadata, describe_output
+from convcli.pictures.metadata import PictureChange, can_hold_stacks, choose_metadata, describe_output
 
 _DEFAULT_QUALITY = 92
 _LOSSLESS_QUALITY = 100
@@ -55,7 +55,13 @@ class PictureFile:
     """The plan for a picture file. It is made before any work, so that what cannot be written is refused at once."""
 
     def __init__(
-        self, shape: Shape, dtype: np.dtype, source: Picture, change: Change, format_name: str, style: PictureStyle
+        self,
+        shape: Shape,
+        dtype: np.dtype,
+        source: PictureInfo,
+        change: PictureChange,
+        format_name: str,
+        style: PictureStyle,
     ) -> None:
         """Plan for pixels of (N, H, W, C) `shape`. `source` describes the input, and `change` what the layers do."""
         self.name = format_name
@@ -126,10 +132,10 @@ class PictureFile:
         codec = import_module(f"convcli.pictures.codecs.{self.can.codec}")
         codec.write(file, pixels, self.picture, self.quality)
 
-    def _describe_in_format(self, picture: Picture, change: Change) -> tuple[Picture, list[str]]:
+    def _describe_in_format(self, picture: PictureInfo, change: PictureChange) -> tuple[PictureInfo, list[str]]:
         """Return what the output file says about its pixels, and notes on what its format cannot say."""
         if self.grid:
-            return Picture(), []
+            return PictureInfo(), []
         picture, notes = describe_output(change, picture)
         if picture.stacks and (self.name != "tif" or not can_hold_stacks(picture, self.dtype)):
             picture = picture._replace(stacks=())
@@ -158,7 +164,7 @@ class PictureFile:
         limits.enforce(max(height, width), self.can.longest_side, f"pixels on a side of a {self.name}", "Write .png.")
 
 
-def holds_bits(format_name: str, change: Change, style: PictureStyle) -> int:
+def max_sample_bits(format_name: str, change: PictureChange, style: PictureStyle) -> int:
     """Return how many bits a sample of the output may have."""
     if format_name not in FORMATS:
         message = f"{format_name} is only read, so there is nothing of ours to compare it with"
@@ -171,7 +177,7 @@ def holds_bits(format_name: str, change: Change, style: PictureStyle) -> int:
     return style.bits
 
 
-def is_grid(format_name: str, change: Change, style: PictureStyle) -> bool:
+def is_grid(format_name: str, change: PictureChange, style: PictureStyle) -> bool:
     """Return whether the channels are written as separate tiles. Only TIFF holds any number of channels."""
     return style.grid or (format_name != "tif" and change.colours not in (1, 3))
 

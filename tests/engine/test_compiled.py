@@ -19,7 +19,7 @@ from PIL import Image
 
 from convcli import ConvError, conv, conv2d
 from convcli.engine import policy, workers
-from convcli.engine.arrays import Scratch, ordered
+from convcli.engine.arrays import Scratch, empty_in_order
 from convcli.geometry import ceil_div
 from convcli.layers.kernels import named
 from convcli.native import llvm, transpose
@@ -27,13 +27,13 @@ from convcli.native.tables import check_bounds, reach_of
 from tests import integer_reference, reference
 from tests.cases import (
     always_compiled,
+    backend_name_of,
     backward,
     forward,
     from_layout,
     layouts,
     network_of,
     our_settings,
-    path_of,
     randoms,
     tiny_tiles,
     to_layout,
@@ -71,7 +71,7 @@ def at_a_guard(array):
 @contextmanager
 def running_on(processor, tiny=False):
     def buffer(scratch, name, shape, dtype, order=None):
-        array = ordered(shape, dtype, order or tuple(range(len(shape))), guarded)
+        array = empty_in_order(shape, dtype, order or tuple(range(len(shape))), guarded)
         array[...] = np.nan if array.dtype.kind in "fc" else 99
         return array
 
@@ -152,7 +152,7 @@ def test_pooling_matches_numpy(processor, layout, channels, size, stride, mode, 
     x = random.normal(size=(2, channels, *random.integers(7, 40, 2))).astype(np.float32)
     x.flat[random.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
     with running_on(processor):
-        assert path_of(x, layout, "pool", size=size, stride=stride, mode=mode) == "compiled lines"
+        assert backend_name_of(x, layout, "pool", size=size, stride=stride, mode=mode) == "compiled lines"
         out = guarded_result("pool", x, layout, size=size, stride=stride, mode=mode)[1]
     cells = np.lib.stride_tricks.sliding_window_view(x, (size, size), (2, 3))[:, :, ::stride, ::stride]
     with np.errstate(invalid="ignore"):
@@ -172,7 +172,7 @@ def test_high_kernels(processor, layout, backend_name, size, random):
     if backend_name != "separable":
         w[0, 0] += 1
     with running_on(processor):
-        assert path_of(x, layout, kernel=w) == backend_name
+        assert backend_name_of(x, layout, kernel=w) == backend_name
         out = guarded_result("conv", x, layout, kernel=w)[1]
     assert_array_equal(out, reference.conv_by_taps(x.astype(int), w[None, None]))
 
@@ -181,7 +181,7 @@ def test_high_kernels(processor, layout, backend_name, size, random):
 @settings(max_examples=40)
 @given(st.lists(st.integers(1, 21), min_size=2, max_size=4), st.sampled_from(["float32", "float64"]), randoms)
 def test_copies_between_any_two_orders(processor, shape, dtype, random):
-    values, target = (ordered(shape, dtype, tuple(random.permutation(len(shape))), guarded) for _ in range(2))
+    values, target = (empty_in_order(shape, dtype, tuple(random.permutation(len(shape))), guarded) for _ in range(2))
     values[...] = random.normal(size=shape)
     with running_on(processor):
         transpose.copy(target, values)
@@ -199,7 +199,7 @@ def test_packed_int16_layers_match_the_loops(processor, case, layout, split, tin
     value = -3 if window["mode"] == "zeros" else None
     options = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window, value)
     with running_on(processor, tiny):
-        assert path_of(x, layout, **options) == "compiled im2col in pairs"
+        assert backend_name_of(x, layout, **options) == "compiled im2col in pairs"
         out = guarded_result("conv", x, layout, **options)[1]
     assert_array_equal(out, reference.conv(x, w, groups=groups, value=-3, **window))
 
@@ -241,7 +241,7 @@ def test_winograd_is_exact_on_packed_int16(processor, layout, top, backend_name,
     x = random.choice([-top, top, 5], (2, 37, 9, 11))
     w = random.choice([-128, 127], (33, 37, 3, 3)).astype(np.int8)
     with running_on(processor, tiny=layout == "channels_last"):
-        assert path_of(x, layout, kernel=w, pad=1, kernel_layout="oihw") == backend_name
+        assert backend_name_of(x, layout, kernel=w, pad=1, kernel_layout="oihw") == backend_name
         assert_array_equal(
             guarded_result("conv", x, layout, kernel=w, pad=1, kernel_layout="oihw")[1], exact_layer(x, w)
         )
@@ -282,7 +282,7 @@ def test_winograd_keeps_nan_and_infinity_in_their_windows(processor, layout, sha
     expected[0, :, 4:7, 3:6], expected[-1, :, -2:, -2:] = np.nan, np.inf * w[:, -1, :0:-1, :0:-1]
     options = {"kernel": at_a_guard(w), "pad": 1, "kernel_layout": "oihw"}
     with running_on(processor, tiny):
-        assert path_of(x, layout, **options) == "winograd"
+        assert backend_name_of(x, layout, **options) == "winograd"
         assert_allclose(guarded_result("conv", x, layout, **options)[1], expected, atol=1e-4)
 
 
@@ -404,6 +404,6 @@ def test_an_unsharp_mask_takes_two_passes_and_its_centre(random, window, layout)
     kernel = named("unsharp(1.5, 0.8)")
     window = window | {"pad": ((6, 7), (8, 5))}
     with always_compiled(), tiny_tiles():
-        assert path_of(x, layout, kernel=kernel, **our_settings(window)) == "separable"
+        assert backend_name_of(x, layout, kernel=kernel, **our_settings(window)) == "separable"
         out = forward(network_of("conv", x, layout, kernel=kernel, **our_settings(window)))
     assert_allclose(out, reference.conv_by_taps(x.astype(float), kernel[None, None], **window), atol=1e-4)

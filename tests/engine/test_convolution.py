@@ -11,6 +11,7 @@ from tests import reference
 from tests.cases import (
     MODES,
     always_compiled,
+    backend_name_of,
     backward,
     forward,
     from_layout,
@@ -18,7 +19,6 @@ from tests.cases import (
     network_of,
     our_settings,
     pairs,
-    path_of,
     randoms,
     tiny_tiles,
     to_layout,
@@ -132,7 +132,7 @@ def test_a_transposed_layer_of_many_tiles(random):
 def test_long_signals_take_the_fast_backends(random, taps, backend_name, layout):
     x = random.integers(-99, 99, (1, 2, 40000), np.int16)
     w = random.integers(-9, 9, taps)
-    assert path_of(x, layout, kernel=w) == backend_name
+    assert backend_name_of(x, layout, kernel=w) == backend_name
     out = from_layout(conv(to_layout(x, layout), w, pad="causal", layout=layout), layout)
     assert_array_equal(out[0], [np.convolve(signal, w[::-1])[:40000] for signal in x[0]])
 
@@ -167,7 +167,7 @@ def test_fast_backends_match_the_loops(backend_name, random, layout, dtype, stri
         x[0, 0, 50, 100], x[0, -1, 0, 0] = random.choice([np.nan, np.inf, 1e30, 1.0], 2)
     options = {"kernel": w, "stride": stride, "pad": pad, "pad_mode": mode, "groups": channels, "kernel_layout": "oihw"}
     with tiny_tiles(tiny), always_compiled():
-        assert path_of(x, layout, **options) == backend_name
+        assert backend_name_of(x, layout, **options) == backend_name
         out = forward(network_of("conv", x, layout, **options))
     expected = reference.conv_by_taps(x.astype(np.result_type(x, w)), w, stride, pad, mode)
     if x.dtype.kind != "f":
@@ -208,7 +208,7 @@ def test_fft_leaves_empty_areas_exactly_zero_and_faint_ones_accurate(dtype):
     for faint in (0, 1e-25):
         x = np.zeros((200, 200), dtype)
         x[20, 20], x[110, 110] = 1000, faint
-        assert path_of(x, kernel=w) == "fft"
+        assert backend_name_of(x, kernel=w) == "fft"
         assert_allclose(conv2d(x, w), reference.conv_by_taps(x[None, None], w[None, None])[0, 0], rtol=1e-6)
 
 

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from PIL import Image, IptcImagePlugin, PngImagePlugin
 
-ENDINGS = ["jpg", "png", "tif", "webp", "avif"]
+EXTENSIONS = ["jpg", "png", "tif", "webp", "avif"]
 PHOTO, GPS = 0x8769, 0x8825
 COPYRIGHT = "© Zoë".encode()
 Image.new("RGB", (4, 4), "red").save(_preview := io.BytesIO(), "JPEG")
@@ -65,8 +65,8 @@ def summary(cli, line):
     return " ".join(cli.ok(line).split())
 
 
-@pytest.mark.parametrize("source", ENDINGS)
-@pytest.mark.parametrize("target", ENDINGS)
+@pytest.mark.parametrize("source", EXTENSIONS)
+@pytest.mark.parametrize("target", EXTENSIONS)
 @pytest.mark.parametrize("order", "<>")
 def test_the_three_levels(cli, source, target, order):
     photo(f"x.{source}", order=order)
@@ -108,7 +108,7 @@ def test_a_makers_note_stays_where_its_offsets_expect_it(cli):
     assert before == after and read("y.jpg")[1][37500] == b"Maker's own offsets"
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("ending", EXTENSIONS)
 def test_a_file_that_replaces_itself_keeps_all_unless_it_has_a_location(cli, ending):
     line = f"conv x.{ending} -k box3 -o ./x.{ending} --force"
     photo(f"x.{ending}", located=False, packet=xmp(""))

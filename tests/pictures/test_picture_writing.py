@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageCms, ImageDraw
 
-from convcli.files.tensor import Picture
+from convcli.files.tensor import PictureInfo
 from convcli.pictures.codecs import png as png
 from tests.cases import pairs, randoms
 
@@ -137,7 +137,7 @@ def test_jpeg_quality_is_pillows(cli, samples):
 
 
 def encoded(array):
-    png.write(file := io.BytesIO(), np.atleast_3d(array)[None], Picture(), 100)
+    png.write(file := io.BytesIO(), np.atleast_3d(array)[None], PictureInfo(), 100)
     return file.getvalue()
 
 

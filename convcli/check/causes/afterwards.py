@@ -40,13 +40,13 @@ def activation(sample: Sample) -> Iterator[Change]:
     is_pool, (low, high) = layer.description.kind == "pool", sample.file.extent
     for name in ACTIVATIONS:
         found, least, most = _with_range(name)
-        if low < least or high > most or (sample.file.is_whole and not found.keeps_whole):
+        if low < least or high > most or (sample.file.is_integer_valued and not found.keeps_integers):
             continue
-        if found.keeps_whole and sample.ours.min() >= least and sample.ours.max() <= most:
+        if found.keeps_integers and sample.ours.min() >= least and sample.ours.max() <= most:
             continue
 
         def apply(interval: Interval, tile: Tile, found: Activation = found) -> Interval:
-            if found.keeps_whole:
+            if found.keeps_integers:
                 return interval.mapped(found.forward)
             z, *ends = (each.astype(np.float64) for each in interval.mapped(np.asarray)[:3])
             if interval.low is interval.high and not epsilon:
@@ -125,7 +125,9 @@ def lag(sample: Sample) -> Iterator[Change]:
     for index in np.argsort(-np.abs(np.nan_to_num(sample.ours - np.median(sample.ours))), axis=None)[:_VOTERS]:
         place, value = sample.word_number(int(index)), sample.ours.flat[index]
         start = max(0, place - _MOST_LAG)
-        is_near = np.abs(words[start : place + _MOST_LAG] - value) <= 1e-4 * abs(value) + sample.file.is_whole / 2
+        is_near = (
+            np.abs(words[start : place + _MOST_LAG] - value) <= 1e-4 * abs(value) + sample.file.is_integer_valued / 2
+        )
         if np.count_nonzero(is_near) < _MOST_LAG / 16:
             votes.update((np.flatnonzero(is_near) + start - place).tolist())
     lags = {each for each, count in votes.most_common(2) if each and count > _VOTERS / 2}
@@ -165,7 +167,7 @@ def scaling(sample: Sample) -> Iterator[Change]:
     yield from _lines(sample.ours[usable], sample.theirs[usable], epsilon)
     if comparison.stage.is_gradient:
         yield from _means(comparison.network.output.shape, epsilon)
-    elif sample.is_whole and sample.file.is_whole and not sample.changes:
+    elif sample.is_integer_valued and sample.file.is_integer_valued and not sample.changes:
         yield from _shifts(np.abs(sample.ours).max(), max(map(abs, sample.file.extent)))
 
 
@@ -199,10 +201,10 @@ def _lines(ours: Array, theirs: Array, epsilon: float) -> Iterator[Change]:
     guesses = [(factor, 0.0) for factor in _simple_numbers(ours @ theirs / (ours @ ours))]
     guesses += [(1.0, offset) for offset in _simple_numbers((theirs - ours).mean())]
     guesses.append((shared / spread, theirs.mean() - shared / spread * ours.mean()))
-    is_whole = (theirs == np.rint(theirs)).all()
-    slack = 1e-3 * np.abs(theirs).max() + is_whole
+    is_integer_valued = (theirs == np.rint(theirs)).all()
+    slack = 1e-3 * np.abs(theirs).max() + is_integer_valued
     guesses = [
-        (factor, offset) for factor, offset in guesses if not (is_whole and 0 < abs(offset) < 1)
+        (factor, offset) for factor, offset in guesses if not (is_integer_valued and 0 < abs(offset) < 1)
     ]  # That is rounding.
     for rank, (factor, offset) in enumerate(guesses):
         moved = ours * factor + offset

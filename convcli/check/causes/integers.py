@@ -8,7 +8,7 @@ import numpy as np
 from convcli.check.change import LESS_COMMON, RARE, Change
 from convcli.check.slips import with_epilogue, with_headroom, with_inputs, with_kernels, with_sums
 from convcli.engine.arrays import Array, Readable
-from convcli.engine.rounding import ROUNDINGS, RULES, RUNTIMES, Factor, fitted
+from convcli.engine.rounding import ROUNDINGS, RULES, RUNTIMES, ScaleFactor, fitted
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.layers.conv import kernels_of, weights_of
@@ -131,7 +131,7 @@ def factor(layer: Layer) -> Iterator[Change]:
         how = layer.epilogue.requantization
         assert how is not None
         old = how.factor
-        new = Factor(old.multiplier, old.shift + by, np.ldexp(old.float32, by), np.ldexp(old.float64, by))
+        new = ScaleFactor(old.multiplier, old.shift + by, np.ldexp(old.float32, by), np.ldexp(old.float64, by))
         return with_epilogue(with_headroom(layer), requantization=how._replace(factor=new))
 
     if not (how := layer.epilogue.requantization) or (how.factor.float64 == 1).all():

@@ -34,7 +34,7 @@ def _rounded(rule: str, interval: Interval, tile: Tile) -> Interval:
 
 
 def rounding(sample: Sample) -> Iterator[Change]:
-    if sample.file.is_whole and not (sample.is_whole or sample.comparison.is_stretched):
+    if sample.file.is_integer_valued and not (sample.is_integer_valued or sample.comparison.is_stretched):
         for rule, (words, tools, cost) in _ROUNDINGS.items():
             settings = {"dtype": "int32"} | ({} if rule == "half-even" else {"rounding": rule})
             yield Change(words, settings, tools, cost, effect=partial(_rounded, rule))
@@ -42,7 +42,9 @@ def rounding(sample: Sample) -> Iterator[Change]:
 
 def overflow(sample: Sample) -> Iterator[Change]:
     low, high = sample.file.extent
-    if not (sample.file.is_whole and sample.is_whole) or (low <= sample.ours.min() and sample.ours.max() <= high):
+    if not (sample.file.is_integer_valued and sample.is_integer_valued) or (
+        low <= sample.ours.min() and sample.ours.max() <= high
+    ):
         return
     low, high = int(low), int(high)
     for kind in ("uint", "int") if low >= 0 else ("int",):
@@ -68,7 +70,7 @@ def other_sign(sample: Sample) -> Iterator[Change]:
     if (
         sample.comparison.stage.is_output
         and str(word) == "int8"
-        and sample.file.is_whole
+        and sample.file.is_integer_valued
         and sample.file.extent[1] < 128
     ):
         words = "the words are uint8, each value plus 128, where ours are int8"
@@ -79,7 +81,7 @@ def other_sign(sample: Sample) -> Iterator[Change]:
 
 def digits(sample: Sample) -> Iterator[Change]:
     values = sample.file.some_values
-    if sample.file.is_whole or not sample.is_near:
+    if sample.file.is_integer_valued or not sample.is_near:
         return
     for name, narrow in (("float16", as_float16), ("bfloat16", as_bfloat16)):
         if (narrow(values) == values).all():

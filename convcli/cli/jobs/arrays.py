@@ -19,8 +19,8 @@ from convcli.display.terminal import show, show_json
 from convcli.engine.arrays import Array, extent
 from convcli.errors import ConvError
 from convcli.explain import matrices as trace
-from convcli.files.outbox import Outbox, anywhere
-from convcli.files.tensor import Picture, Tensor
+from convcli.files.outbox import Outbox, allocate_anywhere
+from convcli.files.tensor import PictureInfo, Tensor
 from convcli.files.vectors import jsonable
 from convcli.files.writing import PICTURE_FORMATS, Destination
 from convcli.geometry import Shape
@@ -41,7 +41,7 @@ _PREVIEW_FROM_SIDE, _PREVIEW_ROWS = 12, 48
 
 class _ArrayJob(Job):
     def deliver(
-        self, network: Network, source: Picture | None, destination: Destination | None, outbox: Outbox
+        self, network: Network, source: PictureInfo | None, destination: Destination | None, outbox: Outbox
     ) -> tuple[dict[str, Any], results.Lines]:
         """Write a network without layers, or put it in the JSON. Returns the facts and the summary's last lines."""
         facts, written = shape_facts(network), []
@@ -126,7 +126,9 @@ class Im2colJob(_WindowJob):
         if destination or self.options.json:
             if destination is None:
                 results.require_printable(shape)
-            facts, lines = self.deliver(bind(Input(sliding.unfold(source, anywhere))), None, destination, outbox)
+            facts, lines = self.deliver(
+                bind(Input(sliding.unfold(source, allocate_anywhere))), None, destination, outbox
+            )
         sections = [Section(facts=[*self.input_lines(name, network, tensor), *_window_lines(layer), *lines])]
         if self.shows_steps:
             sections.append(matrices.planes("input", str(network.input_shape), x, source))
@@ -147,7 +149,7 @@ class Col2imJob(_WindowJob):
 
         planned = bind(self.input_of(empty), [self.window], confirm=confirm)
         layer, layout = _window_of(planned), planned.layout
-        x: Array = layout.from_engine(sliding.fold(col, layer, anywhere))
+        x: Array = layout.from_engine(sliding.fold(col, layer, allocate_anywhere))
         network = Network(self.input_of(Tensor(x, "npy")), layout, [])
         facts, written = self.deliver(network, None, destination, outbox)
         reason = f": {planned.layout_reason}" if planned.layout_reason else ""

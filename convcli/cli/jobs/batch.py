@@ -24,7 +24,7 @@ from convcli.files.outbox import Outbox
 from convcli.files.tensor import Tensor
 from convcli.files.writing import COMPRESSIONS, METADATA_LEVELS, RANGES, Destination, PictureStyle
 from convcli.layers.settings import Description
-from convcli.loading import Watch, file_of
+from convcli.loading import InputWatch, file_of
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
 from convcli.network.network import Network
@@ -109,7 +109,7 @@ class Job(ABC):
         folder = targets.output_folder(self.options)
         return {folder: 0o777} if folder else {}
 
-    def read(self, argument: str) -> tuple[Tensor, Watch]:
+    def read(self, argument: str) -> tuple[Tensor, InputWatch]:
         return self._files.read(argument, self.raw_type)
 
     def fail(self, name: str, error: ConvError) -> None:

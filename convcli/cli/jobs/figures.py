@@ -56,7 +56,7 @@ def show_geometry(
     (layer,) = Builder().descriptions([LayerLine("conv", settings)], numbered=False)
     layer = layer.replace(size=costs.geometry.size, filters=costs.output[1], kernel_initializer="zeros")
     layout = Layout(len(costs.geometry), False, len(costs.geometry)).holding(shape)
-    network = Network(Input(np.broadcast_to(np.float32(0), layout.own(shape)), layout.name), layout, [layer])
+    network = Network(Input(np.broadcast_to(np.float32(0), layout.to_user_axes(shape)), layout.name), layout, [layer])
     with Outbox() as outbox:
         lines, played = deliver(figure_of(network, bare=True, with_col=options.col), options, outbox)
     if not quiet:

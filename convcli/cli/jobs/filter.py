@@ -19,8 +19,8 @@ from convcli.display.terminal import show_json
 from convcli.errors import ConvError
 from convcli.files.outbox import Outbox, remove_leftovers
 from convcli.files.tensor import Tensor
-from convcli.files.writing import PICTURE_FORMATS, Destination, format_of, is_picture_ending
-from convcli.loading import Watch, file_of
+from convcli.files.writing import PICTURE_FORMATS, Destination, format_of, is_picture_extension
+from convcli.loading import InputWatch, file_of
 from convcli.network.binding import bind
 from convcli.notation import counted
 
@@ -55,7 +55,7 @@ class FilterJob(Job):
         targets = (destination.path for _, destination in work if destination and destination.path)
         return self._mirror.folders_for(targets) if self._mirror else {}
 
-    def read(self, argument: str) -> tuple[Tensor, Watch]:
+    def read(self, argument: str) -> tuple[Tensor, InputWatch]:
         if os.path.isfile(argument) and os.path.getsize(argument) and not loading.picture_format_at(argument):
             raise ConvError(
                 f"{argument} is not a picture in a format that can be read", "If it is a tensor or a matrix, use conv."
@@ -174,7 +174,7 @@ class Mirror:
 def is_picture(path: str) -> bool:
     """By the ending, if there is one: a damaged picture must be reported, and a camera's raw file looks like a TIFF."""
     if ending := os.path.splitext(path)[1]:
-        return is_picture_ending(ending)
+        return is_picture_extension(ending)
     return loading.picture_format_at(path) is not None
 
 

@@ -14,7 +14,7 @@ from convcli import loading
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.files.tensor import Tensor
-from convcli.loading import Watch
+from convcli.loading import InputWatch
 
 _LARGE_BYTES = 2**18
 
@@ -24,7 +24,7 @@ class InputFiles:
         if sys.platform == "win32":  # Its shells leave wildcards to the program.
             arguments = [name for argument in arguments for name in _matches(argument)]
         self.arguments = arguments
-        self._early: list[tuple[Tensor, Watch]] = []
+        self._early: list[tuple[Tensor, InputWatch]] = []
         self._size: tuple[int, int, int] | None = None
         self._has_size = Event()
         self._reader = Thread(target=copy_context().run, args=[self._read_early], daemon=True)
@@ -39,7 +39,7 @@ class InputFiles:
             self._has_size.wait()
         return self._size if self._reader.is_alive() else None
 
-    def read(self, argument: str, raw_type: WordType | None = None) -> tuple[Tensor, Watch]:
+    def read(self, argument: str, raw_type: WordType | None = None) -> tuple[Tensor, InputWatch]:
         if self._reader.ident:
             self._reader.join()
         return self._early.pop() if self._early else _watched(argument, raw_type)
@@ -67,8 +67,8 @@ def stage_and_file(argument: str) -> tuple[str, str]:
     return named[1] + ".out" * named[1].isdecimal(), named[2]
 
 
-def _watched(argument: str, raw_type: WordType | None = None) -> tuple[Tensor, Watch]:
-    watch = Watch()
+def _watched(argument: str, raw_type: WordType | None = None) -> tuple[Tensor, InputWatch]:
+    watch = InputWatch()
     watch.add(argument)
     return loading.read(argument, dump_type=raw_type if argument.endswith(".bin") else None), watch
 

@@ -18,7 +18,7 @@ from convcli.display.document import Section, figure
 from convcli.engine import policy
 from convcli.engine.arrays import Readable
 from convcli.errors import ConvError, one_of
-from convcli.files.outbox import Outbox, anywhere
+from convcli.files.outbox import Outbox, allocate_anywhere
 from convcli.files.tensor import Tensor
 from convcli.files.writing import TENSOR_FORMATS, Destination
 from convcli.layers.training import Training
@@ -107,7 +107,7 @@ class LayerJob(Job):
             self.guard.claim(Path(self.figure.figure), "--figure")
         answers = self._answer(network, dout, tensor)
         forward, written = self._forward(network, tensor, outbox, destination)
-        backward = None if dout is None else network.backward(forward.tensors, dout, anywhere)
+        backward = None if dout is None else network.backward(forward.tensors, dout, allocate_anywhere)
         penalty = _penalty(network, forward)
         drawn, play = self._draw(name, network, backward, outbox)
         lines = [

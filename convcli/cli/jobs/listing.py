@@ -12,7 +12,7 @@ from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
 from convcli.files import binary
 from convcli.geometry import Shape
-from convcli.models import ENDINGS, Contents, ModelFile
+from convcli.models import EXTENSIONS, Contents, ModelFile
 from convcli.notation import counted, times
 
 
@@ -26,7 +26,7 @@ def planned(
         raise ConvError(
             f"{model.path} takes {model.takes}, so its sizes are open", "Give them to shape, with --h and --w."
         )
-    return model.read(model.layout.own(tuple(sizes)), runtime, until), tuple(sizes)
+    return model.read(model.layout.to_user_axes(tuple(sizes)), runtime, until), tuple(sizes)
 
 
 def holds_many(argument: str) -> bool:
@@ -34,11 +34,11 @@ def holds_many(argument: str) -> bool:
     if path is None or name is not None or str(path) != str(Path(argument)):
         return False
     ending = path.suffix.lower()
-    return ending in ENDINGS or (ending in (".npz", ".safetensors") and len(binary.contents(path)) > 1)
+    return ending in EXTENSIONS or (ending in (".npz", ".safetensors") and len(binary.contents(path)) > 1)
 
 
 def show_contents(path: Path, as_json: bool) -> None:
-    facts, sections = _of_model(path) if path.suffix.lower() in ENDINGS else _of_archive(path)
+    facts, sections = _of_model(path) if path.suffix.lower() in EXTENSIONS else _of_archive(path)
     if as_json:
         show_json({"input": str(path)} | facts, sys.stdout)
     else:

@@ -15,11 +15,11 @@ from convcli.display.document import Section
 from convcli.engine.arrays import Readable
 from convcli.errors import about
 from convcli.explain.stages import find_stage
-from convcli.files.outbox import anywhere
-from convcli.files.tensor import Picture
+from convcli.files.outbox import allocate_anywhere
+from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
 from convcli.layers.dtypes import result_word
-from convcli.loading import Watch
+from convcli.loading import InputWatch
 from convcli.network.network import Network
 from convcli.network.run import Run
 from convcli.notation import commas
@@ -30,14 +30,14 @@ Rivals = Callable[[Network], dict[str, Network]]
 def answer(
     network: Network,
     dout: Readable | None,
-    source: Picture | None,
+    source: PictureInfo | None,
     inspect: InspectOptions,
     style: PictureStyle,
     rivals: Rivals,
 ) -> Report:
     facts: dict[str, Any] = {}
     sections: list[Section] = []
-    status, run = Status.DONE, Run(network, dout, anywhere)
+    status, run = Status.DONE, Run(network, dout, allocate_anywhere)
     if inspect.explain is not None:
         from convcli.display.worked import explained
 
@@ -53,12 +53,14 @@ def answer(
     return Report(facts, sections, status)
 
 
-def _checked(run: Run, argument: str, inspect: InspectOptions, pixels: tuple[PictureStyle, Picture | None]) -> Report:
+def _checked(
+    run: Run, argument: str, inspect: InspectOptions, pixels: tuple[PictureStyle, PictureInfo | None]
+) -> Report:
     from convcli.check.comparison import Rules
     from convcli.check.verdict import check
     from convcli.display.verdict import verdict_facts, verdict_sections
 
-    watch, (stage_name, name) = Watch(), stage_and_file(argument)
+    watch, (stage_name, name) = InputWatch(), stage_and_file(argument)
     watch.add(name)
     with about("--check"):
         stage = find_stage(run, stage_name)

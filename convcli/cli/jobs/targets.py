@@ -11,7 +11,14 @@ from convcli import loading
 from convcli.cli.options import OutputOptions
 from convcli.errors import ConvError
 from convcli.files.outbox import STANDARD_OUTPUT, descriptor, is_stream
-from convcli.files.writing import HEIC_ENDINGS, PICTURE_FORMATS, Destination, format_of, is_picture_ending, known_format
+from convcli.files.writing import (
+    HEIC_EXTENSIONS,
+    PICTURE_FORMATS,
+    Destination,
+    format_of,
+    is_picture_extension,
+    known_format,
+)
 
 _WRITTEN_AS = {"pnm": "tif", "heic": "jpg"}
 
@@ -87,7 +94,7 @@ def name_for(argument: str, wanted: str | None, keeps_apart: bool = False) -> st
     HEIC always does, as nobody asks for its change.
     """
     name, path = _plain_name(argument, wanted), Path(argument)
-    keeps_apart = keeps_apart or path.suffix.lower() in HEIC_ENDINGS
+    keeps_apart = keeps_apart or path.suffix.lower() in HEIC_EXTENSIONS
     if keeps_apart and name != path.name and os.path.isfile(argument) and has_namesake(path):
         return path.name + Path(name).suffix
     return name
@@ -100,7 +107,7 @@ def has_namesake(path: Path) -> bool:
 
 @lru_cache(16)
 def _picture_stems(folder: Path, changed: int) -> Counter[str]:
-    return Counter(each.stem.casefold() for each in folder.iterdir() if is_picture_ending(each.suffix))
+    return Counter(each.stem.casefold() for each in folder.iterdir() if is_picture_extension(each.suffix))
 
 
 def _plain_name(argument: str, wanted: str | None) -> str:

@@ -13,7 +13,7 @@ from PIL.AvifImagePlugin import AvifImageFile
 
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError
-from convcli.files.tensor import Cicp, Metadata, Picture, Storage
+from convcli.files.tensor import Cicp, Metadata, PictureInfo, Storage
 from convcli.pictures import samples
 from convcli.pictures.codecs.heif import boxes_of, end_of_boxes
 from convcli.pictures.colour import colour_space_of
@@ -52,7 +52,7 @@ def read(data: bytes) -> Frames:
     return pixels, picture
 
 
-def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     data = bytearray(samples.encode_with_pillow(pixels, "AVIF", picture, quality=quality))
     if picture.cicp and not picture.profile:  # Pillow always says sRGB.
         for match in _find_in_header(_COLOUR_SPACE, bytes(data)):

@@ -8,7 +8,7 @@ import numpy as np
 from PIL.BmpImagePlugin import BmpImageFile
 
 from convcli.engine.arrays import Array
-from convcli.files.tensor import Picture, Storage
+from convcli.files.tensor import PictureInfo, Storage
 from convcli.pictures import samples
 from convcli.pictures.samples import Frames, require_room
 
@@ -39,7 +39,7 @@ def read(data: bytes) -> Frames:
     return pixels, picture._replace(storage=Storage(end=size if size > pixels_start else None))
 
 
-def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     if picture.dpi and max(picture.dpi) / _METRES_PER_INCH >= 2**31:
         picture = picture._replace(dpi=None)
     if pixels.shape[3] < 4:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from convcli.engine.arrays import Array
-from convcli.files.tensor import Metadata, Picture, Storage
+from convcli.files.tensor import Metadata, PictureInfo, Storage
 from convcli.pictures.samples import Frames, Patch, compose_frames, require_room
 
 _GREYS = np.arange(256, dtype=np.uint8).repeat(3).tobytes()
@@ -70,7 +70,7 @@ def read(data: bytes) -> Frames:
     return pixels.take(channels, axis=3), picture
 
 
-def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     has_transparency = picture.alpha and bool(pixels[..., -1].min() < 128)
     if picture.alpha and not has_transparency:
         pixels = pixels[..., :-1]
@@ -133,7 +133,7 @@ def _as_palette_image(frame: Array, has_alpha: bool) -> Image.Image:
     return image
 
 
-def _parse_file(file: BinaryIO) -> tuple[list[_GifFrame], Picture]:
+def _parse_file(file: BinaryIO) -> tuple[list[_GifFrame], PictureInfo]:
     """Split a file into its frames, still compressed, and its metadata."""
     file.seek(0)
     (flags,) = struct.unpack("<10xB2x", file.read(13))
@@ -168,7 +168,7 @@ def _parse_file(file: BinaryIO) -> tuple[list[_GifFrame], Picture]:
     if not frames or (control and not has_end_mark):
         raise EOFError("a frame is missing")
     notes = () if has_end_mark else ("the GIF has no end mark, but its frames are whole",)
-    return frames, Picture(loop=plays, metadata=metadata._replace(texts=tuple(comments)), notes=notes)
+    return frames, PictureInfo(loop=plays, metadata=metadata._replace(texts=tuple(comments)), notes=notes)
 
 
 def _read_frame(file: BinaryIO, shared_palette: bytes, control: bytes) -> _GifFrame:

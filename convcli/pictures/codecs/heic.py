@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convcli.errors import ConvError
-from convcli.files.tensor import Cicp, Metadata, Picture, Storage
+from convcli.files.tensor import Cicp, Metadata, PictureInfo, Storage
 from convcli.pictures.codecs.heif import end_of_boxes
 from convcli.pictures.colour import colour_space_of
 from convcli.pictures.exif import PREVIEW, with_exif
@@ -33,7 +33,7 @@ def read(data: bytes) -> Frames:
         colours = np.rint(pixels[..., :-1] * np.float32(max_level) / np.maximum(alpha, 1))
         pixels = np.concatenate([colours.clip(0, max_level).astype(alpha.dtype), alpha], -1)
     profile = file.info.get("icc_profile")
-    picture = Picture(
+    picture = PictureInfo(
         alpha=file.has_alpha,
         profile=profile,
         cicp=None if profile else _colour_space(file.info.get("nclx_profile")),

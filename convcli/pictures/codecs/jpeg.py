@@ -16,7 +16,7 @@ import numpy as np
 
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Scratch
-from convcli.files.tensor import Metadata, Picture, Storage
+from convcli.files.tensor import Metadata, PictureInfo, Storage
 from convcli.geometry import ceil_div
 from convcli.pictures import exif
 from convcli.pictures.colour import cmyk_to_rgb
@@ -79,7 +79,7 @@ def read(data: bytes) -> Frames:
     return pixels, picture
 
 
-def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     contiguous = pixels.ravel().reshape(pixels.shape[1:])  # libjpeg's wrapper checks even the stride of a size-1 axis.
     data, *later_pieces = _encode_in_bands(contiguous, quality)
     header = bytearray(data[:20])  # the start marker and the JFIF segment
@@ -236,7 +236,7 @@ def _join_bands(bands: list[bytes], height: int, blocks_per_band: int) -> list[b
 # Metadata.
 
 
-def _describe(segments: list[tuple[int, bytes]]) -> Picture:
+def _describe(segments: list[tuple[int, bytes]]) -> PictureInfo:
     """Return what the segments say besides the pixels."""
     unsupported = [name for name, kind in _UNSUPPORTED.items() if _contents_of(segments, kind)]
     unknown_markers = dict.fromkeys(marker for marker, contents in segments if _is_unknown(marker, contents))
@@ -254,7 +254,7 @@ def _describe(segments: list[tuple[int, bytes]]) -> Picture:
     unit, across, down = struct.unpack_from(">2xBHH", b"".join(_contents_of(segments, _JFIF)).ljust(7, b"\0"))
     units_per_inch = {1: 1, 2: 2.54}.get(unit)
     dpi = (across * units_per_inch, down * units_per_inch) if units_per_inch else exif.dpi(metadata.exif)
-    return Picture(profile=profile or None, dpi=dpi, metadata=metadata)
+    return PictureInfo(profile=profile or None, dpi=dpi, metadata=metadata)
 
 
 def _is_unknown(marker: int, contents: bytes) -> bool:
@@ -263,7 +263,7 @@ def _is_unknown(marker: int, contents: bytes) -> bool:
     return is_application and not any(marker == known and contents.startswith(prefix) for known, prefix in _KNOWN)
 
 
-def _metadata_segments(picture: Picture) -> Iterator[tuple[tuple[int, bytes], bytes]]:
+def _metadata_segments(picture: PictureInfo) -> Iterator[tuple[tuple[int, bytes], bytes]]:
     """Yield the kind and the contents of each segment that describes the picture."""
     metadata = picture.metadata
     if metadata.exif:

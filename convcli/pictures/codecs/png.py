@@ -21,7 +21,7 @@ from zlib_ng import zlib_ng
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Scratch
 from convcli.errors import ConvError
-from convcli.files.tensor import Cicp, Metadata, Picture, Storage
+from convcli.files.tensor import Cicp, Metadata, PictureInfo, Storage
 from convcli.pictures.exif import as_block, with_exif, with_photoshop_resources
 from convcli.pictures.metadata import IMAGEMAGICK_COPIES
 from convcli.pictures.samples import Frames, Patch, compose_frames, require_room
@@ -110,7 +110,7 @@ def read(data: bytes) -> Frames:
     return pixels, picture._replace(alpha=pixels.shape[3] in (2, 4))
 
 
-def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     frames, height, width, channels = pixels.shape
     file.write(_SIGNATURE)
     header = struct.pack(">IIBBBBB", width, height, 8 * pixels.itemsize, _COLOUR_TYPES[channels], 0, 0, 0)
@@ -384,12 +384,12 @@ def _paeth_prediction(left: Array, up: Array, corner: Array, scratch: Scratch) -
 # Metadata.
 
 
-def _describe(chunks: list[_PngChunk]) -> Picture:
+def _describe(chunks: list[_PngChunk]) -> PictureInfo:
     """Return what the chunks say besides the pixels. A damaged chunk is skipped."""
     contents = {
         chunk.name: bytes(chunk.contents) for chunk in chunks if chunk.name in _METADATA_CHUNKS and chunk.is_intact
     }
-    picture = Picture(png_colour=tuple((name, contents[name]) for name in _COLOUR_CHUNKS if name in contents))
+    picture = PictureInfo(png_colour=tuple((name, contents[name]) for name in _COLOUR_CHUNKS if name in contents))
     with suppress(KeyError, ValueError):
         primaries, transfer, _, full_range = contents[b"cICP"]
         picture = picture._replace(cicp=Cicp(primaries, transfer, bool(full_range)))
@@ -484,7 +484,7 @@ def _inflate(data: bytes, max_bytes: int) -> bytes:
     return inflated
 
 
-def _metadata_chunks(picture: Picture) -> Iterator[tuple[bytes, bytes]]:
+def _metadata_chunks(picture: PictureInfo) -> Iterator[tuple[bytes, bytes]]:
     """Yield the name and the contents of each chunk that describes the picture."""
     yield from picture.png_colour
     if picture.cicp:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from convcli.engine.arrays import Array
-from convcli.files.tensor import Metadata, Picture, Storage
+from convcli.files.tensor import Metadata, PictureInfo, Storage
 from convcli.geometry import ceil_div
 from convcli.pictures.samples import Frames, require_room, to_full_scale
 
@@ -42,10 +42,10 @@ def read(data: bytes) -> Frames:
             raise ValueError("its header is incomplete")
         frames.append(pixels)
         comments += [("Comment", comment[1:].strip()) for comment in re.findall(_COMMENT, header[0])]
-    return np.stack(frames), Picture(alpha, metadata=Metadata(texts=tuple(comments)), storage=Storage(end=position))
+    return np.stack(frames), PictureInfo(alpha, metadata=Metadata(texts=tuple(comments)), storage=Storage(end=position))
 
 
-def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     """Write a binary PGM or PPM."""
     _, height, width, channels = pixels.shape
     file.write(f"P{5 if channels == 1 else 6}\n{width} {height}\n{np.iinfo(pixels.dtype).max}\n".encode())

@@ -21,7 +21,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, setting
-from convcli.files.tensor import Exif, ExifField, Metadata, Picture, Stack, Storage
+from convcli.files.tensor import Exif, ExifField, Metadata, PictureInfo, Stack, Storage
 from convcli.pictures import exif
 from convcli.pictures.colour import cmyk_to_rgb
 from convcli.pictures.metadata import CMYK_INKS
@@ -76,7 +76,7 @@ def read(file: BinaryIO) -> Frames:
         return pixels, _describe(file, tiff, blocks, len(pixels))
 
 
-def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     if not (file.seekable() and file.readable()):
         buffer = io.BytesIO()
         write(buffer, pixels, picture, quality)
@@ -224,7 +224,7 @@ def _divide_by_alpha(pixels: Array, colours: int, alpha_channel: int) -> None:
 # Reading the metadata.
 
 
-def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Picture:
+def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> PictureInfo:
     """Return what the file says besides the pixels."""
     page = blocks[0].keyframe
     tags = tiff.pages.first.tags
@@ -255,7 +255,7 @@ def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Pict
     alpha_index = _alpha_index_among_extras(page)
     is_alpha_moved = alpha_index is not None and alpha_index < len(page.extrasamples) - 1
     stack_dpi = _dpi_of_stack(stacks[0]) if stacks else None
-    return Picture(
+    return PictureInfo(
         alpha=alpha_index is not None,
         profile=page.iccprofile,
         dpi=stack_dpi or exif.dpi(metadata.exif),
@@ -442,7 +442,7 @@ def _select(attributes: dict[str, str], names: tuple[str, ...]) -> dict[str, Any
 # Writing. Each `_options` function returns keyword arguments for `TiffWriter.write`.
 
 
-def _pixel_options(pixels: Array, picture: Picture) -> dict[str, Any]:
+def _pixel_options(pixels: Array, picture: PictureInfo) -> dict[str, Any]:
     channels_without_alpha = pixels.shape[3] - 1 if picture.alpha else pixels.shape[3]
     colours = 3 if channels_without_alpha == 3 else 1
     extras = ["unspecified"] * (channels_without_alpha - colours)

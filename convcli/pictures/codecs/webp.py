@@ -9,7 +9,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.files.tensor import Picture, Storage
+from convcli.files.tensor import PictureInfo, Storage
 from convcli.pictures import samples
 from convcli.pictures.exif import as_block
 from convcli.pictures.samples import Frames, require_room
@@ -41,10 +41,10 @@ def read(data: bytes) -> Frames:
     return pixels, picture._replace(storage=Storage(lossless=is_lossless, end=_end_of(data)))
 
 
-def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None:
+def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     limits.enforce(len(pixels), _MAX_FRAMES, "frames in a WebP", "Write .tif or .png.")
 
-    def encode(frames: Array, description: Picture) -> bytes:
+    def encode(frames: Array, description: PictureInfo) -> bytes:
         return samples.encode_with_pillow(
             frames, "WEBP", description, quality=quality, lossless=quality == 100, exact=True
         )
@@ -60,11 +60,11 @@ def write(file: BinaryIO, pixels: Array, picture: Picture, quality: int) -> None
         if frame_count == len(pixels):
             file.write(data)
             return
-    stills = [encode(frame[None], Picture()) for frame in pixels]
+    stills = [encode(frame[None], PictureInfo()) for frame in pixels]
     file.write(_assemble_animation(stills, pixels, picture))
 
 
-def _assemble_animation(stills: list[bytes], pixels: Array, picture: Picture) -> bytes:
+def _assemble_animation(stills: list[bytes], pixels: Array, picture: PictureInfo) -> bytes:
     """Return an animated file whose frames are the `stills`, each of which is a whole WebP file."""
     size = _three_bytes(pixels.shape[2] - 1) + _three_bytes(pixels.shape[1] - 1)
     frames = [
