@@ -1,5 +1,6 @@
 """One and three axes, transposed and depthwise layers, from the command line."""
 
+import ast
 import json
 import re
 import shlex
@@ -288,11 +289,19 @@ def test_a_missing_output_padding_is_the_first_cause(cli, random, stride, extra)
     assert json.loads(report)["check"]["causes"][0]["flags"] == ["--output-padding", extra] and "OpenCV" not in report
 
 
+def strings_in(path):
+    """Those that can reach a user, so not docstrings."""
+    nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    return [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+
+
 def test_only_the_command_line_knows_flags():
+    """Other messages call `errors.setting`, so that Python's callers read of keywords."""
     package = Path(convcli.__file__).parent
     others = [path for path in package.rglob("*.py") if package / "cli" not in path.parents]
     others.remove(package / "layers/settings.py")  # Its table holds the help of each setting's flag.
-    assert [path.name for path in others if re.search(r"(?<!-)--[a-z]", path.read_text("utf-8"))] == []
+    assert [path.name for path in others if re.search(r"(?<!-)--[a-z]", " ".join(strings_in(path)))] == []
 
 
 def test_help_is_short_and_its_topics_hold_every_flag(cli):
