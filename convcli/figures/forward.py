@@ -1,152 +1,160 @@
-"""The forward pass of a convolution or of pooling: each window gives one value."""
+"""Figures of the forward pass.
 
-from collections.abc import Iterator
+In a convolution or a pooling, each window gives one value. In a transposed convolution, each input value lays a stamp,
+and stamps add where they overlap.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import product
 
-from convcli.display.worked import explanation_sections, spans
+from convcli.display.worked import spans, sum_sections
 from convcli.explain.excerpt import Excerpt
-from convcli.explain.matrices import as_applied, place_of, shown_source
-from convcli.explain.output import Explanation, explain_at
+from convcli.explain.matrices import shown_input
+from convcli.explain.worked_sum import WorkedSum, work_out_output
 from convcli.figures import sentences
-from convcli.figures.description import Figure, Key, Panel, Sentence, Step
+from convcli.figures.description import Figure, Key, Sentence, Step
 from convcli.figures.panels import (
+    Equation,
     Panels,
     input_panel,
     kernel_panel,
-    reader,
-    shape_of,
+    padded_reader,
+    shape_note,
     tensor_reader,
     unpadded_reader,
     window_key,
+    window_reader,
 )
-from convcli.figures.scattering import Stamps, fullest, merged, named
+from convcli.figures.scattering import Stamps, fullest, merged
 from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
-from convcli.layers.conv import Conv
-from convcli.layers.layer import after_steps
-from convcli.layers.pool import Pool
-from convcli.layers.sliding import padded_input
+from convcli.layers.layer import Layer, after_steps
 from convcli.network.network import Network
 
-_MOST_STEPS = 64
+_MAX_STEPS = 64  # If all filters together would take more steps, only one filter is animated.
 
 
 def sliding_figure(network: Network, panels: Panels) -> Figure:
-    excerpt, layer = panels.excerpt, panels.excerpt.layer
-    cell_value = reader(
-        excerpt, shown_source(layer, network.x) if isinstance(layer, Pool) else padded_input(layer, network.x)
-    )
+    """Draw a convolution or a pooling."""
+    excerpt = panels.excerpt
+    layer = excerpt.layer
+    input_value = padded_reader(excerpt, shown_input(layer, network.x))
+    worked = _output_sums(network, excerpt)
 
-    @cache
-    def worked(filter: int, position: Shape) -> Explanation:
-        return explain_at(network, network.output_layout.to_user_axes((excerpt.image, filter, *position)))
-
-    def value(filter: int, position: Shape) -> float:
+    def output_value(filter: int, position: Shape) -> float:
         return worked(filter, position).value
 
-    x = input_panel(network, panels, cell_value)
-    out = panels.of_positions("output", shape_of(network.output_shape, excerpt), "result", value)
-    col = panels.of_windows("col", "input", lambda place, channel, tap: cell_value(channel, excerpt.cell(place, tap)))
-    equations: list[list[Panel | str]]
-    if isinstance(layer, Conv):
-        col_w = panels.of_col_w("kernel", partial(excerpt.weight, as_applied(layer)))
-        sums = panels.of_rows("col @ col_W", "sums", "result", lambda filter, place: worked(filter, place).total)
-        equations = [[x, "×", kernel_panel(panels), "→", out], [col, "@", col_w, "=", sums]]
+    x = input_panel(network, panels, input_value)
+    out = panels.of_positions("output", shape_note(network.output_shape, excerpt), "result", output_value)
+    col = panels.of_windows("col", "input", window_reader(excerpt, input_value))
+    equations: list[Equation]
+    if layer.reduction.is_pooling:
+        title = "average" if layer.reduction.is_average else "maximum"
+        equations = [[x, "→", out], [col, "→", panels.of_rows(title, "output", "result", output_value)]]
     else:
-        taken = "average" if layer.reduction.is_average else "maximum"
-        equations = [[x, "→", out], [col, "→", panels.of_rows(taken, "output", "result", value)]]
+        sums = panels.of_rows("col @ col_W", "sums", "result", lambda filter, position: worked(filter, position).total)
+        equations = [[x, "×", kernel_panel(panels), "→", out], [col, "@", panels.of_col_w(), "=", sums]]
 
     answers: dict[Key, Step] = {
-        ("output", filter, *position): _step(panels, position, worked(filter, position))
+        ("output", filter, *position): _window_step(panels, position, worked(filter, position))
         for filter, position in product(excerpt.filters, excerpt.every_position())
     }
-    steps = [step for key, step in answers.items() if len(answers) <= _MOST_STEPS or key[1] == excerpt.filter]
+    steps = [step for key, step in answers.items() if len(answers) <= _MAX_STEPS or key[1] == excerpt.filter]
     still = answers["output", excerpt.filter, *excerpt.position]
     answers |= {("sums", *key[1:]): step for key, step in answers.items()}
     return Figure("", "", equations, steps, answers, still)
 
 
-def window_terms(excerpt: Excerpt, maps: str, col: str, filter: int, position: Shape) -> Iterator[list[Key]]:
-    """Each cell of a window, with its copy in `col` and its weight."""
-    for channel, tap in product(excerpt.channels, excerpt.every_tap()):
-        cell = excerpt.cell(position, tap)
-        yield [(maps, channel, *cell), window_key(col, position, channel, tap), ("kernel", filter, channel, *tap)]
-
-
-def _step(panels: Panels, position: Shape, found: Explanation) -> Step:
-    excerpt, filter = panels.excerpt, found.channel
-    out, total = ("output", filter, *position), ("sums", filter, *position)
-    terms = [[*term, total, out] for term in window_terms(excerpt, "input", "col", filter, position)]
-    if panels.bare:
-        return Step(terms, sentences.of_origin(found))
-    winner = []
-    if found.terms.winner is not None:
-        tap = place_of(found.terms.winner, excerpt.geometry.size)[1:]
-        winner = [("input", filter, *excerpt.cell(position, tap)), window_key("col", position, filter, tap)]
-    working = sentences.of_value(found, excerpt)
-    writes: dict[Key, str] = {out: panels.text(found.value), total: panels.text(found.total)}
-    return Step(terms, working, writes, winner, list(explanation_sections(found)))
-
-
-# A transposed layer's forward pass: each input value lays a stamp, and stamps add where they overlap.
-
-
 def transposed_figure(network: Network, panels: Panels) -> Figure:
-    excerpt, layer = panels.excerpt, panels.excerpt.layer
-    assert isinstance(layer, Conv)
-    x, weights, note = after_steps(layer, network.x), as_applied(layer), shape_of(network.output_shape, excerpt)
-    has_more = (
-        layer.epilogue.has_bias
-        or layer.epilogue.activation is not LINEAR
-        or layer.description.dtype
-        or layer.epilogue.requantization
-    )
+    """Draw a transposed convolution."""
+    excerpt = panels.excerpt
+    x = after_steps(excerpt.layer, network.x)
+    worked = _output_sums(network, excerpt)
+    shows_sums_apart = _changes_its_sums(excerpt.layer)
     stamps = Stamps(
-        name="input",
-        role="input",
-        layout=network.layout,
-        value=tensor_reader(excerpt, x),
-        stamp=cache(partial(excerpt.stamp, x, weights)),
-        weights=weights,
+        excerpt,
+        source="input",
+        source_layout=network.layout,
+        source_value=tensor_reader(excerpt, x),
+        stamp=cache(partial(excerpt.stamp, x)),
         col="col",
-        target="sums" if has_more else "output",
+        target="sums" if shows_sums_apart else "output",
         target_layout=network.output_layout,
     )
-
-    @cache
-    def worked(channel: int, cell: Shape) -> Explanation:
-        return explain_at(network, network.output_layout.to_user_axes((excerpt.image, channel, *cell)))
 
     def total(channel: int, cell: Shape) -> float:
         return worked(channel, cell).total
 
+    note = shape_note(network.output_shape, excerpt)
     sums = panels.of_cells(stamps.target, note, "result", unpadded_reader(excerpt, total))
-    laying: list[Panel | str] = [input_panel(network, panels, stamps.value), "×", kernel_panel(panels), "→", sums]
-    if has_more:
-        values = unpadded_reader(excerpt, lambda channel, cell: worked(channel, cell).value)
-        laying += ["→", panels.of_cells("output", note, "result", values)]
-    rows = panels.of_rows("x", "input", "input", stamps.value)
-    col_w = panels.of_col_w("kernel", partial(excerpt.weight, weights), turned=True)
-    equations: list[list[Panel | str]] = [laying, [rows, "@", col_w, "=", stamps.col_panel(panels)]]
+    as_tensors: Equation = [input_panel(network, panels, stamps.source_value), "×", kernel_panel(panels), "→", sums]
+    if shows_sums_apart:
+        output_value = unpadded_reader(excerpt, lambda channel, cell: worked(channel, cell).value)
+        as_tensors += ["→", panels.of_cells("output", note, "result", output_value)]
+    rows = panels.of_rows("x", "input", "input", stamps.source_value)
+    as_matrices: Equation = [rows, "@", panels.of_col_w(transposed=True), "=", stamps.col_panel(panels)]
 
-    growing, positions = stamps.growing(excerpt, total), excerpt.every_position()
-    steps = [
-        merged(stamps.sentence(excerpt, each), [step]) for each, step in zip(positions, growing.steps(), strict=True)
-    ]
-    answers = growing.answers()
+    animation = stamps.animation(total)
+    steps = []
+    for position, step in zip(excerpt.every_position(), animation.steps(), strict=True):
+        if panels.bare:
+            steps.append(Step(step.terms, [_bare_stamp_sentence(stamps, position)]))
+        else:
+            steps.append(merged(stamps.sentence(position), [step]))
+
+    answers = animation.answers()
     for key, step in list(answers.items()):
-        found, output = worked(key[1], key[2:]), ("output", *key[1:])
-        working = [*step.working, *sentences.after_the_sum(found, found.total)]
-        answers[output] = Step([*step.terms, [output]], sentences.of_origin(found) if panels.bare else working)
+        output = worked(key[1], key[2:])
+        if panels.bare:
+            working = sentences.of_origin(output)
+        else:
+            working = [*step.working, *sentences.of_last_steps(output, output.total)]
+        output_key = ("output", *key[1:])
+        answers[output_key] = Step([*step.terms, [output_key]], working)
+    still = steps[0] if panels.bare else fullest(answers, "output")
+    return Figure("", "", [as_tensors, as_matrices], steps, answers, still)
+
+
+def window_boxes(excerpt: Excerpt, tensor: str, col: str, filter: int, position: Shape) -> Iterator[list[Key]]:
+    """For each cell of a window, give its box in the `tensor`, the box of its copy in `col`, and its weight's box."""
+    for channel, tap in product(excerpt.channels, excerpt.every_tap()):
+        cell = excerpt.cell(position, tap)
+        yield [(tensor, channel, *cell), window_key(col, position, channel, tap), ("kernel", filter, channel, *tap)]
+
+
+def _output_sums(network: Network, excerpt: Excerpt) -> Callable[[int, Shape], WorkedSum]:
+    """Make a function that works out the output at a channel and a place, once for each."""
+
+    @cache
+    def worked(channel: int, place: Shape) -> WorkedSum:
+        return work_out_output(network, network.output_layout.to_user_axes((excerpt.image, channel, *place)))
+
+    return worked
+
+
+def _window_step(panels: Panels, position: Shape, worked: WorkedSum) -> Step:
+    excerpt, filter = panels.excerpt, worked.channel
+    output_key = ("output", filter, *position)
+    sum_key = ("sums", filter, *position)
+    terms = [[*boxes, sum_key, output_key] for boxes in window_boxes(excerpt, "input", "col", filter, position)]
     if panels.bare:
-        steps = [
-            Step(step.terms, _bare_step(network, panels, each)) for each, step in zip(positions, steps, strict=True)
-        ]
-    return Figure("", "", equations, steps, answers, steps[0] if panels.bare else fullest(answers, "output"))
+        return Step(terms, sentences.of_origin(worked))
+    winner = []
+    if worked.operation == "max":
+        tap = worked.winning_tap
+        winner = [("input", filter, *excerpt.cell(position, tap)), window_key("col", position, filter, tap)]
+    writes: dict[Key, str] = {output_key: panels.text(worked.value), sum_key: panels.text(worked.total)}
+    return Step(terms, sentences.of_output(worked, excerpt), writes, winner, list(sum_sections(worked)))
 
 
-def _bare_step(network: Network, panels: Panels, position: Shape) -> list[Sentence]:
-    excerpt = panels.excerpt
-    name = named(("input", excerpt.filter, *position), excerpt.image, network.layout)
-    return [[(name, "input"), (" lays a stamp on ", ""), (f"output {spans(excerpt.window(position))}", "result")]]
+def _changes_its_sums(layer: Layer) -> bool:
+    """Whether a bias, an activation or a change of type lies between the layer's sums and its output."""
+    epilogue = layer.epilogue
+    is_converted = bool(layer.description.dtype or epilogue.requantization)
+    return epilogue.has_bias or epilogue.activation is not LINEAR or is_converted
+
+
+def _bare_stamp_sentence(stamps: Stamps, position: Shape) -> Sentence:
+    window = f"output {spans(stamps.excerpt.window(position))}"
+    return [(stamps.source_name(position), "input"), (" lays a stamp on ", ""), (window, "result")]

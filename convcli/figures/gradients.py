@@ -1,4 +1,4 @@
-"""The backward pass: where each value of `dout` goes."""
+"""Figures of the backward pass, which show where each value of `dout` goes."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -11,210 +11,230 @@ from convcli.engine.arrays import Array, Readable
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
 from convcli.explain.excerpt import Excerpt
-from convcli.explain.matrices import as_applied, named_sums_gradient, place_of, shown_source
+from convcli.explain.matrices import as_applied, named_sums_gradient, place_of, shown_input
+from convcli.explain.worked_sum import TermGroup, WorkedSum
 from convcli.figures import sentences
-from convcli.figures.description import Figure, Key, Panel, Role, Sentence, Step, short
-from convcli.figures.forward import window_terms
+from convcli.figures.description import Figure, Key, Panel, Sentence, Step, short
+from convcli.figures.forward import window_boxes
 from convcli.figures.panels import (
+    Equation,
     Panels,
+    Reader,
     input_panel,
     kernel_panel,
-    reader,
-    shape_of,
+    padded_reader,
+    shape_note,
     tensor_reader,
     unpadded_reader,
     window_key,
+    window_reader,
 )
-from convcli.figures.scattering import Addend, Growing, Stamps, fullest, merged, named
-from convcli.figures.sentences import number, plain
+from convcli.figures.scattering import DrawnTerm, Stamps, SumAnimation, fullest, merged, single_term
+from convcli.figures.sentences import plain
 from convcli.geometry import Shape
-from convcli.layers.conv import Conv, weights_of
 from convcli.layers.layer import after_steps
-from convcli.layers.pool import Pool
 from convcli.layers.records import Gradients
 from convcli.layers.sliding import padded_input
 from convcli.network.network import Network
-from convcli.notation import indexed
+
+_AND_TO_DW: Sentence = [plain(", and times "), ("the window", "input"), plain(" to "), ("dW", "result")]
 
 
-class Factor(NamedTuple):
+class DrawnTensor(NamedTuple):
+    """A tensor that has a panel in the figure, and whose values go into a gradient."""
+
     name: str
-    role: Role
-    read: Callable[[int, Shape], float | None]
-    """From a channel and a place."""
+    read: Reader
 
 
-def of_convolution(network: Network, panels: Panels, dout: Readable, found: Gradients) -> Figure:
-    excerpt, layer = panels.excerpt, panels.excerpt.layer
-    assert isinstance(layer, Conv)
-    (name, dsums), weights = named_sums_gradient(layer, [network.x], dout), as_applied(layer)
-    stamps = _stamps(network, excerpt, name, dsums, partial(excerpt.stamp, dsums, weights), weights)
-    upstream = panels.of_positions(name, _dout_note(network, excerpt, name), "gradient", stamps.value)
-    dx, growing_dx = _dx(network, panels, stamps, found)
-    x = reader(excerpt, padded_input(layer, network.x))
-    dW, growing_dW = _dW(panels, found, Factor(name, "gradient", stamps.value), Factor("input", "input", x))
-    rows = panels.of_rows(name, name, "gradient", stamps.value)
-    col_w = panels.of_col_w("kernel", partial(excerpt.weight, weights), turned=True)
-    equations: list[list[Panel | str]] = [
-        [upstream, "×", kernel_panel(panels), "→", dx],
-        [upstream, "×", input_panel(network, panels, x), "→", dW],
-        [rows, "@", col_w, "=", stamps.col_panel(panels)],
+def of_convolution(network: Network, panels: Panels, dout: Readable, gradients: Gradients) -> Figure:
+    """Draw the backward pass of a convolution. Each value of `dout` lays a stamp on `dx`, and adds to all of `dW`."""
+    excerpt = panels.excerpt
+    name, dsums = named_sums_gradient(excerpt.layer, [network.x], dout)
+    stamps = _stamps_on_dx(network, excerpt, name, dsums, partial(excerpt.stamp, dsums), excerpt.layer.padding.mode)
+    upstream = DrawnTensor(name, stamps.source_value)
+    x = DrawnTensor("input", padded_reader(excerpt, padded_input(excerpt.layer, network.x)))
+
+    dout_panel = panels.of_positions(name, _dout_note(network, excerpt, name), "gradient", upstream.read)
+    dx_panel, dx_animation = _dx(network, panels, stamps, gradients)
+    dW_panel, dW_animation = _dW(panels, gradients, at_position=upstream, in_window=x)
+    rows = panels.of_rows(name, name, "gradient", upstream.read)
+    equations: list[Equation] = [
+        [dout_panel, "×", kernel_panel(panels), "→", dx_panel],
+        [dout_panel, "×", input_panel(network, panels, x.read), "→", dW_panel],
+        [rows, "@", panels.of_col_w(transposed=True), "=", stamps.col_panel(panels)],
     ]
-    each_step = zip(excerpt.every_position(), growing_dx.steps(), growing_dW.steps(), strict=True)
-    to_dW: Sentence = [plain(", and times "), ("the window", "input"), plain(" to "), ("dW", "result")]
-    steps = [merged(stamps.sentence(excerpt, position) + to_dW, parts) for position, *parts in each_step]
-    answers = growing_dx.answers() | growing_dW.answers()
-    answers |= _db(found, Factor(name, "gradient", stamps.value), excerpt.filters, excerpt.every_position())
+
+    positions = excerpt.every_position()
+    steps = [
+        merged(stamps.sentence(position) + _AND_TO_DW, [dx_step, dW_step])
+        for position, dx_step, dW_step in zip(positions, dx_animation.steps(), dW_animation.steps(), strict=True)
+    ]
+    answers = dx_animation.answers() | dW_animation.answers()
+    answers |= _db_answers(excerpt, gradients, upstream, excerpt.filters, positions)
     return Figure("", "", equations, steps, answers, fullest(answers, "dx"))
 
 
-def of_pooling(network: Network, panels: Panels, dout: Readable, found: Gradients) -> Figure:
-    excerpt, layer = panels.excerpt, panels.excerpt.layer
-    assert isinstance(layer, Pool)
-    shared = cache(partial(excerpt.shared_out, network.x, dout))
-    stamps = _stamps(network, excerpt, "dout", dout, lambda position: shared(position)[0], None)
-    stamps = stamps._replace(mode=padded_input(layer, network.x).mode)
-    upstream = panels.of_positions("dout", _dout_note(network, excerpt, "dout"), "gradient", stamps.value)
-    dx, growing = _dx(network, panels, stamps, found)
-    x = input_panel(network, panels, reader(excerpt, shown_source(layer, network.x)))
-    rows = panels.of_rows("dout", "dout", "gradient", stamps.value)
+def of_pooling(network: Network, panels: Panels, dout: Readable, gradients: Gradients) -> Figure:
+    """Draw the backward pass of a pooling. Each value of `dout` goes to its window's winner, or is shared evenly."""
+    excerpt = panels.excerpt
+    channel = excerpt.filter
+
+    pad_mode = padded_input(excerpt.layer, network.x).mode
+    stamps = _stamps_on_dx(network, excerpt, "dout", dout, partial(excerpt.pooling_stamp, network.x, dout), pad_mode)
+
+    x_panel = input_panel(network, panels, padded_reader(excerpt, shown_input(excerpt.layer, network.x)))
+    dout_panel = panels.of_positions("dout", _dout_note(network, excerpt, "dout"), "gradient", stamps.source_value)
+    dx_panel, animation = _dx(network, panels, stamps, gradients)
+    rows = panels.of_rows("dout", "dout", "gradient", stamps.source_value)
+    equations: list[Equation] = [[x_panel, "", dout_panel, "→", dx_panel], [rows, "→", stamps.col_panel(panels)]]
+
     steps = []
-    for position, step in zip(excerpt.every_position(), growing.steps(), strict=True):
-        window = [[("input", excerpt.filter, *excerpt.cell(position, tap))] for tap in excerpt.every_tap()]
-        terms = [[*term, *cell] for term, cell in zip(step.terms, window, strict=True)]
-        step = merged(stamps.sentence(excerpt, position), [step._replace(terms=terms)])
-        if (won := shared(position)[1]) is not None:
-            tap = place_of(won, excerpt.geometry.size)[1:]
-            cells = [(name, excerpt.filter, *excerpt.cell(position, tap)) for name in ("input", "dx")]
-            step = step._replace(winner=[*cells, window_key("dcol", position, excerpt.filter, tap)])
+    winners: list[Key] = []
+    for position, dx_step in zip(excerpt.every_position(), animation.steps(), strict=True):
+        window = [("input", channel, *excerpt.cell(position, tap)) for tap in excerpt.every_tap()]
+        terms = [[*boxes, input_box] for boxes, input_box in zip(dx_step.terms, window, strict=True)]
+        step = merged(stamps.sentence(position), [dx_step._replace(terms=terms)])
+        if not excerpt.layer.reduction.is_average:
+            tap = excerpt.winning_tap(network.x, position)
+            cell = excerpt.cell(position, tap)
+            dx_box = ("dx", channel, *cell)
+            step = step._replace(winner=[("input", channel, *cell), dx_box, window_key("dcol", position, channel, tap)])
+            winners.append(dx_box)
         steps.append(step)
-    equations: list[list[Panel | str]] = [[x, "", upstream, "→", dx], [rows, "→", stamps.col_panel(panels)]]
+
     answers = {
-        key: step._replace(terms=[*step.terms, [("input", *key[1:])]]) for key, step in growing.answers().items()
+        key: step._replace(terms=[*step.terms, [("input", *key[1:])]]) for key, step in animation.answers().items()
     }
-    winners = [step.winner[1] for step in steps if step.winner and step.winner[1] in answers]
-    shown = answers[max(winners, key=winners.count)] if winners else fullest(answers, "dx")
-    return Figure("", "", equations, steps, answers, shown)
+    # A still picture shows the cell that wins most often.
+    winners = [key for key in winners if key in answers]
+    still = answers[max(winners, key=winners.count)] if winners else fullest(answers, "dx")
+    return Figure("", "", equations, steps, answers, still)
 
 
-def of_transposed(network: Network, panels: Panels, dout: Readable, found: Gradients) -> Figure:
-    """Its `dx` is an ordinary convolution of `dout`."""
-    excerpt, layer = panels.excerpt, panels.excerpt.layer
-    assert isinstance(layer, Conv)
-    (name, dsums), weights = named_sums_gradient(layer, [network.x], dout), as_applied(layer)
-    source = PaddedInput(dsums, excerpt.geometry, dsums.dtype)
-    cell_value, dx_value = reader(excerpt, source), tensor_reader(excerpt, found.inputs[0])
-    x = tensor_reader(excerpt, after_steps(layer, network.x))
-    upstream = panels.of_cells(name, _dout_note(network, excerpt, name), "gradient", cell_value)
-    dx = panels.of_positions("dx", shape_of(network.input_shape, excerpt), "result", dx_value)
-    dW, growing = _dW(panels, found, Factor("input", "input", x), Factor(name, "gradient", cell_value))
-    dcol = panels.of_windows(
-        "dcol", "gradient", lambda place, channel, tap: cell_value(channel, excerpt.cell(place, tap))
-    )
-    col_w = panels.of_col_w("kernel", partial(excerpt.weight, weights))
-    equations: list[list[Panel | str]] = [
-        [upstream, "×", kernel_panel(panels), "→", dx],
-        [upstream, "×", input_panel(network, panels, x), "→", dW],
-        [dcol, "@", col_w, "=", panels.of_rows("dx", "dx", "result", dx_value)],
+def of_transposed(network: Network, panels: Panels, dout: Readable, gradients: Gradients) -> Figure:
+    """Draw the backward pass of a transposed convolution. Its `dx` is an ordinary convolution of `dout`."""
+    excerpt = panels.excerpt
+    name, dsums = named_sums_gradient(excerpt.layer, [network.x], dout)
+    padded_dsums = PaddedInput(dsums, excerpt.geometry, dsums.dtype)
+    upstream = DrawnTensor(name, padded_reader(excerpt, padded_dsums))
+    x = DrawnTensor("input", tensor_reader(excerpt, after_steps(excerpt.layer, network.x)))
+    dx_value = tensor_reader(excerpt, gradients.inputs[0])
+
+    dout_panel = panels.of_cells(name, _dout_note(network, excerpt, name), "gradient", upstream.read)
+    dx_panel = panels.of_positions("dx", shape_note(network.input_shape, excerpt), "result", dx_value)
+    dW_panel, dW_animation = _dW(panels, gradients, at_position=x, in_window=upstream)
+    dcol = panels.of_windows("dcol", "gradient", window_reader(excerpt, upstream.read))
+    equations: list[Equation] = [
+        [dout_panel, "×", kernel_panel(panels), "→", dx_panel],
+        [dout_panel, "×", input_panel(network, panels, x.read), "→", dW_panel],
+        [dcol, "@", panels.of_col_w(), "=", panels.of_rows("dx", "dx", "result", dx_value)],
     ]
-    answers, steps = growing.answers(), []
-    shown = [
+
+    answers = dW_animation.answers()
+    steps = []
+    images = range(excerpt.image, excerpt.image + 1)
+    for position, dW_step in zip(excerpt.every_position(), dW_animation.steps(), strict=True):
+        window = padded_dsums.read(Tile((images, excerpt.group_channels, *excerpt.window(position))))[0]
+        dx_steps = []
+        for filter in excerpt.filters:
+            value = dx_value(filter, position)
+            group = TermGroup("", window, excerpt.weights[filter], values_name=name, total=value)
+            index = network.layout.to_user_axes((excerpt.image, filter, *position))
+            worked = WorkedSum(excerpt.layer, "dx", index, [group], group.total, value)
+            dx_steps.append(_gathering_step(excerpt, worked, filter, position))
+            answers["dx", filter, *position] = dx_steps[-1]
+        first, *others = dx_steps
+        steps.append(merged(first.working[0], [first._replace(working=[]), *others, dW_step]))
+    unpadded = DrawnTensor(name, unpadded_reader(excerpt, upstream.read))
+    answers |= _db_answers(excerpt, gradients, unpadded, excerpt.channels, excerpt.every_cell())
+    return Figure("", "", equations, steps, answers, fullest(answers, "dx"))
+
+
+def _gathering_step(excerpt: Excerpt, worked: WorkedSum, filter: int, position: Shape) -> Step:
+    """Show one value of a transposed layer's `dx`, which is a window of `dout` times a filter."""
+    (group,) = worked.groups
+    key = ("dx", filter, *position)
+    taps = [
         (excerpt.group_channels.index(channel), *tap) for channel in excerpt.channels for tap in excerpt.main_taps()
     ]
-    for position, step in zip(excerpt.every_position(), growing.steps(), strict=True):
-        window = source.read(
-            Tile((range(excerpt.image, excerpt.image + 1), excerpt.group_channels, *excerpt.window(position)))
-        )
-        for filter in excerpt.filters:
-            key, value = ("dx", filter, *position), dx_value(filter, position)
-            words = sentences.products(window[0], weights[filter], shown, "gradient")
-            terms = [[*term, key] for term in window_terms(excerpt, name, "dcol", filter, position)]
-            sentence = sentences.equation(named(key, excerpt.image, network.layout), words, value)
-            answers[key] = Step(terms, [sentence], {key: short(value)})
-        first, *others = (answers["dx", filter, *position] for filter in excerpt.filters)
-        steps.append(merged(first.working[0], [first._replace(working=[]), *others, step]))
-    answers |= _db(
-        found, Factor(name, "gradient", unpadded_reader(excerpt, cell_value)), excerpt.channels, excerpt.every_cell()
-    )
-    return Figure("", "", equations, steps, answers, fullest(answers, "dx"))
+    terms = [[*boxes, key] for boxes in window_boxes(excerpt, group.values_name, "dcol", filter, position)]
+    return Step(terms, [sentences.equation(worked, sentences.window_sum(group, taps))], {key: short(worked.value)})
 
 
-def _stamps(
-    network: Network,
-    excerpt: Excerpt,
-    name: str,
-    dsums: Readable,
-    stamp: Callable[[Shape], Array],
-    weights: Array | None,
+def _stamps_on_dx(
+    network: Network, excerpt: Excerpt, name: str, dsums: Readable, stamp: Callable[[Shape], Array], pad_mode: str
 ) -> Stamps:
     return Stamps(
-        name=name,
-        role="gradient",
-        layout=network.output_layout,
-        value=tensor_reader(excerpt, dsums),
+        excerpt,
+        source=name,
+        source_layout=network.output_layout,
+        source_value=tensor_reader(excerpt, dsums),
         stamp=cache(stamp),
-        weights=weights,
         col="dcol",
         target="dx",
         target_layout=network.layout,
-        mode=excerpt.layer.padding.mode,
+        pad_mode=pad_mode,
     )
 
 
-def _dx(network: Network, panels: Panels, stamps: Stamps, found: Gradients) -> tuple[Panel, Growing]:
+def _dx(network: Network, panels: Panels, stamps: Stamps, gradients: Gradients) -> tuple[Panel, SumAnimation]:
     excerpt = panels.excerpt
-    value = tensor_reader(excerpt, found.inputs[0])
-    panel = panels.of_cells("dx", shape_of(network.input_shape, excerpt), "result", unpadded_reader(excerpt, value))
-    return panel, stamps.growing(excerpt, value)
+    dx_value = tensor_reader(excerpt, gradients.inputs[0])
+    note = shape_note(network.input_shape, excerpt)
+    return panels.of_cells("dx", note, "result", unpadded_reader(excerpt, dx_value)), stamps.animation(dx_value)
 
 
-def _dW(panels: Panels, found: Gradients, at_position: Factor, in_window: Factor) -> tuple[Panel, Growing]:
-    excerpt, layer = panels.excerpt, panels.excerpt.layer
-    assert isinstance(layer, Conv) and found.dW is not None
-    total = partial(excerpt.weight, as_applied(layer, found.dW))
-    shown = list(product(excerpt.filters, excerpt.channels, excerpt.every_tap()))
+def _dW(
+    panels: Panels, gradients: Gradients, at_position: DrawnTensor, in_window: DrawnTensor
+) -> tuple[Panel, SumAnimation]:
+    """Each position adds one product to each weight: the value `at_position`, times the cell `in_window` under it."""
+    excerpt, dW = panels.excerpt, gradients.dW
+    assert dW is not None
+    dW_value = partial(excerpt.weight_in, as_applied(excerpt.layer, dW))
+    flat_indices = as_applied(excerpt.layer, np.arange(dW.size).reshape(dW.shape))
+    shown_weights = list(product(excerpt.filters, excerpt.channels, excerpt.every_tap()))
 
-    def addend(position: Shape, filter: int, channel: int, tap: Shape) -> Addend:
-        key: Key = ("dW", filter, channel, *tap)
+    def drawn_term(position: Shape, filter: int, channel: int, tap: Shape) -> DrawnTerm:
+        key = ("dW", filter, channel, *tap)
         cell = excerpt.cell(position, tap)
-        a, b = at_position.read(filter, position) or 0, in_window.read(channel, cell) or 0
-        words = sentences.product(number(a, at_position.role), number(b, in_window.role))
-        return Addend(
-            key, a * b, words, [[(at_position.name, filter, *position), (in_window.name, channel, *cell), key]]
-        )
+        value = at_position.read(filter, position) or 0
+        factor = in_window.read(channel, cell) or 0
+        boxes = [(at_position.name, filter, *position), (in_window.name, channel, *cell), key]
+        return DrawnTerm(key, single_term(at_position.name, value, in_window.name, factor), [boxes])
 
-    numbers = as_applied(layer, np.arange(found.dW.size).reshape(found.dW.shape))
-
-    def name(key: Key) -> str:
-        """Along the axes of the weights as they were given."""
+    def user_index(key: Key) -> Shape:
+        """The index is along the axes of the weights as they were given."""
         _, filter, channel, *tap = key
-        given = int(excerpt.weight(numbers, filter, channel, tuple(tap)))
-        return indexed("dW", place_of(given, weights_of(layer).values.shape)[1:])
+        flat_index = int(excerpt.weight_in(flat_indices, filter, channel, tuple(tap)))
+        return place_of(flat_index, dW.shape)[1:]
 
-    addends = {position: [addend(position, *each) for each in shown] for position in excerpt.every_position()}
-    totals: dict[Key, float] = {
-        ("dW", filter, channel, *tap): total(filter, channel, tap) for filter, channel, tap in shown
+    terms = {
+        position: [drawn_term(position, *weight) for weight in shown_weights] for position in excerpt.every_position()
     }
-    return panels.of_weights("dW", str(found.dW.shape), "result", total), Growing(addends, totals, name)
+    values: dict[Key, float] = {
+        ("dW", filter, channel, *tap): dW_value(filter, channel, tap) for filter, channel, tap in shown_weights
+    }
+    panel = panels.of_weights("dW", str(dW.shape), "result", dW_value)
+    return panel, SumAnimation(excerpt.layer, terms, values, user_index)
 
 
-def _db(found: Gradients, upstream: Factor, channels: list[int], places: list[Shape]) -> dict[Key, Step]:
-    """It has no panel, and shows only when it is asked for."""
-    if found.db is None:
+def _db_answers(
+    excerpt: Excerpt, gradients: Gradients, upstream: DrawnTensor, channels: list[int], places: list[Shape]
+) -> dict[Key, Step]:
+    """Work out `db` for these channels. It has no panel, and shows only when it is asked for."""
+    if gradients.db is None:
         return {}
-    name, role, read = upstream
-    addends = {
-        place: [
-            Addend(("db", channel), value, [number(value, role)], [[(name, channel, *place)]])
-            for channel in channels
-            if (value := read(channel, place)) is not None
-        ]
-        for place in places
-    }
-    totals: dict[Key, float] = {("db", channel): found.db[channel].item() for channel in channels}
-    return Growing(addends, totals, lambda key: f"db[{key[1]}]").answers()
+    terms: dict[Shape, list[DrawnTerm]] = {place: [] for place in places}
+    for place, channel in product(places, channels):
+        value = upstream.read(channel, place)
+        if value is not None:
+            box = (upstream.name, channel, *place)
+            terms[place].append(DrawnTerm(("db", channel), single_term(upstream.name, value), [[box]]))
+    values: dict[Key, float] = {("db", channel): gradients.db[channel].item() for channel in channels}
+    return SumAnimation(excerpt.layer, terms, values, lambda key: key[1:]).answers()
 
 
 def _dout_note(network: Network, excerpt: Excerpt, name: str) -> str:
-    note = shape_of(network.output_shape, excerpt)
+    note = shape_note(network.output_shape, excerpt)
     return note if name == "dout" else f"{note}, back through {excerpt.layer.epilogue.activation.name}"

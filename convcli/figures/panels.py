@@ -1,10 +1,10 @@
-"""Tensors and matrices as panels, cut down to an excerpt.
+"""Tensors and matrices as the panels of a figure, cut down to an excerpt.
 
 A tensor's planes stand one below another, so that each channel of the input lines up with that of the kernel.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from math import inf, prod
 
@@ -13,68 +13,88 @@ import numpy as np
 from convcli.engine.arrays import Readable
 from convcli.engine.patches import PaddedInput
 from convcli.explain.excerpt import Excerpt
-from convcli.explain.matrices import as_applied, is_padding, padded_value_at, value_at
+from convcli.explain.matrices import col_w, is_padding, padded_value_at, value_at
 from convcli.figures.description import Box, Heading, Key, Panel, Role, Table, short
-from convcli.geometry import Shape
+from convcli.geometry import Shape, ceil_div
 from convcli.layers.alpha import is_weighted
-from convcli.layers.conv import Conv, weights_of
+from convcli.layers.conv import weights_of
 from convcli.layers.weights import flipped_axes
 from convcli.network.network import Network
 from convcli.notation import commas
 
+Equation = list[Panel | str]
+"""Panels, with a sign between each two."""
 Line = tuple[Heading, Shape] | None
-"""A row or a column with its part of the index, or a gap."""
-Read = Callable[..., float | None]
+"""A row or a column with its part of the index, or None for a gap."""
+Reader = Callable[[int, Shape], float | None]
+"""It takes a channel or a filter, and a place. It gives the value there, or None for an empty box."""
+WindowReader = Callable[[Shape, int, Shape], float | None]
+"""It takes a position, a channel and a tap."""
+WeightReader = Callable[[int, int, Shape], float]
+"""It takes a filter, a channel and a tap."""
 
-_PAGE_ROWS, _MOST_COLUMNS = 10, 13
+_PAGE_ROWS = 10
+_MAX_COLUMNS = 13
 
 
 class Panels:
-    """Each `read` gives a value, or None for an empty box. A `bare` figure has only empty boxes."""
+    """It makes the panels of one excerpt. A `bare` figure has only empty boxes."""
 
     def __init__(self, excerpt: Excerpt, bare: bool) -> None:
-        self.excerpt, self.bare = excerpt, bare
-        transposed = excerpt.layer.description.transposed
-        self._channel, self._filter = ("filter", "channel") if transposed else ("channel", "filter")
+        self.excerpt = excerpt
+        self.bare = bare
+        # The excerpt's channels are a transposed layer's filters, and the other way round.
+        is_transposed = excerpt.layer.description.transposed
+        self._channel_noun = "filter" if is_transposed else "channel"
+        self._filter_noun = "channel" if is_transposed else "filter"
+        # The shape of the whole `col` matrix, for one group.
+        self._col_rows = excerpt.layer.input.shape[0] * prod(excerpt.geometry.outputs)
+        self._col_columns = len(excerpt.group_channels) * excerpt.geometry.taps
 
     def text(self, value: float | None) -> str:
+        """The text of a box that holds this value."""
         return "" if self.bare or value is None else short(value)
 
-    def of_cells(self, name: str, note: str, role: Role, read: Read) -> Panel:
-        """`read(channel, cell)`, with the padding."""
-        excerpt = self.excerpt
-
-        def box(index: Shape) -> Box:
-            return Box((name, *index), self.text(read(index[0], index[1:])), is_padding(excerpt.geometry, index[1:]))
-
-        rows = _planes(self._channel, excerpt.channels, excerpt.cells)
-        return Panel(name, note, role, [_table(rows, _along(excerpt.cells[-1]), lambda row, end: box(row + end))])
-
-    def of_positions(self, name: str, note: str, role: Role, read: Read) -> Panel:
-        """`read(filter, position)`."""
-        excerpt = self.excerpt
-
-        def box(index: Shape) -> Box:
-            return Box((name, *index), self.text(read(index[0], index[1:])))
-
-        rows = _planes(self._filter, excerpt.filters, excerpt.positions)
-        return Panel(name, note, role, [_table(rows, _along(excerpt.positions[-1]), lambda row, end: box(row + end))])
-
-    def of_weights(self, name: str, note: str, role: Role, read: Read) -> Panel:
-        """`read(filter, channel, tap)`. The filters stand side by side."""
+    def of_cells(self, name: str, note: str, role: Role, read: Reader) -> Panel:
+        """Show the tensor that the window slides over, with its padding."""
         excerpt = self.excerpt
 
         def box(row: Shape, column: Shape) -> Box:
-            (channel, *outer), (filter, last) = row, column
-            return Box((name, filter, channel, *outer, last), self.text(read(filter, channel, (*outer, last))))
+            channel, cell = row[0], row[1:] + column
+            return Box((name, channel, *cell), self.text(read(channel, cell)), is_padding(excerpt.geometry, cell))
+
+        rows = _plane_rows(self._channel_noun, excerpt.channels, excerpt.cells)
+        return Panel(name, note, role, [_table(rows, _axis_lines(excerpt.cells[-1]), box)])
+
+    def of_positions(self, name: str, note: str, role: Role, read: Reader) -> Panel:
+        """Show a tensor that has a value for each filter and each position of the window."""
+        excerpt = self.excerpt
+
+        def box(row: Shape, column: Shape) -> Box:
+            filter, position = row[0], row[1:] + column
+            return Box((name, filter, *position), self.text(read(filter, position)))
+
+        rows = _plane_rows(self._filter_noun, excerpt.filters, excerpt.positions)
+        return Panel(name, note, role, [_table(rows, _axis_lines(excerpt.positions[-1]), box)])
+
+    def of_weights(self, name: str, note: str, role: Role, read: WeightReader) -> Panel:
+        """Show the weights or their gradient. The filters stand side by side."""
+        excerpt = self.excerpt
+
+        def box(row: Shape, column: Shape) -> Box:
+            channel, filter = row[0], column[0]
+            tap = row[1:] + column[1:]
+            return Box((name, filter, channel, *tap), self.text(read(filter, channel, tap)))
 
         columns: list[Line] = []
         for filter in excerpt.filters:
-            columns += _along(excerpt.taps[-1], (filter,), f"{self._filter} {filter}" * (len(excerpt.filters) > 1))
-        return Panel(name, note, role, [_table(_planes(self._channel, excerpt.channels, excerpt.taps), columns, box)])
+            group = f"{self._filter_noun} {filter}" if len(excerpt.filters) > 1 else ""
+            columns += _axis_lines(excerpt.taps[-1], (filter,), group)
+        rows = _plane_rows(self._channel_noun, excerpt.channels, excerpt.taps)
+        return Panel(name, note, role, [_table(rows, columns, box)])
 
-    def of_windows(self, name: str, role: Role, read: Read) -> Panel:
-        """`read(position, channel, tap)`, with a row for each position, as in `col`."""
+    def of_windows(self, name: str, role: Role, read: WindowReader) -> Panel:
+        """Show a matrix like `col`, which has a row for each position and a column for each channel and tap."""
         excerpt = self.excerpt
 
         def box(position: Shape, column: Shape) -> Box:
@@ -82,143 +102,195 @@ class Panels:
             is_padded = is_padding(excerpt.geometry, excerpt.cell(position, tap))
             return Box(window_key(name, position, channel, tap), self.text(read(position, channel, tap)), is_padded)
 
-        return Panel(name, str((self._rows, self._columns)), role, self._pages(self._window_lines(), box))
+        return Panel(name, str((self._col_rows, self._col_columns)), role, self._pages(self._tap_lines(), box))
 
-    def of_rows(self, title: str, name: str, role: Role, read: Read) -> Panel:
-        """`read(filter, position)`, with a row for each position and a column for each filter."""
+    def of_rows(self, title: str, name: str, role: Role, read: Reader) -> Panel:
+        """Show a matrix that has a row for each position and a column for each filter."""
 
         def box(position: Shape, column: Shape) -> Box:
-            return Box((name, *column, *position), self.text(read(column[0], position)))
+            (filter,) = column
+            return Box((name, filter, *position), self.text(read(filter, position)))
 
-        shape = (self._rows, len(self.excerpt.group_filters))
+        shape = (self._col_rows, len(self.excerpt.group_filters))
         return Panel(title, str(shape), role, self._pages(self._filter_lines(), box))
 
-    def of_col_w(self, name: str, read: Read, turned: bool = False) -> Panel:
-        """The boxes of `of_weights`, as `col_W` or, if `turned`, as its transpose."""
+    def of_col_w(self, transposed: bool = False) -> Panel:
+        """Show `col_W` or its transpose. Its boxes have the same keys as those of the kernel's panel."""
+        excerpt = self.excerpt
+        matrix = col_w(excerpt.layer, group=excerpt.group)
 
-        def box(place: Shape, filter: Shape) -> Box:
-            return Box((name, *filter, *place), self.text(read(filter[0], place[0], place[1:])))
+        def box(row: Shape, column: Shape) -> Box:
+            channel, tap = row[0], row[1:]
+            (filter,) = column
+            weight = matrix[self._col_column(channel, tap), excerpt.group_filters.index(filter)].item()
+            return Box(("kernel", filter, channel, *tap), self.text(weight))
 
-        windows, filters = self._window_lines(), self._filter_lines()
-        shape = (self._columns, len(self.excerpt.group_filters))
-        if turned:
-            return Panel("col_W.T", str(shape[::-1]), "weights", [_table(filters, windows, lambda f, w: box(w, f))])
-        rows = [line and (Heading(f"{line[0].group} {line[0].label}".strip()), line[1]) for line in windows]
-        return Panel("col_W", str(shape), "weights", [_table(rows, filters, box)])
-
-    @property
-    def _rows(self) -> int:
-        return self.excerpt.layer.input.shape[0] * prod(self.excerpt.geometry.outputs)
-
-    @property
-    def _columns(self) -> int:
-        return len(self.excerpt.group_channels) * self.excerpt.geometry.taps
+        taps, filters = self._tap_lines(), self._filter_lines()
+        if transposed:
+            table = _table(filters, taps, lambda row, column: box(column, row))
+            return Panel("col_W.T", str(matrix.T.shape), "weights", [table])
+        rows = [_with_group_in_label(line) for line in taps]
+        return Panel("col_W", str(matrix.shape), "weights", [_table(rows, filters, box)])
 
     def _label(self, place: Shape) -> str:
-        return commas(place[self.excerpt.is_row :])
+        return commas(place[1:] if self.excerpt.is_row else place)
+
+    def _col_column(self, channel: int, tap: Shape) -> int:
+        """The column of the group's `col`, and so the row of its `col_W`, for one channel and tap."""
+        channels, size = self.excerpt.group_channels, self.excerpt.geometry.size
+        return int(np.ravel_multi_index((channels.index(channel), *tap), (len(channels), *size)))
 
     def _pages(self, columns: list[Line], box: Callable[[Shape, Shape], Box]) -> list[Table]:
-        excerpt = self.excerpt
-        rows: list[Line] = [(Heading(self._label(position)), position) for position in excerpt.every_position()]
-        width = len(excerpt.positions[-1])
-        size = len(rows) if len(rows) <= _PAGE_ROWS else _PAGE_ROWS // width * width or -(-width // 2)
+        """Make a table with a row for each position, cut into pages. A page ends with a gap if more rows follow."""
+        rows: list[Line] = [(Heading(self._label(position)), position) for position in self.excerpt.every_position()]
+        size = _page_size(len(rows), len(self.excerpt.positions[-1]))
         pages = [rows[start : start + size] for start in range(0, len(rows), size)]
-        for page in pages[:-1] if len(rows) == self._rows else pages:
+        continued_pages = pages[:-1] if len(rows) == self._col_rows else pages
+        for page in continued_pages:
             page.append(None)
         return [_table(page, columns, box) for page in pages]
 
-    def _window_lines(self) -> list[Line]:
-        excerpt, lines = self.excerpt, {}
+    def _tap_lines(self) -> list[Line]:
+        """The columns of `col` that are shown."""
+        excerpt = self.excerpt
+        lines = {}
         for channel, tap in product(excerpt.channels, excerpt.main_taps()):
-            place = (channel - excerpt.group_channels.start, *tap)
-            number = int(np.ravel_multi_index(place, (len(excerpt.group_channels), *excerpt.geometry.size)))
-            group = f"{self._channel[0]}{channel}" * (len(excerpt.group_channels) > 1)
-            lines[number] = Heading(self._label(tap), group), (channel, *tap)
+            group = f"{self._channel_noun[0]}{channel}" if len(excerpt.group_channels) > 1 else ""
+            lines[self._col_column(channel, tap)] = Heading(self._label(tap), group), (channel, *tap)
         numbers = list(lines)
-        while len(shown := list(with_gaps(numbers, range(self._columns)))) > _MOST_COLUMNS:
-            del numbers[-3]
-        return [None if number is None else lines[number] for number in shown]
+        while True:
+            shown = list(with_gaps(numbers, range(self._col_columns)))
+            if len(shown) <= _MAX_COLUMNS:
+                return [None if number is None else lines[number] for number in shown]
+            del numbers[-3]  # The last two columns stay.
 
     def _filter_lines(self) -> list[Line]:
-        shown = with_gaps(self.excerpt.filters, self.excerpt.group_filters)
-        letter = self._filter[0] if self.excerpt.layer.parameters.weights else "c"
-        return [None if each is None else (Heading(f"{letter}{each}"), (each,)) for each in shown]
+        """The columns of `col_W` that are shown. A pooling has channels in place of filters."""
+        excerpt = self.excerpt
+        letter = "c" if excerpt.layer.reduction.is_pooling else self._filter_noun[0]
+        shown = with_gaps(excerpt.filters, excerpt.group_filters)
+        return [None if filter is None else (Heading(f"{letter}{filter}"), (filter,)) for filter in shown]
+
+
+def input_panel(network: Network, panels: Panels, read: Reader) -> Panel:
+    """Show the input as the window sees it."""
+    layer = panels.excerpt.layer
+    note = shape_note(network.input_shape, panels.excerpt)
+    if layer.input_zeros[0]:
+        note += ", less its zero point"
+    if is_weighted(layer):
+        note += ", times alpha"
+    if layer.description.transposed:
+        return panels.of_positions("input", note, "input", read)
+    return panels.of_cells("input", note, "input", read)
+
+
+def kernel_panel(panels: Panels) -> Panel:
+    """Show the weights as they are applied."""
+    layer = panels.excerpt.layer
+    description = layer.description
+    note = str(weights_of(layer).values.shape)
+    if flipped_axes(description, len(layer.geometry)):
+        note += ", flipped"
+    if description.transpose_kernel:
+        note += ", transposed"
+    if description.kernel_zero is not None:
+        note += ", less its zero point"
+    return panels.of_weights("kernel", note, "weights", panels.excerpt.weight)
+
+
+def shape_note(shape: Shape, excerpt: Excerpt) -> str:
+    return str(shape) if excerpt.is_uncut else f"part of {shape}"
 
 
 def window_key(name: str, position: Shape, channel: int, tap: Shape) -> Key:
+    """The key of a box in a matrix like `col`."""
     return name, *position, channel, *tap
 
 
-def _table(rows: list[Line], columns: list[Line], box: Callable[[Shape, Shape], Box]) -> Table:
-    boxes = [[row and column and box(row[1], column[1]) for column in columns] for row in rows]
-    return Table([row and row[0] for row in rows], [column and column[0] for column in columns], boxes)
-
-
-def with_gaps(shown: Sequence[int], every: range) -> Iterator[int | None]:
-    following = every.start
+def with_gaps(shown: Sequence[int], every_number: range) -> Iterator[int | None]:
+    """Give the numbers that are shown, with None in place of each run of numbers that is left out."""
+    expected = every_number.start
     for number in shown:
-        if number != following:
+        if number != expected:
             yield None
         yield number
-        following = number + 1
-    if following != every.stop:
+        expected = number + 1
+    if expected != every_number.stop:
         yield None
 
 
-def _along(shown: Sequence[int], prefix: Shape = (), group: str = "") -> list[Line]:
-    numbers = with_gaps(shown, range(shown[0], shown[-1] + 1))
-    return [None if number is None else (Heading(str(number), group), (*prefix, number)) for number in numbers]
-
-
-def _planes(noun: str, channels: Sequence[int], sides: Sequence[Sequence[int]]) -> list[Line]:
-    """A row for each cell of all the axes but the last."""
-    if len(sides) == 1:
-        return [(Heading(f"{noun[0]}{channel}" * (len(channels) > 1)), (channel,)) for channel in channels]
-    rows: list[Line] = []
-    for channel, *depth in product(channels, *sides[:-2]):
-        names = [f"{noun} {channel}"] * (len(channels) > 1) + [f"depth {each}" for each in depth]
-        rows += _along(sides[-2], (channel, *depth), ", ".join(names))
-    return rows
-
-
-# The panels and the notes that several kinds of figure have.
-
-
-def reader(excerpt: Excerpt, source: PaddedInput) -> Callable[[int, Shape], float | None]:
-    """From a channel and a cell to its value. Padding that takes no part has none."""
-
-    @cache
-    def read(channel: int, cell: Shape) -> float | None:
-        value, mark = padded_value_at(source, (excerpt.image, channel, *cell))
-        return None if mark and value == -inf else value
-
-    return read
-
-
-def unpadded_reader(excerpt: Excerpt, read: Read) -> Read:
-    return lambda channel, cell: None if is_padding(excerpt.geometry, cell) else read(channel, cell)
+# Reading the excerpt's image.
 
 
 def tensor_reader(excerpt: Excerpt, tensor: Readable) -> Callable[[int, Shape], float]:
     return cache(lambda channel, place: value_at(tensor, (excerpt.image, channel, *place))[0])
 
 
-def shape_of(shape: Shape, excerpt: Excerpt) -> str:
-    return str(shape) if excerpt.is_integer_valued else f"part of {shape}"
+def padded_reader(excerpt: Excerpt, source: PaddedInput) -> Reader:
+    """Read a tensor with its padding. Padding that takes no part has no value."""
+
+    @cache
+    def read(channel: int, cell: Shape) -> float | None:
+        value, mark = padded_value_at(source, (excerpt.image, channel, *cell))
+        return None if mark == "padding" and value == -inf else value
+
+    return read
 
 
-def input_panel(network: Network, panels: Panels, read: Read) -> Panel:
-    """As the window sees it."""
-    layer = panels.excerpt.layer
-    note = shape_of(network.input_shape, panels.excerpt)
-    note += ", less its zero point" * bool(layer.input_zeros[0]) + ", times alpha" * is_weighted(layer)
-    return (panels.of_positions if layer.description.transposed else panels.of_cells)("input", note, "input", read)
+def unpadded_reader(excerpt: Excerpt, read: Reader) -> Reader:
+    """Read a tensor whose padding has no values."""
+    return lambda channel, cell: None if is_padding(excerpt.geometry, cell) else read(channel, cell)
 
 
-def kernel_panel(panels: Panels) -> Panel:
-    layer = panels.excerpt.layer
-    assert isinstance(layer, Conv)
-    given, note = layer.description, str(weights_of(layer).values.shape)
-    note += ", flipped" * bool(flipped_axes(given, len(layer.geometry))) + ", transposed" * given.transpose_kernel
-    note += ", less its zero point" * (given.kernel_zero is not None)
-    return panels.of_weights("kernel", note, "weights", partial(panels.excerpt.weight, as_applied(layer)))
+def window_reader(excerpt: Excerpt, read: Reader) -> WindowReader:
+    """Read the `col` matrix of a tensor."""
+    return lambda position, channel, tap: read(channel, excerpt.cell(position, tap))
+
+
+# Rows, columns and tables.
+
+
+def _table(rows: list[Line], columns: list[Line], box: Callable[[Shape, Shape], Box]) -> Table:
+    """Make a table. `box` takes a row's and a column's parts of the index."""
+    boxes = [[box(row[1], column[1]) if row and column else None for column in columns] for row in rows]
+    return Table(_headings(rows), _headings(columns), boxes)
+
+
+def _headings(lines: list[Line]) -> list[Heading | None]:
+    return [None if line is None else line[0] for line in lines]
+
+
+def _with_group_in_label(line: Line) -> Line:
+    if line is None:
+        return None
+    heading, index = line
+    return Heading(f"{heading.group} {heading.label}".strip()), index
+
+
+def _page_size(positions: int, positions_across: int) -> int:
+    """A page holds all positions, or some full rows of positions, or else half of such a row."""
+    if positions <= _PAGE_ROWS:
+        return positions
+    if positions_across <= _PAGE_ROWS:
+        return _PAGE_ROWS // positions_across * positions_across
+    return ceil_div(positions_across, 2)
+
+
+def _axis_lines(shown: Sequence[int], index_prefix: Shape = (), group: str = "") -> list[Line]:
+    """Make a line for each cell that is shown along one axis, with gaps between those that are not neighbours."""
+    numbers = with_gaps(shown, range(shown[0], shown[-1] + 1))
+    return [None if number is None else (Heading(str(number), group), (*index_prefix, number)) for number in numbers]
+
+
+def _plane_rows(noun: str, channels: Sequence[int], sides: Sequence[Sequence[int]]) -> list[Line]:
+    """Make a row for each channel and each cell of all the axes but the last."""
+    names_channels = len(channels) > 1
+    if len(sides) == 1:
+        return [(Heading(f"{noun[0]}{channel}" if names_channels else ""), (channel,)) for channel in channels]
+    rows: list[Line] = []
+    for channel, *depths in product(channels, *sides[:-2]):
+        names = [f"{noun} {channel}"] if names_channels else []
+        names += [f"depth {depth}" for depth in depths]
+        rows += _axis_lines(sides[-2], (channel, *depths), ", ".join(names))
+    return rows

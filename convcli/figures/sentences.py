@@ -1,114 +1,123 @@
-"""The working under a figure, with each number in the colour of its box."""
+"""The working under a figure: a `WorkedSum` in sentences, with each number in the colour of its box."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from convcli.display import worked
-from convcli.engine.arrays import Array
+from convcli.display.worked import after_the_sum, origin
 from convcli.explain.excerpt import Excerpt
-from convcli.explain.output import Explanation
-from convcli.figures.description import Phrase, Role, Sentence, short
+from convcli.explain.worked_sum import TermGroup, WorkedSum
+from convcli.figures.description import Phrase, Role, Sentence, short, spoken
 from convcli.figures.panels import with_gaps
 from convcli.geometry import Shape
-from convcli.layers import alpha
-from convcli.notation import indexed
 
-_MOST_LETTERS = 112
+_LINE_LENGTH = 112
+_DOTS: Phrase = ("…", "")
+# The colour of the numbers that come from each tensor.
+ROLES: dict[str, Role] = {
+    "input": "input",
+    "window": "input",
+    "weights": "weights",
+    "dout": "gradient",
+    "dz": "gradient",
+    "stamp": "result",
+}
 
 
 def plain(text: str) -> Phrase:
     return text, ""
 
 
-def number(value: float, role: Role) -> Phrase:
-    """As an operand, so in brackets if it has a sign."""
+def operand(value: float, role: Role) -> Phrase:
+    """Write a number that stands in a sum or a product. A negative one gets brackets."""
     text = short(value)
     return f"({text})" if text.startswith("-") else text, role
 
 
-def product(first: Phrase, second: Phrase) -> Sentence:
-    return [first, plain("×"), second]
+def term(group: TermGroup, number: int = 0) -> Sentence:
+    """Write one term of a group, such as "3×(-1)". The `number` is its flat index."""
+    value = operand(group.values.item(number), ROLES[group.values_name])
+    if group.factors is None:
+        return [value]
+    return [value, plain("×"), operand(group.factors.item(number), ROLES[group.factors_name])]
 
 
-def joined(terms: Iterable[Sentence], joint: str = " + ", has_more: bool = False) -> Sentence:
-    """As many as a line has room for."""
-    found: Sentence = []
-    for term in terms:
-        if sum(len(text) for text, _ in [*found, *term]) > _MOST_LETTERS:
+def joined(terms: Iterable[Sentence], separator: str = " + ", has_more: bool = False) -> Sentence:
+    """Join as many terms as a line has room for. Dots follow if some are left out, or if `has_more` is set."""
+    sentence: Sentence = []
+    for phrases in terms:
+        if len(spoken([*sentence, *phrases])) > _LINE_LENGTH:
             has_more = True
             break
-        found += [plain(joint), *term]
-    if has_more and found[-1:] != [plain("…")]:
-        found += [plain(joint), plain("…")]
-    return found[1:] or [plain("0")]
+        sentence += [plain(separator), *phrases]
+    if has_more and sentence[-1:] != [_DOTS]:
+        sentence += [plain(separator), _DOTS]
+    return sentence[1:] or [plain("0")]
 
 
-def products(values: Array, weights: Array, taps: list[Shape], role: Role = "input") -> Sentence:
-    """Of these taps of a window. Dots stand for the others."""
-    return joined(
-        _of_taps(
-            values, taps, lambda tap: product(number(values.item(tap), role), number(weights.item(tap), "weights"))
-        )
-    )
+def window_sum(group: TermGroup, taps: list[Shape]) -> Sentence:
+    """Write the sum of a window's terms at these taps. Dots stand for the other taps."""
+    numbers = [int(np.ravel_multi_index(tap, group.values.shape)) for tap in taps]
+    shown = with_gaps(numbers, range(group.values.size))
+    return joined([_DOTS] if number is None else term(group, number) for number in shown)
 
 
-def _of_taps(window: Array, taps: list[Shape], term: Callable[[Shape], Sentence]) -> Iterator[Sentence]:
-    by_number = {int(np.ravel_multi_index(tap, window.shape)): tap for tap in taps}
-    for shown in with_gaps(list(by_number), range(window.size)):
-        yield [plain("…")] if shown is None else term(by_number[shown])
+def equation(worked: WorkedSum, terms: Sentence) -> Sentence:
+    """Write "name = terms = value"."""
+    return [(worked.name, "result"), plain(" = "), *terms, plain(" = "), (short(worked.value), "result")]
 
 
-def equation(name: str, terms: Sentence, total: float) -> Sentence:
-    return [(name, "result"), plain(" = "), *terms, plain(" = "), (short(total), "result")]
+def of_origin(worked: WorkedSum) -> list[Sentence]:
+    """Say where an output comes from, without any numbers."""
+    return [[(worked.name, "result"), plain(" comes from "), (origin(worked), "input")]]
 
 
-def of_origin(found: Explanation) -> list[Sentence]:
-    return [[(indexed("output", found.place), "result"), plain(" comes from "), (worked.origin(found), "input")]]
-
-
-def of_value(found: Explanation, excerpt: Excerpt) -> list[Sentence]:
-    terms, name = found.terms, indexed("output", found.place)
-    if alpha.is_copied(found.layer, found.channel):
-        return [equation(name, [plain("the alpha at the window's centre")], found.value)]
-    lines = []
-    if terms.weights is None:
-        words, total = _pooled(found)
-    elif len(found.sums) == 1:
-        words, total = products(terms.values[0], terms.weights[0], excerpt.main_taps()), found.total
+def of_output(worked: WorkedSum, excerpt: Excerpt) -> list[Sentence]:
+    """Work out the output of one window."""
+    if worked.alpha == "copied":
+        return [equation(worked, [plain("the alpha at the window's centre")])]
+    is_pooling = worked.operation in ("max", "average")
+    channel_lines = []
+    total = worked.total
+    if is_pooling:
+        terms, total = _pooling(worked)
+    elif len(worked.groups) == 1:
+        terms = window_sum(worked.groups[0], excerpt.main_taps())
     else:
-        lines = list(_by_channel(found, excerpt))
-        words, total = joined([number(each, "")] for each in found.sums), found.total
-    if rest := after_the_sum(found, total):
-        return [*lines, [plain("" if terms.weights is None else "sum: "), *words, plain(f" = {short(total)}")], *rest]
-    return [*lines, equation(name, words, found.value)]
+        channel_lines = list(_channel_sums(worked, excerpt))
+        terms = joined([operand(subtotal, "")] for subtotal in worked.subtotals)
+
+    last_steps = of_last_steps(worked, total)
+    if not last_steps:
+        return [*channel_lines, equation(worked, terms)]
+    total_line = [plain("" if is_pooling else "sum: "), *terms, plain(f" = {short(total)}")]
+    return [*channel_lines, total_line, *last_steps]
 
 
-def after_the_sum(found: Explanation, total: float) -> list[Sentence]:
-    """The way from `total` to the output, if they are not the same thing."""
-    lines = [f"{label}: {text}" for label, text in worked.after_the_sum(found, short)]
-    is_converted = found.layer.output.dtype.kind != "f" and total != found.value
-    if not (lines or is_converted):
+def of_last_steps(worked: WorkedSum, total: float) -> list[Sentence]:
+    """Show the way from `total` to the output. There is nothing to show if they are the same thing."""
+    steps = [f"{label}: {text}" for label, text in after_the_sum(worked, short)]
+    is_converted = worked.layer.output.dtype.kind != "f" and total != worked.value
+    if not steps and not is_converted:
         return []
-    value: Phrase = (f"{indexed('output', found.place)} = {short(found.value)}", "result")
-    if len(in_one := "".join(f"{line}; " for line in lines)) <= _MOST_LETTERS - len(value[0]):
-        return [[plain(in_one), value]]
-    return [*([plain(line)] for line in lines), [value]]
+    result = f"{worked.name} = {short(worked.value)}"
+    one_line = "".join(f"{step}; " for step in steps)
+    if len(one_line) + len(result) <= _LINE_LENGTH:
+        return [[plain(one_line), (result, "result")]]
+    return [*([plain(step)] for step in steps), [(result, "result")]]
 
 
-def _by_channel(found: Explanation, excerpt: Excerpt) -> Iterator[Sentence]:
-    terms = found.terms
-    assert terms.weights is not None
-    for index in map(excerpt.group_channels.index, excerpt.channels):
-        summed = products(terms.values[index], terms.weights[index], excerpt.main_taps())
-        yield [plain(f"{terms.labels[index]}: "), *summed, plain(f" = {short(found.sums[index])}")]
+def _channel_sums(worked: WorkedSum, excerpt: Excerpt) -> Iterator[Sentence]:
+    for channel in excerpt.channels:
+        group = worked.groups[excerpt.group_channels.index(channel)]
+        yield [plain(f"{group.label}: "), *window_sum(group, excerpt.main_taps()), plain(f" = {short(group.total)}")]
 
 
-def _pooled(found: Explanation) -> tuple[Sentence, float]:
-    terms = found.terms
-    values = terms.values[0][terms.takes_part]
-    if terms.divisor is None:
-        listed = joined(([(short(each.item()), "input")] for each in values), ", ")
-        return [plain("max("), *listed, plain(")")], terms.values.item(terms.winner or 0)
-    summed = joined([number(each.item(), "input")] for each in values)
-    return [plain("("), *summed, plain(f") / {terms.divisor}")], found.total / terms.divisor
+def _pooling(worked: WorkedSum) -> tuple[Sentence, float]:
+    """Write the maximum or the average of a window, and give its result too."""
+    (group,) = worked.groups
+    if worked.divisor is None:
+        listed = joined(([(short(value.item()), "input")] for value in group.terms), ", ")
+        return [plain("max("), *listed, plain(")")], group.values.item(worked.winning_tap)
+    added = joined([operand(value.item(), "input")] for value in group.terms)
+    return [plain("("), *added, plain(f") / {worked.divisor}")], worked.total / worked.divisor
