@@ -1,4 +1,4 @@
-"""A network as a learner follows it, which is what `--steps` shows.
+"""A network as a learner follows it, step by step.
 
 The layers go forward from the input, then backward from the output's gradient, and then comes the descent step.
 """

@@ -1,4 +1,4 @@
-"""A `WorkedSum` written out as on a blackboard, and as JSON. This is what `--explain` shows."""
+"""A `WorkedSum` written out as on a blackboard, and as JSON. This is what the `explain` setting shows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

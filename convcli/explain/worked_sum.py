@@ -1,6 +1,6 @@
 """One value of a layer's output or of a gradient, with the sum that it comes from.
 
-A `WorkedSum` describes that sum. The text and the JSON of `--explain`, and the working under a figure, all draw it.
+A `WorkedSum` describes that sum. The text and the JSON of `explain`, and the working under a figure, all draw it.
 """
 
 import math
@@ -173,7 +173,7 @@ def total_of(groups: Sequence[TermGroup], operation: Operation = "sum") -> float
 
 
 def parse_index(text: str, shape: Shape, tensor_name: str) -> Shape:
-    """Read the index that follows `--explain`. A negative number counts from the end of its axis."""
+    """Read the index of the `explain` setting. A negative number counts from the end of its axis."""
     example = ",".join("0" * len(shape))
     option = setting("explain", text.strip())
     index = notation.parse_integers(text, "the index", range(1, 6), -(2**31), example)

@@ -38,10 +38,13 @@ class DrawnTerm(NamedTuple):
     """The boxes that it ties together, as in `Step.terms`."""
 
 
-def single_term(values_name: str, value: float, factors_name: str = "", factor: float | None = None) -> TermGroup:
+def single_term(
+    values_name: str, value: float, factors_name: str = "", factor: float | None = None, total: float | None = None
+) -> TermGroup:
     """Make a group of one term. It holds Python's own numbers, so that integers stay exact."""
     factors = None if factor is None else np.array([factor], object)
-    return TermGroup("", np.array([value], object), factors, values_name=values_name, factors_name=factors_name)
+    values = np.array([value], object)
+    return TermGroup("", values, factors, values_name=values_name, factors_name=factors_name, total=total)
 
 
 class SumAnimation:
@@ -157,11 +160,13 @@ class Stamps(NamedTuple):
         # With several filters, or with pooling, a cell of the stamp is not one product, so only its value is written.
         is_one_product = len(excerpt.group_filters) == 1 and not excerpt.layer.reduction.is_pooling
         for channel, tap in product(excerpt.channels, excerpt.every_tap()):
+            stamp_value = self._stamp_value(position, channel, tap)
             if is_one_product:
                 value = self.source_value(excerpt.filter, position)
-                term = single_term(self.source, value, "weights", excerpt.weight(excerpt.filter, channel, tap))
+                weight = excerpt.weight(excerpt.filter, channel, tap)
+                term = single_term(self.source, value, "weights", weight, total=stamp_value)
             else:
-                term = single_term("stamp", self._stamp_value(position, channel, tap))
+                term = single_term("stamp", stamp_value)
             cell = excerpt.cell(position, tap)
             target = (self.target, channel, *(excerpt.copied_from(cell, self.pad_mode) or cell))
             landing = [window_key(self.col, position, channel, tap), (self.target, channel, *cell), target]

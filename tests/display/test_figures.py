@@ -41,9 +41,9 @@ def assert_shows(figure, image, tensors, weights):
     assert all(final.get(key, text) == text for key, text in list(figure.frames())[-1][1].items())
     for step in [*figure.steps, *figure.answers.values()]:
         for sentence in map(spoken, step.working):
-            if found := re.search(r"(?:= |: |becomes )((?:max)?[-\d(][-\d.,()+×/ ]*) = (\S+)$", sentence):
-                value = eval(found[1].replace("×", "*"), {"max": lambda *values: max(values)})
-                assert value == pytest.approx(float(found[2]), rel=0.02, abs=0.02), sentence
+            if match := re.search(r"(?:= |: |becomes )((?:max)?[-\d(][-\d.,()+×/ ]*) = (\S+)$", sentence):
+                value = eval(match[1].replace("×", "*"), {"max": lambda *values: max(values)})
+                assert value == pytest.approx(float(match[2]), rel=0.02, abs=0.02), sentence
     tiles = [(page, mark.rectangle) for page, mark in Sheet(figure).marks if isinstance(mark, Tile)]
     corners = np.array([(box.x, box.y, box.x + box.width, box.y + box.height) for page, box in tiles if not page])
     overlap = ((corners[:, None, :2] < corners[:, 2:]) & (corners[:, :2] < corners[:, None, 2:])).all(2)
@@ -97,7 +97,7 @@ def test_a_transposed_layer_and_its_gradients(rank, channels, stage, random):
     window = {
         "stride": stride,
         "dilation": dilation,
-        "pad": [(each, each) for each in pad],
+        "pad": [(cells, cells) for cells in pad],
         "output_padding": [0] * rank,
     }
     dout = random.integers(-3, 4, reference.conv_transpose(x, w, groups=1, **window)[0].shape)
@@ -126,7 +126,8 @@ def test_pooling_and_its_gradient(case, average, backward, random):
 def test_a_large_input_or_window_is_shown_in_part(random, size, window):
     x, w = random.integers(0, 9, (1, 1, 70, 90)), random.integers(-3, 4, (1, 1, size, size))
     steps = conv_steps(x, w, dout="ones", explain=(0, 0, 2, 3), **window)
-    assert_shows(figure := steps._figure(), 0, {"input": x, "output": steps.output}, {"kernel": w})
+    figure = steps._figure()
+    assert_shows(figure, 0, {"input": x, "output": steps.output}, {"kernel": w})
     assert len(boxes(figure)) < 600 and len(figure.steps) > 1 and figure.thumbnail
     backward = conv_steps(x, w, dout="ones", explain="dx:0,0,33,47", **window)
     assert_shows(backward._figure(), 0, {"dx": backward.dx}, {"dW": backward.dW})
@@ -195,7 +196,7 @@ def test_a_photo_gives_a_small_file(cli, random):
 def test_shape_draws_no_numbers(cli, flags):
     assert "a.svg" in cli.ok(f"shape {flags} --figure a.svg")
     texts = ElementTree.parse("a.svg").getroot().findall("{*}text[@font-size='16'][@text-anchor='middle']")
-    assert len(texts) > 20 and not any(each.text for each in texts)
+    assert len(texts) > 20 and not any(text.text for text in texts)
 
 
 def test_names_stay_text_and_folders_stay_private(cli):
@@ -253,18 +254,18 @@ def test_without_a_terminal_every_frame_is_printed(cli):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_in_a_terminal_keys_step(cli):
-    ours, theirs = os.openpty()
+    terminal, player_end = os.openpty()
     command = [sys.executable, "-m", "convcli", "pool", "1,2,3,4,5,6;0,0,0,0,0,0", "--play"]
-    player = subprocess.Popen(command, stdin=theirs, stdout=theirs, start_new_session=True)
+    player = subprocess.Popen(command, stdin=player_end, stdout=player_end, start_new_session=True)
 
     def after(key, wanted):
         text = b""
         while wanted not in text:
-            if not select.select([ours], [], [], 0.2)[0]:
+            if not select.select([terminal], [], [], 0.2)[0]:
                 assert player.poll() is None
-                os.write(ours, key)  # Again if need be: a key that comes before the terminal is raw gets dropped.
+                os.write(terminal, key)  # Again if need be: a key that comes before the terminal is raw gets dropped.
             else:
-                text += os.read(ours, 2**16)
+                text += os.read(terminal, 2**16)
 
     try:
         after(b"", b"step 1 of 3")

@@ -12,14 +12,14 @@ ONE = ((1, 1), (1, 1))
 
 @pytest.fixture
 def arrays(cli, random):
-    found = {
+    by_name = {
         "x": random.integers(-9, 9, (2, 4, 5, 6)),
         "w": random.integers(-9, 9, (6, 2, 3, 3)),
         "b": random.integers(-9, 9, 6),
     }
-    for name, array in found.items():
+    for name, array in by_name.items():
         np.save(name, array)
-    return found.values()
+    return by_name.values()
 
 
 LAYER = "conv --kernel w.npy --kernel-layout oihw --bias b.npy --groups 2 --pad 1 --pad-mode reflect"
@@ -28,8 +28,9 @@ LAYER = "conv --kernel w.npy --kernel-layout oihw --bias b.npy --groups 2 --pad 
 def test_explain_a_convolution(cli, arrays):
     x, w, b = arrays
     line = f"{LAYER} x.npy --layout nchw --activation relu --explain 1,4,0,-1"
-    found, value = cli.json(line)["explain"], reference.conv(x, w, b, 2, pad=ONE, mode="reflect")[1, 4, 0, 5]
-    assert (found["value"], found["col_row"], sum(found["channel_sums"]) + b[4]) == (max(value, 0), 35, value)
+    facts = cli.json(line)["explain"]
+    value = reference.conv(x, w, b, 2, pad=ONE, mode="reflect")[1, 4, 0, 5]
+    assert (facts["value"], facts["col_row"], sum(facts["channel_sums"]) + b[4]) == (max(value, 0), 35, value)
     assert all(
         words in cli.ok(line)
         for words in ("channel 2", "channel 3", "marks padding", "row 35 of col", f"relu of {value}")
@@ -52,13 +53,13 @@ def test_looking_inside_a_huge_result_computes_only_what_is_shown(cli):
 def test_a_dump_holds_every_stage(cli, arrays):
     x, w, b = arrays
     cli.ok(f"{LAYER} x.npy --layout nchw --dump stages --dout ones")
-    found = {path.stem: np.load(path) for path in Path("stages").iterdir()}
+    stages = {path.stem: np.load(path) for path in Path("stages").iterdir()}
     gradients = reference.conv_gradients(x, w, np.ones((2, 6, 5, 6)), 2, pad=ONE, mode="reflect")
     expected = {"x": x, "W": w, "b": b, "col": reference.im2col(x, (3, 3), pad=ONE, mode="reflect"), "dout": 1}
     for name, array in (expected | dict(zip(("dx", "dW", "db"), gradients, strict=True))).items():
-        assert_array_equal(found[name], array)
-    assert_array_equal(found["col"] @ found["col_W"] + b, found["out"].transpose(0, 2, 3, 1).reshape(-1, 6))
-    assert all(array.dtype.kind == "i" for array in found.values())
+        assert_array_equal(stages[name], array)
+    assert_array_equal(stages["col"] @ stages["col_W"] + b, stages["out"].transpose(0, 2, 3, 1).reshape(-1, 6))
+    assert all(array.dtype.kind == "i" for array in stages.values())
 
 
 def test_a_raw_dump_states_its_shapes_beside_it(cli):
@@ -80,10 +81,12 @@ def test_a_chain_forward_and_backward(cli, arrays, random):
         f"# a comment\r\n\r\n{layer} # it's first\r\npool --size 2\r\nconv -k 'k #1.csv'",
         "utf-16",
     )
-    np.save("dout.npy", dout := random.normal(size=(2, 6, 2, 2)))
+    dout = random.normal(size=(2, 6, 2, 2))
+    np.save("dout.npy", dout)
     line = "run x.npy --layout nchw --layer-file net/layers.txt"
     out = cli.array(f"{line} --dout dout.npy --grads g.npz --lr 0.5")
-    first, last = reference.conv(x, w, b, 2, pad=ONE, mode="reflect"), np.tile([1, -2], (6, 1, 1, 1))
+    first = reference.conv(x, w, b, 2, pad=ONE, mode="reflect")
+    last = np.tile([1, -2], (6, 1, 1, 1))
     pooled = reference.pool(first, (2, 2), stride=(2, 2))[0]
     dpooled, dlast, _ = reference.conv_gradients(pooled, last, dout, 6)
     dfirst = reference.pool(first, (2, 2), dout=dpooled, stride=(2, 2))[1]
@@ -130,17 +133,18 @@ def test_a_raw_dump_lists_its_stages_in_the_order_of_the_work(cli):
     assert names == ["x", "col", "W", "col_W", "b", "out"]
 
 
-@pytest.mark.parametrize("ending", ["npy", "bin"])
-def test_the_zeros_of_a_depthwise_col_w_are_never_held(cli, random, ending):
+@pytest.mark.parametrize("extension", ["npy", "bin"])
+def test_the_zeros_of_a_depthwise_col_w_are_never_held(cli, random, extension):
     channels = 1024
     np.save("x.npy", np.ones((1, channels, 3, 3), np.float32))
-    np.save("w.npy", w := random.normal(size=(channels, 1, 3, 3)).astype(np.float32))
+    w = random.normal(size=(channels, 1, 3, 3)).astype(np.float32)
+    np.save("w.npy", w)
     tracemalloc.start()
     try:
-        cli.ok(f"conv x.npy --layout nchw -k w.npy --depthwise --dump d --format {ending} -q")
+        cli.ok(f"conv x.npy --layout nchw -k w.npy --depthwise --dump d --format {extension} -q")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    col_w = np.load("d/col_W.npy") if ending == "npy" else np.fromfile("d/col_W.bin", "<f4").reshape(-1, channels)
+    col_w = np.load("d/col_W.npy") if extension == "npy" else np.fromfile("d/col_W.bin", "<f4").reshape(-1, channels)
     assert col_w.shape == (9 * channels, channels) and np.count_nonzero(col_w) == w.size and peak < col_w.nbytes / 2
     assert_array_equal(np.einsum("ctc->ct", col_w.reshape(channels, 9, channels)), w.reshape(channels, 9))
