@@ -1,6 +1,10 @@
 """Figures of the sliding window.
 
-`scenes` makes one `description` from a trace, through `gathering`, `transposed` or `gradients`. `layout` turns that
-into a `drawing`, which `svg`, `raster` and `page` write out.
-`playing` shows the same description in a terminal.
+A figure is made in three stages:
+
+1. `scenes` decides what it shows, and returns a `description.Figure`.
+2. `layout` places every part of it, and returns a `drawing.Drawing` for each step of the animation.
+3. `files` writes it: as SVG with `drawing`, as PNG or GIF with `raster`, and as HTML with `page`.
+
+`playing` shows the same `Figure` in a terminal. `filters` draws a layer's weights, and needs no `Figure`.
 """

@@ -1,4 +1,8 @@
-"""What a figure shows, before any choice of size, colour or medium."""
+"""What a figure shows, before any choice of size, colour or medium.
+
+A `Figure` holds equations such as `input * kernel = output`. Each term of an equation is a `Panel`, which shows a
+tensor as a table of boxes. Each `Step` of the animation highlights some boxes and spells out one sum.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -7,28 +11,31 @@ from convcli.display.document import Section
 from convcli.engine.arrays import Array
 
 Key = tuple[Any, ...]
-"""The name of a tensor and an index into it. Boxes that show the same value have the same key."""
+"""The name of a tensor, followed by an index into it. Boxes that show the same value have the same key."""
 Role = Literal["", "input", "weights", "result", "gradient"]
-"""What a number is in the sum. It decides the colour."""
+"""The part that a number plays in a sum. It decides the number's colour."""
 Phrase = tuple[str, Role]
+"""A piece of text that has one colour."""
 Sentence = list[Phrase]
 
 
 class Box(NamedTuple):
+    """One cell of a table, which shows one number."""
+
     key: Key
     text: str
     is_padding: bool = False
 
 
 class Heading(NamedTuple):
-    """Of a row or a column. Neighbours of one group, such as a channel, stand together."""
+    """The heading of a row or a column. Neighbours in the same group, such as one channel, are drawn together."""
 
     label: str
     group: str = ""
 
 
 class Table(NamedTuple):
-    """None stands where rows, columns or boxes are left out."""
+    """A grid of boxes with its headings. None marks a place where rows, columns or boxes are left out."""
 
     rows: list[Heading | None]
     columns: list[Heading | None]
@@ -39,48 +46,57 @@ class Table(NamedTuple):
 
 
 class Panel(NamedTuple):
+    """One tensor or matrix in an equation."""
+
     title: str
     note: str
     role: Role
     pages: list[Table]
-    """A matrix with a row per position shows a few rows at a time."""
+    """A matrix with a row for each window position has several pages, and shows one of them at a time."""
 
 
 class Step(NamedTuple):
-    """One sum or one stamp."""
+    """One frame of the animation. It shows one sum, or one scaled copy of the kernel that is added to the result."""
 
     terms: Sequence[Sequence[Key]]
-    """The boxes that each term ties together. All of them light up."""
+    """For each term of the sum, the boxes that take part in it. All of them are highlighted."""
     working: list[Sentence]
+    """The arithmetic, written out below the panels."""
     writes: Mapping[Key, str] = {}
-    """What this step leaves in boxes that start empty."""
+    """The text that this step writes into boxes that start empty."""
     winner: Sequence[Key] = ()
+    """For max pooling, the boxes that show the maximum."""
     tables: Sequence[Section] = ()
-    """The working at length, for a terminal."""
+    """A longer form of the arithmetic, for a terminal."""
 
     @property
     def lit(self) -> set[Key]:
+        """The keys of the boxes that this step highlights."""
         return {key for term in self.terms for key in term}
 
 
 class Thumbnail(NamedTuple):
+    """A small picture of the whole input, for a figure whose panels show only a part of it."""
+
     pixels: Array
-    """(H, W, 3) levels."""
+    """RGB levels of shape (H, W, 3)."""
     crop: tuple[float, float, float, float]
-    """Left, top, right and bottom of what the panels show, as parts of the whole."""
+    """The left, top, right and bottom of the part that the panels show, as fractions of the whole."""
 
 
 class Figure(NamedTuple):
+    """All that is needed to draw a figure, in any format."""
+
     title: str
     note: str
     equations: list[list[Panel | str]]
-    """Panels, with a sign between each two."""
+    """Each equation is a list of panels, with a sign such as "=" between neighbours."""
     steps: list[Step]
-    """The animation."""
+    """The steps of the animation."""
     answers: dict[Key, Step]
-    """How each result that is shown comes about."""
+    """For each result that is shown, the step that explains how it is computed."""
     still: Step
-    """What a single picture shows."""
+    """The step that a still picture shows."""
     thumbnail: Thumbnail | None = None
 
     def every_box(self) -> Iterator[Box]:
@@ -88,23 +104,30 @@ class Figure(NamedTuple):
         return (box for panel in panels for page in panel.pages for box in page.every_box())
 
     def frames(self) -> Iterator[tuple[Step, dict[Key, str]]]:
-        """Each step, with the text of every box that fills as the steps go by."""
-        so_far = {key: "" for step in self.steps for key in step.writes}
+        """Yield each step, together with the current text of every box that the animation fills in."""
+        box_texts = {key: "" for step in self.steps for key in step.writes}
         for step in self.steps:
-            so_far = so_far | dict(step.writes)
-            yield step, so_far
+            box_texts = box_texts | dict(step.writes)
+            yield step, box_texts
 
 
 def spoken(sentence: Sentence) -> str:
-    return "".join(words for words, _ in sentence)
+    """Return the text of a sentence, without its colours."""
+    return "".join(text for text, _ in sentence)
 
 
 def short(value: float) -> str:
-    """A number in a box: in full if that takes few digits, and else about three of them."""
-    if isinstance(value, int) or (abs(value) < 1e9 and value == int(value)):
+    """Format a number for a box: in full if that is short, and otherwise with about three significant digits."""
+    magnitude = abs(value)
+    if isinstance(value, int) or (magnitude < 1e9 and value == int(value)):
         return str(int(value))
-    if len(full := f"{value:.7g}") <= 6:
-        return full
-    if not 0.01 <= abs(value) < 1e5:
+    in_full = f"{value:.7g}"
+    if len(in_full) <= 6:
+        return in_full
+    if not 0.01 <= magnitude < 1e5:
         return f"{value:.2g}"
-    return f"{value:.{1 if abs(value) >= 10 else 2 if abs(value) >= 1 else 3}f}"
+    if magnitude >= 10:
+        return f"{value:.1f}"
+    if magnitude >= 1:
+        return f"{value:.2f}"
+    return f"{value:.3f}"

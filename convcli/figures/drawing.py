@@ -1,4 +1,8 @@
-"""The few shapes that a figure is drawn with, and its colours. Lengths are in points, from the top left."""
+"""The few graphics that a figure is drawn with, their colours, and how they are written as SVG.
+
+Lengths are in points, measured from the top left. In the SVG, numbers stay text. It uses no style sheet, because slide
+programs would ignore one.
+"""
 
 import base64
 import io
@@ -13,41 +17,66 @@ from convcli.display.document import printable
 from convcli.engine.arrays import Array
 from convcli.figures.description import Key, Role
 
-PAPER, INK, QUIET, TILE, RULE = "#ffffff", "#1f2328", "#656d76", "#f0f2f4", "#afb8c1"
-TITLE, HEADING, NUMBER, NOTE, LABEL, WORKING = 26, 18, 16, 14, 12, 19  # sizes of text
+BACKGROUND = "#ffffff"
+TEXT_COLOUR = "#1f2328"
+MUTED_COLOUR = "#656d76"
+BOX_COLOUR = "#f0f2f4"
+BORDER_COLOUR = "#afb8c1"
+
+TITLE_SIZE = 26
+WORKING_SIZE = 19  # for the arithmetic below the panels
+PANEL_TITLE_SIZE = 18
+NUMBER_SIZE = 16
+NOTE_SIZE = 14
+LABEL_SIZE = 12
+
+BASELINE_DROP = 0.35
+"""How far a text's baseline lies below its middle, as a fraction of the font size."""
+
+_SVG_FONTS = "Helvetica, Arial, 'Liberation Sans', sans-serif"
+
+Anchor = Literal["start", "middle", "end"]
+Point = tuple[float, float]
 
 
-class Colours(NamedTuple):
+class RoleColours(NamedTuple):
+    """The colours of the numbers that have one role, such as the weights."""
+
     ink: str
+    """The colour of text."""
     outline: str
+    """The outline of a highlighted box."""
     tint: str
+    """The fill of a highlighted box."""
 
 
-# Okabe and Ito's hues and Tol's indigo, which colour-blind readers can tell apart. What is lit also has an outline.
-COLOURS: dict[Role, Colours] = {
-    "": Colours(INK, RULE, TILE),
-    "input": Colours("#0063a0", "#0072b2", "#d3e8f7"),
-    "weights": Colours("#a35a00", "#e69f00", "#fdebc3"),
-    "result": Colours("#00704f", "#009e73", "#cdeee2"),
-    "gradient": Colours("#332288", "#332288", "#d5ccf2"),
+# These are Okabe and Ito's hues and Tol's indigo, which colour-blind readers can tell apart.
+# A highlighted box also has an outline, so that colour is not the only cue.
+COLOURS: dict[Role, RoleColours] = {
+    "": RoleColours(TEXT_COLOUR, BORDER_COLOUR, BOX_COLOUR),
+    "input": RoleColours("#0063a0", "#0072b2", "#d3e8f7"),
+    "weights": RoleColours("#a35a00", "#e69f00", "#fdebc3"),
+    "result": RoleColours("#00704f", "#009e73", "#cdeee2"),
+    "gradient": RoleColours("#332288", "#332288", "#d5ccf2"),
 }
 
 
-Anchor = Literal["start", "middle", "end"]
+class TextLine(NamedTuple):
+    """One line of text, whose parts may have different colours."""
 
-
-class Text(NamedTuple):
     x: float
     y: float
-    """Of the line's middle."""
+    """The height of the line's middle, not of its baseline."""
     parts: tuple[tuple[str, str], ...]
-    """Each a text and its colour."""
+    """Pairs of a text and its colour."""
     size: int
     anchor: Anchor = "start"
     bold: bool = False
 
 
 class Rectangle(NamedTuple):
+    """A rectangle with rounded corners."""
+
     x: float
     y: float
     width: float
@@ -62,116 +91,146 @@ class Rectangle(NamedTuple):
 
     @property
     def outline_width(self) -> int:
-        return 1 if self.outline == RULE else 2
+        return 1 if self.outline == BORDER_COLOUR else 2
 
 
-class Stroke(NamedTuple):
-    points: Sequence[tuple[float, float]]
+class Polyline(NamedTuple):
+    """A line through several points."""
+
+    points: Sequence[Point]
     colour: str
 
 
-class Picture(NamedTuple):
+class Bitmap(NamedTuple):
+    """An array of pixels, scaled to a width and a height. Enlarged pixels stay square: they are not smoothed."""
+
     x: float
     y: float
     width: float
     height: float
     pixels: Array
-    """(H, W, 3) bytes. Where they are enlarged, they stay square."""
+    """RGB bytes of shape (H, W, 3)."""
+
+
+Graphic = TextLine | Rectangle | Polyline | Bitmap
 
 
 class Tile(NamedTuple):
-    """A box of a panel, whose look depends on the step."""
+    """A panel's box, once it has its place. Each step of the animation may change its colours and its text."""
 
     key: Key
     panel: int
+    """The number of its panel in the figure."""
     role: Role
     rectangle: Rectangle
-    text: Text
-
-
-Shape = Text | Rectangle | Stroke | Picture
+    text: TextLine
 
 
 class Drawing(NamedTuple):
+    """One finished picture. Later graphics are drawn over earlier ones."""
+
     width: int
     height: int
-    shapes: list[Shape]
+    graphics: list[Graphic]
     description: str
-    """For those who cannot see it."""
+    """Alternative text, for readers who cannot see the picture."""
 
 
-def text(
-    x: float, y: float, words: str, size: int, colour: str = INK, anchor: Anchor = "start", bold: bool = False
-) -> Text:
-    return Text(x, y, ((words, colour),), size, anchor, bold)
+def text_line(
+    x: float, y: float, text: str, size: int, colour: str = TEXT_COLOUR, anchor: Anchor = "start", bold: bool = False
+) -> TextLine:
+    """Make a line of text that has only one colour."""
+    return TextLine(x, y, ((text, colour),), size, anchor, bold)
 
 
 @cache
 def font(size: float) -> ImageFont.FreeTypeFont:
-    """Pillow's own, so that a figure looks the same on every machine."""
-    found = ImageFont.load_default(size)
-    assert isinstance(found, ImageFont.FreeTypeFont)
-    return found
+    """Load the font that comes with Pillow, so that a figure looks the same on every machine."""
+    default_font = ImageFont.load_default(size)
+    assert isinstance(default_font, ImageFont.FreeTypeFont)
+    return default_font
 
 
 @cache
-def width_of(words: str, size: int) -> float:
-    """With some room for a browser's font, which may be wider."""
-    return 1.04 * font(100).getlength(words.replace("×", "+")) * size / 100
-
-
-# A drawing as SVG. Its numbers stay text, and it uses no style sheet, which slide programs would ignore.
-
-
-_FONTS = "Helvetica, Arial, 'Liberation Sans', sans-serif"
+def text_width(text: str, size: int) -> float:
+    """Measure a text, and add 4% because a browser's font may be wider."""
+    measurable = text.replace("×", "+")  # Pillow's font has no multiplication sign.
+    return 1.04 * font(100).getlength(measurable) * size / 100
 
 
 def as_svg(drawing: Drawing) -> str:
-    return document(drawing.width, drawing.height, drawing.description, [element(each) for each in drawing.shapes])
+    elements = [svg_element(graphic) for graphic in drawing.graphics]
+    return svg_document(drawing.width, drawing.height, drawing.description, elements)
 
 
-def document(width: int, height: int, description: str, elements: list[str]) -> str:
+def svg_document(width: int, height: int, description: str, elements: list[str]) -> str:
+    """Wrap SVG elements in a document that has a background and alternative text."""
     size = f'width="{width}" height="{height}"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {height}" font-family="{_FONTS}">'
-    lines = [start, f"<desc>{safe(description)}</desc>", f'<rect {size} fill="{PAPER}"/>', *elements, "</svg>\n"]
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {height}" font-family="{_SVG_FONTS}">',
+        f"<desc>{escaped(description)}</desc>",
+        f'<rect {size} fill="{BACKGROUND}"/>',
+        *elements,
+        "</svg>\n",
+    ]
     return "\n".join(lines)
 
 
-def safe(words: str) -> str:
-    return escape(printable(words))
+def svg_element(graphic: Graphic) -> str:
+    match graphic:
+        case TextLine():
+            return _svg_text(graphic)
+        case Rectangle():
+            return _svg_rectangle(graphic)
+        case Polyline():
+            return _svg_polyline(graphic)
+        case Bitmap():
+            return _svg_bitmap(graphic)
 
 
-def element(shape: Shape) -> str:
-    if isinstance(shape, Text):
-        return _text(shape)
-    if isinstance(shape, Stroke):
-        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in shape.points)
-        return f'<polyline points="{points}" fill="none" stroke="{shape.colour}" stroke-width="2"/>'
-    return _rectangle(shape) if isinstance(shape, Rectangle) else _picture(shape)
+def escaped(text: str) -> str:
+    """Make any text, such as a file's name, safe to put in SVG or HTML."""
+    return escape(printable(text))
 
 
-def _text(text: Text) -> str:
-    style = f' text-anchor="{text.anchor}"' * (text.anchor != "start") + ' font-weight="bold"' * text.bold
-    (first, colour), *others = text.parts
-    rest = "".join(f'<tspan fill="{own}">{safe(words)}</tspan>' for words, own in others)
-    place = f'x="{text.x:.1f}" y="{text.y + 0.35 * text.size:.1f}"'
-    return f'<text {place} font-size="{text.size}" fill="{colour}"{style}>{safe(first)}{rest}</text>'
+def _svg_text(line: TextLine) -> str:
+    (first_text, first_colour), *other_parts = line.parts
+    baseline = line.y + BASELINE_DROP * line.size
+    attributes = f'x="{line.x:.1f}" y="{baseline:.1f}" font-size="{line.size}" fill="{first_colour}"'
+    if line.anchor != "start":
+        attributes += f' text-anchor="{line.anchor}"'
+    if line.bold:
+        attributes += ' font-weight="bold"'
+    spans = "".join(f'<tspan fill="{colour}">{escaped(text)}</tspan>' for text, colour in other_parts)
+    return f"<text {attributes}>{escaped(first_text)}{spans}</text>"
 
 
-def _rectangle(box: Rectangle) -> str:
-    outline = f' stroke="{box.outline}" stroke-width="{box.outline_width}"' if box.outline else ""
-    dashes = ' stroke-dasharray="4 3"' * box.dashed
-    return f'<rect {_place(box)} rx="{box.radius:g}" fill="{box.fill or "none"}"{outline}{dashes}/>'
+def _svg_rectangle(rectangle: Rectangle) -> str:
+    fill = rectangle.fill or "none"
+    attributes = f'{_position_attributes(rectangle)} rx="{rectangle.radius:g}" fill="{fill}"'
+    if rectangle.outline:
+        attributes += f' stroke="{rectangle.outline}" stroke-width="{rectangle.outline_width}"'
+    if rectangle.dashed:
+        attributes += ' stroke-dasharray="4 3"'
+    return f"<rect {attributes}/>"
 
 
-def _picture(picture: Picture) -> str:
-    """Small pictures are enlarged here, as not every program can be told to leave pixels square."""
-    image, file = Image.fromarray(picture.pixels), io.BytesIO()
-    factor = max(1, int(2 * picture.width / image.width))
-    image.resize((factor * image.width, factor * image.height), Image.Resampling.NEAREST).save(file, "png")
-    data = base64.b64encode(file.getvalue()).decode()
-    return f'<image {_place(picture)} preserveAspectRatio="none" href="data:image/png;base64,{data}"/>'
+def _svg_polyline(polyline: Polyline) -> str:
+    points = " ".join(f"{x:.1f},{y:.1f}" for x, y in polyline.points)
+    return f'<polyline points="{points}" fill="none" stroke="{polyline.colour}" stroke-width="2"/>'
 
 
-def _place(shape: Rectangle | Picture) -> str:
-    return " ".join(f'{name}="{round(getattr(shape, name), 1):g}"' for name in ("x", "y", "width", "height"))
+def _svg_bitmap(bitmap: Bitmap) -> str:
+    """Embed a bitmap as PNG. A small one is enlarged first, because not every viewer can keep pixels square."""
+    image = Image.fromarray(bitmap.pixels)
+    factor = max(1, int(2 * bitmap.width / image.width))
+    enlarged = image.resize((factor * image.width, factor * image.height), Image.Resampling.NEAREST)
+    png = io.BytesIO()
+    enlarged.save(png, "png")
+    data = base64.b64encode(png.getvalue()).decode()
+    return f'<image {_position_attributes(bitmap)} preserveAspectRatio="none" href="data:image/png;base64,{data}"/>'
+
+
+def _position_attributes(graphic: Rectangle | Bitmap) -> str:
+    lengths = {"x": graphic.x, "y": graphic.y, "width": graphic.width, "height": graphic.height}
+    return " ".join(f'{name}="{round(length, 1):g}"' for name, length in lengths.items())

@@ -1,4 +1,4 @@
-"""Writing a figure in the format that a file's ending names."""
+"""Writing a figure in the format that a file's extension names."""
 
 from pathlib import Path
 from typing import BinaryIO
@@ -13,34 +13,33 @@ FORMATS = ("gif", "png", "svg", "html")
 
 
 def figure_format(path: Path) -> str:
-    if (name := path.suffix.lower().removeprefix(".")) not in FORMATS:
-        raise ConvError(
-            f"a figure cannot be written as {path.name or path}", "End its name in .gif, .png, .svg or .html."
-        )
-    return name
+    """Return the format that a path's extension names, which must be one of `FORMATS`."""
+    extension = path.suffix.lower().removeprefix(".")
+    if extension not in FORMATS:
+        message = f"a figure cannot be written as {path.name or path}"
+        raise ConvError(message, "End its name in .gif, .png, .svg or .html.")
+    return extension
 
 
-def write_figure(file: BinaryIO, name: str, figure: Figure, source: str = "") -> None:
-    """`source` names the input."""
-    sheet = Sheet(figure, is_still=name in ("png", "svg"))
-    if name == "html":
-        file.write(
-            page.as_page(
-                page.interactive(sheet, source), f"{figure.title} of {source}" if source else figure.title
-            ).encode()
-        )
-    elif name == "gif":
-        raster.write_gif(file, [sheet.drawing(step, texts) for step, texts in figure.frames()])
+def write_figure(file: BinaryIO, format_name: str, figure: Figure, source: str = "") -> None:
+    """Write a figure as an interactive page, an animation or a still picture. `source` is the name of the input."""
+    sheet = Sheet(figure, is_still=format_name in ("png", "svg"))
+    if format_name == "html":
+        title = f"{figure.title} of {source}" if source else figure.title
+        file.write(page.html_document(page.interactive(sheet, source), title).encode())
+    elif format_name == "gif":
+        raster.write_gif(file, [sheet.drawing(step, box_texts) for step, box_texts in figure.frames()])
     else:
-        write_drawing(file, name, sheet.drawing(figure.still, {}))
+        write_drawing(file, format_name, sheet.drawing(figure.still, {}))
 
 
-def write_drawing(file: BinaryIO, name: str, drawing: Drawing) -> None:
-    if name == "gif":
+def write_drawing(file: BinaryIO, format_name: str, drawing: Drawing) -> None:
+    """Write one still picture in any of the `FORMATS`."""
+    if format_name == "gif":
         raster.write_gif(file, [drawing])
-    elif name == "png":
+    elif format_name == "png":
         raster.write_png(file, drawing)
+    elif format_name == "svg":
+        file.write(as_svg(drawing).encode())
     else:
-        file.write(
-            (as_svg(drawing) if name == "svg" else page.as_page(page.still(drawing), drawing.description)).encode()
-        )
+        file.write(page.html_document(page.still_fragment(drawing), drawing.description).encode())

@@ -1,4 +1,4 @@
-"""A kernel, or a layer's filters, enlarged."""
+"""An enlarged picture of one kernel, or of a layer's filters."""
 
 from math import ceil, sqrt
 
@@ -8,106 +8,162 @@ from PIL import ImageColor
 from convcli.engine.arrays import Array
 from convcli.figures.description import short
 from convcli.figures.drawing import (
-    INK,
-    LABEL,
-    NUMBER,
-    PAPER,
-    QUIET,
-    TITLE,
+    BACKGROUND,
+    LABEL_SIZE,
+    MUTED_COLOUR,
+    NUMBER_SIZE,
+    TEXT_COLOUR,
+    TITLE_SIZE,
+    Bitmap,
     Drawing,
-    Picture,
+    Graphic,
     Rectangle,
-    Shape,
-    text,
-    width_of,
+    text_line,
+    text_width,
 )
-from convcli.figures.layout import MARGIN, heading
+from convcli.figures.layout import MARGIN, title_lines
+from convcli.geometry import ceil_div
 from convcli.layers.weights import Weights
 from convcli.notation import counted, times
 
-_BELOW, _ZERO, _ABOVE = (ImageColor.getrgb(each) for each in ("#0063a0", "#f0f2f4", "#c25700"))
-_TOP, _GAP, _LABEL_HEIGHT = MARGIN + 68, 12, 20
-_MOST_TILES, _MOST_CHANNELS, _NUMBERS_UP_TO = 256, 16, 15
+_NEGATIVE_RGB = ImageColor.getrgb("#0063a0")
+_ZERO_RGB = ImageColor.getrgb("#f0f2f4")
+_POSITIVE_RGB = ImageColor.getrgb("#c25700")
+_LUMA_WEIGHTS = (0.3, 0.6, 0.1)
+
+_BODY_TOP = MARGIN + 68  # below the title and the note
+_BOX_GAP = 3
+_BITMAP_GAP = 12
+_LABEL_HEIGHT = 20
+
+_MAX_TITLE_LENGTH = 60
+_MAX_SIDE_WITH_NUMBERS = 15  # A larger kernel is shown in colours only.
+_MAX_FILTERS = 256  # when each filter is one bitmap
+_MAX_FILTERS_BY_CHANNEL = 8  # when each filter is a row of bitmaps, one for each channel
+_MAX_CHANNELS = 16
 
 
 def weights_drawing(name: str, weights: Weights) -> Drawing:
-    """A window of one axis is a row, and one of three has its slices one below another."""
+    """Draw a kernel or a layer's filters. A 1-D window is one row, and a 3-D one has its slices one below another."""
     standard = weights.standard
-    planes = standard.reshape(*standard.shape[:2], -1, standard.shape[-1])
-    name = name if len(name) <= 60 else f"{name[:57]}..."
+    filters, channels, *window = standard.shape
+    planes = standard.reshape(filters, channels, -1, standard.shape[-1])
+    title = name if len(name) <= _MAX_TITLE_LENGTH else f"{name[: _MAX_TITLE_LENGTH - 3]}..."
     if weights.is_one_kernel:
-        return _kernel(name, planes[0, 0])
-    filters, channels, *size = standard.shape
-    layer = f"{counted(filters, 'filter')} of {times(size)} over {counted(channels, 'channel')}"
-    return _filters(name, planes, f"{layer}, read as {weights.axes}")
+        return _draw_kernel(title, planes[0, 0])
+    layer = f"{counted(filters, 'filter')} of {times(window)} over {counted(channels, 'channel')}"
+    return _draw_filters(title, planes, f"{layer}, read as {weights.axes}")
 
 
-def _kernel(name: str, kernel: Array) -> Drawing:
-    """Of one plane: with its numbers, if there is room."""
-    colours, (rows, columns) = _signed(kernel), kernel.shape
+def _draw_kernel(title: str, kernel: Array) -> Drawing:
+    """Draw one 2-D kernel, with its numbers if there is room for them."""
+    rows, columns = kernel.shape
+    longer_side = max(rows, columns)
+    colours = _diverging_colours(kernel)
     total = short(round(kernel.sum(dtype=float).item(), 9))
-    note = f"{times(kernel.shape)}, sum {total}; orange is above 0" + ", blue below" * bool(kernel.min() < 0)
-    if max(kernel.shape) > _NUMBERS_UP_TO:
-        height, width = (max(side * 480 / max(kernel.shape), 24) for side in kernel.shape)
-        return _titled(name, note, width, height, [Picture(MARGIN, _TOP, width, height, colours)])
+    note = f"{times(kernel.shape)}, sum {total}; orange is above 0"
+    if kernel.min() < 0:
+        note += ", blue below"
+    if longer_side > _MAX_SIDE_WITH_NUMBERS:
+        width = max(columns * 480 / longer_side, 24)
+        height = max(rows * 480 / longer_side, 24)
+        return _with_title(title, note, width, height, [Bitmap(MARGIN, _BODY_TOP, width, height, colours)])
+
     texts = [[short(value) for value in row] for row in kernel.tolist()]
-    size = 26 if max(kernel.shape) <= 5 else NUMBER
-    side = round(max(3 * size, *(width_of(each, size) + 14 for row in texts for each in row)))
-    shapes: list[Shape] = []
+    font_size = 26 if longer_side <= 5 else NUMBER_SIZE
+    widest_text = max(text_width(text, font_size) for row in texts for text in row)
+    pitch = round(max(3 * font_size, widest_text + 14))
+    side = pitch - _BOX_GAP
+    graphics: list[Graphic] = []
     for row, column in np.ndindex(rows, columns):
-        x, y, colour = MARGIN + column * side, _TOP + row * side, colours[row, column]
-        shapes.append(Rectangle(x, y, side - 3, side - 3, "#" + colour.tobytes().hex()))
-        ink = INK if colour @ (0.3, 0.6, 0.1) > 140 else PAPER
-        shapes.append(text(x + side / 2 - 1.5, y + side / 2 - 1.5, texts[row][column], size, ink, anchor="middle"))
-    return _titled(name, note, columns * side, rows * side, shapes)
+        x = MARGIN + column * pitch
+        y = _BODY_TOP + row * pitch
+        fill = colours[row, column]
+        is_light = fill @ _LUMA_WEIGHTS > 140
+        text_colour = TEXT_COLOUR if is_light else BACKGROUND
+        graphics += [
+            Rectangle(x, y, side, side, "#" + fill.tobytes().hex()),
+            text_line(x + side / 2, y + side / 2, texts[row][column], font_size, text_colour, anchor="middle"),
+        ]
+    return _with_title(title, note, columns * pitch, rows * pitch, graphics)
 
 
-def _filters(name: str, weights: Array, note: str) -> Drawing:
-    """`weights` are (filters, channels, rows, columns)."""
-    filters, channels, rows, columns = weights.shape
+def _draw_filters(title: str, weights: Array, note: str) -> Drawing:
+    """Draw weights of shape (filters, channels, rows, columns) as a grid of small bitmaps.
+
+    A filter over one channel, or over three, is one bitmap. Any other filter is a row with a bitmap for each channel.
+    """
+    channels = weights.shape[1]
+    bitmaps: dict[str, Array] = {}
     if channels in (1, 3):
-        across, shown = ceil(sqrt(min(filters, _MOST_TILES))), weights[:_MOST_TILES]
-        tiles = [
-            (f"{index}", _as_colours(each) if channels == 3 else _signed(each[0])) for index, each in enumerate(shown)
-        ]
+        shown = weights[:_MAX_FILTERS]
+        per_row = ceil(sqrt(len(shown)))
+        for index, kernels in enumerate(shown):
+            bitmaps[str(index)] = _rgb_colours(kernels) if channels == 3 else _diverging_colours(kernels[0])
     else:
-        shown = weights[: _MOST_CHANNELS // 2, :_MOST_CHANNELS]
-        across = shown.shape[1]
-        tiles = [
-            (f"f{index} c{channel}", plane)
-            for index, each in enumerate(shown)
-            for channel, plane in enumerate(_signed(each))
-        ]
+        shown = weights[:_MAX_FILTERS_BY_CHANNEL, :_MAX_CHANNELS]
+        per_row = shown.shape[1]
+        for index, kernels in enumerate(shown):
+            for channel, pixels in enumerate(_diverging_colours(kernels)):
+                bitmaps[f"f{index} c{channel}"] = pixels
+
     if shown.shape != weights.shape:
         note += f"; showing {counted(len(shown), 'filter')} and {counted(shown.shape[1], 'channel')}"
     note += "; each on its own scale, " + ("grey is 0" if channels == 3 else "orange above 0")
-    longest = 84 if across <= 10 else 56
-    cell = longest // max(rows, columns) or longest / max(rows, columns)
-    width, height = max(cell * columns, 16), max(cell * rows, 16)
-    step = max(width, width_of(tiles[-1][0], LABEL)) + _GAP, height + _LABEL_HEIGHT + _GAP / 2
-    shapes: list[Shape] = []
-    for index, (label, pixels) in enumerate(tiles):
-        x, y = MARGIN + index % across * step[0], _TOP + index // across * step[1]
-        shapes += [text(x, y + 9, label, LABEL, QUIET), Picture(x, y + _LABEL_HEIGHT, width, height, pixels)]
-    return _titled(name, note, across * step[0], ceil(len(tiles) / across) * step[1], shapes)
+    return _draw_grid(title, note, bitmaps, per_row)
 
 
-def _titled(title: str, note: str, width: float, height: float, shapes: list[Shape]) -> Drawing:
-    width = max(width, width_of(note, NUMBER), 1.1 * width_of(title, TITLE))
-    size = round(width) + 2 * MARGIN, round(_TOP + height) + MARGIN
-    return Drawing(*size, [*heading(title, note), *shapes], f"{title}: {note}")
+def _draw_grid(title: str, note: str, bitmaps: dict[str, Array], per_row: int) -> Drawing:
+    """Draw bitmaps of one size in rows, each below its label."""
+    last_label = list(bitmaps)[-1]
+    rows, columns = bitmaps[last_label].shape[:2]
+    max_side = 84 if per_row <= 10 else 56
+    pixel_side = max_side / max(rows, columns)
+    if pixel_side >= 1:
+        pixel_side = int(pixel_side)  # An integer size keeps the pixels' edges sharp.
+    width = max(pixel_side * columns, 16)
+    height = max(pixel_side * rows, 16)
+    column_pitch = max(width, text_width(last_label, LABEL_SIZE)) + _BITMAP_GAP
+    row_pitch = height + _LABEL_HEIGHT + _BITMAP_GAP / 2
+
+    graphics: list[Graphic] = []
+    for index, (label, pixels) in enumerate(bitmaps.items()):
+        row, column = divmod(index, per_row)
+        x = MARGIN + column * column_pitch
+        y = _BODY_TOP + row * row_pitch
+        graphics += [
+            text_line(x, y + 9, label, LABEL_SIZE, MUTED_COLOUR),
+            Bitmap(x, y + _LABEL_HEIGHT, width, height, pixels),
+        ]
+    return _with_title(title, note, per_row * column_pitch, ceil_div(len(bitmaps), per_row) * row_pitch, graphics)
 
 
-def _scaled(values: Array) -> Array:
-    """To -1..1, with 0 left where it is."""
+def _with_title(title: str, note: str, width: float, height: float, graphics: list[Graphic]) -> Drawing:
+    """Finish a drawing: add the title, the note and the margins to graphics that fill `width` by `height`."""
+    title_width = 1.1 * text_width(title, TITLE_SIZE)  # Bold text is wider.
+    width = max(width, text_width(note, NUMBER_SIZE), title_width)
+    return Drawing(
+        width=round(width) + 2 * MARGIN,
+        height=round(_BODY_TOP + height) + MARGIN,
+        graphics=[*title_lines(title, note), *graphics],
+        description=f"{title}: {note}",
+    )
+
+
+def _normalized(values: Array) -> Array:
+    """Scale values into -1..1, so that 0 stays 0. NaN and infinity become 0."""
     finite = np.nan_to_num(values.astype(float), posinf=0, neginf=0)
     return finite / (np.abs(finite).max() or 1)
 
 
-def _signed(values: Array) -> Array:
-    ramps = [np.interp(_scaled(values), (-1, 0, 1), levels) for levels in zip(_BELOW, _ZERO, _ABOVE, strict=True)]
-    return np.stack(ramps, -1).round().astype(np.uint8)
+def _diverging_colours(values: Array) -> Array:
+    """Colour negative values blue and positive ones orange. The result has a last axis of RGB bytes."""
+    normalized = _normalized(values)
+    ramps = zip(_NEGATIVE_RGB, _ZERO_RGB, _POSITIVE_RGB, strict=True)
+    channels = [np.interp(normalized, (-1, 0, 1), ramp) for ramp in ramps]
+    return np.stack(channels, axis=-1).round().astype(np.uint8)
 
 
-def _as_colours(filter: Array) -> Array:
-    return np.moveaxis(127.5 + 127.5 * _scaled(filter), 0, -1).round().astype(np.uint8)
+def _rgb_colours(kernels: Array) -> Array:
+    """Show a filter's three channels as red, green and blue, with 0 at mid-grey."""
+    return np.moveaxis(127.5 + 127.5 * _normalized(kernels), 0, -1).round().astype(np.uint8)

@@ -1,268 +1,429 @@
-"""Where everything in a figure goes, and how it looks at each step."""
+"""Where everything in a figure goes, and how it looks at each step.
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import count, groupby
+The layout is built from the inside out. Each table becomes a `LayoutBlock`, with coordinates from its own top left.
+Blocks are then joined into panels, panels into equations, and equations into a `Sheet`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from convcli.figures.description import Box, Figure, Heading, Key, Panel, Role, Sentence, Step, Table, Thumbnail, spoken
 from convcli.figures.drawing import (
+    BACKGROUND,
+    BORDER_COLOUR,
+    BOX_COLOUR,
     COLOURS,
-    HEADING,
-    INK,
-    LABEL,
-    NOTE,
-    NUMBER,
-    PAPER,
-    QUIET,
-    RULE,
-    TILE,
-    TITLE,
-    WORKING,
+    LABEL_SIZE,
+    MUTED_COLOUR,
+    NOTE_SIZE,
+    NUMBER_SIZE,
+    PANEL_TITLE_SIZE,
+    TEXT_COLOUR,
+    TITLE_SIZE,
+    WORKING_SIZE,
+    Bitmap,
     Drawing,
-    Picture,
+    Graphic,
+    Polyline,
     Rectangle,
-    Shape,
-    Stroke,
-    Text,
+    TextLine,
     Tile,
-    text,
-    width_of,
+    text_line,
+    text_width,
 )
 
-MARGIN, LINE = 32, 29
+MARGIN = 32
+LINE_HEIGHT = 29  # of the arithmetic below the panels
 
-_SIGN_WIDTH, _BETWEEN = 52, 56
-_SLIDE = 16 / 9
-_UNTIDY = 1.25  # An equation that starts at neither the top nor the left must gain this much.
+_BODY_TOP = MARGIN + 76  # below the figure's title and note
+_SIGN_WIDTH = 52
+_EQUATION_GAP = 56
+_SLIDE_ASPECT = 16 / 9
+_STAGGER_PENALTY = 1.25  # An equation that starts at neither the top nor the left looks untidy, so must gain this much.
+
+_PANEL_CONTENT_TOP = 64  # below a panel's title and note
+_THUMBNAIL_SIDE = 200
+_BOX_PITCH = 36  # the distance from one row to the next, and the least distance from one column to the next
+_BOX_GAP = 3
+_ELLIPSIS_PITCH = 20  # the room for the dots that stand for omitted rows or columns
+_ROW_GROUP_GAP = 22
+_COLUMN_GROUP_GAP = 10
+_GROUP_NAME_HEIGHT = 16
+
+FigureMark = Graphic | Tile
+"""Anything that is placed in a figure: a fixed graphic, or a box whose look depends on the step."""
+PagedMark = tuple[int | None, FigureMark]
+"""A mark with the number of the page that shows it, or with None if every page shows it."""
+
+
+class Footprint(NamedTuple):
+    """An area that nothing else may cover. It reaches up to the top of its block."""
+
+    left: float
+    right: float
+    bottom: float
+
+
+class Band(NamedTuple):
+    """The place of one row or one column of a table."""
+
+    start: int
+    thickness: int
+
+    @property
+    def middle(self) -> float:
+        return self.start + self.thickness / 2
+
+    @property
+    def end(self) -> int:
+        return self.start + self.thickness
+
+
+class LayoutBlock(NamedTuple):
+    """A table, a panel or a group of equations, with coordinates from its own top left."""
+
+    width: float
+    height: float
+    marks: list[PagedMark]
+    sign_y: float = 0
+    """The height at which a sign such as "=" stands beside the block."""
+    footprints: Sequence[Footprint] = ()
+    is_staggered: bool = False
+    """One of its equations starts at neither the top nor the left."""
+
+    def marks_at(self, x: float, y: float) -> list[PagedMark]:
+        """Return the marks as they lie when the block's top left is at (x, y)."""
+        return [(page, _moved(mark, x, y)) for page, mark in self.marks]
 
 
 class Sheet:
+    """A figure in which everything has its place: the title, then the equations, then one step's arithmetic."""
+
     def __init__(self, figure: Figure, is_still: bool = False) -> None:
-        """A still picture needs room for only one step's working."""
+        """Lay out the figure. A still picture needs room for the arithmetic of only one step."""
         self.figure = figure
-        every_step = [figure.still] if is_still else [*figure.steps, *figure.answers.values()]
-        widest: dict[object, float] = {}
-        for key, words in (each for step in figure.steps for each in step.writes.items()):
-            widest[key[0]] = max(widest.get(key[0], 0), width_of(words, NUMBER))
-        numbers = count()
-        equations = [
-            [panel_block(each, next(numbers), widest) if isinstance(each, Panel) else each for each in parts]
-            for parts in figure.equations
+        steps = [figure.still] if is_still else [*figure.steps, *figure.answers.values()]
+        note = figure.note
+        if any(box.is_padding for box in figure.every_box()):
+            note += "; dashed cells are padding"
+
+        line_count = max(len(step.working) for step in steps)
+        line_widths = [text_width(spoken(line), WORKING_SIZE) for step in steps for line in step.working]
+        min_width = max(text_width(note, NUMBER_SIZE), *line_widths)
+        other_height = _BODY_TOP + line_count * LINE_HEIGHT + 2 * MARGIN
+        body = _arrange_equations(_equation_blocks(figure), min_width, other_height)
+
+        self.working_top = _BODY_TOP + body.height + 40
+        self.width = round(max(body.width, min_width)) + 2 * MARGIN
+        self.height = round(self.working_top + (line_count - 0.5) * LINE_HEIGHT) + MARGIN
+        divider_y = self.working_top - 24
+        divider = Polyline([(MARGIN, divider_y), (self.width - MARGIN, divider_y)], BOX_COLOUR)
+        self.marks = [
+            *_on_every_page(title_lines(figure.title, note)),
+            *body.marks_at(MARGIN, _BODY_TOP),
+            *_on_every_page([divider]),
         ]
-        if figure.thumbnail:
-            equations[0][:0] = [thumbnail_block(figure.thumbnail), "→"]
-        lines = max(len(step.working) for step in every_step)
-        said = [spoken(line) for step in every_step for line in step.working]
-        is_padded = any(box.is_padding for box in figure.every_box())
-        note = figure.note + "; dashed cells are padding" * is_padded
-        least = max(width_of(note, NUMBER), *(width_of(line, WORKING) for line in said))
-        top = MARGIN + 76
-        body = _arranged([_equation(each) for each in equations], least, top + lines * LINE + 2 * MARGIN)
-        self.marks = [(None, mark) for mark in heading(figure.title, note)] + body.at(MARGIN, top)
-        self.working_top = top + body.height + 40
-        self.width = round(max(body.width, least)) + 2 * MARGIN
-        self.height = round(self.working_top + (lines - 0.5) * LINE) + MARGIN
-        self.marks.append((None, Stroke([(x, self.working_top - 24) for x in (MARGIN, self.width - MARGIN)], TILE)))
 
     def page_of(self, step: Step) -> int:
+        """Return the page that has the largest number of the boxes that a step highlights."""
         lit = step.lit
         pages = [page for page, mark in self.marks if page is not None and isinstance(mark, Tile) and mark.key in lit]
         return max(pages, key=pages.count, default=0)
 
-    def drawing(self, step: Step, texts: Mapping[Key, str]) -> Drawing:
-        """`texts` stand in for the boxes' own."""
-        shapes: list[Shape] = []
-        lit, shown = step.lit, self.page_of(step)
-        for mark in (mark for page, mark in self.marks if page in (None, shown)):
+    def drawing(self, step: Step, box_texts: Mapping[Key, str]) -> Drawing:
+        """Draw one step. A box that is in `box_texts` shows that text in place of its final value."""
+        lit = step.lit
+        shown_page = self.page_of(step)
+        graphics: list[Graphic] = []
+        for page, mark in self.marks:
+            if page not in (None, shown_page):
+                continue
             if isinstance(mark, Tile):
-                shapes += _styled(mark, mark.key in lit, mark.key in step.winner, texts)
+                graphics += _draw_box(mark, mark.key in lit, mark.key in step.winner, box_texts)
             else:
-                shapes.append(mark)
-        said = ". ".join(map(spoken, step.working))
-        description = f"{self.figure.title}: {self.figure.note}. {said}"
-        return Drawing(self.width, self.height, [*shapes, *self.working(step.working)], description)
+                graphics.append(mark)
+        graphics += self.working_lines(step.working)
+        arithmetic = ". ".join(map(spoken, step.working))
+        description = f"{self.figure.title}: {self.figure.note}. {arithmetic}"
+        return Drawing(self.width, self.height, graphics, description)
 
-    def working(self, lines: list[Sentence]) -> Iterator[Text]:
-        for index, line in enumerate(lines):
-            parts = tuple((words, COLOURS[role].ink) for words, role in line)
-            yield Text(MARGIN, self.working_top + index * LINE, parts, WORKING)
-
-
-def heading(title: str, note: str) -> list[Shape]:
-    return [text(MARGIN, MARGIN + 10, title, TITLE, bold=True), text(MARGIN, MARGIN + 40, note, NUMBER, QUIET)]
+    def working_lines(self, sentences: list[Sentence]) -> Iterator[TextLine]:
+        """Place a step's arithmetic below the equations."""
+        for index, sentence in enumerate(sentences):
+            parts = tuple((text, COLOURS[role].ink) for text, role in sentence)
+            yield TextLine(MARGIN, self.working_top + index * LINE_HEIGHT, parts, WORKING_SIZE)
 
 
-def _styled(tile: Tile, is_lit: bool, has_won: bool, texts: Mapping[Key, str]) -> list[Shape]:
-    rectangle, (words, colour), colours = tile.rectangle, tile.text.parts[0], COLOURS[tile.role]
-    if has_won:
-        rectangle, colour = rectangle._replace(fill=colours.ink, outline=colours.ink), PAPER
+def title_lines(title: str, note: str) -> list[Graphic]:
+    """Place a figure's title, and the note below it."""
+    return [
+        text_line(MARGIN, MARGIN + 10, title, TITLE_SIZE, bold=True),
+        text_line(MARGIN, MARGIN + 40, note, NUMBER_SIZE, MUTED_COLOUR),
+    ]
+
+
+def _draw_box(box: Tile, is_lit: bool, is_winner: bool, box_texts: Mapping[Key, str]) -> list[Graphic]:
+    colours = COLOURS[box.role]
+    rectangle = box.rectangle
+    final_text, text_colour = box.text.parts[0]
+    if is_winner:
+        rectangle = rectangle._replace(fill=colours.ink, outline=colours.ink)
+        text_colour = BACKGROUND
     elif is_lit:
-        rectangle, colour = rectangle._replace(fill=colours.tint, outline=colours.outline), INK
-    return [rectangle, tile.text._replace(parts=((texts.get(tile.key, words), colour),))]
+        rectangle = rectangle._replace(fill=colours.tint, outline=colours.outline)
+        text_colour = TEXT_COLOUR
+    text = box_texts.get(box.key, final_text)
+    return [rectangle, box.text._replace(parts=((text, text_colour),))]
 
 
-def _arranged(equations: list[Block], least_width: float, other_height: float) -> Block:
-    """Each equation beside or below those before it, in the way that lets a slide show them largest."""
-    choices = equations[:1]
-    for equation in equations[1:]:
-        choices = [_joined(block, equation, x) for block in choices for x in _places_beside(block)]
-
-    def slide_width(block: Block) -> tuple[float, float]:
-        needed = max(block.width, least_width, _SLIDE * (block.height + other_height))
-        return needed * (_UNTIDY if block.is_staggered else 1), block.width * block.height
-
-    return min(choices, key=slide_width)
+# Equations.
 
 
-def _places_beside(block: Block) -> list[float]:
-    return [0, *(right + _BETWEEN for _, right, _ in block.panels)]
+def _equation_blocks(figure: Figure) -> list[LayoutBlock]:
+    """Lay out each equation by itself. The thumbnail, if there is one, leads the first equation."""
+    written_widths = _written_widths(figure.steps)
+    panel_numbers = count()
+    equations = [
+        [_panel_block(part, next(panel_numbers), written_widths) if isinstance(part, Panel) else part for part in parts]
+        for parts in figure.equations
+    ]
+    if figure.thumbnail:
+        equations[0] = [_thumbnail_block(figure.thumbnail), "→", *equations[0]]
+    return [_equation_block(parts) for parts in equations]
 
 
-def _joined(block: Block, equation: Block, x: float) -> Block:
-    """The equation goes as high as the panels above it allow."""
-    above = [bottom for left, right, bottom in block.panels if right > x and left < x + equation.width + _BETWEEN]
-    y = max(above) + _BETWEEN / 2 if above else 0
-    marks = block.marks + equation.at(x, y)
-    if x:
-        marks.append((None, Stroke([(x - _BETWEEN / 2, top) for top in (y, y + equation.height)], TILE)))
-    panels = [*block.panels, (x, x + equation.width, y + equation.height)]
-    width, height = max(block.width, x + equation.width), max(block.height, y + equation.height)
-    return Block(width, height, marks, panels=panels, is_staggered=block.is_staggered or bool(x and y))
+def _written_widths(steps: list[Step]) -> dict[str, float]:
+    """For each tensor's name, measure the widest text that any step writes into one of its boxes."""
+    widths: dict[str, float] = {}
+    for step in steps:
+        for key, text in step.writes.items():
+            tensor = key[0]
+            widths[tensor] = max(widths.get(tensor, 0), text_width(text, NUMBER_SIZE))
+    return widths
 
 
-def _equation(parts: Sequence[Block | str]) -> Block:
-    """The panels hang from one line, and the signs stand level with the middle of the shortest."""
-    blocks = [part for part in parts if isinstance(part, Block)]
-    marks, panels, x, y = [], [], 0.0, min(block.middle for block in blocks)
+def _equation_block(parts: Sequence[LayoutBlock | str]) -> LayoutBlock:
+    """Put panels and signs in a row. The panels' tops are level, and the signs are at the middle of the shortest."""
+    panels = [part for part in parts if isinstance(part, LayoutBlock)]
+    sign_y = min(panel.sign_y for panel in panels)
+    marks = []
+    footprints = []
+    x = 0.0
     for part in parts:
-        if isinstance(part, Block):
-            marks += part.at(x, 0)
-            panels.append((x - _SIGN_WIDTH, x + part.width, part.height))
+        if isinstance(part, LayoutBlock):
+            marks += part.marks_at(x, 0)
+            footprints.append(Footprint(x - _SIGN_WIDTH, x + part.width, part.height))
             x += part.width
         else:
-            marks += [(None, mark) for mark in _sign(part, x + _SIGN_WIDTH / 2 + 2, y)]
+            marks += _on_every_page(_draw_sign(part, x + _SIGN_WIDTH / 2 + 2, sign_y))
             x += _SIGN_WIDTH if part else _SIGN_WIDTH / 2
-    return Block(x, max(block.height for block in blocks), marks, panels=panels)
+    return LayoutBlock(x, max(panel.height for panel in panels), marks, footprints=footprints)
 
 
-def _sign(sign: str, x: float, y: float) -> list[Shape]:
+def _draw_sign(sign: str, x: float, y: float) -> list[Graphic]:
     if sign != "→":
-        return [text(x, y, sign, TITLE, QUIET, anchor="middle")]
-    return [Stroke([(x - 12, y), (x + 12, y)], QUIET), Stroke([(x + 6, y - 6), (x + 12, y), (x + 6, y + 6)], QUIET)]
+        return [text_line(x, y, sign, TITLE_SIZE, MUTED_COLOUR, anchor="middle")]
+    shaft = Polyline([(x - 12, y), (x + 12, y)], MUTED_COLOUR)
+    head = Polyline([(x + 6, y - 6), (x + 12, y), (x + 6, y + 6)], MUTED_COLOUR)
+    return [shaft, head]
 
 
-# One panel of a figure, laid out from its own top left.
+def _arrange_equations(equations: list[LayoutBlock], min_width: float, other_height: float) -> LayoutBlock:
+    """Put each equation beside or below the earlier ones, in the way that lets a slide show the figure largest.
+
+    The rest of the figure is `min_width` wide, and adds `other_height` to the height of the equations.
+    """
+    candidates = equations[:1]
+    for equation in equations[1:]:
+        candidates = [_add_equation(block, equation, x) for block in candidates for x in _left_edges_to_try(block)]
+
+    def cost(block: LayoutBlock) -> tuple[float, float]:
+        slide_width = max(block.width, min_width, _SLIDE_ASPECT * (block.height + other_height))
+        if block.is_staggered:
+            slide_width *= _STAGGER_PENALTY
+        return slide_width, block.width * block.height
+
+    return min(candidates, key=cost)
 
 
-_SIDE, _SPACE, _GAP, _GROUP_GAP = 36, 3, 20, 22
-_HEAD, _THUMBNAIL = 44, 200
-
-Mark = Shape | Tile
-
-
-class Block(NamedTuple):
-    """Something laid out from its own top left."""
-
-    width: float
-    height: float
-    marks: list[tuple[int | None, Mark]]
-    """Each with its page, or None if it is on all."""
-    middle: float = 0
-    """The height at which a sign beside it stands."""
-    panels: Sequence[tuple[float, float, float]] = ()
-    """The left, right and bottom of each part that nothing else may cover."""
-    is_staggered: bool = False
-
-    def at(self, x: float, y: float) -> list[tuple[int | None, Mark]]:
-        return [(page, _moved(mark, x, y)) for page, mark in self.marks]
+def _left_edges_to_try(block: LayoutBlock) -> list[float]:
+    """A further equation may start at the block's left edge, or to the right of any of its panels."""
+    return [0, *(footprint.right + _EQUATION_GAP for footprint in block.footprints)]
 
 
-def panel_block(panel: Panel, number: int, widest: Mapping[object, float]) -> Block:
-    """`widest` has the longest text that the steps write into each tensor."""
-    boxes = [box for page in panel.pages for box in page.every_box()]
-    rows = [row for page in panel.pages for row in page.rows if row]
-    columns = [column for column in panel.pages[0].columns if column]
-    needed = [widest.get(boxes[0].key[0], 0), *(width_of(box.text, NUMBER) for box in boxes)]
-    side = round(max(_SIDE, max(needed) + 14, *(width_of(column.label, LABEL) + 8 for column in columns)))
-    left = max(width_of(row.label, LABEL) for row in rows) + 7
-    grids = [_grid(page, number, panel.role, round(left), side) for page in panel.pages]
-    title = text(left, 10, panel.title, HEADING, COLOURS[panel.role].ink, bold=True)
-    marks: list[tuple[int | None, Mark]] = [(None, title), (None, text(left, 31, panel.note, NOTE, QUIET))]
-    marks += [(page if len(grids) > 1 else None, mark) for page, grid in enumerate(grids) for _, mark in grid.marks]
-    width = max(grids[0].width, left + 1.08 * width_of(panel.title, HEADING), left + width_of(panel.note, NOTE))
-    return Block(width, max(grid.height for grid in grids), marks, grids[0].middle)
-
-
-def thumbnail_block(thumbnail: Thumbnail) -> Block:
-    height, width = (side * _THUMBNAIL / max(thumbnail.pixels.shape[:2]) for side in thumbnail.pixels.shape[:2])
-    left, top, right, bottom = np.multiply(thumbnail.crop, (width, height, width, height)).tolist()
-    wide, high = max(right - left, 10), max(bottom - top, 10)
-    y = _HEAD + _GAP
-    frame = Rectangle(
-        (left + right - wide) / 2, y + (top + bottom - high) / 2, wide, high, None, COLOURS["input"].outline
+def _add_equation(block: LayoutBlock, equation: LayoutBlock, x: float) -> LayoutBlock:
+    """Return the block with an equation added at `x`, as high up as the panels above it allow."""
+    right = x + equation.width
+    bottoms_above = [
+        other.bottom for other in block.footprints if other.right > x and other.left < right + _EQUATION_GAP
+    ]
+    y = max(bottoms_above) + _EQUATION_GAP / 2 if bottoms_above else 0
+    bottom = y + equation.height
+    marks = block.marks + equation.marks_at(x, y)
+    if x > 0:
+        divider_x = x - _EQUATION_GAP / 2
+        marks.append((None, Polyline([(divider_x, y), (divider_x, bottom)], BOX_COLOUR)))
+    return LayoutBlock(
+        max(block.width, right),
+        max(block.height, bottom),
+        marks,
+        footprints=[*block.footprints, Footprint(x, right, bottom)],
+        is_staggered=block.is_staggered or (x > 0 and y > 0),
     )
-    halo = Rectangle(frame.x - 2, frame.y - 2, wide + 4, high + 4, None, PAPER)
-    picture = Picture(0, y, width, height, thumbnail.pixels.astype(np.uint8))
-    marks: list[Mark] = [text(0, 10, "whole input", HEADING, bold=True), picture, halo, frame]
-    return Block(max(width, 110), y + height, [(None, mark) for mark in marks], y + height / 2)
 
 
-def _grid(table: Table, panel: int, role: Role, left: int, side: int) -> Block:
-    """Above the columns' labels stands the first group of rows, and above that the groups of columns."""
-    has_row_groups = any(row and row.group for row in table.rows)
-    has_column_groups = any(column and column.group for column in table.columns)
-    top = _HEAD + _GAP + 16 * (has_row_groups + has_column_groups)
-    xs, ys = _edges(table.columns, left, side, 10), _edges(table.rows, top, _SIDE, _GROUP_GAP)
-    marks: list[Mark] = []
-    for (x, wide), column in zip(xs, table.columns, strict=True):
-        marks += [text(x + wide / 2, top - 10, column.label, LABEL, QUIET, anchor="middle")] if column else []
-    for (y, high), row in zip(ys, table.rows, strict=True):
-        marks += [text(left - 6, y + high / 2, row.label, LABEL, QUIET, anchor="end")] if row else []
-    column_groups, row_groups = _groups(table.columns, xs), _groups(table.rows, ys)
-    marks += [text(x, top - 26 - 16 * has_row_groups, name, LABEL, QUIET) for name, x in column_groups]
-    marks += [text(left, y - (26 if y == top else 10), name, LABEL, QUIET) for name, y in row_groups]
-    for (y, high), row, boxes in zip(ys, table.rows, table.boxes, strict=True):
-        for (x, wide), column, box in zip(xs, table.columns, boxes, strict=True):
+# Panels.
+
+
+def _panel_block(panel: Panel, number: int, written_widths: Mapping[str, float]) -> LayoutBlock:
+    """Lay out a panel's title, its note and its pages. The pages all lie in the same place."""
+    column_pitch = _column_pitch(panel, written_widths)
+    row_labels = [row.label for page in panel.pages for row in page.rows if row]
+    left = max(text_width(label, LABEL_SIZE) for label in row_labels) + 7
+    tables = [_table_block(page, number, panel.role, round(left), column_pitch) for page in panel.pages]
+
+    title = text_line(left, 10, panel.title, PANEL_TITLE_SIZE, COLOURS[panel.role].ink, bold=True)
+    note = text_line(left, 31, panel.note, NOTE_SIZE, MUTED_COLOUR)
+    marks = _on_every_page([title, note])
+    if len(tables) == 1:
+        marks += tables[0].marks
+    else:
+        marks += [(page, mark) for page, table in enumerate(tables) for _, mark in table.marks]
+
+    title_width = 1.08 * text_width(panel.title, PANEL_TITLE_SIZE)  # Bold text is wider.
+    width = max(tables[0].width, left + title_width, left + text_width(panel.note, NOTE_SIZE))
+    return LayoutBlock(width, max(table.height for table in tables), marks, tables[0].sign_y)
+
+
+def _column_pitch(panel: Panel, written_widths: Mapping[str, float]) -> int:
+    """Choose a distance between columns that leaves room for every label, and for every number at every step."""
+    boxes = [box for page in panel.pages for box in page.every_box()]
+    tensor = boxes[0].key[0]
+    number_width = max(written_widths.get(tensor, 0), *(text_width(box.text, NUMBER_SIZE) for box in boxes))
+    label_widths = [text_width(column.label, LABEL_SIZE) + 8 for column in panel.pages[0].columns if column]
+    return round(max(_BOX_PITCH, number_width + 14, *label_widths))
+
+
+def _thumbnail_block(thumbnail: Thumbnail) -> LayoutBlock:
+    """Lay out the whole input, with a frame around the part that the panels show."""
+    rows, columns = thumbnail.pixels.shape[:2]
+    width = columns * _THUMBNAIL_SIDE / max(rows, columns)
+    height = rows * _THUMBNAIL_SIDE / max(rows, columns)
+    y = _PANEL_CONTENT_TOP
+    bitmap = Bitmap(0, y, width, height, thumbnail.pixels.astype(np.uint8))
+
+    left, top, right, bottom = np.multiply(thumbnail.crop, (width, height, width, height)).tolist()
+    frame_width = max(right - left, 10)
+    frame_height = max(bottom - top, 10)
+    frame_x = (left + right - frame_width) / 2
+    frame_y = y + (top + bottom - frame_height) / 2
+    frame = Rectangle(frame_x, frame_y, frame_width, frame_height, None, COLOURS["input"].outline)
+    halo = Rectangle(frame_x - 2, frame_y - 2, frame_width + 4, frame_height + 4, None, BACKGROUND)
+
+    title = text_line(0, 10, "whole input", PANEL_TITLE_SIZE, bold=True)
+    return LayoutBlock(max(width, 110), y + height, _on_every_page([title, bitmap, halo, frame]), y + height / 2)
+
+
+# Tables.
+
+
+def _table_block(table: Table, panel: int, role: Role, left: int, column_pitch: int) -> LayoutBlock:
+    """Lay out one page of a panel, with its first column at `left`."""
+    top = _PANEL_CONTENT_TOP
+    for headings in (table.rows, table.columns):
+        if _has_groups(headings):
+            top += _GROUP_NAME_HEIGHT
+    columns = _bands(table.columns, left, column_pitch, _COLUMN_GROUP_GAP)
+    rows = _bands(table.rows, top, _BOX_PITCH, _ROW_GROUP_GAP)
+
+    marks: list[FigureMark] = [*_table_labels(table, rows, columns)]
+    for row, row_heading, boxes in zip(rows, table.rows, table.boxes, strict=True):
+        for column, column_heading, box in zip(columns, table.columns, boxes, strict=True):
             if box:
-                marks.append(_tile(box, panel, role, Rectangle(x, y, wide, high, TILE)))
-            elif row or column:
-                marks += _dots(x + wide / 2, y + high / 2, across=bool(row))
-    bottom = sum(ys[-1])
-    return Block(sum(xs[-1]), bottom, [(None, mark) for mark in marks], (top + bottom) / 2)
+                marks.append(_place_box(box, panel, role, row, column))
+            elif row_heading or column_heading:
+                marks += _ellipsis(column.middle, row.middle, is_horizontal=row_heading is not None)
+    bottom = rows[-1].end
+    return LayoutBlock(columns[-1].end, bottom, _on_every_page(marks), (top + bottom) / 2)
 
 
-def _tile(box: Box, panel: int, role: Role, place: Rectangle) -> Tile:
-    look, ink = (place._replace(fill=PAPER, outline=RULE, dashed=True), QUIET) if box.is_padding else (place, INK)
-    words = text(place.x + place.width / 2, place.y + place.height / 2, box.text, NUMBER, ink, "middle")
-    return Tile(box.key, panel, role, look, words)
+def _table_labels(table: Table, rows: list[Band], columns: list[Band]) -> Iterator[TextLine]:
+    """Place the labels of a table's rows and columns, and the names of their groups.
+
+    Above the table come the columns' labels, then the name of the first group of rows, then the groups of columns.
+    """
+    left = columns[0].start
+    top = rows[0].start
+    for column, heading in zip(columns, table.columns, strict=True):
+        if heading:
+            yield text_line(column.middle, top - 10, heading.label, LABEL_SIZE, MUTED_COLOUR, anchor="middle")
+    for row, heading in zip(rows, table.rows, strict=True):
+        if heading:
+            yield text_line(left - 6, row.middle, heading.label, LABEL_SIZE, MUTED_COLOUR, anchor="end")
+
+    above_labels = top - 26
+    column_groups_y = above_labels - _GROUP_NAME_HEIGHT if _has_groups(table.rows) else above_labels
+    for name, x in _group_starts(table.columns, columns):
+        yield text_line(x, column_groups_y, name, LABEL_SIZE, MUTED_COLOUR)
+    for name, y in _group_starts(table.rows, rows):
+        yield text_line(left, above_labels if y == top else y - 10, name, LABEL_SIZE, MUTED_COLOUR)
 
 
-def _edges(headings: list[Heading | None], start: int, side: int, between_groups: int) -> list[tuple[int, int]]:
-    """Where each row or column starts, and how thick it is."""
-    found, group = [], next(each.group for each in headings if each)
-    for each in headings:
-        if each and each.group != group:
-            start, group = start + between_groups, each.group
-        found.append((start, (side if each else _GAP) - _SPACE))
-        start += side if each else _GAP
-    return found
+def _place_box(box: Box, panel: int, role: Role, row: Band, column: Band) -> Tile:
+    rectangle = Rectangle(column.start, row.start, column.thickness, row.thickness, BOX_COLOUR)
+    text_colour = TEXT_COLOUR
+    if box.is_padding:
+        rectangle = rectangle._replace(fill=BACKGROUND, outline=BORDER_COLOUR, dashed=True)
+        text_colour = MUTED_COLOUR
+    number = text_line(column.middle, row.middle, box.text, NUMBER_SIZE, text_colour, anchor="middle")
+    return Tile(box.key, panel, role, rectangle, number)
 
 
-def _groups(headings: list[Heading | None], edges: list[tuple[int, int]]) -> list[tuple[str, int]]:
-    named = ((each.group, start) for each, (start, _) in zip(headings, edges, strict=True) if each and each.group)
-    return [next(members) for _, members in groupby(named, key=lambda each: each[0])]
+def _bands(headings: list[Heading | None], start: int, pitch: int, group_gap: int) -> list[Band]:
+    """Place a table's rows, or its columns, one after another from `start`."""
+    bands = []
+    group = next(heading.group for heading in headings if heading)
+    for heading in headings:
+        if heading and heading.group != group:
+            start += group_gap
+            group = heading.group
+        room = pitch if heading else _ELLIPSIS_PITCH
+        bands.append(Band(start, room - _BOX_GAP))
+        start += room
+    return bands
 
 
-def _dots(x: float, y: float, across: bool) -> list[Mark]:
-    places = [(x + step, y) if across else (x, y + step) for step in (-5, 0, 5)]
-    return [Rectangle(left - 1, top - 1, 2, 2, RULE) for left, top in places]
+def _has_groups(headings: list[Heading | None]) -> bool:
+    return any(heading and heading.group for heading in headings)
 
 
-def _moved(mark: Mark, x: float, y: float) -> Mark:
+def _group_starts(headings: list[Heading | None], bands: list[Band]) -> Iterator[tuple[str, int]]:
+    """Yield the name of each group of rows or columns, and the place where the group starts."""
+    group = ""
+    for heading, band in zip(headings, bands, strict=True):
+        if heading and heading.group and heading.group != group:
+            group = heading.group
+            yield group, band.start
+
+
+def _ellipsis(x: float, y: float, is_horizontal: bool) -> list[Rectangle]:
+    centres = [(x + offset, y) if is_horizontal else (x, y + offset) for offset in (-5, 0, 5)]
+    return [Rectangle(dot_x - 1, dot_y - 1, 2, 2, BORDER_COLOUR) for dot_x, dot_y in centres]
+
+
+# Marks.
+
+
+def _on_every_page(marks: Iterable[FigureMark]) -> list[PagedMark]:
+    return [(None, mark) for mark in marks]
+
+
+def _moved(mark: FigureMark, dx: float, dy: float) -> FigureMark:
     if isinstance(mark, Tile):
-        return mark._replace(rectangle=_moved(mark.rectangle, x, y), text=_moved(mark.text, x, y))  # type: ignore[arg-type]
-    if isinstance(mark, Stroke):
-        return mark._replace(points=[(left + x, top + y) for left, top in mark.points])
-    return mark._replace(x=mark.x + x, y=mark.y + y)
+        return mark._replace(rectangle=_moved(mark.rectangle, dx, dy), text=_moved(mark.text, dx, dy))  # type: ignore[arg-type]
+    if isinstance(mark, Polyline):
+        return mark._replace(points=[(x + dx, y + dy) for x, y in mark.points])
+    return mark._replace(x=mark.x + dx, y=mark.y + dy)

@@ -1,14 +1,29 @@
-"""A figure as one self-contained page, in which pointing at a box lights all that it is tied to."""
+"""A figure as one self-contained HTML page. Pointing at a box highlights the boxes that share a sum with it.
+
+This module writes the SVG and the steps' data. `page.js` reads both in the browser, and `page.css` styles them.
+"""
 
 import json
+from collections.abc import Iterable
 from importlib.resources import files
 from itertools import groupby
 from typing import Any
 
-from convcli.figures import drawing
 from convcli.figures.description import Key, Step
-from convcli.figures.drawing import COLOURS, INK, PAPER, WORKING, Drawing, Tile, as_svg
-from convcli.figures.layout import LINE, MARGIN, Mark, Sheet
+from convcli.figures.drawing import (
+    BACKGROUND,
+    BASELINE_DROP,
+    COLOURS,
+    TEXT_COLOUR,
+    WORKING_SIZE,
+    Drawing,
+    Tile,
+    as_svg,
+    escaped,
+    svg_document,
+    svg_element,
+)
+from convcli.figures.layout import LINE_HEIGHT, MARGIN, FigureMark, Sheet
 
 _CONTROLS = """<p>
 <button type="button" data-do="previous">Previous</button>
@@ -18,92 +33,129 @@ _CONTROLS = """<p>
 </p>"""
 
 
-def as_page(body: str, title: str) -> str:
-    head = [
+def html_document(body: str, title: str) -> str:
+    lines = [
+        "<!doctype html>",
+        '<html lang="en">',
+        "<head>",
         '<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{drawing.safe(title)}</title>",
+        f"<title>{escaped(title)}</title>",
+        "</head>",
+        "<body>",
+        body,
+        "</body>",
+        "</html>\n",
     ]
-    return "\n".join(
-        ['<!doctype html>\n<html lang="en">\n<head>', *head, "</head>\n<body>", body, "</body>\n</html>\n"]
-    )
+    return "\n".join(lines)
 
 
-def still(drawing: Drawing) -> str:
-    return f'<div class="convcli-still"><style>{_asset("page.css")}</style>\n{as_svg(drawing)}</div>'
+def still_fragment(drawing: Drawing) -> str:
+    """Return a drawing as an HTML fragment that has no script."""
+    return f'<div class="convcli-still"><style>{_read_asset("page.css")}</style>\n{as_svg(drawing)}</div>'
 
 
 def interactive(sheet: Sheet, source: str = "") -> str:
-    """A fragment, which also suits a notebook. Where scripts are stripped, the still picture is left."""
-    figure = sheet.figure
-    numbers: dict[Key, int] = {}
-    for _, mark in sheet.marks:
-        if isinstance(mark, Tile):
-            numbers.setdefault(mark.key, len(numbers))
-    elements, shown = [], sheet.page_of(figure.still)
-    for page, marks in groupby(sheet.marks, key=lambda each: each[0]):
-        own = "\n".join(_element(mark, numbers, figure.still) for _, mark in marks)
-        elements.append(own if page is None else f'<g data-page="{page}"{" hidden" * (page != shown)}>{own}</g>')
-    working = "".join(map(drawing.element, sheet.working(figure.still.working)))
-    elements.append(f'<g class="working" aria-live="polite">{working}</g>')
-    picture = drawing.document(sheet.width, sheet.height, f"{figure.title}: {figure.note}", elements)
-    data = json.dumps(_data(sheet, numbers), separators=(",", ":")).replace("<", "\\u003c")
-    parts = [
-        f'<div class="convcli-figure" tabindex="0"><style>{_asset("page.css")}{_colours()}</style>',
-        picture,
+    """Return a figure as an HTML fragment, for a page or a notebook. `source` is the name of the input.
+
+    If the viewer strips scripts, the still picture remains.
+    """
+    key_numbers = _number_keys(sheet)
+    data = json.dumps(_script_data(sheet, key_numbers), separators=(",", ":"))
+    data = data.replace("<", "\\u003c")  # No text in the data may close its script element.
+    lines = [
+        f'<div class="convcli-figure" tabindex="0"><style>{_read_asset("page.css")}{_colour_rules()}</style>',
+        _interactive_svg(sheet, key_numbers),
         _CONTROLS,
-        f"<p><span>Input: {drawing.safe(source)}</span></p>" * bool(source),
+        f"<p><span>Input: {escaped(source)}</span></p>" if source else "",
         f'<script type="application/json">{data}</script>',
-        f"<script>{_asset('page.js')}</script></div>",
+        f"<script>{_read_asset('page.js')}</script></div>",
     ]
-    return "\n".join(parts)
+    return "\n".join(lines)
 
 
-def _asset(name: str) -> str:
+def _read_asset(name: str) -> str:
     return files("convcli.figures").joinpath(name).read_text("utf-8")
 
 
-def _colours() -> str:
+def _number_keys(sheet: Sheet) -> dict[Key, int]:
+    """Give the key of every box a number, by which the script knows it."""
+    key_numbers: dict[Key, int] = {}
+    for _, mark in sheet.marks:
+        if isinstance(mark, Tile):
+            key_numbers.setdefault(mark.key, len(key_numbers))
+    return key_numbers
+
+
+def _colour_rules() -> str:
+    """Return the CSS that colours boxes and text by their role."""
     rules = []
     for role, (ink, outline, tint) in COLOURS.items():
-        own = f".convcli-figure .{role or 'plain'}"
+        role_class = role or "plain"
+        lit = f".convcli-figure .{role_class}.lit"
+        winner = f".convcli-figure .{role_class}.winner"
         rules += [
-            f"{own}.lit rect {{ fill: {tint}; stroke: {outline}; stroke-width: 2 }} {own}.lit text {{ fill: {INK} }}",
-            f"{own}.winner rect {{ fill: {ink}; stroke: {ink} }} {own}.winner text {{ fill: {PAPER} }}",
-            f".convcli-figure tspan.{role or 'plain'} {{ fill: {ink} }}",
+            f"{lit} rect {{ fill: {tint}; stroke: {outline}; stroke-width: 2 }} {lit} text {{ fill: {TEXT_COLOUR} }}",
+            f"{winner} rect {{ fill: {ink}; stroke: {ink} }} {winner} text {{ fill: {BACKGROUND} }}",
+            f".convcli-figure tspan.{role_class} {{ fill: {ink} }}",
         ]
-    return "\n".join([*rules, f".convcli-figure g.pointed.pointed rect {{ stroke: {INK}; stroke-width: 3 }}"])
+    # The class is repeated so that this rule is more specific than those above.
+    rules.append(f".convcli-figure g.pointed.pointed rect {{ stroke: {TEXT_COLOUR}; stroke-width: 3 }}")
+    return "\n".join(rules)
 
 
-def _element(mark: Mark, numbers: dict[Key, int], step: Step) -> str:
-    if not isinstance(mark, Tile):
-        return drawing.element(mark)
-    classes = mark.role + " lit" * (mark.key in step.lit) + " winner" * (mark.key in step.winner)
-    start = f'<g class="{classes}" data-key="{numbers[mark.key]}" data-panel="{mark.panel}">'
-    return f"{start}{drawing.element(mark.rectangle)}{drawing.element(mark.text)}</g>"
-
-
-def _data(sheet: Sheet, numbers: dict[Key, int]) -> dict[str, Any]:
-    """Steps are listed once, and known by their place in that list."""
+def _interactive_svg(sheet: Sheet, key_numbers: dict[Key, int]) -> str:
+    """Draw the still step. The other pages are there too, hidden, so that the script can show them."""
     figure = sheet.figure
-    steps = {id(step): step for step in (*figure.steps, *figure.answers.values(), figure.still)}
-    places = {identity: place for place, identity in enumerate(steps)}
+    shown_page = sheet.page_of(figure.still)
+    elements = []
+    for page, marks in groupby(sheet.marks, key=lambda paged_mark: paged_mark[0]):
+        content = "\n".join(_mark_element(mark, key_numbers, figure.still) for _, mark in marks)
+        if page is None:
+            elements.append(content)
+        else:
+            hidden = "" if page == shown_page else " hidden"
+            elements.append(f'<g data-page="{page}"{hidden}>{content}</g>')
+    working = "".join(map(svg_element, sheet.working_lines(figure.still.working)))
+    elements.append(f'<g class="working" aria-live="polite">{working}</g>')
+    return svg_document(sheet.width, sheet.height, f"{figure.title}: {figure.note}", elements)
 
-    def numbered(keys: Any) -> list[int]:
-        return [numbers[key] for key in keys if key in numbers]
 
+def _mark_element(mark: FigureMark, key_numbers: dict[Key, int], step: Step) -> str:
+    if not isinstance(mark, Tile):
+        return svg_element(mark)
+    classes: str = mark.role
+    if mark.key in step.lit:
+        classes += " lit"
+    if mark.key in step.winner:
+        classes += " winner"
+    attributes = f'class="{classes}" data-key="{key_numbers[mark.key]}" data-panel="{mark.panel}"'
+    return f"<g {attributes}>{svg_element(mark.rectangle)}{svg_element(mark.text)}</g>"
+
+
+def _script_data(sheet: Sheet, key_numbers: dict[Key, int]) -> dict[str, Any]:
+    """Return the data for `page.js`. It lists each step once, the animation's first, and refers to steps by index."""
+    figure = sheet.figure
+    steps_by_id = {id(step): step for step in (*figure.steps, *figure.answers.values(), figure.still)}
+    index_by_id = {step_id: index for index, step_id in enumerate(steps_by_id)}
+
+    def numbers_of(keys: Iterable[Key]) -> list[int]:
+        return [key_numbers[key] for key in keys if key in key_numbers]
+
+    def step_data(step: Step) -> dict[str, Any]:
+        return {
+            "terms": [numbers_of(term) for term in step.terms],
+            "working": step.working,
+            "writes": {key_numbers[key]: text for key, text in step.writes.items() if key in key_numbers},
+            "winner": numbers_of(step.winner),
+        }
+
+    answers = {key_numbers[key]: index_by_id[id(step)] for key, step in figure.answers.items() if key in key_numbers}
+    first_baseline = sheet.working_top + BASELINE_DROP * WORKING_SIZE
     return {
-        "steps": [
-            {
-                "terms": [numbered(term) for term in step.terms],
-                "working": step.working,
-                "writes": {numbers[key]: text for key, text in step.writes.items() if key in numbers},
-                "winner": numbered(step.winner),
-            }
-            for step in steps.values()
-        ],
+        "steps": [step_data(step) for step in steps_by_id.values()],
         "animated": len(figure.steps),
-        "answers": {numbers[key]: places[id(step)] for key, step in figure.answers.items() if key in numbers},
-        "still": places[id(figure.still)],
-        "working": {"x": MARGIN, "y": sheet.working_top + 0.35 * WORKING, "line": LINE, "size": WORKING},
+        "answers": answers,
+        "still": index_by_id[id(figure.still)],
+        "working": {"x": MARGIN, "y": first_baseline, "line": LINE_HEIGHT, "size": WORKING_SIZE},
     }

@@ -1,8 +1,7 @@
-"""A figure in a terminal: its tables, a step at a time."""
+"""A figure in a terminal. Its panels are printed as tables, and the user steps through them with the keyboard."""
 
 import io
 import shutil
-import sys
 from collections.abc import Iterator, Mapping
 from typing import TextIO
 
@@ -12,105 +11,163 @@ from convcli.display.document import Matrix, Section
 from convcli.display.terminal import has_colour, show
 from convcli.figures.description import Box, Figure, Heading, Key, Panel, Step, Table, spoken
 
-_STYLES = {"input": "color(32)", "weights": "color(172)", "result": "color(36)", "gradient": "color(99)"}
-_MOST_BOXES = 10  # along an axis; of more, those from the window on
+_ROLE_STYLES = {"input": "color(32)", "weights": "color(172)", "result": "color(36)", "gradient": "color(99)"}
+_MAX_BOXES_PER_AXIS = 10
 _HELP = "→ or space: next   ←: back   Home, End   q: quit"
-_MOVES = {
-    **dict.fromkeys(("\x1b[C", "\x1bOC", "\x1b[B", "\x1bOB", "\xe0M", " ", "\r", "\n", "l", "j", "n"), 1),
-    **dict.fromkeys(("\x1b[D", "\x1bOD", "\x1b[A", "\x1bOA", "\xe0K", "\x7f", "h", "k", "p"), -1),
-    **dict.fromkeys(("\x1b[H", "\x1bOH", "\x1b[1~", "\xe0G", "g"), -sys.maxsize),
-    **dict.fromkeys(("\x1b[F", "\x1bOF", "\x1b[4~", "\xe0O", "G"), sys.maxsize),
-}
-_OWN_SCREEN, _OLD_SCREEN, _CLEAR = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l", "\x1b[H\x1b[J"
+
+# Terminals send several different sequences for one key. Those that start with \xe0 come from Windows.
+_NEXT_KEYS = ("\x1b[C", "\x1bOC", "\x1b[B", "\x1bOB", "\xe0M", " ", "\r", "\n", "l", "j", "n")  # right, down
+_BACK_KEYS = ("\x1b[D", "\x1bOD", "\x1b[A", "\x1bOA", "\xe0K", "\x7f", "h", "k", "p")  # left, up, backspace
+_HOME_KEYS = ("\x1b[H", "\x1bOH", "\x1b[1~", "\xe0G", "g")
+_END_KEYS = ("\x1b[F", "\x1bOF", "\x1b[4~", "\xe0O", "G")
+_QUIT_KEYS = ("q", "Q", "\x1b")
+
+_ENTER_FULL_SCREEN = "\x1b[?1049h\x1b[?25l"  # Switch to the alternate screen, and hide the cursor.
+_LEAVE_FULL_SCREEN = "\x1b[?25h\x1b[?1049l"
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 def play(figure: Figure, stream: TextIO) -> None:
-    """Without a terminal, every frame is printed."""
+    """Let the user step through a figure. If the stream is not a terminal, print every frame instead."""
     frames = list(figure.frames())
     if not stream.isatty():
-        for index, frame in enumerate(frames):
-            stream.write("\n" * bool(index))
-            show(_sections(figure, index, *frame, in_full=True), stream)
+        for index, (step, box_texts) in enumerate(frames):
+            if index > 0:
+                stream.write("\n")
+            show(_frame_sections(figure, index, step, box_texts, in_full=True), stream)
         return
+
     index = next((index for index, step in enumerate(figure.steps) if step is figure.still), 0)
-    stream.write(_OWN_SCREEN)
+    stream.write(_ENTER_FULL_SCREEN)
     try:
         while True:
-            stream.write(_CLEAR + _screen(figure, index, *frames[index], has_colour(stream)))
+            step, box_texts = frames[index]
+            stream.write(_CLEAR_SCREEN + _render_screen(figure, index, step, box_texts, has_colour(stream)))
             stream.flush()
-            if (key := typer.getchar()) in ("q", "Q", "\x1b"):
+            key = typer.getchar()
+            if key in _QUIT_KEYS:
                 return
-            index = min(max(index + _MOVES.get(key, 0), 0), len(frames) - 1)
+            index = _index_after_key(key, index, last=len(frames) - 1)
     except KeyboardInterrupt, EOFError:
         return
     finally:
-        stream.write(_OLD_SCREEN)
+        stream.write(_LEAVE_FULL_SCREEN)
         stream.flush()
 
 
-def _screen(figure: Figure, index: int, step: Step, texts: Mapping[Key, str], colour: bool) -> str:
-    """With the short working, where the long one does not fit."""
-    room = shutil.get_terminal_size().lines - 1
-    for in_full in (True, False):
-        show(_sections(figure, index, step, texts, in_full), text := io.StringIO(), colour)
-        if len(lines := text.getvalue().splitlines()) <= room:
-            break
-    return "\n".join([*lines[:room], *[""] * (room > len(lines)), _HELP])
+def _index_after_key(key: str, index: int, last: int) -> int:
+    if key in _NEXT_KEYS:
+        return min(index + 1, last)
+    if key in _BACK_KEYS:
+        return max(index - 1, 0)
+    if key in _HOME_KEYS:
+        return 0
+    if key in _END_KEYS:
+        return last
+    return index
 
 
-def _sections(figure: Figure, index: int, step: Step, texts: Mapping[Key, str], in_full: bool) -> Iterator[Section]:
+def _render_screen(figure: Figure, index: int, step: Step, box_texts: Mapping[Key, str], colour: bool) -> str:
+    """Render one frame, followed by a line of help. A frame that does not fit the terminal gets its short form."""
+
+    def render(in_full: bool) -> list[str]:
+        buffer = io.StringIO()
+        show(_frame_sections(figure, index, step, box_texts, in_full), buffer, colour)
+        return buffer.getvalue().splitlines()
+
+    max_lines = shutil.get_terminal_size().lines - 1
+    lines = render(in_full=True)
+    if len(lines) > max_lines:
+        lines = render(in_full=False)[:max_lines]
+    if len(lines) < max_lines:
+        lines.append("")
+    return "\n".join([*lines, _HELP])
+
+
+def _frame_sections(
+    figure: Figure, index: int, step: Step, box_texts: Mapping[Key, str], in_full: bool
+) -> Iterator[Section]:
+    """Describe one frame. Its short form has only the first equation, and the arithmetic as sentences.
+
+    The full form has the step's tables in place of the sentences or, if there are no tables, every equation.
+    """
     yield Section(f"step {index + 1} of {len(figure.steps)}", f"{figure.title}: {figure.note}")
-    has_tables = in_full and bool(step.tables)
-    for parts in figure.equations if in_full and not has_tables else figure.equations[:1]:
-        matrices = [_matrix(each, step, texts) for each in parts if isinstance(each, Panel)]
-        yield Section(matrices=matrices, signs=[each for each in parts if isinstance(each, str)])
-    yield from (step.tables if has_tables else [Section(lines=list(map(spoken, step.working)))])
+    equations = figure.equations if in_full and not step.tables else figure.equations[:1]
+    for parts in equations:
+        matrices = [_panel_matrix(part, step, box_texts) for part in parts if isinstance(part, Panel)]
+        signs = [part for part in parts if isinstance(part, str)]
+        yield Section(matrices=matrices, signs=signs)
+    if in_full and step.tables:
+        yield from step.tables
+    else:
+        yield Section(lines=[spoken(sentence) for sentence in step.working])
 
 
-def _matrix(panel: Panel, step: Step, texts: Mapping[Key, str]) -> Matrix:
-    """The page and the plane that the step begins in. Brackets mark what is lit, and every box has room for them."""
+def _panel_matrix(panel: Panel, step: Step, box_texts: Mapping[Key, str]) -> Matrix:
+    """Show the part of a panel in which a step begins. Brackets mark the highlighted boxes."""
     lit = step.lit
     table = max(panel.pages, key=lambda page: sum(box.key in lit for box in page.every_box()))
-    rows, columns, plane = _plane(table, lit)
+    first_row, first_column = _first_lit_box(table, lit)
+    rows, row_group = _visible_range(table.rows, first_row)
+    columns, column_group = _visible_range(table.columns, first_column)
     width = max(
-        len(_marked(box, text, False)) for box in table.every_box() for text in (box.text, texts.get(box.key, ""))
+        len(_with_markers(box, text, is_winner=False))
+        for box in table.every_box()
+        for text in (box.text, box_texts.get(box.key, ""))
     )
 
-    def painted(row: int, column: int) -> tuple[str, str]:
-        if (box := table.boxes[rows[row]][columns[column]]) is None:
+    def styled_cell(row: int, column: int) -> tuple[str, str]:
+        box = table.boxes[rows[row]][columns[column]]
+        if box is None:
             return "… ", "dim"
-        text = _marked(box, texts.get(box.key, box.text), box.key in step.winner).rjust(width)
+        text = _with_markers(box, box_texts.get(box.key, box.text), box.key in step.winner).rjust(width)
         if box.key in lit:
-            return f"[{text}]", f"bold {_STYLES[panel.role]}"
+            return f"[{text}]", f"bold {_ROLE_STYLES[panel.role]}"
+        # Every box leaves room for brackets, so that the columns do not move from step to step.
         return f"{text} ".rjust(width + 2), "dim" if box.is_padding else ""
 
+    group_names = [name for name in (row_group, column_group) if name]
     return Matrix(
         (len(rows), len(columns)),
-        painted,
-        panel.title + f", {plane}" * bool(plane),
+        styled_cell,
+        ", ".join([panel.title, *group_names]),
         row_label=lambda row: _label(table.rows[rows[row]]),
         column_label=lambda column: _label(table.columns[columns[column]]) + " ",
         is_painted=True,
     )
 
 
-def _marked(box: Box, text: str, has_won: bool) -> str:
-    return "·" * box.is_padding + "*" * has_won + text or "."
+def _with_markers(box: Box, text: str, is_winner: bool) -> str:
+    """Put "*" before a maximum and "·" before padding. A box that is still empty shows a full stop."""
+    if is_winner:
+        text = f"*{text}"
+    if box.is_padding:
+        text = f"·{text}"
+    return text or "."
 
 
-def _plane(table: Table, lit: set[Key]) -> tuple[list[int], list[int], str]:
-    """The rows and the columns of the first group that has a lit box, and that group's name."""
-    places = [(row, column, box) for row, boxes in enumerate(table.boxes) for column, box in enumerate(boxes) if box]
-    row, column, _ = next((each for each in places if each[2].key in lit), places[0])
-    found, names = [], []
-    for headings, place in ((table.rows, row), (table.columns, column)):
-        chosen = headings[place]
-        assert chosen is not None
-        members = [index for index, each in enumerate(headings) if each and each.group == chosen.group]
-        first = max(members[0], min(place - 1, members[-1] + 1 - _MOST_BOXES))
-        found.append(list(range(first, members[-1] + 1))[:_MOST_BOXES])
-        names.append(chosen.group)
-    return found[0], found[1], ", ".join(filter(None, names))
+def _first_lit_box(table: Table, lit: set[Key]) -> tuple[int, int]:
+    """Return the row and column of the first highlighted box or, if there is none, of the first box."""
+    boxes = [(row, column, box) for row, line in enumerate(table.boxes) for column, box in enumerate(line) if box]
+    for row, column, box in boxes:
+        if box.key in lit:
+            return row, column
+    row, column, _ = boxes[0]
+    return row, column
+
+
+def _visible_range(headings: list[Heading | None], focus: int) -> tuple[range, str]:
+    """Choose the rows, or the columns, to show: those in the same group as `focus`. Also return that group's name.
+
+    If the group is too long, the range starts just before `focus`, which is where the window is.
+    """
+    focus_heading = headings[focus]
+    assert focus_heading is not None
+    group = focus_heading.group
+    members = [index for index, heading in enumerate(headings) if heading and heading.group == group]
+    stop = members[-1] + 1
+    start = max(members[0], min(focus - 1, stop - _MAX_BOXES_PER_AXIS))
+    return range(start, min(stop, start + _MAX_BOXES_PER_AXIS)), group
 
 
 def _label(heading: Heading | None) -> str:

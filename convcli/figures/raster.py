@@ -1,4 +1,4 @@
-"""Drawings as PNG and GIF. Each different box and word is drawn once, and then only pasted."""
+"""Drawings as PNG and GIF. For speed, each distinct box and text is drawn once, cached, and then only pasted."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -8,115 +8,161 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from convcli.figures.drawing import COLOURS, PAPER, Drawing, Picture, Rectangle, Stroke, Text, font
+from convcli.figures.drawing import BACKGROUND, COLOURS, Bitmap, Drawing, Point, Polyline, Rectangle, TextLine, font
 
-_FINER = 3  # Pillow smooths only text, so other shapes are drawn larger and then shrunk.
-_PNG_WIDTH, _GIF_WIDTH = 2400, 1400
+_SUPERSAMPLING = 3  # Pillow smooths only text, so other graphics are drawn this much larger and then shrunk.
+_MASK_MARGIN = 2  # Masks of text and lines have this much spare room, so that their edges are not cut off.
+_PNG_SIDE = 2400  # The longer side has about this many pixels.
+_GIF_SIDE = 1400
+
+_ANIMATION_MS = 15_000  # An animation lasts about this long, within the limits on each frame.
+_MIN_FRAME_MS = 300
+_MAX_FRAME_MS = 1200
 _LAST_FRAME_MS = 2500
 
 
 def write_png(file: BinaryIO, drawing: Drawing) -> None:
-    _image(drawing, _scale(drawing, _PNG_WIDTH)).save(file, "png", compress_level=3)
+    _render(drawing, _choose_scale(drawing, _PNG_SIDE)).save(file, "png", compress_level=3)
 
 
 def write_gif(file: BinaryIO, drawings: list[Drawing]) -> None:
-    scale = _scale(drawings[0], _GIF_WIDTH)
-    palette = _palette(_image(drawings[len(drawings) // 2], scale))
-    first, *others = (_image(each, scale).quantize(palette=palette, dither=Image.Dither.NONE) for each in drawings)
-    pause = min(max(150_000 // len(drawings) // 100 * 10, 300), 1200)
-    durations = [pause] * len(others) + [_LAST_FRAME_MS]
+    """Write an animation that loops, with one frame for each drawing."""
+    scale = _choose_scale(drawings[0], _GIF_SIDE)
+    palette = _shared_palette(_render(drawings[len(drawings) // 2], scale))
+    first, *others = (
+        _render(drawing, scale).quantize(palette=palette, dither=Image.Dither.NONE) for drawing in drawings
+    )
+    frame_ms = _ANIMATION_MS // len(drawings) // 10 * 10  # GIF counts in hundredths of a second.
+    frame_ms = min(max(frame_ms, _MIN_FRAME_MS), _MAX_FRAME_MS)
+    durations = [frame_ms] * len(others) + [_LAST_FRAME_MS]
     first.save(file, "gif", save_all=True, append_images=others, duration=durations, loop=0)
 
 
-def _scale(drawing: Drawing, wanted_width: int) -> float:
-    """In halves, which keeps edges sharp."""
-    return min(max(round(2 * wanted_width / max(drawing.width, drawing.height)) / 2, 1), 3)
+def _choose_scale(drawing: Drawing, wanted_side: int) -> float:
+    """Choose the number of pixels per point, from 1 to 3. It is a multiple of a half, which keeps edges sharp."""
+    halves = round(2 * wanted_side / max(drawing.width, drawing.height))
+    return min(max(halves / 2, 1), 3)
 
 
-def _palette(typical: Image.Image) -> Image.Image:
-    """One for all frames, so that nothing flickers. Nothing else comes near a flat colour, so that those stay exact."""
-    flat = np.array([ImageColor.getrgb(each) for each in dict.fromkeys([PAPER, *chain(*COLOURS.values())])])
-    found = np.reshape(typical.quantize(255 - len(flat), Image.Quantize.FASTOCTREE).getpalette() or [], (-1, 3))
-    apart = found[np.abs(found[:, None] - flat).max(2).min(1) > 8]
+def _shared_palette(typical_frame: Image.Image) -> Image.Image:
+    """Make one palette for all frames, so that nothing flickers.
+
+    It has the figure's flat colours and no others that are close to them, so that the flat colours stay exact.
+    """
+    flat_names = dict.fromkeys([BACKGROUND, *chain(*COLOURS.values())])
+    flat = np.array([ImageColor.getrgb(name) for name in flat_names])
+    quantized = typical_frame.quantize(255 - len(flat), Image.Quantize.FASTOCTREE)
+    candidates = np.reshape(quantized.getpalette() or [], (-1, 3))
+    distance_to_flat = np.abs(candidates[:, None] - flat).max(axis=2).min(axis=1)
+    colours = np.concatenate([flat, candidates[distance_to_flat > 8]])
     palette = Image.new("P", (1, 1))
-    palette.putpalette(np.concatenate([flat, apart]).astype(np.uint8).tobytes())
+    palette.putpalette(colours.astype(np.uint8).tobytes())
     return palette
 
 
-def _image(drawing: Drawing, scale: float) -> Image.Image:
-    image = Image.new("RGB", (round(drawing.width * scale), round(drawing.height * scale)), PAPER)
-    for shape in drawing.shapes:
-        if isinstance(shape, Text):
-            _write(image, shape, scale)
-        elif isinstance(shape, Rectangle):
-            sprite = _box(shape._replace(x=0, y=0), scale)
-            image.paste(sprite, (round((shape.x - 1) * scale), round((shape.y - 1) * scale)), sprite)
-        elif isinstance(shape, Stroke):
-            left, top = (min(each) - 2 for each in zip(*shape.points, strict=True))
-            mask = _lines((tuple((x - left, y - top) for x, y in shape.points),), 2, scale)
-            image.paste(shape.colour, (round(left * scale), round(top * scale)), mask)
-        else:
-            _paste_picture(image, shape, scale)
+def _render(drawing: Drawing, scale: float) -> Image.Image:
+    image = Image.new("RGB", (round(drawing.width * scale), round(drawing.height * scale)), BACKGROUND)
+    for graphic in drawing.graphics:
+        match graphic:
+            case TextLine():
+                _paste_text(image, graphic, scale)
+            case Rectangle():
+                _paste_rectangle(image, graphic, scale)
+            case Polyline():
+                _paste_polyline(image, graphic, scale)
+            case Bitmap():
+                _paste_bitmap(image, graphic, scale)
     return image
 
 
-def _paste_picture(image: Image.Image, picture: Picture, scale: float) -> None:
-    size = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
-    is_enlarged = size[0] >= 2 * picture.pixels.shape[1]
-    resized = Image.fromarray(picture.pixels).resize(
-        size, Image.Resampling.NEAREST if is_enlarged else Image.Resampling.BOX
-    )
-    image.paste(resized, (round(picture.x * scale), round(picture.y * scale)))
-
-
-def _write(image: Image.Image, text: Text, scale: float) -> None:
-    size = text.size * scale
-    words = [(_word(words, size, text.bold), colour) for words, colour in text.parts if words]
-    width = sum(advance for (_, advance), _ in words)
-    x = text.x * scale - {"start": 0, "middle": width / 2, "end": width}[text.anchor]
-    for (mask, advance), colour in words:
-        image.paste(colour, (round(x) - 2, round(text.y * scale - size * 0.75)), mask)
+def _paste_text(image: Image.Image, line: TextLine, scale: float) -> None:
+    size = line.size * scale
+    parts = [(*_text_mask(text, size, line.bold), colour) for text, colour in line.parts if text]
+    width = sum(advance for _, advance, _ in parts)
+    x = line.x * scale - {"start": 0, "middle": width / 2, "end": width}[line.anchor]
+    top = round(line.y * scale - size * 0.75)
+    for mask, advance, colour in parts:
+        image.paste(colour, (round(x) - _MASK_MARGIN, top), mask)
         x += advance
 
 
+def _paste_rectangle(image: Image.Image, rectangle: Rectangle, scale: float) -> None:
+    sprite = _rectangle_sprite(rectangle._replace(x=0, y=0), scale)  # Without its position, it is cached only once.
+    image.paste(sprite, (round((rectangle.x - 1) * scale), round((rectangle.y - 1) * scale)), sprite)
+
+
+def _paste_polyline(image: Image.Image, polyline: Polyline, scale: float) -> None:
+    left = min(x for x, _ in polyline.points) - _MASK_MARGIN
+    top = min(y for _, y in polyline.points) - _MASK_MARGIN
+    points = tuple((x - left, y - top) for x, y in polyline.points)
+    mask = _lines_mask((points,), thickness=2, scale=scale)
+    image.paste(polyline.colour, (round(left * scale), round(top * scale)), mask)
+
+
+def _paste_bitmap(image: Image.Image, bitmap: Bitmap, scale: float) -> None:
+    width = max(1, round(bitmap.width * scale))
+    height = max(1, round(bitmap.height * scale))
+    is_enlarged = width >= 2 * bitmap.pixels.shape[1]
+    resampling = Image.Resampling.NEAREST if is_enlarged else Image.Resampling.BOX
+    resized = Image.fromarray(bitmap.pixels).resize((width, height), resampling)
+    image.paste(resized, (round(bitmap.x * scale), round(bitmap.y * scale)))
+
+
 @lru_cache(4096)
-def _word(words: str, size: float, bold: bool) -> tuple[Image.Image, float]:
-    """Its mask, and how far it moves the pen."""
-    if words == "×":  # The font has none.
-        ends = [(2 + across * size, (0.55 + across) * size) for across in (0.11, 0.47)]
-        (left, top), (right, bottom) = ((x, y - 0.04 * size) for x, y in ends)
-        return _lines((((left, top), (right, bottom)), ((left, bottom), (right, top))), size / 14, 1), 0.58 * size
-    advance = font(size).getlength(words)
-    mask = Image.new("L", (round(advance) + 5, round(size * 1.5)))
-    ImageDraw.Draw(mask).text((2, size * 1.1), words, 255, font(size), "ls", stroke_width=size / 50 * bold)
+def _text_mask(text: str, size: float, bold: bool) -> tuple[Image.Image, float]:
+    """Return the mask of a text, and the distance in pixels from its start to the start of the next text."""
+    if text == "×":
+        return _times_sign_mask(size), 0.58 * size
+    advance = font(size).getlength(text)
+    mask = Image.new("L", (round(advance) + 2 * _MASK_MARGIN + 1, round(size * 1.5)))
+    stroke_width = size / 50 if bold else 0  # The font has no bold face.
+    ImageDraw.Draw(mask).text((_MASK_MARGIN, size * 1.1), text, 255, font(size), anchor="ls", stroke_width=stroke_width)
     return mask, advance
 
 
+def _times_sign_mask(size: float) -> Image.Image:
+    """Draw "×" as two lines, because the font does not have it."""
+    left, right = (_MASK_MARGIN + fraction * size for fraction in (0.11, 0.47))
+    top, bottom = ((0.55 + fraction) * size - 0.04 * size for fraction in (0.11, 0.47))
+    falling = (left, top), (right, bottom)
+    rising = (left, bottom), (right, top)
+    return _lines_mask((falling, rising), thickness=size / 14, scale=1)
+
+
 @lru_cache(256)
-def _lines(lines: Iterable[tuple[tuple[float, float], ...]], width: float, scale: float) -> Image.Image:
-    right, bottom = (round((max(each) + 2) * scale) for each in zip(*chain(*lines), strict=True))
-    mask, factor = Image.new("L", (right * _FINER, bottom * _FINER)), scale * _FINER
+def _lines_mask(lines: Iterable[tuple[Point, ...]], thickness: float, scale: float) -> Image.Image:
+    points = list(chain(*lines))
+    width = round((max(x for x, _ in points) + _MASK_MARGIN) * scale)
+    height = round((max(y for _, y in points) + _MASK_MARGIN) * scale)
+    mask = Image.new("L", (width * _SUPERSAMPLING, height * _SUPERSAMPLING))
+    factor = scale * _SUPERSAMPLING
     for line in lines:
-        ImageDraw.Draw(mask).line([(x * factor, y * factor) for x, y in line], 255, round(width * factor), "curve")
-    return mask.reduce(_FINER)
+        scaled = [(x * factor, y * factor) for x, y in line]
+        ImageDraw.Draw(mask).line(scaled, fill=255, width=round(thickness * factor), joint="curve")
+    return mask.reduce(_SUPERSAMPLING)
 
 
 @lru_cache(1024)
-def _box(box: Rectangle, scale: float) -> Image.Image:
-    """With a point to spare on each side, for the outline."""
-    factor, half = scale * _FINER, box.outline_width / 2 if box.outline else 0
-    size = round((box.width + 2) * scale) * _FINER, round((box.height + 2) * scale) * _FINER
+def _rectangle_sprite(rectangle: Rectangle, scale: float) -> Image.Image:
+    """Draw a rectangle on a transparent image, which has one point to spare on each side for the outline."""
+    factor = scale * _SUPERSAMPLING
+    width = round((rectangle.width + 2) * scale) * _SUPERSAMPLING
+    height = round((rectangle.height + 2) * scale) * _SUPERSAMPLING
+    outline_width = rectangle.outline_width if rectangle.outline else 0
 
-    def drawn(outline: str | None, grown: float) -> Image.Image:
-        sprite, inset = Image.new("RGBA", size), (1 - grown) * factor
-        corners = inset, inset, size[0] - inset - 1, size[1] - inset - 1
+    def draw(outline: str | None, overhang: float) -> Image.Image:
+        sprite = Image.new("RGBA", (width, height))
+        inset = (1 - overhang) * factor
+        corners = inset, inset, width - inset - 1, height - inset - 1
         ImageDraw.Draw(sprite).rounded_rectangle(
-            corners, box.radius * factor, box.fill, outline, round(2 * half * factor)
+            corners, rectangle.radius * factor, rectangle.fill, outline, round(outline_width * factor)
         )
         return sprite
 
-    sprite = drawn(box.outline, half)
-    if box.dashed:
-        rows, columns = np.indices(size[::-1])
-        sprite.paste(drawn(None, 0), mask=Image.fromarray((rows + columns) / factor % 7 > 4))
-    return sprite.reduce(_FINER)
+    sprite = draw(rectangle.outline, overhang=outline_width / 2)  # As in SVG, the outline is centred on the edge.
+    if rectangle.dashed:
+        # Pillow has no dashes, so diagonal stripes of the outline are painted over.
+        rows, columns = np.indices((height, width))
+        gaps = (rows + columns) / factor % 7 > 4
+        sprite.paste(draw(None, overhang=0), mask=Image.fromarray(gaps))
+    return sprite.reduce(_SUPERSAMPLING)
