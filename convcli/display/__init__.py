@@ -1,1 +1,5 @@
-"""What people and scripts read: summaries, tables and JSON. Only this package imports rich."""
+"""What people and scripts read: summaries, tables and JSON.
+
+Most modules here describe their output as a list of `document.Section`s, which `terminal.show` prints. Only this
+package imports rich.
+"""

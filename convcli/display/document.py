@@ -1,58 +1,70 @@
-"""What is to be shown, before any choice of width or colour."""
+"""What is to be shown in a terminal, before any choice of width or colour."""
 
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+_UNPRINTABLE = r"[\0-\x1f\x7f-\x9f\ud800-\udfff]"  # control characters and lone surrogates
+
 
 class Matrix(NamedTuple):
-    """Read cell by cell, so that only what is shown is ever computed."""
+    """A table of numbers. It is read one cell at a time, so that only the cells that are shown are ever computed."""
 
     shape: tuple[int, int]
     cell: Callable[[int, int], Any]
-    """A trace's `Cell` or, if the matrix `is_painted`, a text and its style."""
+    """Given a row and a column, it returns a `Cell` or, if the matrix `is_painted`, a text and its style."""
     title: str = ""
     corner: str = ""
+    """The text above the rows' labels."""
     row_label: Callable[[int], str] = str
     column_label: Callable[[int], str] = str
-    """May have two lines: a group, such as the channel, above the label."""
+    """A column's label may have two lines. The upper one then names a group of columns, such as a channel."""
     is_painted: bool = False
+    """The cells are already formatted and styled."""
 
 
 class Listing(NamedTuple):
-    """A table of words."""
+    """A table of text."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     left_aligned: int = 1
+    """How many of the first columns are aligned to the left. The others are aligned to the right."""
 
 
 class Section(NamedTuple):
+    """One paragraph of output. Every part is optional."""
+
     title: str = ""
     note: str = ""
+    """Text beside the title."""
     facts: Sequence[tuple[str, str]] = ()
-    """Labelled lines."""
+    """Lines that each have a label and a text."""
     quiet_labels: bool = True
+    """The facts' labels are dim. Otherwise they are coloured."""
     matrices: Sequence[Matrix] = ()
     alike: bool = True
-    """The matrices hold like values, so they share one number format and one heat scale."""
+    """The matrices hold the same kind of values, so they share one number format and one colour scale."""
     signs: Sequence[str] = ()
-    """Between the matrices, if they make an equation."""
+    """If the matrices make an equation, the signs between them."""
     otherwise: Sequence[Section] = ()
-    """Shown in its place if the matrices do not fit side by side."""
+    """Sections that replace this one if its matrices do not fit side by side."""
     listing: Listing | None = None
     picture: Callable[[int], Any] | None = None
-    """From a width in cells to rows of (red, green, blue)."""
+    """Given a width in characters, it returns rows of (red, green, blue) pixels."""
     lines: Sequence[str] = ()
+    """Text at the end of the section, which is wrapped to the terminal's width."""
     verbatim: Sequence[str] = ()
     """Lines that are never wrapped."""
 
 
 def figure(value: float) -> str:
-    """A number in a sentence."""
-    return str(value) if isinstance(value, int) else f"{value + 0.0:.7g}"
+    """Format a number for use in a sentence."""
+    if isinstance(value, int):
+        return str(value)
+    return f"{value + 0.0:.7g}"  # Adding 0.0 turns -0.0 into 0.0.
 
 
 def printable(text: str) -> str:
-    """Control characters, as in a file's name, are shown instead of obeyed."""
-    return re.sub(r"[\0-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+    """Escape control characters, such as those in a file's name, so that a terminal does not obey them."""
+    return re.sub(_UNPRINTABLE, lambda match: ascii(match[0]).strip("'"), text)

@@ -9,55 +9,68 @@ from convcli.loading import is_standard_input
 from convcli.network.network import Forward, Network
 
 Facts = Iterator[tuple[str, str]]
+"""Lines of the summary, each as a label and a text."""
 
 
 def source_name(argument: str) -> str:
+    """Name an input as the user typed it. A very long argument, such as a typed matrix, is cut short."""
     if is_standard_input(argument):
         return "standard input"
     return argument if len(argument) < 200 else f"{argument[:60]}..."
 
 
 def input_facts(name: str, network: Network, has_layout: bool = True) -> Facts:
-    described = (
-        f"{source_name(name)}: {network.input_shape} {network.infos[0].stated or network.input.array.dtype.name}"
-    )
-    described += " with alpha" if network.input.extra else ""
+    """Describe the input's shape, type and layout, and any conversion to grey or scaling."""
+    layout = network.layout
+    type_name = network.infos[0].stated or network.input.array.dtype.name
+    text = f"{source_name(name)}: {network.input_shape} {type_name}"
+    if network.input.extra:
+        text += " with alpha"
     if has_layout:
-        described += f" as {_axes(network.layout)}"
-        if network.layout.ndim > 2:
-            described += f", layout {network.layout.name}" + (
-                f": {network.layout_reason}" if network.layout_reason else ""
-            )
-    yield "input", described
+        text += f" as {_axis_names(layout)}"
+        if layout.ndim > 2:
+            text += f", layout {layout.name}"
+            if network.layout_reason:
+                text += f": {network.layout_reason}"
+    yield "input", text
     if network.input.grey:
         yield "grey", "0.299 red + 0.587 green + 0.114 blue"
     if network.input.scaling:
         yield "scaled", f"to (x * scale - mean) / std, in {network.x.dtype}"
 
 
-def layer_facts(network: Network, done: Forward, verbose: bool = False) -> Facts:
-    paths = done.backends
+def layer_facts(network: Network, forward: Forward, verbose: bool = False) -> Facts:
+    """Describe each layer. Its backend is named only in verbose output, or if the user chose an algorithm."""
     for number, layer in enumerate(network.layers, 1):
-        label = (f"{number} " if network.numbered else "") + layer.description.kind
-        is_asked = verbose or layer.description.algorithm != "auto"
-        has_choice = is_asked and "algorithm" in layer.settings and number in paths
-        yield label, layer.describe() + (f"; path: {paths[number]}" if has_choice else "")
+        kind = layer.description.kind
+        label = f"{number} {kind}" if network.numbered else kind
+        text = layer.describe()
+        wants_backend = verbose or layer.description.algorithm != "auto"
+        if wants_backend and "algorithm" in layer.settings and number in forward.backends:
+            text += f"; path: {forward.backends[number]}"
+        yield label, text
         yield from notes(layer)
         if layer.epilogue.requantization or layer.types.overflow != "error":
             from convcli.display import integers
 
-            yield from integers.summary_facts(layer, done.seen.get(number))
+            yield from integers.summary_facts(layer, forward.seen.get(number))
 
 
 def output_facts(network: Network, destination: Destination | None, verbose: bool) -> Facts:
-    """The type is left out unless it is asked for, or is that of a file."""
-    is_stored = destination is not None and destination.format not in PICTURE_FORMATS
-    is_chosen = any(layer.description.dtype is not None or layer.epilogue.requantization for layer in network.layers)
-    described = str(network.output_shape) + f" {network.output.word}" * (verbose or is_stored or is_chosen)
+    """Describe the output. Its type is named only in verbose output, if the user chose it, or if a file stores it."""
+    type_is_stored = destination is not None and destination.format not in PICTURE_FORMATS
+    type_is_chosen = any(
+        layer.description.dtype is not None or layer.epilogue.requantization for layer in network.layers
+    )
+    text = str(network.output_shape)
+    if verbose or type_is_stored or type_is_chosen:
+        text += f" {network.output.word}"
     if network.output_layout != network.layout:
-        described += f" as {_axes(network.output_layout)}"
-    yield "output", f"{described} -> {destination.name}" if destination else described
+        text += f" as {_axis_names(network.output_layout)}"
+    if destination:
+        text += f" -> {destination.name}"
+    yield "output", text
 
 
-def _axes(layout: Layout) -> str:
+def _axis_names(layout: Layout) -> str:
     return f"({', '.join(layout.axes.upper())})"

@@ -1,10 +1,13 @@
-"""Drawing with rich. A matrix that is too wide drops whole columns from its middle, never digits."""
+"""Printing a section's matrices, listing and picture with rich.
+
+A matrix that is too wide for the terminal loses whole columns from its middle. A number never loses digits.
+"""
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 from rich.console import Console, RenderableType
 from rich.segment import Segment, Segments
@@ -12,153 +15,227 @@ from rich.style import Style
 from rich.text import Text
 
 from convcli.display.document import Listing, Matrix, Section, printable
-from convcli.display.numbers import painter
+from convcli.display.numbers import StyledText, cell_styler
 
 if TYPE_CHECKING:
     from convcli.explain.matrices import Cell
 
-Words = tuple[str, str]
-"""A text and its style."""
-Cells = dict[tuple[int, int], "Cell"]
-Drawing = tuple[list[list[Words]], int]
-"""Lines of one width, and that width."""
-Colour = tuple[int, int, int]
-
-_ALL_UP_TO, _CUT_ROWS, _CUT_COLUMNS = 16, 6, 12
-_COLUMN_GAP, _TABLE_GAP = 2, 4
+_MAX_SHOWN_IN_FULL = 16  # An axis that is longer than this shows only its two ends.
+_ROWS_WHEN_CUT = 6
+_COLUMNS_WHEN_CUT = 12
+_COLUMN_GAP = 2
+_TABLE_GAP = 4
+_MAX_PICTURE_WIDTH = 80
 _LEGEND = {"padding": "· marks padding.", "winner": "* marks the winner."}
-_SHADES = " .:-=+*#%@"
+_SHADES = " .:-=+*#%@"  # from black to white
+
+StyledLine = list[StyledText]
+CellsByIndex = dict[tuple[int, int], "Cell"]
+"""The cells of a matrix that may be shown, by row and column."""
+RGB = tuple[int, int, int]
 
 
-def draw(section: Section, stream: TextIO, width: int, colour: bool) -> list[str]:
-    """Print the section's tables, and return the legend that they need."""
-    depth: Any = "truecolor" if os.environ.get("COLORTERM") in ("truecolor", "24bit") else "256"
-    console = Console(width=width, force_terminal=colour, color_system=depth if colour else None)
+class TextTable(NamedTuple):
+    """A matrix that is laid out as text. All of its lines have the same width."""
 
-    def show(drawing: RenderableType, least_width: int = 0) -> None:
-        console.width = max(width, least_width)
-        with console.capture() as drawn:
-            console.print(drawing)
-        stream.writelines(f"{line.rstrip(' ')}\n" for line in drawn.get().splitlines())
+    lines: list[StyledLine]
+    width: int
+
+
+class TextColumn(NamedTuple):
+    """One column of a matrix, before it is aligned."""
+
+    group: str
+    label: str
+    cells: list[StyledText]
+
+    @property
+    def width(self) -> int:
+        return max(1, len(self.group), len(self.label), *(len(text) for text, _ in self.cells))
+
+
+def print_tables(section: Section, stream: TextIO, width: int, colour: bool) -> list[str]:
+    """Print a section's listing, picture and matrices. Return the lines of legend that they need."""
+    color_system: Any = "truecolor" if os.environ.get("COLORTERM") in ("truecolor", "24bit") else "256"
+    console = Console(width=width, force_terminal=colour, color_system=color_system if colour else None)
+
+    def write(renderable: RenderableType, min_width: int = 0) -> None:
+        console.width = max(width, min_width)
+        with console.capture() as capture:
+            console.print(renderable)
+        stream.writelines(f"{line.rstrip(' ')}\n" for line in capture.get().splitlines())
 
     if section.listing:
-        show(_listing(section.listing))
+        write(_render_listing(section.listing))
     if section.picture:
-        show(_picture(section.picture(min(width, 80)), colour))
-    tables, marks = _tables(section, width)
-    for shelf in _shelves(tables, width):
-        show(_side_by_side(shelf), shelf[0][1])
-    legend = [words for mark, words in _LEGEND.items() if mark in marks]
+        write(_render_picture(section.picture(min(width, _MAX_PICTURE_WIDTH)), colour))
+    tables, marks = _lay_out_matrices(section, width)
+    for neighbours in _wrap_tables(tables, width):
+        write(_render_side_by_side(neighbours), min_width=neighbours[0].width)
+    legend = [sentence for mark, sentence in _LEGEND.items() if mark in marks]
     return [" ".join(legend)] if legend else []
 
 
 def fit_side_by_side(section: Section, width: int) -> bool:
-    return len(list(_shelves(_tables(section, sys.maxsize)[0], width))) == 1
+    """Whether all of a section's matrices fit beside each other, without losing columns to the width."""
+    tables, _ = _lay_out_matrices(section, max_width=sys.maxsize)
+    return len(list(_wrap_tables(tables, width))) == 1
 
 
-def _tables(section: Section, width: int) -> tuple[list[Drawing], set[str]]:
-    """Each with its sign before it, and the marks that they hold."""
-    corners = [_read_corners(matrix) for matrix in section.matrices]
-    everything = [cell for cells in corners for cell in cells.values()]
+# Matrices.
+
+
+def _lay_out_matrices(section: Section, max_width: int) -> tuple[list[TextTable], set[str]]:
+    """Lay out each of a section's matrices. Also return the marks, such as "padding", that their cells have."""
+    cells_by_matrix = [_read_cells(matrix) for matrix in section.matrices]
+    all_cells = [cell for cells in cells_by_matrix for cell in cells.values()]
     tables = []
-    for matrix, cells in zip(section.matrices, corners, strict=True):
-        paint: Any = tuple if matrix.is_painted else painter(everything if section.alike else list(cells.values()))
-        tables.append(_table(matrix, cells, paint, width))
+    for matrix, cells in zip(section.matrices, cells_by_matrix, strict=True):
+        if matrix.is_painted:
+            style_cell: Callable[[Any], StyledText] = _already_styled
+        else:
+            style_cell = cell_styler(all_cells if section.alike else list(cells.values()))
+        tables.append(_lay_out_matrix(matrix, cells, style_cell, max_width))
     if section.signs:
-        # The rows of numbers start level, whether or not a table has groups above its labels.
-        heads = [
-            len(lines) - len(_corners(each.shape[0], _most(each)[0]))
-            for (lines, _), each in zip(tables, section.matrices, strict=True)
-        ]
-        signs = ["", *(f"{sign or ' '}{' ' * (_TABLE_GAP - 1)}" for sign in section.signs)]
-        tables = [_with_sign(*each, max(heads)) for each in zip(tables, signs, heads, strict=True)]
-    return tables, {mark for _, mark in everything}
+        tables = _as_equation(tables, section)
+    return tables, {mark for _, mark in all_cells}
 
 
-def _with_sign(table: Drawing, sign: str, head: int, wanted_head: int) -> Drawing:
-    (title, *lines), width = table
-    lines = [title, *[[(" " * width, "")]] * (wanted_head - head), *lines]
-    signed = [[(sign if row == wanted_head else " " * len(sign), "bold"), *line] for row, line in enumerate(lines)]
-    return signed, width + len(sign)
+def _already_styled(cell: StyledText) -> StyledText:
+    return cell
 
 
-def _corners(size: int, most: int) -> list[int | None]:
-    """The indices to show, with None where some are left out."""
-    if size <= most:
+def _shown_indices(size: int, count: int) -> list[int | None]:
+    """Choose `count` indices from the two ends of an axis. None stands for those that are left out between them."""
+    if size <= count:
         return list(range(size))
-    return [*range((most + 1) // 2), None, *range(size - most // 2, size)]
+    at_end = count // 2
+    return [*range(count - at_end), None, *range(size - at_end, size)]
 
 
-def _most(matrix: Matrix) -> tuple[int, int]:
-    high, wide = matrix.shape
-    return high if high <= _ALL_UP_TO else _CUT_ROWS, wide if wide <= _ALL_UP_TO else _CUT_COLUMNS
+def _shown_rows(matrix: Matrix) -> list[int | None]:
+    rows = matrix.shape[0]
+    return _shown_indices(rows, rows if rows <= _MAX_SHOWN_IN_FULL else _ROWS_WHEN_CUT)
 
 
-def _read_corners(matrix: Matrix) -> Cells:
-    rows, columns = (_corners(size, most) for size, most in zip(matrix.shape, _most(matrix), strict=True))
-    return {
-        (row, column): matrix.cell(row, column)
-        for row in rows
-        for column in columns
-        if row is not None and column is not None
-    }
+def _max_columns(matrix: Matrix) -> int:
+    """Return how many columns are shown in a terminal that is wide enough."""
+    columns = matrix.shape[1]
+    return columns if columns <= _MAX_SHOWN_IN_FULL else _COLUMNS_WHEN_CUT
 
 
-def _table(matrix: Matrix, cells: Cells, paint: Callable[[Cell], Words], room: int) -> Drawing:
-    high, wide = _most(matrix)
-    rows = _corners(matrix.shape[0], high)
+def _read_cells(matrix: Matrix) -> CellsByIndex:
+    rows = [row for row in _shown_rows(matrix) if row is not None]
+    columns = [column for column in _shown_indices(matrix.shape[1], _max_columns(matrix)) if column is not None]
+    return {(row, column): matrix.cell(row, column) for row in rows for column in columns}
 
-    def column(header: str, body: Callable[[int], Words]) -> list[Words]:
+
+def _lay_out_matrix(
+    matrix: Matrix, cells: CellsByIndex, style_cell: Callable[[Cell], StyledText], max_width: int
+) -> TextTable:
+    """Lay out a matrix with its title and labels, and with as many columns as fit in `max_width`."""
+    rows = _shown_rows(matrix)
+
+    def text_column(header: str, cell_at: Callable[[int], StyledText]) -> TextColumn:
         group, _, label = header.rpartition("\n")
-        return [(group, "dim"), (label, "dim"), *(("⋮", "dim") if row is None else body(row) for row in rows)]
+        return TextColumn(group, label, [("⋮", "dim") if row is None else cell_at(row) for row in rows])
 
-    def values(index: int | None) -> list[Words]:
+    def value_column(index: int | None) -> TextColumn:
         if index is None:
-            return column("…", lambda row: ("…", "dim"))
-        return column(matrix.column_label(index), lambda row: paint(cells[row, index]))
+            return text_column("…", lambda row: ("…", "dim"))
+        return text_column(matrix.column_label(index), lambda row: style_cell(cells[row, index]))
 
-    labels = column(matrix.corner, lambda row: (matrix.row_label(row), "dim"))
-    drawn = {index: values(index) for index in [None, *_corners(matrix.shape[1], wide)]}
-    for most in range(wide, 0, -1):
-        shown = [labels, *(drawn[index] for index in _corners(matrix.shape[1], most))]
-        widths = [max(1, *(len(text) for text, _ in each)) for each in shown]
-        if (width := sum(widths) + _COLUMN_GAP * (len(shown) - 1)) <= room:
+    row_labels = text_column(matrix.corner, lambda row: (matrix.row_label(row), "dim"))
+    max_columns = _max_columns(matrix)
+    candidates = {index: value_column(index) for index in [None, *_shown_indices(matrix.shape[1], max_columns)]}
+    for count in range(max_columns, 0, -1):
+        columns = [row_labels, *(candidates[index] for index in _shown_indices(matrix.shape[1], count))]
+        width = sum(column.width for column in columns) + _COLUMN_GAP * (len(columns) - 1)
+        if width <= max_width:
             break
-    groups = [each[0][0] for each in shown]
-    lines: list[list[Words]] = [[] for _ in labels]
-    for index, words in enumerate(shown):
-        is_new_group = index and groups[index] != groups[index - 1]  # A group is named once, above its first column.
-        room = widths[index] + _COLUMN_GAP * bool(index)
-        for line, (text, style) in zip(lines, [words[0] if is_new_group else ("", ""), *words[1:]], strict=True):
-            line += (" " * (room - len(text)), ""), (text, style)
-    lines = [[(matrix.title, "italic")]] * bool(matrix.title) + (lines if any(groups) else lines[1:])
+
+    lines = _align_columns(columns)
+    if matrix.title:
+        lines.insert(0, [(matrix.title, "italic")])
     width = max(width, len(matrix.title))
-    return [[*line, (" " * (width - sum(len(text) for text, _ in line)), "")] for line in lines], width
+    return TextTable([_pad_line(line, width) for line in lines], width)
 
 
-def _shelves(tables: list[Drawing], room: int) -> Iterator[list[Drawing]]:
-    shelf: list[Drawing] = []
-    for table, width in tables:
-        if shelf and sum(other + _TABLE_GAP for _, other in shelf) + width > room:
-            yield shelf
-            shelf = []
-        shelf.append((table, width))
-    if shelf:
-        yield shelf
+def _align_columns(columns: Sequence[TextColumn]) -> list[StyledLine]:
+    """Turn columns into lines, with each text aligned to the right. A group is named once, above its first column."""
+    lines: list[StyledLine] = [[] for _ in range(2 + len(columns[0].cells))]
+    for index, column in enumerate(columns):
+        starts_group = index > 0 and column.group != columns[index - 1].group
+        group = (column.group, "dim") if starts_group else ("", "")
+        room = column.width if index == 0 else column.width + _COLUMN_GAP
+        for line, (text, style) in zip(lines, [group, (column.label, "dim"), *column.cells], strict=True):
+            line += [_spaces(room - len(text)), (text, style)]
+    has_groups = any(column.group for column in columns)
+    return lines if has_groups else lines[1:]
 
 
-def _side_by_side(shelf: list[Drawing]) -> Segments:
-    """The widths are known, and a rich table would take longer to find them again than the rest of a command."""
-    pieces = []
-    for lines in zip_longest(*(lines for lines, _ in shelf)):
-        for index, (line, (_, width)) in enumerate(zip(lines, shelf, strict=True)):
-            pieces.append(Segment(" " * _TABLE_GAP * bool(index)))
-            pieces += [Segment(text, Style.parse(style or "none")) for text, style in line or [(" " * width, "")]]
-        pieces.append(Segment.line())
-    return Segments(pieces)
+def _pad_line(line: StyledLine, width: int) -> StyledLine:
+    return [*line, _spaces(width - sum(len(text) for text, _ in line))]
 
 
-def _listing(listing: Listing) -> RenderableType:
+def _spaces(count: int) -> StyledText:
+    return " " * count, ""
+
+
+def _as_equation(tables: list[TextTable], section: Section) -> list[TextTable]:
+    """Put a sign before each table but the first.
+
+    Only some tables have a line of groups above their labels. The others get a blank line below their title, so that
+    the rows of numbers start level. The signs stand beside the first row of numbers.
+    """
+    header_heights = [
+        len(table.lines) - len(_shown_rows(matrix)) for table, matrix in zip(tables, section.matrices, strict=True)
+    ]
+    first_row = max(header_heights)
+    signs = ["", *((sign or " ") + " " * (_TABLE_GAP - 1) for sign in section.signs)]
+    equation = []
+    for table, sign, header_height in zip(tables, signs, header_heights, strict=True):
+        title, *rest = table.lines
+        blank_lines = [[_spaces(table.width)] for _ in range(first_row - header_height)]
+        lines = []
+        for row, line in enumerate([title, *blank_lines, *rest]):
+            margin = sign if row == first_row else " " * len(sign)
+            lines.append([(margin, "bold"), *line])
+        equation.append(TextTable(lines, len(sign) + table.width))
+    return equation
+
+
+def _wrap_tables(tables: list[TextTable], max_width: int) -> Iterator[list[TextTable]]:
+    """Split tables into runs that fit side by side, as words are wrapped into lines."""
+    neighbours: list[TextTable] = []
+    for table in tables:
+        used_width = sum(neighbour.width + _TABLE_GAP for neighbour in neighbours)
+        if neighbours and used_width + table.width > max_width:
+            yield neighbours
+            neighbours = []
+        neighbours.append(table)
+    if neighbours:
+        yield neighbours
+
+
+def _render_side_by_side(tables: list[TextTable]) -> Segments:
+    """Join tables line by line. A rich `Table` would measure them again, which takes longer than the whole command."""
+    segments = []
+    for lines in zip_longest(*(table.lines for table in tables)):
+        for index, (line, table) in enumerate(zip(lines, tables, strict=True)):
+            if index > 0:
+                segments.append(Segment(" " * _TABLE_GAP))
+            if line is None:  # This table is shorter than its neighbours.
+                line = [_spaces(table.width)]
+            segments += [Segment(text, Style.parse(style or "none")) for text, style in line]
+        segments.append(Segment.line())
+    return Segments(segments)
+
+
+# Listings and pictures.
+
+
+def _render_listing(listing: Listing) -> RenderableType:
     from rich import box
     from rich.table import Table
 
@@ -170,22 +247,26 @@ def _listing(listing: Listing) -> RenderableType:
         header_style="dim",
         border_style="dim",
     )
-    for index, words in enumerate(listing.header):
-        table.add_column(Text(words), justify="left" if index < listing.left_aligned else "right", overflow="fold")
+    for index, heading in enumerate(listing.header):
+        table.add_column(Text(heading), justify="left" if index < listing.left_aligned else "right", overflow="fold")
     for row in listing.rows:
-        table.add_row(*(Text(printable(words)) for words in row))
+        table.add_row(*(Text(printable(text)) for text in row))
     return table
 
 
-def _picture(pixels: list[list[Colour]], colour: bool) -> Text:
-    """Two pixels to a character: its upper half block and its background or, without colour, a shade."""
+def _render_picture(pixels: list[list[RGB]], colour: bool) -> Text:
+    """Draw two rows of pixels in each line of text. If the number of rows is odd, the last one is used twice."""
+    lines = []
+    for top in range(0, len(pixels), 2):
+        bottom = min(top + 1, len(pixels) - 1)
+        pairs = zip(pixels[top], pixels[bottom], strict=True)
+        lines.append(Text.assemble(*(_pixel_pair(upper, lower, colour) for upper, lower in pairs)))
+    return Text("\n", no_wrap=True).join(lines)
 
-    def character(top: Colour, bottom: Colour) -> Words:
-        if colour:
-            return "▀", "rgb({},{},{}) on rgb({},{},{})".format(*top, *bottom)
-        return _SHADES[(sum(top) + sum(bottom)) * len(_SHADES) // (6 * 255 + 1)], ""
 
-    pairs = zip(pixels[::2], [*pixels[1::2], pixels[-1]], strict=False)
-    return Text("\n", no_wrap=True).join(
-        Text.assemble(*map(character, upper, lower, strict=False)) for upper, lower in pairs
-    )
+def _pixel_pair(upper: RGB, lower: RGB, colour: bool) -> StyledText:
+    """Draw two pixels as one character: a half block on a background or, without colour, a shade for their mean."""
+    if colour:
+        return "▀", "rgb({},{},{}) on rgb({},{},{})".format(*upper, *lower)
+    brightness = sum(upper) + sum(lower)
+    return _SHADES[brightness * len(_SHADES) // (6 * 255 + 1)], ""

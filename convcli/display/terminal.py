@@ -1,4 +1,7 @@
-"""Printing sections. Plain lines do without rich, which would take a third of a quick command's time to load."""
+"""Printing sections, JSON, errors and a progress bar.
+
+Plain lines are printed without rich, because loading it would take a third of a quick command's time.
+"""
 
 import os
 import shutil
@@ -13,7 +16,13 @@ import typer
 from convcli.display.document import Section, printable
 from convcli.errors import ConvError
 
-_LONGEST_LABEL = 29
+_MIN_WIDTH = 40
+_MIN_LABEL_WIDTH = 7
+_MAX_LABEL_WIDTH = 29  # A longer label gets a line of its own.
+_LABEL_GAP = 2
+
+_PROGRESS_DELAY_SECONDS = 0.5
+_PROGRESS_INTERVAL_SECONDS = 0.1
 
 
 def has_colour(stream: TextIO) -> bool:
@@ -23,49 +32,14 @@ def has_colour(stream: TextIO) -> bool:
 
 
 def show(sections: Iterable[Section], stream: TextIO, colour: bool | None = None) -> None:
-    width, colour = max(40, shutil.get_terminal_size().columns), has_colour(stream) if colour is None else colour
-
-    def say(label: str, text: str, indent: int, **style: Any) -> None:
-        """A label, and text that wraps beside it, or below it if the label is too long."""
-        margin, label = " " * indent, printable(label)
-        body = textwrap.fill(
-            printable(text),
-            width,
-            initial_indent=margin,
-            subsequent_indent=margin,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        body = f"\n{body}" if label and len(label) + 2 > indent else body[len(label) :]
-        typer.echo(typer.style(label, **style) + body if label else body, stream, color=colour)
-
-    for index, section in enumerate(_fitting(sections, width)):
-        if index:
+    """Print sections with a blank line between them. By default, the stream decides whether colour is used."""
+    width = max(_MIN_WIDTH, shutil.get_terminal_size().columns)
+    if colour is None:
+        colour = has_colour(stream)
+    for index, section in enumerate(_sections_that_fit(sections, width)):
+        if index > 0:
             typer.echo("", stream)
-        if section.title:
-            say(section.title, section.note, len(section.title) + 2, bold=True)
-        indent = max([7, *(len(label) for label, _ in section.facts if len(label) <= _LONGEST_LABEL)]) + 2
-        for label, text in section.facts:
-            say(label, text, indent, **({"dim": True} if section.quiet_labels else {"fg": "cyan"}))
-        legend = []
-        if section.matrices or section.listing or section.picture:
-            from convcli.display import tables
-
-            legend = tables.draw(section, stream, width, colour)
-        for line in section.verbatim:
-            typer.echo(printable(line), stream)
-        for line in [*legend, *section.lines]:
-            say("", line, 0)
-
-
-def _fitting(sections: Iterable[Section], width: int) -> Iterator[Section]:
-    for section in sections:
-        if section.otherwise:
-            from convcli.display import tables
-
-            yield from [section] if tables.fit_side_by_side(section, width) else section.otherwise
-        else:
-            yield section
+        _print_section(section, stream, width, colour)
 
 
 def show_json(facts: dict[str, Any], stream: TextIO) -> None:
@@ -75,27 +49,26 @@ def show_json(facts: dict[str, Any], stream: TextIO) -> None:
 
 
 def complain(error: ConvError) -> None:
-    label = typer.style("error:", fg="red", bold=True)
-    remedy = f"\n{printable(error.remedy)}" if error.remedy else ""
-    typer.echo(f"{label} {printable(error.message)}{remedy}", sys.stderr, color=has_colour(sys.stderr))
-
-
-# A progress bar on standard error, for a terminal only and once the wait is long enough to notice.
-
-
-_PATIENCE_SECONDS = 0.5
+    """Print an error and its remedy on standard error."""
+    text = f"{typer.style('error:', fg='red', bold=True)} {printable(error.message)}"
+    if error.remedy:
+        text += f"\n{printable(error.remedy)}"
+    typer.echo(text, sys.stderr, color=has_colour(sys.stderr))
 
 
 class ProgressBar:
+    """A progress bar on standard error. It appears only in a terminal, and only once the wait is long enough."""
+
     def __init__(self, label: str, wanted: bool) -> None:
-        self._label, self._wanted = label, wanted and sys.stderr.isatty()
-        self._next_drawing = time.monotonic() + _PATIENCE_SECONDS
+        self._label = label
+        self._is_enabled = wanted and sys.stderr.isatty()
+        self._next_redraw = time.monotonic() + _PROGRESS_DELAY_SECONDS
         self._bar: Any = None
 
     def update(self, done: int, total: int) -> None:
-        if not self._wanted or time.monotonic() < self._next_drawing:
+        if not self._is_enabled or time.monotonic() < self._next_redraw:
             return
-        self._next_drawing = time.monotonic() + 0.1
+        self._next_redraw = time.monotonic() + _PROGRESS_INTERVAL_SECONDS
         if self._bar is None:
             from rich.console import Console
             from rich.progress import Progress
@@ -113,7 +86,65 @@ class ProgressBar:
         self._bar.refresh()
 
     def clear(self) -> None:
-        """Make way for other output. The next update brings the bar back."""
+        """Remove the bar to make way for other output. The next update brings it back."""
         if self._bar is not None and self._bar.live.is_started:
             self._bar.stop()
-            self._next_drawing = 0
+            self._next_redraw = 0
+
+
+def _sections_that_fit(sections: Iterable[Section], width: int) -> Iterator[Section]:
+    """Replace each section whose matrices do not fit side by side with its narrower alternative, if it has one."""
+    for section in sections:
+        if not section.otherwise:
+            yield section
+            continue
+        from convcli.display import tables
+
+        if tables.fit_side_by_side(section, width):
+            yield section
+        else:
+            yield from section.otherwise
+
+
+def _print_section(section: Section, stream: TextIO, width: int, colour: bool) -> None:
+    def print_labelled(label: str, text: str, indent: int, **label_style: Any) -> None:
+        typer.echo(_wrap_beside_label(label, text, indent, width, label_style), stream, color=colour)
+
+    if section.title:
+        print_labelled(section.title, section.note, len(section.title) + _LABEL_GAP, bold=True)
+
+    label_widths = [len(label) for label, _ in section.facts if len(label) <= _MAX_LABEL_WIDTH]
+    indent = max([_MIN_LABEL_WIDTH, *label_widths]) + _LABEL_GAP
+    label_style = {"dim": True} if section.quiet_labels else {"fg": "cyan"}
+    for label, text in section.facts:
+        print_labelled(label, text, indent, **label_style)
+
+    legend = []
+    if section.matrices or section.listing or section.picture:
+        from convcli.display import tables
+
+        legend = tables.print_tables(section, stream, width, colour)
+    for line in section.verbatim:
+        typer.echo(printable(line), stream)
+    for line in [*legend, *section.lines]:
+        print_labelled("", line, indent=0)
+
+
+def _wrap_beside_label(label: str, text: str, indent: int, width: int, label_style: dict[str, Any]) -> str:
+    """Wrap text with an indent, and put a label in that margin. A label that is too long goes above the text."""
+    margin = " " * indent
+    wrapped = textwrap.fill(
+        printable(text),
+        width,
+        initial_indent=margin,
+        subsequent_indent=margin,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    if not label:
+        return wrapped
+    label = printable(label)
+    styled_label = typer.style(label, **label_style)
+    if len(label) + _LABEL_GAP > indent:
+        return f"{styled_label}\n{wrapped}"
+    return styled_label + wrapped[len(label) :]
