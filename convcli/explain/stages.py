@@ -1,6 +1,7 @@
-"""Every stage of a network's work as a named array, for dumps and archives of gradients."""
+"""Every stage of a network's work as a named array, such as `col`, `W` or `dx`. Dumps and checks use these."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from convcli.engine.arrays import Array, Readable, by_tile, order_like
 from convcli.engine.backend import stored
+from convcli.engine.rounding import Requantization
 from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting, unknown_name
@@ -16,7 +18,7 @@ from convcli.explain.output import bits_needed
 from convcli.files.outbox import allocate_anywhere
 from convcli.layers.dtypes import integer_type
 from convcli.layers.elementwise import input_factor
-from convcli.layers.layer import Layer
+from convcli.layers.layer import Layer, accumulators
 from convcli.layers.records import Gradients
 from convcli.layers.training import Training
 from convcli.layout import Layout
@@ -28,29 +30,32 @@ STAGE_NAMES = (
     *("input_zero", "kernel_zero", "output_zero", "input_multiplier", "input_shift"),
     *("multiplier", "shift", "right_shift", "clamp"),
 )
-_ORDER = ("col", "W", "col_W", "b")  # A dump's shapes.txt lists them so.
+_OPERAND_ORDER = ("col", "W", "col_W", "b")  # as they are listed in a dump's shapes.txt
+_MAX_NAMES_IN_ERROR = 60
 
 
 class Stage(NamedTuple):
-    """Its name and size are known before any work, and its values are made only when they are asked for."""
+    """One named array. Its name and size are known before any work, and its values are computed only on request."""
 
     name: str
+    """In a network of several layers, it starts with the layer's number, as in "2.col"."""
     axes: str
+    """What its axes count, in words or letters."""
     size: int
     values: Callable[[], Array]
     by_rows: Readable | None = None
-    """The same values, for a matrix that may be far larger than what it is made from."""
+    """The same values, to be read a part at a time. It is for a matrix that may be far larger than its source."""
     word: WordType | None = None
-    """The type of its values, if that has fewer bits than their array's."""
+    """The type of its values, if that has fewer bits than the dtype of their array."""
 
     @property
     def type(self) -> WordType:
-        """It may have to make the values to tell."""
+        """The type of its values. Finding that out may compute them."""
         return self.word or WordType.of(self.values().dtype)
 
 
 def every_stage(run: Run) -> Iterator[Stage]:
-    """Those of a dump. Listing them computes nothing."""
+    """List all the stages that a dump of this run holds. Listing them computes nothing."""
     network = run.network
     yield from forward_stages(network, run.tensors)
     if run.dout is not None:
@@ -59,128 +64,173 @@ def every_stage(run: Run) -> Iterator[Stage]:
 
 
 def find_stage(run: Run, name: str) -> Stage:
+    """Look up a stage by its name, in upper or lower case."""
     stages = {stage.name.lower(): stage for stage in every_stage(run)}
     if name.lower() in stages:
         return stages[name.lower()]
     if run.dout is None and is_gradient(name):
         raise ConvError(f"{name} needs the output's gradient", f"Add {setting('dout')}.")
-    raise unknown_name("stage", name, [stage.name for stage in stages.values()][:60])
+    names = [stage.name for stage in stages.values()]
+    raise unknown_name("stage", name, names[:_MAX_NAMES_IN_ERROR])
 
 
 def is_gradient(stage_name: str) -> bool:
-    return stage_name.rpartition(".")[2].lower() in ("dx", "dw", "db", "dout")
+    _, _, name_in_layer = stage_name.rpartition(".")
+    return name_in_layer.lower() in ("dx", "dw", "db", "dout")
 
 
 def forward_stages(network: Network, tensors: list[Readable]) -> Iterator[Stage]:
+    """List the stages of the forward pass. `tensors` holds the input, and then each layer's output."""
     yield tensor_stage("x", tensors[0], network.layout, network.infos[0].stated)
+    layout = network.layout if network.numbered else network.output_layout
     for number, (layer, sources) in enumerate(zip(network.layers, network.sources, strict=True), 1):
-        stages = [*_matrices(layer, tensors[sources[0]]), *_parameters(layer)]
-        stages.sort(key=lambda stage: _ORDER.index(stage.name))
-        layout = network.layout if network.numbered else network.output_layout
-        stages += _requantizing(layer, [tensors[source] for source in sources], layout)
+        xs = [tensors[source] for source in sources]
+        stages = [*_matrix_stages(layer, xs[0]), *_parameter_stages(layer)]
+        stages.sort(key=lambda stage: _OPERAND_ORDER.index(stage.name))
+        if requantization := layer.epilogue.requantization:
+            stages.append(_accumulator_stage(layer, xs, layout))
+            if layer.description.is_quantized:
+                stages += _quantization_stages(layer, requantization)
         if network.numbered:
             stages.append(tensor_stage("out", tensors[number], layout, layer.output.word))
-        yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
+        for stage in stages:
+            yield stage._replace(name=prefix(network, number) + stage.name)
     yield tensor_stage("out", tensors[network.graph.last], network.output_layout, network.output.word)
 
 
 def gradient_stages(network: Network, backward: Callable[[], Backward], rate: float | None = None) -> Iterator[Stage]:
-    """`dx`, `dW` and `db`, then `W` and `b` after a descent step at this `rate`, if there is one."""
-    dx = tensor_stage("dx", network.x, network.layout)
-    yield dx._replace(values=lambda: network.layout.from_engine(stored(backward().tensors[0], allocate_anywhere)))
+    """List `dx`, and each layer's `dW` and `db`. `backward` is called only when their values are needed.
+
+    With a learning `rate`, also list `W` and `b` as they are after one step of gradient descent.
+    """
+
+    def dx() -> Array:
+        return _in_user_layout(backward().tensors[0], network.layout)
+
+    def gradients_of_layer(number: int) -> Gradients:
+        return backward().layers[number - 1]
+
+    yield tensor_stage("dx", network.x, network.layout)._replace(values=dx)  # dx has the shape and the axes of x.
     for number, layer in enumerate(network.layers, 1):
-        stages = _parameter_gradients(layer, lambda number=number: backward().layers[number - 1], rate)  # type: ignore[misc]
-        yield from (stage._replace(name=prefix(network, number) + stage.name) for stage in stages)
+        for stage in _parameter_gradient_stages(layer, partial(gradients_of_layer, number), rate):
+            yield stage._replace(name=prefix(network, number) + stage.name)
 
 
 def tensor_stage(name: str, values: Readable, layout: Layout, word: WordType | None = None) -> Stage:
+    """Make a stage that gives a tensor of shape (N, C, ...) in the user's layout."""
     layout = layout.holding(values.shape)
-    return Stage(
-        name, layout.axes, prod(values.shape), lambda: layout.from_engine(stored(values, allocate_anywhere)), word=word
-    )
+    return Stage(name, layout.axes, prod(values.shape), lambda: _in_user_layout(values, layout), word=word)
 
 
 def prefix(network: Network, number: int) -> str:
+    """Return the start of the names of one layer's stages, such as "2.". It is empty if layers have no numbers."""
     return f"{number}." if network.numbered else ""
 
 
-def _parameters(layer: Layer) -> Iterator[Stage]:
-    weights, bias = layer.parameters.weights, layer.epilogue.bias
+def _in_user_layout(values: Readable, layout: Layout) -> Array:
+    return layout.from_engine(stored(values, allocate_anywhere))
+
+
+def _matrix_stages(layer: Layer, x: Readable) -> Iterator[Stage]:
+    """List `col` and `col_W`, if the layer has them."""
+    matrices = layer.matrices()
+    if col := matrices.get("col"):
+        size = prod(layer.costs.col_shape or ())
+        yield Stage("col", col.axes, size, lambda: np.asarray(col.make(x, allocate_anywhere)))
+    if col_w := matrices.get("col_W"):
+        lazy_matrix = col_w.make(x, allocate_anywhere)
+        yield Stage("col_W", col_w.axes, prod(lazy_matrix.shape), lambda: lazy_matrix[:, :], by_rows=lazy_matrix)
+
+
+def _parameter_stages(layer: Layer) -> Iterator[Stage]:
+    """List `W` and `b`, if the layer has them, in the type that the layer computes with."""
+
+    def as_computed(values: Array) -> Array:
+        return values.astype(layer.types.of_weights(values.dtype))
+
+    weights = layer.parameters.weights
+    bias = layer.epilogue.bias
     if weights is not None:
-        yield Stage("W", weights.axes, weights.values.size, lambda: _in_work_type(layer, weights.values))
+        yield Stage("W", weights.axes, weights.values.size, lambda: as_computed(weights.values))
     if bias is not None:
-        yield Stage("b", "filter", bias.size, lambda: _in_work_type(layer, bias))
+        yield Stage("b", "filter", bias.size, lambda: as_computed(bias))
 
 
-def _requantizing(layer: Layer, xs: list[Readable], layout: Layout) -> Iterator[Stage]:
-    """The accumulators, and the numbers that a C kernel or a testbench needs to finish them."""
-    if (how := layer.epilogue.requantization) is None:
-        return
+def _accumulator_stage(layer: Layer, xs: list[Readable], layout: Layout) -> Stage:
+    """Make `acc`: an integer layer's sums with their bias, before they are requantised."""
+    shape = layer.output.shape
 
-    def accumulators(tile: Tile) -> Array:
-        whole = tile.with_channels(range(layer.output.shape[1]))
-        return layer.epilogue.accumulators(layer.sums(xs, whole), whole)[tile.within(whole)]
+    def compute(tile: Tile) -> Array:
+        with_all_channels = tile.with_channels(range(shape[1]))
+        return accumulators(layer, xs, with_all_channels)[tile.within(with_all_channels)]
 
-    def constants(name: str, axes: str, values: ArrayLike) -> Stage:
-        array = np.array(values, object).ravel()
-        dtype = np.uint64 if array.max() >= 2**63 else integer_type(max(array.max(), ~array.min()))
-        return Stage(name, axes, array.size, lambda: array.astype(dtype))
-
-    totals = by_tile(layer.output.shape, layer.types.sums, order_like(xs[0], len(layer.output.shape)), accumulators)
-    yield tensor_stage("acc", totals, layout, WordType.of(totals.dtype))
-    if not layer.description.is_quantized:
-        return
-    given, sum_bits = layer.description, bits_needed(*layer.accumulator_range())
-    yield constants("input_zero", "input", layer.input_zeros)
-    if given.kernel_zero is not None:
-        yield constants("kernel_zero", "filter", np.broadcast_to(given.kernel_zero, layer.output.shape[1]))
-    if factor := input_factor(layer):
-        yield constants("input_multiplier", "input", factor.multiplier)
-        yield constants("input_shift", "input", factor.shift)
-    elif given.gains:
-        yield constants("input_multiplier", "input", given.gains)
-    if given.right_shift is not None:
-        yield constants("right_shift", "filter", 1 - how.factor.shift)
-    elif given.input_scale is not None or given.multiplier is not None:
-        # As in TFLite, a factor that makes every sum 0 is stored as 0, since C cannot shift that far.
-        vanishes = (how.factor.shift < -31) & (sum_bits <= 32 and how.rounding != "floor")
-        yield constants("multiplier", "filter", np.where(vanishes, 0, how.factor.multiplier))
-        yield constants("shift", "filter", np.where(vanishes, 0, how.factor.shift))
-    yield constants("output_zero", "output", how.zero)
-    yield constants("clamp", "end", how.clamp)
+    values = by_tile(shape, layer.types.sums, order_like(xs[0], len(shape)), compute)
+    return tensor_stage("acc", values, layout, WordType.of(values.dtype))
 
 
-def _parameter_gradients(layer: Layer, found: Callable[[], Gradients], rate: float | None) -> Iterator[Stage]:
-    weights, bias, training = layer.parameters.weights, layer.epilogue.bias, Training.of(layer.description)
+def _quantization_stages(layer: Layer, requantization: Requantization) -> Iterator[Stage]:
+    """List the zero points, multipliers, shifts and limits that a C kernel or a testbench needs for this layer."""
+    description = layer.description
+    yield _integer_stage("input_zero", "input", layer.input_zeros)
+    if description.kernel_zero is not None:
+        yield _integer_stage("kernel_zero", "filter", np.broadcast_to(description.kernel_zero, layer.output.shape[1]))
+
+    if input_scaling := input_factor(layer):
+        yield _integer_stage("input_multiplier", "input", input_scaling.multiplier)
+        yield _integer_stage("input_shift", "input", input_scaling.shift)
+    elif description.gains:
+        yield _integer_stage("input_multiplier", "input", description.gains)
+
+    factor = requantization.factor
+    if description.right_shift is not None:
+        yield _integer_stage("right_shift", "filter", 1 - factor.shift)
+    elif description.input_scale is not None or description.multiplier is not None:
+        # As in TFLite, a factor that makes every sum 0 is stored as 0, because C cannot shift that far.
+        sums_fit_int32 = bits_needed(*layer.accumulator_range()) <= 32
+        vanishes = (factor.shift < -31) & (sums_fit_int32 and requantization.rounding != "floor")
+        yield _integer_stage("multiplier", "filter", np.where(vanishes, 0, factor.multiplier))
+        yield _integer_stage("shift", "filter", np.where(vanishes, 0, factor.shift))
+
+    yield _integer_stage("output_zero", "output", requantization.zero)
+    yield _integer_stage("clamp", "end", requantization.clamp)
+
+
+def _integer_stage(name: str, axes: str, values: ArrayLike) -> Stage:
+    """Make a stage from a few integers, in a type that is wide enough for them."""
+    integers = np.array(values, object).ravel()
+    # A signed type reaches one further below 0 than above it.
+    magnitude = max(integers.max(), -integers.min() - 1)
+    dtype = np.uint64 if integers.max() >= 2**63 else integer_type(magnitude)
+    return Stage(name, axes, integers.size, lambda: integers.astype(dtype))
+
+
+def _parameter_gradient_stages(layer: Layer, gradients: Callable[[], Gradients], rate: float | None) -> Iterator[Stage]:
+    """List `dW` and `db`. With a learning `rate`, each is followed by its parameter after one step of descent."""
+    weights = layer.parameters.weights
+    bias = layer.epilogue.bias
+    training = Training.of(layer.description)
     if weights is None:
         return
 
-    def gradient(name: str) -> Array:
-        return getattr(found(), name)
+    def dW() -> Array:
+        gradient = gradients().dW
+        assert gradient is not None
+        return gradient
 
-    def stepped(values: Array) -> Array:
-        return values.astype(gradient("dW").dtype if gradient("dW").dtype.kind == "f" else np.float64)
+    def db() -> Array:
+        gradient = gradients().db
+        assert gradient is not None
+        return gradient
+
+    def as_floats(updated: Array) -> Array:
+        dtype = dW().dtype
+        return updated.astype(dtype if dtype.kind == "f" else np.float64)
 
     size = weights.values.size
-    yield Stage("dW", weights.axes, size, lambda: gradient("dW"))
+    yield Stage("dW", weights.axes, size, dW)
     if rate is not None:
-        yield Stage("W", weights.axes, size, lambda: stepped(training.descend_kernel(weights, gradient("dW"), rate)))
+        yield Stage("W", weights.axes, size, lambda: as_floats(training.descend_kernel(weights, dW(), rate)))
     if bias is not None:
-        yield Stage("db", "filter", bias.size, lambda: gradient("db"))
+        yield Stage("db", "filter", bias.size, db)
         if rate is not None:
-            yield Stage("b", "filter", bias.size, lambda: stepped(training.descend_bias(bias, gradient("db"), rate)))
-
-
-def _matrices(layer: Layer, x: Readable) -> Iterator[Stage]:
-    matrices = layer.matrices()
-    if col := matrices.get("col"):
-        yield Stage(
-            "col", col.axes, prod(layer.costs.col_shape or ()), lambda: np.asarray(col.make(x, allocate_anywhere))
-        )
-    if "col_W" in matrices:
-        col_w = matrices["col_W"].make(x, allocate_anywhere)
-        yield Stage("col_W", matrices["col_W"].axes, prod(col_w.shape), lambda: col_w[:, :], col_w)
-
-
-def _in_work_type(layer: Layer, values: Array) -> Array:
-    return values.astype(layer.types.of_weights(values.dtype))
+            yield Stage("b", "filter", bias.size, lambda: as_floats(training.descend_bias(bias, db(), rate)))

@@ -1,4 +1,4 @@
-"""From a network's result to a picture file."""
+"""A network's tensors as pictures: the plan for writing its output to a file, and a thumbnail of its input."""
 
 import numpy as np
 
@@ -6,8 +6,9 @@ from convcli.engine.arrays import Array, LazyArray, extent, memory_order, type_e
 from convcli.engine.tiles import Tile
 from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
+from convcli.geometry import ceil_div
 from convcli.layers.alpha import opaque_level
-from convcli.layers.pool import Pool
+from convcli.layers.kinds import kind_of
 from convcli.layers.settings import Description
 from convcli.network.network import Network
 from convcli.pictures.metadata import PictureChange
@@ -16,56 +17,72 @@ from convcli.pictures.writing import PictureFile, is_grid, max_sample_bits
 
 
 def as_frames(x: Array) -> Array:
-    """(N, C, ...) as (frames, H, W, C). A signal is one row, and a volume's slices are frames."""
-    height, width = (1, 1, *x.shape[2:])[-2:]
+    """Reshape (N, C, ...) to (frames, H, W, C). A signal becomes one row, and a volume's slices become frames."""
+    sides = (1, 1, *x.shape[2:])
+    height, width = sides[-2:]
     return np.moveaxis(x, 1, -1).reshape(-1, height, width, x.shape[1])
 
 
 def plan_picture(
-    network: Network, source: PictureInfo | None, name: str, style: PictureStyle
+    network: Network, source: PictureInfo | None, format_name: str, style: PictureStyle
 ) -> tuple[PictureFile, Tone]:
-    """`source` is what the input's file said about its pixels, and `name` the output's format."""
-    shape = as_frames(np.broadcast_to(0, network.output.shape)).shape
+    """Decide how the network's output will be written as a picture, before any of it is computed.
+
+    `source` is what the input's file said about its pixels, if the input was a picture.
+    """
+    output = network.output
+    frames_shape = as_frames(np.broadcast_to(0, output.shape)).shape
     keeps_channels = all(map(filters_each_channel, network.layers))
     # Alpha that was filtered as plain data is still the picture's alpha.
-    alpha = bool(network.output.extra or (source and source.alpha and keeps_channels))
+    has_alpha = bool(output.extra or (source and source.alpha and keeps_channels))
     change = PictureChange(
-        strides=(_spacing(network, -1), _spacing(network, -2)),
-        colours=network.output.shape[1] - alpha,
-        alpha=alpha,
-        keeps_images=network.output.rank > 0 and network.output.shape[2:-2] == network.x.shape[2:-2],
+        strides=(_total_stride(network, axis=-1), _total_stride(network, axis=-2)),
+        colours=output.shape[1] - 1 if has_alpha else output.shape[1],
+        alpha=has_alpha,
+        keeps_images=output.rank > 0 and output.shape[2:-2] == network.x.shape[2:-2],
         keeps_channels=keeps_channels,
     )
-    wanted = "each" if style.range == "auto" and is_grid(name, change, style) else style.range
-    tone = choose_tone(network, style._replace(range=wanted), max_sample_bits(name, change, style))
-    return PictureFile(shape, tone.dtype, source or PictureInfo(), change, name, style), tone
+    tone_style = style
+    if style.range == "auto" and is_grid(format_name, change, style):
+        tone_style = style._replace(range="each")
+    tone = choose_tone(network, tone_style, max_sample_bits(format_name, change, style))
+    return PictureFile(frames_shape, tone.dtype, source or PictureInfo(), change, format_name, style), tone
 
 
-def _spacing(network: Network, index: int) -> float:
-    """How many input pixels lie between two output pixels along an axis."""
-    spacings = [1.0]
+def thumbnail(network: Network, max_rows: int, max_columns: int, image: int = 0) -> Array:
+    """Shrink one image of a 2-D input to fit a size. The result has shape (H, W, 3), and levels in 0..255."""
+    info = network.infos[0]
+    dtype = network.x.dtype
+    values = np.nan_to_num(_shrink(network, image, max_rows, max_columns).astype(float), posinf=0, neginf=0)
+    colours = values[:3] if info.data_channels == 3 else values[:1]
+    low, high = type_extent(dtype) if dtype.kind == "u" and network.input.is_picture else extent(colours)
+    brightness = (colours - low) / ((high - low) or 1)
+    if opaque := opaque_level(info):
+        brightness = 0.5 + (brightness - 0.5) * values[-1] / opaque  # Transparent pixels fade to mid-grey.
+    levels = np.rint(255 * brightness.clip(0, 1)).astype(int)
+    return np.broadcast_to(levels, (3, *levels.shape[1:])).transpose(1, 2, 0)
+
+
+def _shrink(network: Network, image: int, max_rows: int, max_columns: int) -> Array:
+    """Average blocks of one input image with a pooling layer, and return (C, H, W)."""
+    x = network.x
+    _, channels, height, width = x.shape
+    factor = max(ceil_div(height, max_rows), ceil_div(width, max_columns))
+    one_image = LazyArray(
+        (1, channels, height, width), x.dtype, memory_order(x), lambda index: x[image : image + 1, *index[1:]]
+    )
+    info = network.infos[0]._replace(shape=one_image.shape)
+    average = Description("pool", mode="avg", size=[min(factor, height), min(factor, width)], ceil=True)
+    layer = info.extra.bind(average, [info]) if info.extra else kind_of(average)(average, [info])
+    return layer.sums([one_image], Tile.whole(layer.output.shape))[0]
+
+
+def _total_stride(network: Network, axis: int) -> float:
+    """Return the distance between neighbouring output pixels, in input pixels. `axis` is -1 for W and -2 for H."""
+    total_strides = [1.0]  # for the input, and then for each layer's output
     for layer, sources in zip(network.layers, network.sources, strict=True):
-        stride = layer.geometry[index].stride if len(layer.geometry) >= -index else 1
-        spacings.append(spacings[sources[0]] * stride ** (-1 if layer.description.transposed else 1))
-    return spacings[-1]
-
-
-# A network's input as a small picture.
-
-
-def thumbnail(network: Network, most_rows: int, most_columns: int, image: int = 0) -> Array:
-    """(H, W, 3) levels of 0..255, of one image of an input with two axes."""
-    x, info = network.x, network.infos[0]
-    opaque, colours = opaque_level(info), info.data_channels
-    shrink = max(-(-x.shape[3] // most_columns), -(-x.shape[2] // most_rows))
-    one = LazyArray((1, *x.shape[1:]), x.dtype, memory_order(x), lambda index: x[image : image + 1, *index[1:]])
-    average = Description("pool", mode="avg", size=[min(shrink, side) for side in x.shape[2:]], ceil=True)
-    inputs = [info._replace(shape=one.shape)]
-    layer = info.extra.bind(average, inputs) if info.extra else Pool(average, inputs)
-    values = np.nan_to_num(layer.sums([one], Tile.whole(layer.output.shape))[0].astype(float), posinf=0, neginf=0)
-    shown = values[: 3 if colours == 3 else 1]
-    low, high = type_extent(x.dtype) if x.dtype.kind == "u" and network.input.is_picture else extent(shown)
-    levels = (shown - low) / ((high - low) or 1)
-    if opaque:
-        levels = 0.5 + (levels - 0.5) * values[-1] / opaque
-    return np.broadcast_to(np.rint(255 * levels.clip(0, 1)).astype(int), (3, *levels.shape[1:])).transpose(1, 2, 0)
+        stride: float = layer.geometry[axis].stride if len(layer.geometry) >= -axis else 1
+        if layer.description.transposed:
+            stride = stride**-1
+        total_strides.append(total_strides[sources[0]] * stride)
+    return total_strides[-1]

@@ -1,4 +1,4 @@
-"""From results to pixel levels."""
+"""Tone mapping: how a network's results, which may have any range, become the levels of a picture's pixels."""
 
 from math import prod
 from typing import NamedTuple
@@ -11,58 +11,72 @@ from convcli.errors import setting
 from convcli.files.writing import PictureStyle
 from convcli.layers.activations import LINEAR
 from convcli.layers.alpha import opaque_level, sums_to_one
-from convcli.layers.conv import Conv, kernels_of
-from convcli.layers.edges import Edges, edge_gain
+from convcli.layers.conv import kernels_of
+from convcli.layers.edges import edge_gain
 from convcli.layers.layer import Layer
-from convcli.layers.pool import Pool
 from convcli.network.network import Network
 
-_ROUNDING = 1e-6  # of the largest possible result
+_ROUNDING_ERROR = 1e-6  # as a fraction of the largest possible result
 
 
 class Tone(NamedTuple):
+    """A mapping from results to pixel levels: `low` becomes the lowest level of `dtype`, and `high` the highest.
+
+    The `rule` says where that range comes from:
+
+    - `exact`: there is no mapping, and the values are stored as they are.
+    - `clip`: it is the range of the input's levels. Values outside it are clamped.
+    - `abs`: as `clip`, but for the absolute values.
+    - `kernel`: it is the range that the kernels could give for any picture.
+    - `stretch`: it is the result's actual range.
+    - `each`: every feature map is stretched over its own actual range.
+    - `spread`: as `stretch`, but with 0 at mid-grey if the result can be negative.
+
+    The last three need the whole result, so call `fitted` before using them. Until then, the `low` and `high` of
+    `spread` hold the possible range, if that is known.
+    """
+
     rule: str
-    """`exact`, `clip`, `abs`, `kernel` (the range that the kernel can give), `stretch` (the result's own), `each`
-    (every map's own) or `spread` (the result's own, about mid-grey if it has a sign)."""
     dtype: np.dtype
     low: float = 0
     high: float = 0
-    """`low` becomes the type's least level and `high` its greatest. `spread` starts with the possible range."""
     opaque: float = 0
-    ends: Array | None = None
-    """For `each`, once it is `fitted`: every map's low and high, as (2, images, channels)."""
+    """If the last channel is alpha, the value that means opaque. Otherwise 0."""
+    map_ranges: Array | None = None
+    """For `each`, once it is fitted: the low and the high of every map, with shape (2, images, channels)."""
 
     @property
     def needs_result(self) -> bool:
         return self.rule in ("stretch", "each", "spread")
 
     def fitted(self, result: Readable) -> Tone:
+        """Return the tone with its range measured from the whole result, if its rule needs that."""
         if not self.needs_result:
             return self
         images, channels, *sides = Tile.whole(result.shape).slices
         if self.rule == "each":
-            return self._replace(ends=_extent_of_each(result[images, channels, *sides]))
-        low, high = extent(result[images, slice(0, channels.stop - bool(self.opaque)), *sides])
-        return self._spread(low, high) if self.rule == "spread" else self._replace(low=low, high=high)
-
-    def _spread(self, low: float, high: float) -> Tone:
-        """A blank result stays blank: its rounding errors are not stretched."""
-        if self.high > self.low and high - low <= _ROUNDING * max(-self.low, self.high):
-            return self._replace(rule="kernel")
-        if min(low, self.low) < 0:
-            return self._replace(low=-max(-low, high) or -1, high=max(-low, high) or 1)
+            return self._replace(map_ranges=_range_of_each_map(result[images, channels, *sides]))
+        colours = slice(0, channels.stop - 1 if self.opaque else channels.stop)
+        low, high = extent(result[images, colours, *sides])
+        if self.rule == "spread":
+            return self._fit_spread(low, high)
         return self._replace(low=low, high=high)
 
     def levels(self, values: Array, tile: Tile) -> Array:
-        """Clamped, with NaN as 0, but not yet rounded. It may overwrite `values`."""
+        """Map a tile of results to levels that are clamped but not rounded. NaN becomes 0.
+
+        `values` may be overwritten.
+        """
         bottom, top = type_extent(self.dtype)
-        coarse = self.rule in ("stretch", "each") or self.dtype.itemsize > 2
-        values = values.astype(np.float64 if coarse or values.itemsize == 8 else np.float32, copy=False)
+        needs_float64 = self.rule in ("stretch", "each") or self.dtype.itemsize > 2 or values.itemsize == 8
+        values = values.astype(np.float64 if needs_float64 else np.float32, copy=False)
         alpha = values[:, -1] * (top / self.opaque) if self.opaque else None
         if self.rule == "abs":
             np.abs(values, out=values)
-        if self.ends is not None:
-            low, high = self.ends[:, *tile.slices[:2], *[None] * len(tile.sides)]
+        if self.map_ranges is not None:
+            images, channels = tile.slices[:2]
+            new_axes = [np.newaxis] * len(tile.sides)
+            low, high = self.map_ranges[:, images, channels, *new_axes]
             values -= low
             values *= np.divide(top, high - low, out=np.zeros(low.shape), where=high > low)
         elif (self.low, self.high) != (bottom, top):
@@ -71,12 +85,12 @@ class Tone(NamedTuple):
             values *= top / (self.high - self.low) if self.high > self.low else 0
         if alpha is not None:
             values[:, -1] = alpha
-        if np.isnan(values.min()):
+        if np.isnan(values.min()):  # The minimum is NaN if any value is.
             np.nan_to_num(values, copy=False)
         return values.clip(bottom, top, out=values)
 
     def pixels(self, values: Array, tile: Tile) -> Array:
-        """A `TileTransform`."""
+        """Map a tile of results to rounded levels. This method can serve as a `TileTransform`."""
         are_pixels = self.rule == "clip" and values.dtype == self.dtype and self.high == np.iinfo(self.dtype).max
         if self.rule == "exact" or are_pixels:
             return values
@@ -84,109 +98,166 @@ class Tone(NamedTuple):
         return np.rint(levels, out=levels)
 
     def __str__(self) -> str:
+        """Describe the mapping, for the summary."""
         if self.rule == "exact":
             return f"the exact {self.dtype} values ({setting('range', 'clip')}, abs or stretch makes pixels)"
-        levels = "{}..{}".format(*type_extent(self.dtype))
+        bottom, top = type_extent(self.dtype)
+        levels = f"{bottom}..{top}"
         source = f"{self.low:.6g}..{self.high:.6g}"
-        how = {
+        text = {
             "clip": f"rounded and clamped to {source}",
             "abs": f"absolute values, clamped to {source}",
             "kernel": f"the kernel's possible range {source} mapped to {levels}",
             "stretch": f"the result's range {source} stretched to {levels}",
-            "spread": f"{source} stretched to {levels}" + ", with 0 at mid-grey" * (self.low < 0),
+            "spread": f"{source} stretched to {levels}",
             "each": f"each map's own range stretched to {levels}",
         }[self.rule]
-        narrowed = f", then scaled to {levels}" if self.rule in ("clip", "abs") and source != levels else ""
-        return f"{how}{narrowed} ({setting('range')} changes this)"
+        if self.rule == "spread" and self.low < 0:
+            text += ", with 0 at mid-grey"
+        if self.rule in ("clip", "abs") and source != levels:
+            text += f", then scaled to {levels}"
+        return f"{text} ({setting('range')} changes this)"
+
+    def _fit_spread(self, low: float, high: float) -> Tone:
+        """Fit the `spread` rule to a result whose values lie in low..high."""
+        knows_possible_range = self.high > self.low
+        if knows_possible_range and high - low <= _ROUNDING_ERROR * max(-self.low, self.high):
+            return self._replace(rule="kernel")  # A blank result stays blank: its rounding errors are not stretched.
+        if min(low, self.low) < 0:
+            magnitude = max(-low, high) or 1
+            return self._replace(low=-magnitude, high=magnitude)
+        return self._replace(low=low, high=high)
 
 
-def _extent_of_each(maps: Array) -> Array:
-    """Of the finite values."""
-    sides, finite = tuple(range(2, maps.ndim)), np.isfinite(maps)
-    least, greatest = extent(maps)
-    ends = maps.min(sides, where=finite, initial=greatest), maps.max(sides, where=finite, initial=least)
-    return np.array(ends, float)
+def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> Tone:
+    """Choose how the network's output becomes pixels, in a format that holds up to `max_bits` per sample."""
+    input_dtype = network.input.array.dtype.newbyteorder("=")
+    is_8_or_16_bit = input_dtype.kind == "u" and input_dtype.itemsize <= 2
+    white = int(np.iinfo(input_dtype).max) if is_8_or_16_bit else 255
+    writes_16_bits = style.bits == 16 or (white > 255 and max_bits >= 16)
+    pixel_dtype = np.dtype(np.uint16 if writes_16_bits else np.uint8)
+    opaque = opaque_level(network.output)
+    clipped = Tone("clip", pixel_dtype, 0, white, opaque)
+    if style.range != "auto":
+        return clipped._replace(rule=style.range)
+
+    # Pooling changes neither the brightness nor the range, so only the other layers matter.
+    filters = [layer for layer in network.layers if not layer.reduction.is_pooling]
+    input_has_levels = (
+        input_dtype.kind != "f" and not network.input.scaling and (is_8_or_16_bit or network.input.is_picture)
+    )
+    filters_pixels = input_has_levels and _is_chain_of_picture_filters(network)
+    filters_ordinary_pixels = filters_pixels and is_8_or_16_bit
+    if style.is_editor and filters_ordinary_pixels:
+        return _editor_tone(network, filters, clipped)
+
+    keeps_brightness = filters_pixels and all(map(_keeps_brightness, filters))
+    if max_bits > 16:
+        type_is_chosen = any(layer.description.dtype is not None for layer in network.layers)
+        if not keeps_brightness or type_is_chosen or network.output.dtype == input_dtype:
+            return Tone("exact", network.output.dtype)
+        return Tone("clip", input_dtype, *type_extent(input_dtype), opaque)
+    if not filters_ordinary_pixels:
+        centres_zero = style.is_editor and not all(map(_keeps_brightness, filters))
+        return Tone("spread" if centres_zero else "stretch", pixel_dtype, opaque=opaque)
+    if keeps_brightness:
+        return clipped
+    low, high = _possible_range(filters, white)
+    return Tone("kernel" if np.isfinite(high - low) else "stretch", pixel_dtype, low, high, opaque)
 
 
 def filters_each_channel(layer: Layer) -> bool:
-    """Each channel still means what it did: it is no feature map."""
-    return isinstance(layer, Pool | Edges) or (isinstance(layer, Conv) and layer.parameters.is_per_channel)
+    """Whether each output channel means what that input channel did, such as red, and is not a feature map."""
+    return layer.reduction.is_pooling or _is_edge_strength(layer) or layer.parameters.is_per_channel
 
 
-def choose_tone(network: Network, style: PictureStyle, bits: int) -> Tone:
-    """`bits` is the most that the output's format holds."""
-    stored, layers, opaque = network.input.array.dtype.newbyteorder("="), network.layers, opaque_level(network.output)
-    ordinary = stored.kind == "u" and stored.itemsize <= 2
-    top = int(np.iinfo(stored).max) if ordinary else 255
-    pixel = np.dtype(np.uint16 if style.bits == 16 or (top > 255 and bits >= 16) else np.uint8)
-    if style.range != "auto":
-        return Tone(style.range, pixel, 0, top, opaque)
-    filters = [layer for layer in layers if not isinstance(layer, Pool)]
-    has_levels = stored.kind != "f" and not network.input.scaling and (ordinary or network.input.is_picture)
-    in_a_row = all(layer.description.from_ is None and not layer.description.transposed for layer in layers)
-    filters_pixels = has_levels and in_a_row and all(map(filters_each_channel, layers))
-    if style.is_editor and filters_pixels and ordinary:
-        return _for_an_editor(network, filters, Tone("clip", pixel, 0, top, opaque))
-    keeps_brightness = filters_pixels and all(map(_keeps_brightness, filters))
-    if bits > 16:
-        typed = any(layer.description.dtype is not None for layer in layers)
-        if not keeps_brightness or typed or network.output.dtype == stored:
-            return Tone("exact", network.output.dtype)
-        return Tone("clip", stored, *type_extent(stored), opaque)
-    if not (filters_pixels and ordinary):
-        has_new_signs = style.is_editor and not all(map(_keeps_brightness, filters))
-        return Tone("spread" if has_new_signs else "stretch", pixel, opaque=opaque)
-    if keeps_brightness:
-        return Tone("clip", pixel, 0, top, opaque)
-    low, high = _possible_range(filters, top)
-    return Tone("kernel" if np.isfinite(high - low) else "stretch", pixel, low, high, opaque)
+def _is_convolution(layer: Layer) -> bool:
+    return layer.reduction.operation == "dot"
 
 
-def _for_an_editor(network: Network, filters: list[Layer], clipped: Tone) -> Tone:
-    """What counts is the gain of all kernels together."""
-    gains = [float(kernels_of(each).sum(dtype=np.float64)) if isinstance(each, Conv) else 0 for each in filters]
-    if sums_to_one(prod(gains)) or all(map(sums_to_one, gains)) or any(each.epilogue.has_bias for each in filters):
+def _is_edge_strength(layer: Layer) -> bool:
+    return layer.reduction.operation == "hypot"
+
+
+def _is_chain_of_picture_filters(network: Network) -> bool:
+    """Whether each layer reads the layer before it, filters each channel on its own, and is not transposed."""
+    return all(
+        layer.description.from_ is None and not layer.description.transposed and filters_each_channel(layer)
+        for layer in network.layers
+    )
+
+
+def _editor_tone(network: Network, filters: list[Layer], clipped: Tone) -> Tone:
+    """Choose the tone that a picture editor's user expects. It depends on the gain of all the kernels together."""
+    gains = [float(kernels_of(layer).sum(dtype=np.float64)) if _is_convolution(layer) else 0 for layer in filters]
+    has_bias = any(layer.epilogue.has_bias for layer in filters)
+    if sums_to_one(prod(gains)) or all(map(sums_to_one, gains)) or has_bias:
         return clipped
-    # A blur that was typed in whole numbers is divided by its sum. Stretching it would change the exposure.
-    if all(isinstance(each, Conv) and kernels_of(each).min() >= 0 for each in filters):
-        return clipped._replace(rule="kernel", high=_possible_range(filters, clipped.high)[1])
-    # Rounding errors follow the levels that are there, and a deep picture may use only the lowest.
+
+    # A blur that was typed as integers is divided by its sum. Stretching it would change the exposure.
+    if all(_is_convolution(layer) and kernels_of(layer).min() >= 0 for layer in filters):
+        _, high = _possible_range(filters, clipped.high)
+        return clipped._replace(rule="kernel", high=high)
+
+    # Rounding errors grow with the levels that the picture really has, and a 16-bit one may use only the lowest.
     pixels = network.input.array
-    low, high = _possible_range(filters, max(1, int((pixels[..., :-1] if clipped.opaque else pixels).max())))
+    colours = pixels[..., :-1] if clipped.opaque else pixels
+    low, high = _possible_range(filters, white=max(1, int(colours.max())))
     return clipped._replace(rule="spread", low=low, high=high)
 
 
 def _keeps_brightness(layer: Layer) -> bool:
+    """Whether a layer's results are still on the scale of its input's levels, so that clamping them is enough."""
     if layer.types.overflow != "error" and layer.output.dtype.kind == "u":
-        return True  # The layer has made its own pixels.
-    if not isinstance(layer, Conv):
+        return True  # The layer has already made pixels of its results.
+    if not _is_convolution(layer):
         return False
-    factor = layer.epilogue.requantization.factor.float64.max() if layer.epilogue.requantization else 1
-    gain = float(kernels_of(layer).sum(dtype=np.float64) * factor)
-    stays_inside = kernels_of(layer).min() >= 0 and gain <= 1
-    leaves_levels = layer.epilogue.activation.name in (LINEAR.name, "relu")
-    return bool(leaves_levels and (sums_to_one(gain) or stays_inside or layer.epilogue.has_bias))
+    epilogue = layer.epilogue
+    kernels = kernels_of(layer)
+    factor = epilogue.requantization.factor.float64.max() if epilogue.requantization else 1
+    gain = float(kernels.sum(dtype=np.float64) * factor)
+    stays_in_range = kernels.min() >= 0 and gain <= 1
+    activation_keeps_levels = epilogue.activation.name in (LINEAR.name, "relu")
+    return bool(activation_keeps_levels and (sums_to_one(gain) or stays_in_range or epilogue.has_bias))
 
 
-def _possible_range(filters: list[Layer], top: float) -> tuple[float, float]:
-    low, high = 0.0, float(top)
+def _possible_range(filters: list[Layer], white: float) -> tuple[float, float]:
+    """Bound what these layers could make of any picture with levels in 0..white. It is infinite if it is not known."""
+    low = 0.0
+    high = float(white)
     for layer in filters:
-        assert isinstance(layer, Conv | Edges)
+        assert _is_convolution(layer) or _is_edge_strength(layer)
         activation = layer.description.activation
         if activation.mixes_channels or layer.description.is_quantized or layer.types.overflow != "error":
             return 0, np.inf
         if layer.padding.value is not None or any(layer.geometry.pad):
-            low, high = min(low, layer.padding.value or 0), max(high, layer.padding.value or 0)
-        if isinstance(layer, Edges):
-            low, high = 0, edge_gain(layer) * (high - low)
+            pad_value = layer.padding.value or 0
+            low = min(low, pad_value)
+            high = max(high, pad_value)
+        if _is_edge_strength(layer):
+            high = edge_gain(layer) * (high - low)
+            low = 0
         else:
-            low, high = _sums_range(layer, low, high)
+            low, high = _range_of_sums(layer, low, high)
         with np.errstate(all="ignore"):
-            low, high = (float(end) for end in activation.reach(np.array(low), np.array(high)))
+            low, high = map(float, activation.reach(np.array(low), np.array(high)))
     return low, high
 
 
-def _sums_range(layer: Layer, low: float, high: float) -> tuple[float, float]:
-    rises, falls = (float(kernels_of(layer).clip(*ends).sum(dtype=np.float64)) for ends in ((0, None), (None, 0)))
+def _range_of_sums(layer: Layer, low: float, high: float) -> tuple[float, float]:
+    """Bound a convolution's sums, with their bias, for inputs in low..high."""
+    kernels = kernels_of(layer)
+    positive = float(kernels.clip(0, None).sum(dtype=np.float64))
+    negative = float(kernels.clip(None, 0).sum(dtype=np.float64))
     bias = np.zeros(1) if layer.epilogue.bias is None else layer.epilogue.bias[: layer.output.data_channels]
-    return rises * low + falls * high + bias.min(), rises * high + falls * low + bias.max()
+    return positive * low + negative * high + bias.min(), positive * high + negative * low + bias.max()
+
+
+def _range_of_each_map(maps: Array) -> Array:
+    """Return the smallest and the largest finite value of every map, with shape (2, images, channels)."""
+    spatial_axes = tuple(range(2, maps.ndim))
+    finite = np.isfinite(maps)
+    overall_low, overall_high = extent(maps)
+    lows = maps.min(spatial_axes, where=finite, initial=overall_high)
+    highs = maps.max(spatial_axes, where=finite, initial=overall_low)
+    return np.array([lows, highs], float)
