@@ -198,8 +198,8 @@ def _quantization_stages(layer: Layer, requantization: Requantization) -> Iterat
 def _integer_stage(name: str, axes: str, values: ArrayLike) -> Stage:
     """Make a stage from a few integers, in a type that is wide enough for them."""
     integers = np.array(values, object).ravel()
-    # A signed type reaches one further below 0 than above it.
-    magnitude = max(integers.max(), -integers.min() - 1)
+    # A signed type that holds n also holds ~n, which is -n - 1.
+    magnitude = max(integers.max(), ~integers.min())
     dtype = np.uint64 if integers.max() >= 2**63 else integer_type(magnitude)
     return Stage(name, axes, integers.size, lambda: integers.astype(dtype))
 
