@@ -44,7 +44,8 @@ __all__ = [
     "max_pool2d",
     "pool_steps",
 ]
-_MODULES = {
+# The module in convcli/api/ of each name that is not in functions.py.
+_API_MODULES = {
     "Conv2D": "layers",
     "Model": "model",
     "Convolution": "layers",
@@ -55,10 +56,10 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Load the API, and numpy with it, on first use: the command starts without it."""
+    """Load the API, and NumPy with it, on first use, so that the command line can start without them."""
     if name not in __all__:
         raise AttributeError(f"module 'convcli' has no attribute '{name}'")
-    module = _MODULES.get(name, "functions")
+    module = _API_MODULES.get(name, "functions")
     with forks.held_off():
         globals()[name] = getattr(import_module(f"convcli.api.{module}"), name)
     return globals()[name]
@@ -69,7 +70,7 @@ def __dir__() -> list[str]:
 
 
 class _Package(ModuleType):
-    """`convcli.im2col` is a function. Importing the module im2col.py would bind that name to the module instead."""
+    """Keeps `convcli.im2col` a function. Importing im2col.py would otherwise bind that name to the module."""
 
     def __setattr__(self, name: str, value: object) -> None:
         if not (name == "im2col" and isinstance(value, ModuleType)):

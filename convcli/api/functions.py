@@ -1,7 +1,7 @@
 """Convolution, pooling and unfolding as plain functions. None of them changes its arguments.
 
 Their further keywords are the commands' flags: `stride`, `pad`, `dilation`, `layout`, `activation`, `dtype` and so on.
-With `check=theirs`, they raise `Mismatch` unless that array agrees with the result.
+With `check=array`, they raise `Mismatch` unless that array agrees with the result.
 """
 
 from typing import Any
@@ -11,14 +11,15 @@ from numpy.typing import ArrayLike
 
 from convcli import notation
 from convcli.api.checking import require_match
-from convcli.api.running import batch, one_layer, result, with_own, working
+from convcli.api.running import batch_of_images, one_layer, one_layer_output, with_arguments, working
 from convcli.engine.arrays import Array
 from convcli.layers import sliding
 from convcli.layers.dtypes import real_array
+from convcli.layers.layer import Layer
 from convcli.layers.settings import Description
-from convcli.layers.sliding import Sliding
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
+from convcli.network.run import Run
 from convcli.notation import Sizes
 
 
@@ -67,10 +68,9 @@ def im2col(
     x: ArrayLike, filter_h: int, filter_w: int, stride: Sizes = 1, pad: Sizes = 0, *, dilation: Sizes = 1
 ) -> Array:
     """Unfold (N, C, H, W) into a matrix with a row per output position (N, OH, OW) and a column per (C, FH, FW)."""
-    x = batch(x)
-    return sliding.unfold(
-        sliding.in_own_type(sliding.padded_input(_window(x, (filter_h, filter_w), stride, pad, dilation), x))
-    )
+    x = batch_of_images(x)
+    layer = _window_layer(x, (filter_h, filter_w), stride, pad, dilation)
+    return sliding.unfold(sliding.in_own_type(sliding.padded_input(layer, x)))
 
 
 @working()
@@ -85,23 +85,28 @@ def col2im(
     dilation: Sizes = 1,
 ) -> Array:
     """The adjoint of `im2col`: fold `col` into (N, C, H, W), adding up where windows overlap."""
-    x = np.broadcast_to(np.float32(0), notation.parse_integers(input_shape, "input_shape", [4], 1, "(N, C, H, W)"))
-    return sliding.fold(real_array(col, "col"), _window(x, (filter_h, filter_w), stride, pad, dilation))
+    shape = notation.parse_integers(input_shape, "input_shape", [4], 1, "(N, C, H, W)")
+    col = real_array(col, "col")
+    blank = np.broadcast_to(np.float32(0), shape)
+    return sliding.fold(col, _window_layer(blank, (filter_h, filter_w), stride, pad, dilation))
 
 
-def _window(x: Array, size: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -> Sliding:
-    window = sliding.bare_window(Description("pool", size=size, stride=stride, pad=pad, dilation=dilation))
-    assert isinstance(layer := bind(Input(x, "nchw"), [window]).layers[0], Sliding)
-    return layer
+def _window_layer(x: Array, size: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes) -> Layer:
+    """Make a layer that is never run, and only places windows on `x`."""
+    description = sliding.bare_window(Description("pool", size=size, stride=stride, pad=pad, dilation=dilation))
+    return bind(Input(x, "nchw"), [description]).layers[0]
 
 
-def _apply(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any], **own: Any) -> Array:
-    settings = with_own(settings, **own)
+def _apply(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any], **arguments: Any) -> Array:
+    """Compute one layer's output, and compare it with the `check` keyword if there is one."""
+    settings = with_arguments(settings, **arguments)
     if settings.keys().isdisjoint(("check", "rtol", "atol")):
-        return result(kind, x, rank, settings)
-    __tracebackhide__ = True  # for pytest
-    theirs, rtol, atol = (settings.pop(name, None) for name in ("check", "rtol", "atol"))
-    out = result(kind, x, rank, dict(settings))
+        return one_layer_output(kind, x, rank, settings)
+    __tracebackhide__ = True  # pytest leaves this frame out of its report.
+    actual = settings.pop("check", None)
+    rtol = settings.pop("rtol", None)
+    atol = settings.pop("atol", None)
+    out = one_layer_output(kind, x, rank, dict(settings))
     with working(settings.pop("threads", None)):
-        require_match(one_layer(kind, x, rank, **settings), theirs, None, rtol, atol)
+        require_match(Run(one_layer(kind, x, rank, **settings)), actual, rtol, atol)
     return out

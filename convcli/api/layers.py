@@ -1,4 +1,8 @@
-"""Drop-in replacements for the layers of Saito's *Deep Learning from Scratch*, which take `conv`'s keywords too."""
+"""Layer objects with a forward and a backward pass.
+
+`Convolution` and `Pooling` are drop-in replacements for the layers of Saito's *Deep Learning from Scratch*, and take
+`conv`'s keywords too. `Conv2D` has the arguments of Keras's layer.
+"""
 
 from collections.abc import Sequence, Sized
 from threading import RLock
@@ -8,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli import notation
-from convcli.api.checking import Theirs, require_match
-from convcli.api.running import batch, gradients, one_layer, working
+from convcli.api.checking import ActualValues, require_gradient_match, require_match
+from convcli.api.running import batch_of_images, gradients, one_layer, working
 from convcli.costs import count_filters
 from convcli.engine import pooling
 from convcli.engine.arrays import Array, Scratch
@@ -17,10 +21,9 @@ from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.forks import with_lock
 from convcli.layers import sliding
-from convcli.layers.conv import Conv, kernels_of, weights_of
+from convcli.layers.conv import kernels_of, weights_of
 from convcli.layers.dtypes import FLOAT32, real_array
-from convcli.layers.layer import penalty
-from convcli.layers.pool import Pool, pooled_input
+from convcli.layers.pool import pooled_input
 from convcli.layers.records import Gradients
 from convcli.layers.settings import Description
 from convcli.layers.sliding import padded_input
@@ -28,49 +31,55 @@ from convcli.layers.training import Training
 from convcli.layers.weights import Weights
 from convcli.layout import is_channels_last, layout_name
 from convcli.network.network import Network
+from convcli.network.run import Run
 from convcli.notation import Sizes
+
+_building = RLock()  # All Conv2D layers share it, because a layer that held a lock could not be copied.
 
 
 class _Layer:
+    """What `Convolution` and `Pooling` have in common."""
+
     _network: Network | None = None
+    """The network of the last forward pass. Its `Run` is not kept, as that would keep the output alive."""
     settings: dict[str, Any] = {}
     threads: int | None = None
 
     @property
     def x(self) -> Array | None:
-        """The input of the last forward pass: that very array, which `backward` reads again."""
+        """The input of the last forward pass. It is not a copy, and `backward` reads it again."""
         return self._network.input.array if self._network else None
 
     def __getstate__(self) -> dict[str, object]:
         """A pickled or copied layer keeps its weights, but not its last input."""
         return vars(self) | {"_network": None}
 
-    def forward(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
-        out = self._result(x)
+    def forward(self, x: ArrayLike, check: ActualValues | None = None, **tolerance: float) -> Array:
+        """Return the output. If `check` is given and differs from it, raise `Mismatch`."""
         with working(self.threads):
-            require_match(self._network, check, None, **tolerance)
+            run = Run(self._bind(x))
+            out = run.compute()
+            self._network = run.network
+            require_match(run, check, **tolerance)
         return out
 
-    def backward(self, dout: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
+    def backward(self, dout: ArrayLike, check: ActualValues | None = None, **tolerance: float) -> Array:
         """Return dx, and set any `dW` and `db`."""
         with working(self.threads):
-            dx, found = gradients(self._network, dout)
-            self._keep(found)
-            require_match(self._network, check, dout, **tolerance)
+            dx, layer_gradients = gradients(self._network, dout)
+            self._store_gradients(layer_gradients)
+            require_gradient_match(self._network, dout, check, **tolerance)
         return dx
 
-    def _result(self, x: ArrayLike) -> Array:
+    def _bind(self, x: ArrayLike) -> Network:
+        """Make the network that applies this layer to `x`."""
         raise NotImplementedError
 
-    def _keep(self, found: Gradients) -> None:
-        """The gradients of its parameters, if it has any."""
+    def _store_gradients(self, layer_gradients: Gradients) -> None:
+        """Store the gradients of the layer's parameters, if it has any."""
 
-    def _forward(self, kind: str, x: ArrayLike, rank: int | None, **own: Any) -> Array:
-        with working(self.threads):
-            network = one_layer(kind, x, rank, **(own | self.settings))
-            out = network.result()
-        self._network = network
-        return out
+    def _one_layer(self, kind: str, x: ArrayLike, rank: int | None, **arguments: Any) -> Network:
+        return one_layer(kind, x, rank, **(arguments | self.settings))
 
 
 class Convolution(_Layer):
@@ -86,42 +95,53 @@ class Convolution(_Layer):
         threads: int | None = None,
         **settings: Any,
     ) -> None:
-        self.W, self.b, self.stride, self.pad, self.threads, self.settings = W, b, stride, pad, threads, settings
+        self.W = W
+        self.b = b
+        self.stride = stride
+        self.pad = pad
+        self.threads = threads
+        self.settings = settings
         self.dW: Array | None = None
         self.db: Array | None = None
 
-    def _result(self, x: ArrayLike) -> Array:
-        weights, array = self.W if isinstance(self.W, str) else real_array(self.W, "W"), real_array(x, "x")
-        if "layout" not in self.settings and not isinstance(weights, str) and not 3 <= weights.ndim == array.ndim <= 5:
-            message = (
-                f"x must be (N, C, ...) and W (FN, C, ...), and their shapes are {array.shape} and {weights.shape}"
-            )
-            raise ConvError(message, "Give both four axes, or three or five; or name another layout.")
-        # Float64 weights give a float64 result, as NumPy would promote it in the book's code.
-        dtype = "float64" if getattr(weights, "dtype", None) == np.float64 else None
-        return self._forward(
-            "conv", array, None, kernel=weights, bias=self.b, stride=self.stride, pad=self.pad, dtype=dtype
-        )
-
-    def _keep(self, found: Gradients) -> None:
-        _, self.dW, self.db = found
-
     @property
     def col(self) -> Array | None:
-        if (
-            self._network is None
-            or not isinstance(layer := self._network.layers[0], Conv)
-            or layer.description.transposed
-        ):
+        """The unfolded input of the last forward pass. A transposed convolution has none."""
+        if self._network is None:
+            return None
+        layer = self._network.layers[0]
+        if layer.reduction.operation != "dot" or layer.description.transposed:
             return None
         with working(self.threads):
             return sliding.unfold(padded_input(layer, self._network.x))
 
     @property
     def col_W(self) -> Array:
-        if self._network is not None and self.settings and isinstance(layer := self._network.layers[0], Conv):
-            return kernels_of(layer).reshape(len(kernels_of(layer)), -1).T
-        return real_array(self.W, "W").reshape(len(self.W), -1).T
+        """The weights as a matrix with one column per filter."""
+        # Further settings, such as `flip`, can make the applied kernels differ from `W`.
+        if self._network is not None and self.settings and self._network.layers[0].reduction.operation == "dot":
+            kernels = kernels_of(self._network.layers[0])
+        else:
+            kernels = real_array(self.W, "W")
+        return kernels.reshape(len(kernels), -1).T
+
+    def _bind(self, x: ArrayLike) -> Network:
+        weights = self.W if isinstance(self.W, str) else real_array(self.W, "W")
+        x = real_array(x, "x")
+        if "layout" not in self.settings and not isinstance(weights, str) and not 3 <= weights.ndim == x.ndim <= 5:
+            raise ConvError(
+                f"x must be (N, C, ...) and W (FN, C, ...), and their shapes are {x.shape} and {weights.shape}",
+                "Give both four axes, or three or five; or name another layout.",
+            )
+        # Float64 weights give a float64 result, as NumPy would promote it in the book's code.
+        dtype = "float64" if getattr(weights, "dtype", None) == np.float64 else None
+        return self._one_layer(
+            "conv", x, None, kernel=weights, bias=self.b, stride=self.stride, pad=self.pad, dtype=dtype
+        )
+
+    def _store_gradients(self, layer_gradients: Gradients) -> None:
+        self.dW = layer_gradients.dW
+        self.db = layer_gradients.db
 
 
 class Pooling(_Layer):
@@ -140,35 +160,33 @@ class Pooling(_Layer):
         threads: int | None = None,
         **settings: Any,
     ) -> None:
-        self.pool_h, self.pool_w, self.stride, self.pad = pool_h, pool_w, stride, pad
-        self.threads, self.settings = threads, settings
-
-    def _result(self, x: ArrayLike) -> Array:
-        if self.settings.get("global_"):
-            return self._forward("pool", x, None)
-        if self.pool_w is None:
-            return self._forward("pool", x, None, size=self.pool_h, stride=self.stride, pad=self.pad)
-        x = x if "layout" in self.settings else batch(x)
-        return self._forward("pool", x, 2, size=(self.pool_h, self.pool_w), stride=self.stride, pad=self.pad)
+        self.pool_h = pool_h
+        self.pool_w = pool_w
+        self.stride = stride
+        self.pad = pad
+        self.threads = threads
+        self.settings = settings
 
     @property
     def arg_max(self) -> Array | None:
         """The winning cell of each window, in the order (N, output positions..., C)."""
-        if (
-            self._network is None
-            or not isinstance(layer := self._network.layers[0], Pool)
-            or layer.reduction.is_average
-        ):
+        if self._network is None:
+            return None
+        layer = self._network.layers[0]
+        if layer.reduction.operation != "max":
             return None
         with working(self.threads):
-            won = pooling.winners(pooled_input(layer, self._network.x), Tile.whole(layer.output.shape), Scratch())
-        return np.moveaxis(won, 1, -1).astype(np.intp).ravel()
+            winners = pooling.winners(pooled_input(layer, self._network.x), Tile.whole(layer.output.shape), Scratch())
+        return np.moveaxis(winners, 1, -1).astype(np.intp).ravel()
 
-
-# A layer with the arguments of Keras's Conv2D.
-
-
-_building = RLock()  # Shared by all layers, so that a layer can be copied.
+    def _bind(self, x: ArrayLike) -> Network:
+        if self.settings.get("global_"):
+            return self._one_layer("pool", x, None)
+        if self.pool_w is None:
+            return self._one_layer("pool", x, None, size=self.pool_h, stride=self.stride, pad=self.pad)
+        if "layout" not in self.settings:
+            x = batch_of_images(x)
+        return self._one_layer("pool", x, 2, size=(self.pool_h, self.pool_w), stride=self.stride, pad=self.pad)
 
 
 class Conv2D:
@@ -244,34 +262,38 @@ class Conv2D:
         """Make the weights, unless they exist, for inputs of this shape. The batch axis may be left out."""
         if not isinstance(input_shape, Sized) or len(input_shape) not in (3, 4):
             raise ConvError(f"input_shape must have 3 or 4 axes, but it is {input_shape}")
-        channels = notation.count(input_shape[self._layout.index("c") - 4] or 0, "the number of channels")
+        channel_axis = -1 if self._layout == "nhwc" else -3
+        channels = notation.count(input_shape[channel_axis] or 0, "the number of channels")
         with_lock(_building, lambda: self._make_weights(channels))
 
     def _make_weights(self, channels: int) -> None:
+        """Run the initializers, by binding the layer to an input of one pixel."""
         if self.kernel is None:
             pixel = np.zeros((1, channels, 1, 1), FLOAT32)
             (layer,) = one_layer("conv", pixel, 2, **(self._settings | {"pad": "same"})).layers
-            assert layer.parameters.weights is not None
-            self.bias = None if layer.epilogue.bias is None else layer.epilogue.bias.astype(FLOAT32)
+            bias = layer.epilogue.bias
+            self.bias = None if bias is None else bias.astype(FLOAT32)
             self.kernel = weights_of(layer).values.astype(FLOAT32)
 
     @working()
-    def forward(self, x: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
-        x = batch(x, self._layout)
+    def forward(self, x: ArrayLike, check: ActualValues | None = None, **tolerance: float) -> Array:
+        x = batch_of_images(x, self._layout)
         self.build(x.shape)
         network = one_layer("conv", x, 2, layout=self._layout, kernel=self.kernel, bias=self.bias, **self._settings)
-        out = network.result()
-        self._network, self.penalty = network, penalty(network.layers[0], out) or 0.0
-        require_match(network, check, None, **tolerance)
+        run = Run(network)
+        out = run.compute()
+        self._network = network
+        self.penalty = run.penalty or 0.0
+        require_match(run, check, **tolerance)
         return out
 
     __call__ = forward
 
     @working()
-    def backward(self, dout: ArrayLike, check: Theirs | None = None, **tolerance: float) -> Array:
+    def backward(self, dout: ArrayLike, check: ActualValues | None = None, **tolerance: float) -> Array:
         """Return dx, and set `dW` and `db`. The regularizers' gradients are included."""
         dx, (_, self.dW, self.db) = gradients(self._network, dout)
-        require_match(self._network, check, dout, **tolerance)
+        require_gradient_match(self._network, dout, check, **tolerance)
         return dx
 
     @working()
@@ -289,14 +311,18 @@ class Conv2D:
 
     def set_weights(self, weights: Sequence[ArrayLike]) -> None:
         """Copy in `[kernel, bias]`, or `[kernel]` without a bias."""
-        arrays = [real_array(each, "weights") for each in weights]
-        settings, known = self._settings, arrays[0] if self.kernel is None and arrays else self.kernel
-        channels = known.shape[2] if known is not None and known.ndim == 4 else "C"
-        expected = [
-            (*settings["size"], channels, settings["filters"]),
-            *([(settings["filters"],)] if settings["use_bias"] else []),
-        ]
-        if (shapes := [array.shape for array in arrays]) != expected:
+        arrays = [real_array(array, "weights") for array in weights]
+        filters = self._settings["filters"]
+        use_bias = self._settings["use_bias"]
+        # A layer that is not built yet takes its number of channels from the new kernel.
+        kernel = arrays[0] if self.kernel is None and arrays else self.kernel
+        channels = kernel.shape[2] if kernel is not None and kernel.ndim == 4 else "C"
+        expected = [(*self._settings["size"], channels, filters)]
+        if use_bias:
+            expected.append((filters,))
+        shapes = [array.shape for array in arrays]
+        if shapes != expected:
             raise ConvError(f"the weights have shapes {shapes}, but the layer needs {expected}")
         copies = [array.astype(np.promote_types(array.dtype, FLOAT32)) for array in arrays]
-        self.kernel, self.bias = copies[0], copies[1] if settings["use_bias"] else None
+        self.kernel = copies[0]
+        self.bias = copies[1] if use_bias else None

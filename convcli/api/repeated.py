@@ -1,4 +1,4 @@
-"""A program makes the same call again and again, so what depends only on its shapes and settings is kept."""
+"""A cache of bound layers. Programs repeat their calls, so what depends only on shapes and settings is kept."""
 
 from math import isfinite, prod
 from typing import Any, NamedTuple
@@ -8,11 +8,12 @@ import numpy as np
 from convcli.engine.arrays import Array, in_memory
 from convcli.im2col import as_columns, as_maps
 from convcli.layers.activations import LINEAR
-from convcli.layers.conv import Conv, kernels_of, weights_of
+from convcli.layers.conv import kernels_of, weights_of
 from convcli.network.network import Network
 
-_MOST_KEPT = 64
-_TINY_CELLS, _TINY_MACS = 2**14, 2**17  # BLAS does such a product on one thread.
+_MAX_ENTRIES = 64
+_TINY_CELLS = 2**14
+_TINY_MACS = 2**17  # BLAS does such a product on one thread.
 _PLAIN_SETTINGS = frozenset(
     {"layout", "kernel_layout", "stride", "pad", "pad_mode", "dilation", "groups", "depthwise", "flip"}
     | {"transposed", "output_padding", "activation", "dtype", "size", "mode", "ceil", "count_pad"}
@@ -20,18 +21,21 @@ _PLAIN_SETTINGS = frozenset(
 _PLAIN_VALUES = frozenset({int, bool, str, tuple, type(None)})
 
 
-class Kept(NamedTuple):
+class CacheEntry(NamedTuple):
     network: Network
-    """Bound to blanks, so that it keeps none of the caller's arrays alive."""
-    places: tuple[Array, Array, Array] | None
-    """For a tiny layer: which cell of its array each cell of `col`, of `col_W` and of the result is."""
+    """It is bound to zeros, so that it keeps none of the caller's arrays alive."""
+    indices: tuple[Array, Array, Array] | None
+    """For a tiny layer, the flat indices that gather `col` from x, `col_W` from w, and the result from the product."""
 
 
-_kept: dict[object, Kept] = {}
+_cache: dict[object, CacheEntry] = {}
 
 
 def key_of(call: object, x: object, settings: dict[str, Any]) -> object:
-    """None, unless the binding cannot depend on the arrays' values: they are floats of one type."""
+    """Return the call's cache key, or None if it must not be cached.
+
+    Only floats of one type are cached, because the binding of other arrays can depend on their values.
+    """
     if type(x) is not np.ndarray or x.dtype.char not in "fd":
         return None
     key = [call, x.shape, x.dtype]
@@ -45,18 +49,21 @@ def key_of(call: object, x: object, settings: dict[str, Any]) -> object:
     return tuple(key)
 
 
-def find(key: object) -> Kept | None:
-    return _kept.get(key)
+def find(key: object) -> CacheEntry | None:
+    return _cache.get(key)
 
 
 def keep(key: object, network: Network, x: Array, kernel: Array | None, bias: Array | None) -> None:
-    if len(_kept) >= _MOST_KEPT:
-        _kept.clear()
-    blank = with_arrays(network, _blank(x), *(None if each is None else _blank(each) for each in (kernel, bias)))
-    _kept[key] = Kept(blank, _places(network))
+    if len(_cache) >= _MAX_ENTRIES:
+        _cache.clear()
+    blank_kernel = None if kernel is None else _blank(kernel)
+    blank_bias = None if bias is None else _blank(bias)
+    blank = with_arrays(network, _blank(x), blank_kernel, blank_bias)
+    _cache[key] = CacheEntry(blank, _gather_indices(network))
 
 
 def with_arrays(bound: Network, x: Array, kernel: Array | None, bias: Array | None) -> Network:
+    """Copy a network of one layer, with other arrays of the same shapes and types."""
     network = bound.on(x)
     if kernel is not None:
         layer = bound.layers[0].with_weights(kernel)
@@ -67,45 +74,52 @@ def with_arrays(bound: Network, x: Array, kernel: Array | None, bias: Array | No
     return network
 
 
-def tiny_result(kept: Kept, x: Array, kernel: Array, bias: Array | None) -> Array | None:
-    """None if there is a NaN or an infinity, which may be an overflow that the engine can avoid."""
-    assert kept.places
-    in_col, in_col_W, in_out = kept.places
+def tiny_result(entry: CacheEntry, x: Array, kernel: Array, bias: Array | None) -> Array | None:
+    """Compute a tiny layer as two gathers and a product.
+
+    Return None if the result has a NaN or an infinity, which may be an overflow that the engine can avoid.
+    """
+    assert entry.indices
+    col_indices, col_W_indices, out_indices = entry.indices
     cells = np.zeros(1 + x.size, x.dtype)
     cells[1:] = x.ravel()
     with np.errstate(all="ignore"):
-        out = cells.take(in_col).T @ kernel.take(in_col_W).T
+        out = cells.take(col_indices).T @ kernel.take(col_W_indices).T
         if bias is not None:
             out += bias.ravel()
-        return out.take(in_out) if isfinite(np.vdot(out, out)) else None
+        return out.take(out_indices) if isfinite(np.vdot(out, out)) else None
 
 
 def _blank(array: Array) -> Array:
     return np.broadcast_to(array.dtype.type(0), array.shape)
 
 
-def _places(network: Network) -> tuple[Array, Array, Array] | None:
-    """Found by unfolding arrays that hold their cells' own numbers. The input's start at 1, as padding is 0."""
-    layer, x = network.layers[0], network.input.array
-    if (
-        type(layer) is not Conv
-        or layer.parameters.weights is None
-        or layer.parameters.groups > 1
-        or layer.epilogue.activation is not LINEAR
-    ):
+def _gather_indices(network: Network) -> tuple[Array, Array, Array] | None:
+    """Return `CacheEntry.indices`, or None unless the layer is a tiny, plain convolution.
+
+    They are found by unfolding arrays in which each cell holds its own index. The input's indices start at 1, so that
+    0 stands for padding.
+    """
+    layer = network.layers[0]
+    x = network.input.array
+    is_convolution = layer.reduction.operation == "dot" and layer.geometry and not layer.description.transposed
+    if not is_convolution or layer.parameters.groups > 1 or layer.epilogue.activation is not LINEAR:
         return None
     rows, depth = layer.geometry.col_shape(*layer.input.shape[:2])
     is_tiny = max(x.size, rows * depth) <= _TINY_CELLS and rows * depth * layer.output.shape[1] <= _TINY_MACS
     if not is_tiny or not layer.types.work == layer.types.result == x.dtype:
         return None
-    numbers = (np.arange(each.size, dtype=x.dtype).reshape(each.shape) for each in (x, weights_of(layer).values))
-    numbered = with_arrays(network, next(numbers) + 1, next(numbers), None)
-    assert isinstance(twin := numbered.layers[0], Conv)
-    out = as_maps(np.arange(prod(layer.output.shape)).reshape(rows, -1), layer.input.shape[0], layer.geometry.outputs)
-    found = (
-        np.asarray(twin.matrices()["col"].make(numbered.x, in_memory)).T,
-        as_columns(kernels_of(twin)).T,
-        network.output_layout.from_engine(out),
+
+    def numbered_like(array: Array) -> Array:
+        return np.arange(array.size, dtype=x.dtype).reshape(array.shape)
+
+    numbered = with_arrays(network, numbered_like(x) + 1, numbered_like(weights_of(layer).values), None)
+    col = np.asarray(numbered.layers[0].matrices()["col"].make(numbered.x, in_memory))
+    col_W = as_columns(kernels_of(numbered.layers[0]))
+    product = np.arange(prod(layer.output.shape)).reshape(rows, -1)
+    out = network.output_layout.from_engine(as_maps(product, layer.input.shape[0], layer.geometry.outputs))
+    return (
+        np.ascontiguousarray(col.T, np.intp),
+        np.ascontiguousarray(col_W.T, np.intp),
+        np.ascontiguousarray(out, np.intp),
     )
-    in_col, in_col_W, in_out = (np.ascontiguousarray(each, np.intp) for each in found)
-    return in_col, in_col_W, in_out

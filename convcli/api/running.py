@@ -1,4 +1,4 @@
-"""From Python's arguments to a network of one layer: the same route as the commands take."""
+"""Turning Python's arguments into a network of one layer, which is then run just as the commands run theirs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,101 +22,144 @@ from convcli.network import inputs
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
 from convcli.network.network import Network
+from convcli.network.run import Run
 
-_ALIASES = {"kernel_size": "size", "pool_size": "size", "strides": "stride", "padding": "pad"}
-_ALIASES |= {"dilation_rate": "dilation", "data_format": "layout"}
+# Keras's and PyTorch's names for our settings.
+_ALIASES = {
+    "kernel_size": "size",
+    "pool_size": "size",
+    "strides": "stride",
+    "padding": "pad",
+    "dilation_rate": "dilation",
+    "data_format": "layout",
+}
 
 
 @contextmanager
 def working(threads: int | None = None) -> Iterator[None]:
+    """Surround a call of the API. It limits the threads, and makes a fork wait until the call is over."""
     with forks.held_off(), workers.using(None if threads is None else notation.count(threads, "threads")):
         yield
 
 
-def with_own(settings: dict[str, Any], **own: Any) -> dict[str, Any]:
-    """`own` holds what a function's name and its other arguments say. A keyword may fill in, but not contradict."""
+def with_arguments(settings: dict[str, Any], **arguments: Any) -> dict[str, Any]:
+    """Add to the user's keywords what a function's name and its other arguments say, and resolve the aliases.
+
+    A keyword may fill in an argument that is None, but must not contradict any other.
+    """
     aliased = [(_ALIASES[alias], settings.pop(alias)) for alias in _ALIASES.keys() & settings.keys()]
-    for name, value in (*own.items(), *aliased):
-        given = settings.get(name)
-        if given is None:
+    for name, value in (*arguments.items(), *aliased):
+        keyword = settings.get(name)
+        if keyword is None:
             settings[name] = value
-        elif value is not None and not np.array_equal(given, value):
+        elif value is not None and not np.array_equal(keyword, value):
             raise ConvError(f"this call already sets {name}, and the keyword differs", f"Leave out {name}.")
     return settings
 
 
 def one_layer(kind: str, x: ArrayLike, rank: int | None, /, **settings: Any) -> Network:
-    """Without a layout, `x` is channels first and the window has `rank` axes, or else all that follow (N, C)."""
-    key, arrays = repeated.key_of((kind, rank), x, settings), (settings.get("kernel"), settings.get("bias"))
+    """Make a network of one layer on `x`, from the cache if the same call was made before.
+
+    Without a layout, `x` is channels first. The window then has `rank` axes, or else all those that follow (N, C).
+    """
+    key = repeated.key_of((kind, rank), x, settings)
     if key is None or not isinstance(x, np.ndarray):
-        return _bound(kind, x, rank, settings)
-    if kept := repeated.find(key):
-        return repeated.with_arrays(kept.network, x, *arrays)
-    repeated.keep(key, network := _bound(kind, x, rank, settings), x, *arrays)
+        return _bind(kind, x, rank, settings)
+    kernel = settings.get("kernel")
+    bias = settings.get("bias")
+    if entry := repeated.find(key):
+        return repeated.with_arrays(entry.network, x, kernel, bias)
+    network = _bind(kind, x, rank, settings)
+    repeated.keep(key, network, x, kernel, bias)
     return network
 
 
-def result(kind: str, x: Any, rank: int | None, settings: dict[str, Any]) -> Array:
-    """A tiny layer is two gathers and a product: the first time too, so that a call always gives the same bits."""
+def one_layer_output(kind: str, x: Any, rank: int | None, settings: dict[str, Any]) -> Array:
+    """Compute the output of `one_layer`.
+
+    A tiny layer takes a shortcut from the cache. It does so in the first call too, so that every call gives the same
+    bits.
+    """
     threads = settings.pop("threads", None)
     key = repeated.key_of((kind, rank), x, settings)
     if key is not None and not repeated.find(key):
         with working(threads):
-            one_layer(kind, x, rank, **settings)
-    if (kept := repeated.find(key)) and kept.places and (threads is None or notation.count(threads, "threads")):
+            one_layer(kind, x, rank, **settings)  # This fills the cache.
+    entry = repeated.find(key)
+    if entry and entry.indices:
+        if threads is not None:
+            notation.count(threads, "threads")  # The shortcut needs no threads, but a bad number is still an error.
         with forks.held_off():
-            out = repeated.tiny_result(kept, x, settings["kernel"], settings.get("bias"))
+            out = repeated.tiny_result(entry, x, settings["kernel"], settings.get("bias"))
         if out is not None:
             return out
     with working(threads):
-        return one_layer(kind, x, rank, **settings).result()
-
-
-def _bound(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) -> Network:
-    settings = {name: without_torch(value) for name, value in settings.items()}
-    array, of_input = real_array(x, "x"), {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
-    description = Description(kind, **settings)
-    layout = layout_name(of_input.get("layout") or "channels_first")
-    usual_rank = rank or (min(3, array.ndim - 2) if array.ndim > 2 else max(1, array.ndim))
-    if (own_rank := window_rank(layout)) is None:
-        layout, own_rank = Layout(usual_rank, is_channels_last(layout), array.ndim).name, usual_rank
-    if rank and own_rank != rank:
-        raise ConvError(
-            f"layout {layout} is not for a window of {notation.counted(rank, 'axis')}", "Use conv or max_pool."
-        )
-    if kind == "conv" and (operator := kernels.edge_operator(settings.get("kernel"))):
-        description = description.replace(kind="edges", kernel=None, operator=operator)
-    elif isinstance(settings.get("kernel"), str):
-        description = description.replace(kernel=_named(settings["kernel"]))
-    kind = description.kind
-    is_plain = kind == "conv" and not (description.transposed or description.depthwise)
-    if is_plain and description.kernel_layout is None and layout in ("nchw", "chw"):
-        description = description.replace(kernel_layout="oihw")
-    description.check()
-    input = Input(array, **of_input)._replace(layout=layout)
-    if kind == "conv" and description.kernel_layout is None and not is_channels_last(layout):
-        with suppress(MisfitError):  # Channels first promises PyTorch's order, however odd a window that makes.
-            torch = usual_orders(description, own_rank)[0]
-            return bind(input, [description.replace(kernel_layout=torch)])
-    return bind(input, [description])
+        return Run(one_layer(kind, x, rank, **settings)).compute()
 
 
 def gradients(network: Network | None, dout: ArrayLike) -> tuple[Array, Gradients]:
-    """dx in the user's layout, and the layer's own gradients."""
+    """Run a network of one layer backward. Return dx in the user's layout, and the layer's gradients."""
+    run = backward_run(network, dout)
+    return run.dx, run.backward.layers[0]
+
+
+def backward_run(network: Network | None, dout: ArrayLike) -> Run:
+    """Make a run with the user's `dout`. `network` is that of a layer's last forward pass, if there was one."""
     if network is None:
         raise ConvError("backward needs a forward pass first", "Call forward(x), then backward(dout).")
-    (found,) = network.backward(network.lazily(), network.upstream(dout)).layers
-    return network.layout.from_engine(found.inputs[0]), found
+    return Run(network, network.upstream(dout))
 
 
-def batch(x: ArrayLike, layout: str = "nchw") -> Array:
+def batch_of_images(x: ArrayLike, layout: str = "nchw") -> Array:
+    """Return `x` as an array, which must have four axes."""
     array = real_array(x, "x")
     if array.ndim != 4:
         raise ConvError(f"x must have the four axes ({', '.join(layout.upper())}), but its shape is {array.shape}")
     return array
 
 
-def _named(name: str) -> Array:
-    if (kernel := kernels.named(name)) is None:
-        raise kernels.unknown_kernel(name)
-    return kernel
+def _bind(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) -> Network:
+    settings = {name: without_torch(value) for name, value in settings.items()}
+    array = real_array(x, "x")
+    input_settings = {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
+    description = Description(kind, **settings)
+    layout, rank = _layout_and_rank(input_settings.get("layout"), array.ndim, rank)
+    description = _with_named_kernel(description, settings.get("kernel"))
+
+    has_open_order = description.kind == "conv" and description.kernel_layout is None
+    if has_open_order and not (description.transposed or description.depthwise) and layout in ("nchw", "chw"):
+        description = description.replace(kernel_layout="oihw")
+        has_open_order = False
+    description.check()
+    input = Input(array, **input_settings)._replace(layout=layout)
+    if has_open_order and not is_channels_last(layout):
+        with suppress(MisfitError):  # Channels first promises PyTorch's order, however odd a window that makes.
+            torch_order = usual_orders(description, rank)[0]
+            return bind(input, [description.replace(kernel_layout=torch_order)])
+    return bind(input, [description])
+
+
+def _layout_and_rank(user_layout: str | None, ndim: int, required_rank: int | None) -> tuple[str, int]:
+    """Return the full name of the layout of an input with `ndim` axes, and the number of the window's axes."""
+    layout = layout_name(user_layout or "channels_first")
+    rank = window_rank(layout)
+    if rank is None:
+        usual_rank = min(3, ndim - 2) if ndim > 2 else max(1, ndim)
+        rank = required_rank or usual_rank
+        layout = Layout(rank, is_channels_last(layout), ndim).name
+    if required_rank and rank != required_rank:
+        axes = notation.counted(required_rank, "axis")
+        raise ConvError(f"layout {layout} is not for a window of {axes}", "Use conv or max_pool.")
+    return layout, rank
+
+
+def _with_named_kernel(description: Description, kernel: Any) -> Description:
+    """Replace a kernel's name by its weights. A name such as "sobel" makes a layer of edge strength instead."""
+    if description.kind == "conv" and (operator := kernels.edge_operator(kernel)):
+        return description.replace(kind="edges", kernel=None, operator=operator)
+    if not isinstance(kernel, str):
+        return description
+    weights = kernels.named(kernel)
+    if weights is None:
+        raise kernels.unknown_kernel(kernel)
+    return description.replace(kernel=weights)

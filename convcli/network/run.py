@@ -7,7 +7,7 @@ import numpy as np
 
 from convcli.engine import policy
 from convcli.engine.arrays import Allocate, Array, Readable, in_memory
-from convcli.engine.backend import TileTransform
+from convcli.engine.backend import TileTransform, stored
 from convcli.layers.layer import penalty
 from convcli.network.network import Backward, Forward, Network
 
@@ -25,7 +25,8 @@ class Run:
         self.dout = dout
         self.allocate = allocate
         self._forward: Forward | None = None
-        self._has_every_tensor = False
+        self.has_every_tensor = False
+        """Whether the forward pass has been made, and has kept every tensor."""
 
     @property
     def forward(self) -> Forward:
@@ -51,14 +52,15 @@ class Run:
     def compute(self, allocate: Allocate | None = None, keep: bool = False) -> Array:
         """Run the forward pass, and give the output in the user's layout.
 
-        `allocate` makes that array. If `keep`, every tensor is held. So it is for a backward pass or a penalty.
+        `allocate` makes that array. Every tensor is held if `keep` is set, or if `needs_every_tensor`.
         """
         network = self.network
         out = (allocate or self.allocate)(network.output_shape, network.output.dtype)
         engine_out = network.output_layout.to_engine(out)
-        self._has_every_tensor = keep or self.needs_every_tensor
-        with self._keeping_ties():
-            self._forward = network.forward(engine_out, self.allocate, self._has_every_tensor)
+        keep = keep or self.needs_every_tensor
+        with self.keeping_ties():
+            self._forward = network.forward(engine_out, self.allocate, keep)
+        self.has_every_tensor = keep
         self._forward.tensors[network.graph.last] = engine_out  # A network without layers has copied its input.
         return out
 
@@ -68,16 +70,23 @@ class Run:
 
     @property
     def needs_every_tensor(self) -> bool:
+        """Whether a backward pass or a penalty will read the layers' outputs."""
         penalizes_an_output = any(description.activity_regularizer for description in self.network.descriptions)
         return self.dout is not None or penalizes_an_output
 
     @cached_property
     def backward(self) -> Backward:
+        """The gradients of every tensor and parameter. The run must have a `dout`."""
         assert self.dout is not None
-        if len(self.network.layers) > 1 and not self._has_every_tensor:
+        if len(self.network.layers) > 1 and not self.has_every_tensor:
             self.compute(keep=True)
-        with self._keeping_ties():
+        with self.keeping_ties():
             return self.network.backward(self.tensors, self.dout, self.allocate)
+
+    @property
+    def dx(self) -> Array:
+        """The gradient of the first input, in the user's layout."""
+        return self.network.layout.from_engine(stored(self.backward.tensors[0], self.allocate))
 
     @property
     def penalty(self) -> float | None:
@@ -86,5 +95,6 @@ class Run:
         terms = [penalty(layer, out) for layer, out in zip(self.network.layers, outputs, strict=False)]
         return None if all(term is None for term in terms) else sum(term or 0 for term in terms)
 
-    def _keeping_ties(self) -> AbstractContextManager[None]:
+    def keeping_ties(self) -> AbstractContextManager[None]:
+        """Inside this block, equal windows give equal sums if the gradients depend on that."""
         return policy.following(policy.current()._replace(keeps_ties=True)) if self.has_ties else nullcontext()
