@@ -256,9 +256,9 @@ def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
         and writing.output is None
         and inputs[0].lower().endswith((".npz", ".safetensors", ".tflite", ".onnx"))
     ):
-        from convcli.cli.jobs.listing import holds_many, show_contents
+        from convcli.cli.jobs.listing import holds_many_arrays, show_contents
 
-        if holds_many(inputs[0]):
+        if holds_many_arrays(inputs[0]):
             show_contents(Path(inputs[0]), writing.json)
             return 0
     return ShowJob(reading, writing).run(InputFiles(inputs, writing.threads))

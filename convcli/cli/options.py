@@ -133,6 +133,11 @@ class OutputOptions:
     )
     threads: Annotated[int | None, option("output", "--threads", "N", "Use at most N cores.", min=1)] = None
 
+    @property
+    def shows_tables(self) -> bool:
+        """Whether --steps is on. It is on by default without -o."""
+        return self.output is None if self.steps is None else self.steps
+
 
 @dataclass(eq=False, repr=False)
 class InspectOptions:
@@ -158,6 +163,14 @@ class InspectOptions:
     lr: Annotated[float | None, option("training", "--lr", "RATE", "Take one descent step, and store W and b too.")] = (
         None
     )
+
+    @property
+    def asks_question(self) -> bool:
+        return self.explain is not None or bool(self.check)
+
+    @property
+    def exports(self) -> bool:
+        return self.grads is not None or self.dump is not None
 
 
 # A layer's flags come from the table of settings. A command gets those that were typed, in one dictionary.

@@ -86,12 +86,12 @@ def shape(
 
 
 def _of_model(given: ModelOptions, sizes: Sizes) -> tuple[list[Costs], Shape, bool]:
-    from convcli.cli.jobs.listing import planned
+    from convcli.cli.jobs.listing import read_model_layers
     from convcli.models import ModelFile
 
     sides = _sides(sizes, may_have_none=True)
     model = ModelFile(given.model or "")
-    contents, input_shape = planned(model, sizes.n, sides, given.runtime, given.until)
+    contents, input_shape = read_model_layers(model, sizes.n, sides, given.runtime, given.until)
     return [layer.costs for layer in contents.layers], input_shape, model.layout.channels_last
 
 

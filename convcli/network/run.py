@@ -96,5 +96,11 @@ class Run:
         return None if all(term is None for term in terms) else sum(term or 0 for term in terms)
 
     def keeping_ties(self) -> AbstractContextManager[None]:
-        """Inside this block, equal windows give equal sums if the gradients depend on that."""
-        return policy.following(policy.current()._replace(keeps_ties=True)) if self.has_ties else nullcontext()
+        """Inside this block, equal windows give equal sums if gradients will pass back through a later pooling.
+
+        Only a max pooling needs that. An average is treated alike, so that its mode does not change earlier layers.
+        """
+        pools_later = any(layer.reduction.is_pooling for layer in self.network.layers[1:])
+        if self.dout is None or not pools_later:
+            return nullcontext()
+        return policy.following(policy.current()._replace(keeps_ties=True))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from convcli.cli.jobs import inputs, results
+from convcli.cli.jobs import inputs, outputs
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses a POSIX shell")
 
@@ -64,7 +64,7 @@ def test_a_dump_folder_never_mixes_two_runs(cli):
 
 
 def test_a_dump_past_a_limit_is_refused_before_any_work(cli, monkeypatch):
-    monkeypatch.delattr(results, "produce")
+    monkeypatch.delattr(outputs, "compute_once")
     assert "col.csv" in cli.error("conv 1,2 -k ones9x9 --pad 1000 --dump d --format csv")
 
 
@@ -73,8 +73,13 @@ def test_an_input_that_is_rewritten_during_the_run(cli, monkeypatch, changed):
     for name in ("x.npy", "k.npy"):
         np.save(name, [[1, 2]])
         os.utime(name, (0, 0))
-    produce = results.produce
-    monkeypatch.setattr(results, "produce", lambda *words: (np.save(changed, [[7, 8]]), produce(*words))[1])
+    write_result = outputs.write_result
+
+    def rewrite_input_first(*arguments):
+        np.save(changed, [[7, 8]])
+        return write_result(*arguments)
+
+    monkeypatch.setattr(outputs, "write_result", rewrite_input_first)
     assert f"{changed} was changed" in cli.error("conv x.npy -k k.npy -o out/ --dump d")
 
 

@@ -1,4 +1,4 @@
-"""The jobs that run no layer: show, im2col and col2im."""
+"""The commands that run no layer: show, im2col, col2im and kernels."""
 
 import sys
 from collections.abc import Iterator
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from convcli.cli.building import read_kernel
-from convcli.cli.jobs import results
-from convcli.cli.jobs.batch import Job, Report, shape_facts
-from convcli.cli.jobs.targets import Guard
+from convcli.cli.jobs import outputs
+from convcli.cli.jobs.job import Job, Report, shape_facts
+from convcli.cli.jobs.outputs import Guard, SummaryLines
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options import InputOptions, OutputOptions, WindowFlags
 from convcli.display import matrices, summary
 from convcli.display.document import Section, figure
 from convcli.display.terminal import show, show_json
-from convcli.engine.arrays import Array, extent
+from convcli.engine.arrays import extent
 from convcli.errors import ConvError
 from convcli.explain import matrices as trace
 from convcli.files.outbox import Outbox, allocate_anywhere
@@ -33,152 +33,147 @@ from convcli.loading import file_of
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
 from convcli.network.network import Network
+from convcli.network.run import Run
 from convcli.notation import times
 from convcli.pictures.rendering import thumbnail
 
-_PREVIEW_FROM_SIDE, _PREVIEW_ROWS = 12, 48
+_MIN_PREVIEW_SIDE = 12
+_PREVIEW_ROWS = 48
 
 
 class _ArrayJob(Job):
+    """A job whose result is one array. A network without layers gives it a layout, so that it can be written."""
+
     def deliver(
         self, network: Network, source: PictureInfo | None, destination: Destination | None, outbox: Outbox
-    ) -> tuple[dict[str, Any], results.Lines]:
-        """Write a network without layers, or put it in the JSON. Returns the facts and the summary's last lines."""
-        facts, written = shape_facts(network), []
+    ) -> tuple[dict[str, Any], SummaryLines]:
+        """Write the array, or put it in the JSON. Return the JSON facts and the summary's last lines."""
+        run = Run(network, allocate=allocate_anywhere)
+        facts = shape_facts(network)
+        result_lines = []
         if destination:
-            written = results.produce(network, source, outbox, destination, self.style, keep=False)[1]
-        elif self.options.json:
-            results.require_printable(network.output_shape)
-            facts["output"] = results.as_json(network, network.x)
-        return facts, [*summary.output_facts(network, destination, self.options.verbose), *written]
+            result_lines = outputs.write_result(run, source, outbox, destination, self.style)
+        elif self.output_options.json:
+            outputs.require_printable(network.output_shape)
+            facts["output"] = outputs.output_as_json(run)
+        return facts, [*summary.output_facts(network, destination, self.output_options.verbose), *result_lines]
 
 
 class ShowJob(_ArrayJob):
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         network, has_layout = self._bind(self.input_of(tensor), destination)
-        facts, written = self.deliver(network, tensor.picture, destination, outbox)
+        facts, output_lines = self.deliver(network, tensor.picture, destination, outbox)
         lines = self.input_lines(name, network, tensor, has_layout)
         if destination:
-            lines += written
+            lines += output_lines
             if destination.format in PICTURE_FORMATS and _looks_like_filters(network):
-                lines.append(
-                    ("note", "if these are a layer's filters, 'convcli kernels FILE --figure F.png' enlarges them")
-                )
+                hint = "if these are a layer's filters, 'convcli kernels FILE --figure F.png' enlarges them"
+                lines.append(("note", hint))
         elif not (network.input.scaling or network.input.grey):
-            facts["range"] = low, high = extent(tensor.array)
-            is_finite = tensor.array.dtype.kind != "f" or np.isfinite([tensor.array.min(), tensor.array.max()]).all()
-            others = "" if is_finite else ", and some values are NaN or infinite"
-            lines.append(("range", f"{figure(low)} to {figure(high)}{others}"))
-        sections = self._sections(Section(facts=lines), network, has_layout)
-        return Report(facts if has_layout else facts | {"layout": None}, sections)
+            array = tensor.array
+            low, high = extent(array)
+            facts["range"] = (low, high)
+            text = f"{figure(low)} to {figure(high)}"
+            if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
+                text += ", and some values are NaN or infinite"
+            lines.append(("range", text))
+        if not has_layout:
+            facts["layout"] = None
+        return Report(facts, self._sections(lines, network, has_layout))
 
     def _bind(self, input: Input, destination: Destination | None) -> tuple[Network, bool]:
+        """Return a network without layers, and whether its layout is really known."""
         try:
             return bind(input), True
         except ConvError:
             makes_picture = destination and destination.format in PICTURE_FORMATS
-            per_channel = input.bgr or input.grey or any(each.size > 1 for each in input.scaling or ())
-            if makes_picture or per_channel or (input.layout and not input.layout_origin) or input.output_layout:
+            is_per_channel = input.bgr or input.grey or any(values.size > 1 for values in input.scaling or ())
+            names_a_layout = (input.layout and not input.layout_origin) or input.output_layout
+            if makes_picture or is_per_channel or names_a_layout:
                 raise
         # Nothing here depends on which axis holds the channels, so it is left open.
         return bind(input._replace(layout="channels_first")), False
 
-    def _sections(self, head: Section, network: Network, has_layout: bool) -> Iterator[Section]:
-        yield head
+    def _sections(self, lines: SummaryLines, network: Network, has_layout: bool) -> Iterator[Section]:
+        yield Section(facts=lines)
         if not self.shows_steps:
             return
-        x, values = network.x, matrices.planes("values", str(network.input_shape), network.x)
+        x = network.x
+        values = matrices.planes("values", str(network.input_shape), x)
         if not has_layout:
-            places = (trace.place_of(index, x.shape[1:-2])[2 - network.layout.ndim :] for index in range(4))
-            titled = [
-                each._replace(title=str(list(place))) for each, place in zip(values.matrices, places, strict=False)
-            ]
-            values = values._replace(note="the last two axes; --layout would name them", matrices=titled)
+            yield _titled_by_index(values, network)
+            return
         yield values
-        if (
-            has_layout
-            and network.layout.rank == 2
-            and (network.input.is_picture or min(x.shape[2:]) >= _PREVIEW_FROM_SIDE)
-        ):
-            parts = ["image 0"] * (x.shape[0] > 1) + ["channel 0"] * (network.output.data_channels not in (1, 3))
-            yield Section(
-                "preview", ", ".join(parts), picture=lambda room: thumbnail(network, _PREVIEW_ROWS, room).tolist()
-            )
+        if network.layout.rank == 2 and (network.input.is_picture or min(x.shape[2:]) >= _MIN_PREVIEW_SIDE):
+            yield _preview(network)
 
 
 class _WindowJob(_ArrayJob):
-    def __init__(self, window: WindowFlags, input_options: InputOptions, options: OutputOptions) -> None:
-        super().__init__(input_options, options)
+    """A job that places windows as a convolution would."""
+
+    def __init__(self, window: WindowFlags, input_options: InputOptions, output_options: OutputOptions) -> None:
+        super().__init__(input_options, output_options)
         if "size" not in window:
             raise ConvError("the window has no size", "Give --size, such as 2, or 2,3 with the height first.")
-        self.window = sliding.bare_window(self.builder.descriptions([LayerLine("pool", window)], False)[0])
+        (description,) = self.builder.descriptions([LayerLine("pool", window)], numbered=False)
+        self.window = sliding.bare_window(description)
 
 
 class Im2colJob(_WindowJob):
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         network = bind(self.input_of(tensor)._replace(extra=None), [self.window])
-        layer = _window_of(network)
+        (layer,) = network.layers
         x = self.input_of(tensor).view(network.layout)
-        source = sliding.in_own_type(padded_input(layer, x))
-        shape = layer.geometry.col_shape(*x.shape[:2])
+        padded = sliding.in_own_type(padded_input(layer, x))
+        col_shape = layer.geometry.col_shape(*x.shape[:2])
         facts: dict[str, Any] = {}
-        lines = [("output", f"{shape} {source.dtype}")]
-        if destination or self.options.json:
+        output_lines = [("output", f"{col_shape} {padded.dtype}")]
+        if destination or self.output_options.json:
             if destination is None:
-                results.require_printable(shape)
-            facts, lines = self.deliver(
-                bind(Input(sliding.unfold(source, allocate_anywhere))), None, destination, outbox
-            )
-        sections = [Section(facts=[*self.input_lines(name, network, tensor), *_window_lines(layer), *lines])]
+                outputs.require_printable(col_shape)
+            col = sliding.unfold(padded, allocate_anywhere)
+            facts, output_lines = self.deliver(bind(Input(col)), None, destination, outbox)
+        sections = [Section(facts=[*self.input_lines(name, network, tensor), *_window_lines(layer), *output_lines])]
         if self.shows_steps:
-            sections.append(matrices.planes("input", str(network.input_shape), x, source))
-            sections.append(matrices.col_section(trace.col(source, x.shape[1]), layer.geometry, x.shape))
+            sections.append(matrices.planes("input", str(network.input_shape), x, padded))
+            sections.append(matrices.col_section(trace.col(padded, x.shape[1]), layer.geometry, x.shape))
         return Report(facts | {"input_shape": network.input_shape, "layout": network.layout.name}, sections)
 
 
 class Col2imJob(_WindowJob):
-    def __init__(self, shape: Shape, window: WindowFlags, input_options: InputOptions, options: OutputOptions) -> None:
-        super().__init__(window, input_options, options)
+    def __init__(
+        self, shape: Shape, window: WindowFlags, input_options: InputOptions, output_options: OutputOptions
+    ) -> None:
+        super().__init__(window, input_options, output_options)
         self.shape = shape
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
-        col, empty = tensor.array, Tensor(np.broadcast_to(np.float32(0), self.shape), "npy")
+        col = tensor.array
 
-        def confirm(network: Network) -> None:
+        def require_fit(network: Network) -> None:
             sliding.require_col(col, network.x.shape, network.layers[0].geometry)
 
-        planned = bind(self.input_of(empty), [self.window], confirm=confirm)
-        layer, layout = _window_of(planned), planned.layout
-        x: Array = layout.from_engine(sliding.fold(col, layer, allocate_anywhere))
-        network = Network(self.input_of(Tensor(x, "npy")), layout, [])
-        facts, written = self.deliver(network, None, destination, outbox)
-        reason = f": {planned.layout_reason}" if planned.layout_reason else ""
+        # The windows are placed on zeros of the output's shape.
+        zeros = Tensor(np.broadcast_to(np.float32(0), self.shape), "npy")
+        windows = bind(self.input_of(zeros), [self.window], confirm=require_fit)
+        (layer,) = windows.layers
+        layout = windows.layout
+        x = layout.from_engine(sliding.fold(col, layer, allocate_anywhere))
+        folded = Network(self.input_of(Tensor(x, "npy")), layout, [])
+        facts, output_lines = self.deliver(folded, None, destination, outbox)
+
         lines = [("input", f"{name}: {col.shape} {col.dtype.name}"), *(("note", note) for note in tensor.notes)]
-        lines += [("layout", layout.name + reason)] if layout.ndim > 2 else []
-        sections = [Section(facts=[*lines, *_window_lines(layer), *written])]
+        if layout.ndim > 2:
+            reason = f": {windows.layout_reason}" if windows.layout_reason else ""
+            lines.append(("layout", layout.name + reason))
+        sections = [Section(facts=[*lines, *_window_lines(layer), *output_lines])]
         if self.shows_steps:
-            cells = trace.with_marks_of(
-                trace.col(padded_input(layer, planned.x), layer.input.shape[1]), trace.Grid.of(col)
-            )
+            marked_zeros = trace.col(padded_input(layer, windows.x), layer.input.shape[1])
+            cells = trace.with_marks_of(marked_zeros, trace.Grid.of(col))
             sections.append(matrices.col_section(cells, layer.geometry, layer.input.shape))
             note = f"{self.shape}: each cell of col, added to the place that it came from"
-            sections.append(matrices.planes("output", note, network.x))
+            sections.append(matrices.planes("output", note, folded.x))
         return Report(facts | {"input_shape": col.shape}, sections)
-
-
-def _looks_like_filters(network: Network) -> bool:
-    return not network.input.is_picture and network.x.shape[0] > 1 and max(network.x.shape[2:]) < _PREVIEW_FROM_SIDE
-
-
-def _window_of(network: Network) -> Layer:
-    return network.layers[0]
-
-
-def _window_lines(layer: Layer) -> results.Lines:
-    return [("window", f"{times(layer.geometry.size)}, {describe_window(layer)}"), *notes(layer)]
-
-
-# `kernels`.
 
 
 def list_kernels(as_json: bool) -> None:
@@ -188,26 +183,57 @@ def list_kernels(as_json: bool) -> None:
         show([matrices.listing()], sys.stdout)
 
 
-def show_kernel(name: str, order: str | None, figure: str | None, as_json: bool) -> None:
+def show_kernel(name: str, kernel_layout: str | None, figure_file: str | None, as_json: bool) -> None:
+    """Print one kernel, or draw it in `figure_file`."""
     kernel = read_kernel(name).array
     facts = {"name": name, "shape": kernel.shape}
-    if figure is not None:
-        _draw(name, weights_alone(kernel, order), Path(figure))
-    if as_json:
-        show_json(facts | ({"kernel": jsonable(kernel)} if figure is None else {"figure": figure}), sys.stdout)
-    elif figure is not None:
-        show([Section(facts=[("figure", f"{name} {kernel.shape} -> {figure}")])], sys.stdout)
+    if figure_file is not None:
+        _draw_kernel(name, weights_alone(kernel, kernel_layout), Path(figure_file))
+        if as_json:
+            show_json(facts | {"figure": figure_file}, sys.stdout)
+        else:
+            show([Section(facts=[("figure", f"{name} {kernel.shape} -> {figure_file}")])], sys.stdout)
+    elif as_json:
+        show_json(facts | {"kernel": jsonable(kernel)}, sys.stdout)
     else:
-        show([matrices.weights_section(name, weights_alone(kernel, order))], sys.stdout)
+        show([matrices.weights_section(name, weights_alone(kernel, kernel_layout))], sys.stdout)
 
 
-def _draw(name: str, weights: Weights, path: Path) -> None:
+def _draw_kernel(name: str, weights: Weights, path: Path) -> None:
     from convcli.cli.jobs.figures import public_name
     from convcli.figures.files import figure_format, write_drawing
     from convcli.figures.filters import weights_drawing
 
     format_name = figure_format(path)
-    if Guard([file for file in [file_of(name)] if file is not None], force=False).is_input(path):
+    kernel_file = file_of(name)
+    if kernel_file is not None and Guard([kernel_file], force=False).is_input(path):
         raise ConvError(f"{path} is the kernel, and would be overwritten", "Choose another name.")
     with Outbox() as outbox, outbox.open(path) as file:
         write_drawing(file, format_name, weights_drawing(public_name(name), weights))
+
+
+def _looks_like_filters(network: Network) -> bool:
+    """Tell whether the input is several small maps, like a layer's weights."""
+    images, _, *sides = network.x.shape
+    return not network.input.is_picture and images > 1 and max(sides) < _MIN_PREVIEW_SIDE
+
+
+def _titled_by_index(values: Section, network: Network) -> Section:
+    """Title the matrices like [0, 1], because without a layout the leading axes have no names."""
+    leading_axes = network.layout.ndim - 2
+    places = (trace.place_of(index, network.x.shape[1:-2])[-leading_axes:] for index in range(4))
+    titled = [matrix._replace(title=str(list(place))) for matrix, place in zip(values.matrices, places, strict=False)]
+    return values._replace(note="the last two axes; --layout would name them", matrices=titled)
+
+
+def _preview(network: Network) -> Section:
+    shown = []
+    if network.x.shape[0] > 1:
+        shown.append("image 0")
+    if network.output.data_channels not in (1, 3):
+        shown.append("channel 0")
+    return Section("preview", ", ".join(shown), picture=lambda width: thumbnail(network, _PREVIEW_ROWS, width).tolist())
+
+
+def _window_lines(layer: Layer) -> SummaryLines:
+    return [("window", f"{times(layer.geometry.size)}, {describe_window(layer)}"), *notes(layer)]

@@ -1,4 +1,4 @@
-"""`--figure` and `--play`."""
+"""Writing the figure of `--figure`, and playing that of `--play`."""
 
 import sys
 from collections.abc import Callable
@@ -27,19 +27,20 @@ from convcli.loading import file_of
 from convcli.network.inputs import Input
 from convcli.network.network import Network
 
-Delivered = tuple[list[tuple[str, str]], Callable[[TextIO], None] | None]
-"""The summary's lines, and what plays the figure once they are printed."""
+DeliveredFigure = tuple[list[tuple[str, str]], Callable[[TextIO], None] | None]
+"""The summary's lines, and the function that plays the figure once they are printed."""
 
 
 def public_name(argument: str) -> str:
-    """A figure is for showing to others, so it does not name the user's folders."""
+    """Name an input without the user's folders, because a figure is made for showing to others."""
     path = file_of(argument) if argument else None
     if not isinstance(path, Path):
         return source_name(as_typed(argument))
     return argument[argument.rfind(path.name) :]
 
 
-def deliver(figure: Figure, options: FigureOptions, outbox: Outbox, source: str = "") -> Delivered:
+def deliver_figure(figure: Figure, options: FigureOptions, outbox: Outbox, source: str = "") -> DeliveredFigure:
+    """Write the figure if --figure is given. It is played later, by the caller."""
     lines = []
     if options.figure is not None:
         path = Path(options.figure)
@@ -52,14 +53,16 @@ def deliver(figure: Figure, options: FigureOptions, outbox: Outbox, source: str 
 def show_geometry(
     costs: Costs, shape: Shape, settings: FilterAndWindowFlags, options: FigureOptions, quiet: bool
 ) -> None:
-    """For `shape`, which has no numbers: zeros stand in for them."""
-    (layer,) = Builder().descriptions([LayerLine("conv", settings)], numbered=False)
-    layer = layer.replace(size=costs.geometry.size, filters=costs.output[1], kernel_initializer="zeros")
-    layout = Layout(len(costs.geometry), False, len(costs.geometry)).holding(shape)
-    network = Network(Input(np.broadcast_to(np.float32(0), layout.to_user_axes(shape)), layout.name), layout, [layer])
+    """Draw the figure of `shape`. That command has no values, so zeros stand in for them."""
+    (description,) = Builder().descriptions([LayerLine("conv", settings)], numbered=False)
+    description = description.replace(size=costs.geometry.size, filters=costs.output[1], kernel_initializer="zeros")
+    rank = len(costs.geometry)
+    layout = Layout(rank, channels_last=False, ndim=rank).holding(shape)
+    zeros = np.broadcast_to(np.float32(0), layout.to_user_axes(shape))
+    network = Network(Input(zeros, layout.name), layout, [description])
     with Outbox() as outbox:
-        lines, played = deliver(figure_of(network, bare=True, with_col=options.col), options, outbox)
+        lines, play_figure = deliver_figure(figure_of(network, bare=True, with_col=options.col), options, outbox)
     if not quiet:
         show([Section(), Section(facts=lines)], sys.stdout)
-    if played:
-        played(sys.stdout)
+    if play_figure:
+        play_figure(sys.stdout)

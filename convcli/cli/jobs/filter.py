@@ -1,4 +1,4 @@
-"""`filter`: `run` with a picture editor's defaults, over files and folders."""
+"""The job of `filter`, which applies kernels to pictures and folders with a picture editor's defaults."""
 
 import os
 import stat
@@ -8,52 +8,57 @@ from pathlib import Path
 
 from convcli import loading
 from convcli.cli.flags import as_typed
-from convcli.cli.jobs import results, targets
-from convcli.cli.jobs.batch import Job, Report, Work, shape_facts
-from convcli.cli.jobs.targets import name_for
+from convcli.cli.jobs import outputs
+from convcli.cli.jobs.job import Job, Report, Task, shape_facts
+from convcli.cli.jobs.outputs import output_name
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options import InputOptions, OutputOptions
 from convcli.display import summary
 from convcli.display.document import Section
 from convcli.display.terminal import show_json
 from convcli.errors import ConvError
-from convcli.files.outbox import Outbox, remove_leftovers
+from convcli.files.outbox import Outbox, allocate_anywhere, remove_leftovers
 from convcli.files.tensor import Tensor
 from convcli.files.writing import PICTURE_FORMATS, Destination, format_of, is_picture_extension
 from convcli.loading import InputWatch, file_of
 from convcli.network.binding import bind
+from convcli.network.run import Run
 from convcli.notation import counted
 
 
 class FilterJob(Job):
-    def __init__(self, lines: list[LayerLine], reading: InputOptions, writing: OutputOptions, resumes: bool) -> None:
-        super().__init__(reading, writing)
+    def __init__(
+        self, lines: list[LayerLine], input_options: InputOptions, output_options: OutputOptions, skip_existing: bool
+    ) -> None:
+        super().__init__(input_options, output_options)
         self.descriptions = self.builder.descriptions(lines, numbered=False)
-        self.style, self.resumes = self.style._replace(is_editor=True), resumes
+        self.style = self.style._replace(is_editor=True)
+        self.skip_existing = skip_existing
         self._up_to_date = 0
         self._mirror: Mirror | None = None
 
-    def work(self, arguments: Sequence[str]) -> list[Work]:
-        has_folder, name = any(map(os.path.isdir, arguments)), self.options.output or ""
+    def tasks(self, arguments: Sequence[str]) -> list[Task]:
+        options = self.output_options
+        has_folder = any(os.path.isdir(argument) for argument in arguments)
         self.is_batch = self.is_terse = has_folder or len(arguments) > 1
-        out = targets.output_folder(self.options)
-        if out is None and has_folder:
+        out_folder = outputs.output_folder(options)
+        if out_folder is None and has_folder:  # -o may name a new folder without a slash.
+            name = options.output or ""
             if name in ("", "-") or format_of(Path(name).suffix) or os.path.exists(name):
                 raise ConvError(f"a folder's pictures cannot all go to {name}", "Give a folder, such as -o out/.")
-            out = Path(name)
-        if out is None:
-            (destination,) = targets.destinations(arguments, self.options, usual_format="png")
+            out_folder = Path(name)
+        if out_folder is None:
+            (destination,) = outputs.destinations(arguments, options, default_format="png")
             return self._still_to_do([(arguments[0], destination)])
-        self._mirror = mirror = Mirror(arguments, out, self.options.format)
+        self._mirror = mirror = Mirror(arguments, out_folder, options.format)
         for error in mirror.unreadable:
             self.fail(error.filename, ConvError(f"{error.filename}: {error.strerror}"))
         if not mirror.pairs:
             raise ConvError(f"there are no pictures in {', '.join(arguments[:3])}")
         return self._still_to_do([(source, Destination.of(target, None)) for source, target in mirror.pairs])
 
-    def folders(self, work: list[Work]) -> dict[Path, int]:
-        targets = (destination.path for _, destination in work if destination and destination.path)
-        return self._mirror.folders_for(targets) if self._mirror else {}
+    def folders(self, tasks: list[Task]) -> dict[Path, int]:
+        return self._mirror.folders_for(_output_paths(tasks)) if self._mirror else {}
 
     def read(self, argument: str) -> tuple[Tensor, InputWatch]:
         if os.path.isfile(argument) and os.path.getsize(argument) and not loading.picture_format_at(argument):
@@ -66,141 +71,161 @@ class FilterJob(Job):
         assert destination is not None
         if tensor.picture is None:
             raise ConvError("the input is not a picture", "conv takes tensors and text.")
-        destination = self._in_own_format(destination, tensor)
-        if destination.path and (source := file_of(name)) is not None:
-            outbox.allowed_mode = allowed_mode(source, destination.path)
+        destination = self._with_input_format(destination, tensor)
+        source = file_of(name)
+        if destination.path and source is not None:
+            outbox.allowed_mode = _allowed_mode(source, destination.path)
         network = bind(self.input_of(tensor), self.descriptions)
-        forward, written = results.produce(network, tensor.picture, outbox, destination, self.style, keep=False)
-        facts = shape_facts(network) | {"output_file": destination.name} | dict(written)
+        run = Run(network, allocate=allocate_anywhere)
+        result_lines = outputs.write_result(run, tensor.picture, outbox, destination, self.style)
+        facts = shape_facts(network) | {"output_file": destination.name} | dict(result_lines)
         if self.is_terse:
-            remarks = "".join(f"; dropped {text}" for label, text in written if label == "dropped")
+            remarks = "".join(f"; dropped {text}" for label, text in result_lines if label == "dropped")
             return Report(facts, [Section(verbatim=[f"{name} -> {destination.name}{remarks}"])])
         lines = [
             *self.input_lines(name, network, tensor, has_layout=False),
-            *summary.layer_facts(network, forward),
+            *summary.layer_facts(network, run.forward),
             *summary.output_facts(network, destination, verbose=False),
-            *written,
+            *result_lines,
         ]
         return Report(facts, [Section(facts=lines)])
 
     def fail(self, name: str, error: ConvError) -> None:
         super().fail(name, error)
-        if self.options.json:
+        if self.output_options.json:
             show_json({"input": as_typed(name), "error": error.message}, self.stream)
 
     def tally(self) -> str:
         parts = [f"{counted(self.done, 'picture')} written"]
-        parts += [
-            f"{count:,} {what}" for what, count in (("up to date", self._up_to_date), ("failed", self.failed)) if count
-        ]
-        if self._mirror and self._mirror.passed_over:
-            endings = Counter(path.suffix.lower() or path.name for path in self._mirror.passed_over)
-            common = ", ".join(ending for ending, _ in endings.most_common(5))
-            parts.append(f"{len(self._mirror.passed_over):,} passed over ({common})")
+        if self._up_to_date:
+            parts.append(f"{self._up_to_date:,} up to date")
+        if self.failed:
+            parts.append(f"{self.failed:,} failed")
+        if self._mirror and self._mirror.skipped:
+            extensions = Counter(path.suffix.lower() or path.name for path in self._mirror.skipped)
+            most_common = ", ".join(extension for extension, _ in extensions.most_common(5))
+            parts.append(f"{len(self._mirror.skipped):,} passed over ({most_common})")
         return ", ".join(parts)
 
-    def _still_to_do(self, work: list[Work]) -> list[Work]:
-        if not self.resumes:
-            return work
-        left: list[Work] = []
-        for source, destination in work:
-            if destination and destination.path and is_up_to_date(source, destination.path):
+    def _still_to_do(self, tasks: list[Task]) -> list[Task]:
+        """With --skip-existing, leave out the tasks whose outputs are up to date."""
+        if not self.skip_existing:
+            return tasks
+        remaining: list[Task] = []
+        for source, destination in tasks:
+            if destination and destination.path and _is_up_to_date(source, destination.path):
                 self._up_to_date += 1
-                if self.options.json:
+                if self.output_options.json:
                     show_json({"input": source, "output_file": destination.name, "skipped": True}, self.stream)
             else:
-                left.append((source, destination))
-        self.is_batch = self.is_batch or not left
-        remove_leftovers([each.path for _, each in left if each and each.path])
-        return left
+                remaining.append((source, destination))
+        if not remaining:
+            self.is_batch = True  # The tally then says why nothing was written.
+        remove_leftovers(_output_paths(remaining))
+        return remaining
 
-    def _in_own_format(self, destination: Destination, tensor: Tensor) -> Destination:
-        """A stream has no ending to name a format, and the input's is not known until it is read."""
-        is_open = self.options.format is None and not (destination.path and format_of(destination.path.suffix))
-        return (
-            destination._replace(format=tensor.format) if is_open and tensor.format in PICTURE_FORMATS else destination
-        )
-
-
-# The pictures in a folder's tree, and their places in a mirror of it.
+    def _with_input_format(self, destination: Destination, tensor: Tensor) -> Destination:
+        """Give the input's format to an output that names none, such as a stream. It is known only after reading."""
+        has_extension = destination.path and format_of(destination.path.suffix)
+        if self.output_options.format is None and not has_extension and tensor.format in PICTURE_FORMATS:
+            return destination._replace(format=tensor.format)
+        return destination
 
 
 class Mirror:
-    """One folder's tree goes straight into `out`. Among several inputs, each folder keeps its name."""
+    """The pictures among the inputs and in their folders, and their places in a copy of that tree under `out_folder`.
 
-    def __init__(self, arguments: Sequence[str], out: Path, wanted_format: str | None) -> None:
-        self.passed_over: list[Path] = []
+    The tree of a single folder goes straight into `out_folder`. Among several inputs, each folder keeps its name.
+    """
+
+    def __init__(self, arguments: Sequence[str], out_folder: Path, format_name: str | None) -> None:
+        self.skipped: list[Path] = []
         self.unreadable: list[OSError] = []
         self._source_folders: dict[Path, str] = {}
-        self._out = os.path.realpath(out)
-        found: list[tuple[str, Path]] = []
+        self._real_out_folder = os.path.realpath(out_folder)
+        pictures: list[tuple[str, Path]] = []
         for argument in arguments:
             if len(arguments) == 1 and os.path.isdir(argument):
-                found += self._pictures_in(argument, out)
+                pictures += self._pictures_in(argument, out_folder)
             elif os.path.isdir(argument):
-                if os.path.realpath(argument) != self._out:
-                    found += self._pictures_in(argument, out / os.path.basename(os.path.abspath(argument)))
-            elif len(arguments) > 1 and os.path.isfile(argument) and not is_picture(argument):
-                self.passed_over.append(Path(argument))  # A shell's * takes them along.
+                if os.path.realpath(argument) != self._real_out_folder:
+                    pictures += self._pictures_in(argument, out_folder / os.path.basename(os.path.abspath(argument)))
+            elif len(arguments) > 1 and os.path.isfile(argument) and not _is_picture(argument):
+                self.skipped.append(Path(argument))  # A shell's * brings such files along.
             else:
-                found.append((argument, out))
-        self.pairs = [(source, folder / name_for(source, wanted_format, keeps_apart=True)) for source, folder in found]
+                pictures.append((argument, out_folder))
+        self.pairs = [
+            (source, folder / output_name(source, format_name, avoids_clashes=True)) for source, folder in pictures
+        ]
         """Each input, with its output."""
 
     def folders_for(self, targets: Iterable[Path]) -> dict[Path, int]:
-        """The folders that these outputs need, outer ones first, each with the permissions that it may have."""
+        """Return the folders that these outputs need, outer ones first, each with the permissions that it may have."""
         needed = {target.parent for target in targets}
         needed |= {parent for folder in needed for parent in folder.parents if parent in self._source_folders}
         modes = dict.fromkeys(sorted(needed), 0o777)
         for folder in modes.keys() & self._source_folders.keys():
-            modes[folder] = allowed_mode(self._source_folders[folder], folder)
+            modes[folder] = _allowed_mode(self._source_folders[folder], folder)
         return modes
 
-    def _pictures_in(self, top: str, out: Path) -> Iterator[tuple[str, Path]]:
-        """Hidden files, links to folders and the output's own folder are left out."""
-        for folder, folders, names in os.walk(top, onerror=self.unreadable.append):
-            self._source_folders[out / os.path.relpath(folder, top)] = folder
-            inside = [Path(folder, name) for name in sorted(folders) if not name.startswith(".")]
-            self.passed_over += [each for each in inside if each.is_symlink()]
-            folders[:] = [each.name for each in inside if os.path.realpath(each) != self._out]
-            for name in sorted(name for name in names if not name.startswith(".")):
+    def _pictures_in(self, top: str, out_folder: Path) -> Iterator[tuple[str, Path]]:
+        """Yield each picture under `top`, with the folder for its output.
+
+        Hidden files, links to folders and the output's own folder are left out.
+        """
+        for folder, subfolder_names, file_names in os.walk(top, onerror=self.unreadable.append):
+            mirrored = out_folder / os.path.relpath(folder, top)
+            self._source_folders[mirrored] = folder
+            subfolders = [Path(folder, name) for name in sorted(subfolder_names) if not name.startswith(".")]
+            self.skipped += [path for path in subfolders if path.is_symlink()]
+            # os.walk enters only the folders that stay in this list.
+            subfolder_names[:] = [path.name for path in subfolders if os.path.realpath(path) != self._real_out_folder]
+            for name in sorted(name for name in file_names if not name.startswith(".")):
                 path = os.path.join(folder, name)
-                if is_picture(path) and (os.path.isfile(path) or not os.path.exists(path)):
-                    yield path, out / os.path.relpath(folder, top)
+                if _is_picture(path) and (os.path.isfile(path) or not os.path.exists(path)):
+                    yield path, mirrored
                 else:
-                    self.passed_over.append(Path(path))
+                    self.skipped.append(Path(path))
 
 
-def is_picture(path: str) -> bool:
-    """By the ending, if there is one: a damaged picture must be reported, and a camera's raw file looks like a TIFF."""
-    if ending := os.path.splitext(path)[1]:
-        return is_picture_extension(ending)
+def _output_paths(tasks: list[Task]) -> list[Path]:
+    return [destination.path for _, destination in tasks if destination and destination.path]
+
+
+def _is_picture(path: str) -> bool:
+    """Tell whether a file is a picture, by its extension if it has one.
+
+    The contents would mislead: a damaged picture must be reported, and a camera's raw file looks like a TIFF.
+    """
+    if extension := os.path.splitext(path)[1]:
+        return is_picture_extension(extension)
     return loading.picture_format_at(path) is not None
 
 
-def is_up_to_date(source: str, target: Path) -> bool:
+def _is_up_to_date(source: str, target: Path) -> bool:
     if not (os.path.isfile(source) and target.is_file()):
         return False
     if os.path.samefile(source, target):
         raise ConvError(f"{target} replaces its input, so its date cannot tell if it is done", "Write another folder.")
     # A picture that was copied or moved here may keep an old date, but the time of its last change of status is new.
-    statuses = os.stat(source), os.lstat(source)
-    changed = max(statuses[0].st_mtime_ns, *(status.st_ctime_ns for status in statuses))
-    return target.stat().st_mtime_ns >= changed
+    status = os.stat(source)
+    changed_ns = max(status.st_mtime_ns, status.st_ctime_ns, os.lstat(source).st_ctime_ns)
+    return target.stat().st_mtime_ns >= changed_ns
 
 
-def allowed_mode(source: str | Path | int, target: Path) -> int:
-    """The permissions that `target` may have, so that it is open to nobody who cannot read its source.
+def _allowed_mode(source: str | Path | int, target: Path) -> int:
+    """Return the permissions that `target` may have, so that only those who can read its source can read it.
 
     A private folder hides all that it holds. That is left to the folder if the target is in it too.
     """
     status = os.stat(source)
     is_folder = stat.S_ISDIR(status.st_mode)
-    if not (is_folder or stat.S_ISREG(status.st_mode)):  # such as a pipe
+    if not (is_folder or stat.S_ISREG(status.st_mode)):  # It may be a pipe.
         return 0o777
     mode = stat.S_IMODE(status.st_mode) & 0o777 | (0o700 if is_folder else 0o600)
     if not isinstance(source, int):
-        around_source, around_target = (set(Path(os.path.realpath(path)).parents) for path in (source, target))
+        around_source = set(Path(os.path.realpath(source)).parents)
+        around_target = set(Path(os.path.realpath(target)).parents)
         for folder in around_source - around_target:
             for may_enter, permissions in ((stat.S_IXGRP, stat.S_IRWXG), (stat.S_IXOTH, stat.S_IRWXO)):
                 if not folder.stat().st_mode & may_enter:

@@ -1,4 +1,7 @@
-"""A command's inputs. A lone large picture is decoded on another core while the rest of the program loads."""
+"""Reading a command's inputs.
+
+A single large picture is decoded on another core while the rest of the program loads, so this module imports little.
+"""
 
 import glob
 import os
@@ -20,37 +23,40 @@ _LARGE_BYTES = 2**18
 
 
 class InputFiles:
+    """The input arguments. Making this object starts the decoding of a single large picture."""
+
     def __init__(self, arguments: Sequence[str], threads: int | None) -> None:
         if sys.platform == "win32":  # Its shells leave wildcards to the program.
-            arguments = [name for argument in arguments for name in _matches(argument)]
+            arguments = [name for argument in arguments for name in _expand_wildcards(argument)]
         self.arguments = arguments
-        self._early: list[tuple[Tensor, InputWatch]] = []
+        self._decoded: list[tuple[Tensor, InputWatch]] = []
         self._size: tuple[int, int, int] | None = None
         self._has_size = Event()
-        self._reader = Thread(target=copy_context().run, args=[self._read_early], daemon=True)
+        self._reader = Thread(target=copy_context().run, args=[self._decode_early], daemon=True)
         if len(arguments) == 1 and threads != 1 and _is_large_picture(arguments[0]):
-            # Loaded here, it does not hold the decoder up by competing with our imports.
+            # If the decoder's thread imported this, it would be held up by the main thread's imports.
             import_module("convcli.pictures.reading")
             self._reader.start()
 
-    def coming_size(self) -> tuple[int, int, int] | None:
-        """The height, width and bytes per pixel of the picture that is being decoded."""
+    def size_being_decoded(self) -> tuple[int, int, int] | None:
+        """Return the height, width and bytes per pixel of the picture that is still being decoded, if there is one."""
         if self._reader.ident:
             self._has_size.wait()
         return self._size if self._reader.is_alive() else None
 
     def read(self, argument: str, raw_type: WordType | None = None) -> tuple[Tensor, InputWatch]:
+        """Read one input. The watch tells later whether its file has changed."""
         if self._reader.ident:
             self._reader.join()
-        return self._early.pop() if self._early else _watched(argument, raw_type)
+        return self._decoded.pop() if self._decoded else _read_and_watch(argument, raw_type)
 
-    def _read_early(self) -> None:
+    def _decode_early(self) -> None:
         from convcli.pictures.samples import size_listener
 
         size_listener.set(self._note_size)
         try:
-            with suppress(ConvError):  # `read` meets it again, in its turn.
-                self._early.append(_watched(self.arguments[0]))
+            with suppress(ConvError):  # `read` tries again, and raises the error at the right time.
+                self._decoded.append(_read_and_watch(self.arguments[0]))
         finally:
             self._has_size.set()
 
@@ -60,25 +66,29 @@ class InputFiles:
 
 
 def stage_and_file(argument: str) -> tuple[str, str]:
-    """`--check STAGE=FILE`. A path that exists as written wins, and is the output."""
-    named = re.fullmatch(r"((?:\d+\.)?[A-Za-z_]+|\d+)=(.+)", argument, re.DOTALL)
-    if not named or loading.locate(argument)[0] is not None:
+    """Split the argument of `--check STAGE=FILE`. Without a stage, or if it is an existing path, it is the output."""
+    match = re.fullmatch(r"((?:\d+\.)?[A-Za-z_]+|\d+)=(.+)", argument, re.DOTALL)
+    if not match or loading.locate(argument)[0] is not None:
         return "out", argument
-    return named[1] + ".out" * named[1].isdecimal(), named[2]
+    stage, file = match.groups()
+    if stage.isdecimal():  # A layer's number stands for its output.
+        stage += ".out"
+    return stage, file
 
 
-def _watched(argument: str, raw_type: WordType | None = None) -> tuple[Tensor, InputWatch]:
+def _read_and_watch(argument: str, raw_type: WordType | None = None) -> tuple[Tensor, InputWatch]:
     watch = InputWatch()
     watch.add(argument)
     return loading.read(argument, dump_type=raw_type if argument.endswith(".bin") else None), watch
 
 
-def _matches(pattern: str) -> list[str]:
-    """Only * and ? are wild: brackets are for typed matrices."""
-    is_wild = "*" in pattern or "?" in pattern
-    return (sorted(glob.glob(pattern.replace("[", "[[]"))) if is_wild else []) or [pattern]
+def _expand_wildcards(pattern: str) -> list[str]:
+    """Expand * and ?, but not brackets, which belong to typed matrices. A pattern that matches nothing stays."""
+    if "*" not in pattern and "?" not in pattern:
+        return [pattern]
+    return sorted(glob.glob(pattern.replace("[", "[[]"))) or [pattern]
 
 
 def _is_large_picture(argument: str) -> bool:
-    large = os.path.isfile(argument) and os.path.getsize(argument) > _LARGE_BYTES
-    return large and loading.picture_format_at(argument) is not None
+    is_large = os.path.isfile(argument) and os.path.getsize(argument) > _LARGE_BYTES
+    return is_large and loading.picture_format_at(argument) is not None

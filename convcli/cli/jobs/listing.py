@@ -1,4 +1,4 @@
-"""`shape --model`, and `show` for a file that holds many arrays."""
+"""Listing what a model or an archive of arrays holds, for `shape --model` and `show`."""
 
 import re
 import sys
@@ -16,61 +16,66 @@ from convcli.models import EXTENSIONS, Contents, ModelFile
 from convcli.notation import counted, times
 
 
-def planned(
+def read_model_layers(
     model: ModelFile, images: int = 1, sides: Shape = (), runtime: str | None = None, until: int | None = None
 ) -> tuple[Contents, Shape]:
-    """A model's layers, and the shape of its input as (N, C, ...). `sides` are for a model that leaves them free."""
-    stated = model.layout.engine(tuple(size or 0 for size in model.shape))
-    sizes = [own or given for own, given in zip(stated, (images, 0, *(sides or [0] * len(stated))), strict=False)]
-    if len(sizes) < len(stated) or not all(sizes):
+    """Return a model's layers, and the shape of its input as (N, C, ...).
+
+    `images` and `sides` fill in the sizes that the model leaves open.
+    """
+    model_sizes = model.layout.engine(tuple(size or 0 for size in model.shape))  # An open size is 0.
+    user_sizes = (images, 0, *(sides or [0] * len(model_sizes)))
+    shape = tuple(model_size or user_size for model_size, user_size in zip(model_sizes, user_sizes, strict=False))
+    if len(shape) < len(model_sizes) or not all(shape):
         raise ConvError(
             f"{model.path} takes {model.takes}, so its sizes are open", "Give them to shape, with --h and --w."
         )
-    return model.read(model.layout.to_user_axes(tuple(sizes)), runtime, until), tuple(sizes)
+    return model.read(model.layout.to_user_axes(shape), runtime, until), shape
 
 
-def holds_many(argument: str) -> bool:
-    path, name = loading.locate(argument)
-    if path is None or name is not None or str(path) != str(Path(argument)):
+def holds_many_arrays(argument: str) -> bool:
+    """Tell whether the argument is just the name of a model, or of an archive with several arrays."""
+    path, member = loading.locate(argument)
+    if path is None or member is not None or str(path) != str(Path(argument)):
         return False
-    ending = path.suffix.lower()
-    return ending in EXTENSIONS or (ending in (".npz", ".safetensors") and len(binary.contents(path)) > 1)
+    extension = path.suffix.lower()
+    return extension in EXTENSIONS or (extension in (".npz", ".safetensors") and len(binary.contents(path)) > 1)
 
 
 def show_contents(path: Path, as_json: bool) -> None:
-    facts, sections = _of_model(path) if path.suffix.lower() in EXTENSIONS else _of_archive(path)
+    facts, section = _list_model(path) if path.suffix.lower() in EXTENSIONS else _list_archive(path)
     if as_json:
         show_json({"input": str(path)} | facts, sys.stdout)
     else:
-        show(sections, sys.stdout)
+        show([section], sys.stdout)
 
 
-def _of_archive(path: Path) -> tuple[dict[str, Any], list[Section]]:
+def _list_archive(path: Path) -> tuple[dict[str, Any], Section]:
     contents = binary.contents(path)
+    arrays = [{"name": name, "shape": shape, "dtype": dtype} for name, (shape, dtype) in contents.items()]
     rows = [[name, dtype, times(shape) or "1"] for name, (shape, dtype) in contents.items()]
-    listed = [{"name": name, "shape": shape, "dtype": dtype} for name, (shape, dtype) in contents.items()]
     listing = Listing(["name", "type", "shape"], rows, left_aligned=2)
-    return {"arrays": listed}, [
-        Section(str(path), counted(len(rows), "array"), listing=listing, lines=["Pick one as FILE:NAME."])
-    ]
+    section = Section(str(path), counted(len(rows), "array"), listing=listing, lines=["Pick one as FILE:NAME."])
+    return {"arrays": arrays}, section
 
 
-def _of_model(path: Path) -> tuple[dict[str, Any], list[Section]]:
+def _list_model(path: Path) -> tuple[dict[str, Any], Section]:
     model = ModelFile(path)
-    (contents, input_shape), channels_last = planned(model), model.layout.channels_last
-    costs = [layer.costs for layer in contents.layers]
-    rows = [
-        [
-            f"{number} {layer.costs.kind}",
-            re.sub(";.*", ";...", layer.costs.name),  # TFLite joins the names of all that it has fused.
-            "?" if layer.dtype is None else layer.dtype.name,
-            shapes.output_text(layer.costs, channels_last),
-        ]
-        for number, layer in enumerate(contents.layers, 1)
-    ]
-    refusals = [f"Layer {number}: {each.refusal}." for number, each in enumerate(costs, 1) if each.refusal]
+    contents, input_shape = read_model_layers(model)
+    channels_last = model.layout.channels_last
+    rows = []
+    refusals = []
+    for number, layer in enumerate(contents.layers, 1):
+        costs = layer.costs
+        name = re.sub(";.*", ";...", costs.name)  # TFLite joins the names of all the operators that it has fused.
+        dtype = "?" if layer.dtype is None else layer.dtype.name
+        rows.append([f"{number} {costs.kind}", name, dtype, shapes.output_text(costs, channels_last)])
+        if costs.refusal:
+            refusals.append(f"Layer {number}: {costs.refusal}.")
+    quantization = []
+    if contents.input_steps:
+        scale, zero_point = contents.input_steps
+        quantization.append(("input", f"scale {scale:.9g}, zero point {zero_point}"))
     listing = Listing(["layer", "tensor", "type", "shape"], rows, left_aligned=3)
-    steps = contents.input_steps
-    scale = [("input", f"scale {steps[0]:.9g}, zero point {steps[1]}")] if steps else []
-    section = Section(str(path), f"takes {model.takes}", facts=scale, listing=listing, lines=refusals)
-    return shapes.shape_facts(costs, input_shape, channels_last), [section]
+    section = Section(str(path), f"takes {model.takes}", facts=quantization, listing=listing, lines=refusals)
+    return shapes.shape_facts([layer.costs for layer in contents.layers], input_shape, channels_last), section

@@ -1,4 +1,4 @@
-"""`run --model`."""
+"""The job of `run --model`, whose layers come from a .tflite or .onnx file."""
 
 import os
 from collections.abc import Sequence
@@ -18,32 +18,37 @@ from convcli.network.network import Network
 class ModelJob(LayerJob):
     def __init__(
         self,
-        given: ModelOptions,
+        model_options: ModelOptions,
         amendments: Sequence[str],
-        reading: InputOptions,
-        writing: OutputOptions,
+        input_options: InputOptions,
+        output_options: OutputOptions,
         inspect: InspectOptions,
     ) -> None:
-        super().__init__([], reading, writing, inspect, FigureOptions(), numbered=True, layer_file=given.model)
-        self.given, self.amendments, self.model = given, amendments, ModelFile(given.model or "")
+        path = model_options.model
+        super().__init__([], input_options, output_options, inspect, FigureOptions(), numbered=True, layer_file=path)
+        self.model_options = model_options
+        self.amendments = amendments
+        self.model = ModelFile(path or "")
         self.raw_type = WordType.of(self.model.dtype)
 
     def network_for(self, tensor: Tensor) -> Network:
         input = self.input_of(tensor)
-        # A standing default says nothing of this model, which has a layout of its own.
-        input = self.model.fitted(input._replace(layout=None) if input.layout_origin else input)
-        contents = self.model.read(input.array.shape, self.given.runtime, self.given.until)
+        if input.layout_origin:  # A default from the environment says nothing of this model, which has its own layout.
+            input = input._replace(layout=None)
+        input = self.model.fitted(input)
+        contents = self.model.read(input.array.shape, self.model_options.runtime, self.model_options.until)
         descriptions = self._amended(contents.descriptions())
         if not self._is_about_every_layer:
             contents.require_one_output()
         return self.model.network(input, descriptions)
 
-    def rivals(self, network: Network) -> dict[str, Network]:
+    def networks_by_runtime(self, network: Network) -> dict[str, Network]:
         if self.amendments or all(layer.output.dtype.kind == "f" for layer in network.layers):
             return {}  # No runtime computes an amended model.
-        shape, networks = network.input.array.shape, {}
+        shape = network.input.array.shape
+        networks = {}
         for runtime in RUNTIMES:
-            contents = self.model.read(shape, runtime, self.given.until)
+            contents = self.model.read(shape, runtime, self.model_options.until)
             if contents.is_supported and len(contents.layers) == len(network.layers):
                 networks[runtime] = self.model.network(network.input, contents.descriptions())
         return networks
@@ -51,18 +56,19 @@ class ModelJob(LayerJob):
     @property
     def _is_about_every_layer(self) -> bool:
         """Whether the command only dumps or checks the layers by their numbers, so that no output has to be picked."""
-        inspect, checked = self.inspect, self.inspect.check or []
-        if self.options.output is not None or inspect.dout is not None or inspect.explain is not None:
+        inspect = self.inspect
+        if self.output_options.output is not None or inspect.dout is not None or inspect.explain is not None:
             return False
-        names_its_layer = [os.path.isdir(each) or stage_and_file(each)[0] != "out" for each in checked]
-        return all(names_its_layer) if checked else inspect.dump is not None
+        if not inspect.check:
+            return inspect.dump is not None
+        return all(os.path.isdir(argument) or stage_and_file(argument)[0] != "out" for argument in inspect.check)
 
     def _amended(self, descriptions: list[Description]) -> list[Description]:
-        lines = with_amendments([LayerLine(each.kind, {}) for each in descriptions], self.amendments)
-        for index, line in enumerate(lines):
+        """Apply --amend. Its flags are parsed on empty lines, and then replace those settings of the model's layers."""
+        empty_lines = [LayerLine(description.kind, {}) for description in descriptions]
+        for index, line in enumerate(with_amendments(empty_lines, self.amendments)):
             if line.settings:
-                (amended,) = self.builder.descriptions([line], numbered=False)
-                descriptions[index] = descriptions[index].replace(
-                    **{name: amended.given.get(name) for name in line.settings}
-                )
+                (amendment,) = self.builder.descriptions([line], numbered=False)
+                changes = {name: amendment.given.get(name) for name in line.settings}
+                descriptions[index] = descriptions[index].replace(**changes)
         return descriptions
