@@ -22,22 +22,28 @@ Made from the help by `python docs/generate.py`. Where a flag is given twice the
 
 
 def option_table(options):
-    rows = [[f"`{spelling(option)}`", meaning(option)] for option in options]
-    rows = ["| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |" for cells in rows]
-    return ["| option | meaning |\n| --- | --- |", *rows, ""] if rows else []
+    """Return the lines of a Markdown table of these options."""
+    if not options:
+        return []
+    lines = ["| option | meaning |", "| --- | --- |"]
+    for option in options:
+        cells = [cell.replace("|", r"\|") for cell in (f"`{spelling(option)}`", meaning(option))]
+        lines.append(f"| {' | '.join(cells)} |")
+    return [*lines, ""]
 
 
 def reference():
-    """A command lists the options that are in no topic, and names the others."""
-    lines, commands = [INTRODUCTION], build(list(COMMANDS)).commands
+    """Return commands.md. Each command describes the options that are in no topic, and only names the others."""
+    commands = build(list(COMMANDS)).commands
+    lines = [INTRODUCTION]
     for name, command in commands.items():
         purpose, examples = purpose_and_examples(command)
         lines += [f"## {name}\n", f"{purpose}\n", "```text", *examples, "```\n"]
         lines += option_table([option for option in options_of(command) if option.rich_help_panel not in TOPICS])
         if shared := [f"`{option.opts[0]}`" for option in options_of(command) if option.rich_help_panel in TOPICS]:
             lines += [f"From the topics below: {', '.join(shared)}.\n"]
-    for topic, words in TOPICS.items():
-        lines += [f"## Topic: {topic}\n", f"{words}\n"]
+    for topic, introduction in TOPICS.items():
+        lines += [f"## Topic: {topic}\n", f"{introduction}\n"]
         lines += option_table(options_on(topic, [*commands.values(), *map(parser, GROUPS_OF_KIND)]))
     return "\n".join(lines)
 
@@ -48,9 +54,8 @@ def convcli(*words):
 
 
 def draw_figures():
-    numbers = ["conv", "1,2,0;4,9,6;7,3,5", "--kernel", "1,0;0,-1"]
     convcli("conv", "1,2,0,3;4,9,6,1;7,3,5,8;2,2,1,0", "--kernel", "1,0;2,-1", "--figure", "docs/window.gif")
-    convcli(*numbers, "--dout", "1,2;3,4", "--figure", "docs/backward.gif")
+    convcli("conv", "1,2,0;4,9,6;7,3,5", "--kernel", "1,0;0,-1", "--dout", "1,2;3,4", "--figure", "docs/backward.gif")
 
 
 def draw_before_and_after():

@@ -1,4 +1,4 @@
-"""The typer application. It only parses: the command that it returns runs outside it."""
+"""The typer application. It only parses the command line, and returns the command for `main` to run."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from convcli import __version__
-from convcli.cli.flags import catch_habits, for_command
+from convcli.cli.flags import catch_common_mistakes, hint_for_command
 from convcli.cli.groups import flattened, usage_errors, with_hyphens
 from convcli.cli.help import Command, Group
 from convcli.errors import ConvError, unknown_name
@@ -47,6 +47,7 @@ def _overview(
 
 
 def build(names: list[str]) -> Any:
+    """Make the typer application, with only the commands that have these names."""
     app = typer.Typer(
         name="convcli",
         cls=Group,
@@ -57,19 +58,23 @@ def build(names: list[str]) -> Any:
     for name in names:
         module = "shape" if name == "shape" else "commands"
         function = getattr(import_module(f"convcli.cli.{module}"), name)
+        # In shape, -h would be mistaken for --h, the height.
         settings = {"help_option_names": ["--help"]} if name == "shape" else None
         app.command(name, cls=Command, short_help=COMMANDS[name], context_settings=settings)(flattened(function))
     return typer.main.get_command(app)
 
 
 def parse(words: list[str]) -> Callable[[], int | None]:
+    """Parse a command line. Return a function that runs the command and gives its exit status."""
     first = words[0] if words else "--help"
     if first not in COMMANDS and not first.startswith("-"):
-        hint = for_command(first)
-        raise ConvError(f"unknown command '{first}'", hint) if hint else unknown_name("command", first, COMMANDS)
-    catch_habits(first, words[1:])
+        if hint := hint_for_command(first):
+            raise ConvError(f"unknown command '{first}'", hint)
+        raise unknown_name("command", first, COMMANDS)
+    catch_common_mistakes(first, words[1:])
     # Building a command takes time, so only the one that is asked for is built.
     command = build([first] if first in COMMANDS and first != "help" else list(COMMANDS))
     with usage_errors(f"convcli {first} --help" if first in COMMANDS else "convcli --help"):
-        found = command.main(words or [first], "convcli", standalone_mode=False)
-    return found if callable(found) else lambda: found
+        outcome = command.main(words or [first], "convcli", standalone_mode=False)
+    # After --help or --version there is nothing left to run, and typer gives the status itself.
+    return outcome if callable(outcome) else lambda: outcome

@@ -1,4 +1,4 @@
-"""From options to descriptions of layers and inputs. Each file is read once, however many layers and inputs use it."""
+"""Turning options into descriptions of layers and inputs, which includes reading the files that they name."""
 
 import re
 from collections.abc import Sequence
@@ -25,25 +25,28 @@ from convcli.network.inputs import Input
 
 
 class Builder:
+    """Makes descriptions from options. It reads each file once, however many layers and inputs use it."""
+
     def __init__(self) -> None:
-        self._read: dict[tuple[str, str, Path], Tensor] = {}
+        self._tensors: dict[tuple[str, str, Path], Tensor] = {}
         self.watch = InputWatch()
 
     @property
     def notes(self) -> list[tuple[str, str]]:
-        """For the summary: what was passed over in those files."""
-        return [("note", f"{name}: {note}") for (_, name, _), tensor in self._read.items() for note in tensor.notes]
+        """The summary's lines about what was skipped in the files that were read."""
+        return [("note", f"{name}: {note}") for (_, name, _), tensor in self._tensors.items() for note in tensor.notes]
 
     def descriptions(self, lines: Sequence[LayerLine], numbered: bool) -> list[Description]:
         descriptions = []
         for number, line in enumerate(lines, 1):
             with about(f"layer {number}" if numbered else ""):
-                descriptions.append(self._description(line))
-                descriptions[-1].check()
+                description = self._description(line)
+                description.check()
+            descriptions.append(description)
         return descriptions
 
     def input_settings(self, options: InputOptions, output_layout: str | None) -> dict[str, Any]:
-        """Those of an `Input`."""
+        """Return the keywords for making an `Input`."""
         one_of("--alpha", options.alpha, ("auto", "channel"))
         layouts = {"layout": options.layout, "output_layout": output_layout}
         scaling = {"scale": options.scale, "mean": options.mean, "std": options.std}
@@ -55,12 +58,15 @@ class Builder:
         }
 
     def array(self, name: str, argument: str) -> Array:
+        """Read the argument of the option `name`."""
         return self._tensor(name, argument, Path()).array
 
     def _description(self, line: LayerLine) -> Description:
-        kind, settings = line.kind, dict(line.settings)
+        kind = line.kind
+        settings = dict(line.settings)
         if kind == "conv" and (operator := edge_operator(settings.get("kernel"))):
-            kind, settings["operator"], settings["kernel"] = "edges", operator, None
+            kind = "edges"
+            settings |= {"operator": operator, "kernel": None}
         elif "kernel" in settings:
             kernel = self._tensor("kernel", settings["kernel"], line.folder)
             settings |= {"kernel": kernel.array, "bias": kernel.bias}
@@ -69,20 +75,23 @@ class Builder:
         if "weights" in settings:
             self.watch.add(settings["weights"], line.folder)
             with about("--weights"):
-                settings["weights"] = read_vectors(settings["weights"], line.folder)
+                settings["weights"] = _read_batch_norm(settings["weights"], line.folder)
         if "with_" in settings:
             settings["with_"] = notation.parse_integers(settings["with_"], "--with", range(1, 10**6), 0, "0, or 2,4")
         return Description(kind, **settings)
 
     def _tensor(self, name: str, argument: str, folder: Path) -> Tensor:
-        if (key := (name, argument, folder)) not in self._read:
+        key = (name, argument, folder)
+        if key not in self._tensors:
             self.watch.add(argument, folder)
+            read = read_kernel if name == "kernel" else loading.read
             with about(as_flag(name, None)):
-                self._read[key] = (read_kernel if name == "kernel" else loading.read)(argument, folder)
-        return self._read[key]
+                self._tensors[key] = read(argument, folder)
+        return self._tensors[key]
 
 
 def as_input(tensor: Tensor, settings: dict[str, Any], alpha_is_data: bool = False) -> Input:
+    """Make a network's input. `settings` come from `Builder.input_settings`."""
     extra = None
     if tensor.picture and tensor.picture.alpha and not alpha_is_data:
         from convcli.layers.alpha import Alpha
@@ -94,24 +103,10 @@ def as_input(tensor: Tensor, settings: dict[str, Any], alpha_is_data: bool = Fal
     return input if input.layout else _with_default_layout(input)
 
 
-def _with_default_layout(input: Input) -> Input:
-    """Where the input's own axes settle the window's rank, the default only says where the channels go."""
-    if (name := default_layout()) is None:
-        return input
-    shape = input.array.shape
-    has_own_rank = not suits_picture(name, shape) if input.is_picture else len(shape) == 5
-    if has_own_rank:
-        if "c" not in name:
-            return input
-        name = order_name(is_channels_last(name))
-    return input._replace(layout=name, layout_origin=LAYOUT_VARIABLE)
-
-
-# Reading the arguments that give a layer its weights.
-
-
 def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
-    if (kernel := named(argument)) is not None:
+    """Read a kernel's name, a typed matrix or a file."""
+    kernel = named(argument)
+    if kernel is not None:
         return Tensor(kernel, "name")
     if re.fullmatch(r"\d+x\d+", argument):
         remedy = f"Name one, such as box{argument}, or give {setting('filters')} with {setting('size', argument)}."
@@ -125,24 +120,43 @@ def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
     return tensor
 
 
+def _with_default_layout(input: Input) -> Input:
+    """Apply the environment's layout. If the input settles the window's rank, that only places the channels."""
+    name = default_layout()
+    if name is None:
+        return input
+    shape = input.array.shape
+    settles_rank = not suits_picture(name, shape) if input.is_picture else len(shape) == 5
+    if settles_rank:
+        if "c" not in name:
+            return input
+        name = order_name(is_channels_last(name))
+    return input._replace(layout=name, layout_origin=LAYOUT_VARIABLE)
+
+
 def _is_meant_as_a_name(argument: str) -> bool:
-    """A word, perhaps with arguments. A typed matrix may start with one too, and a file has an ending or a folder."""
+    """Tell whether the argument is a word, perhaps with parameters, that is neither a typed matrix nor a file.
+
+    A matrix may start with a word such as nan or array, and a file has an extension or a folder.
+    """
     is_word = re.fullmatch(r"\s*[A-Za-z][\w-]*([(:= ,][^\[;/\\\n]*)?", argument)
     return bool(is_word) and not re.search(r"(?i)^\s*(nan|inf|infinity|array|tensor)\b|\.[a-z]", argument)
 
 
-def read_vectors(argument: str, folder: Path = Path()) -> dict[str, Array]:
-    """`FILE:PREFIX`: the arrays of a batch normalisation, by the last parts of their names."""
+def _read_batch_norm(argument: str, folder: Path = Path()) -> dict[str, Array]:
+    """Read a batch normalisation's arrays from `FILE:PREFIX`. Each key is the last part of an array's name."""
     path, prefix = loading.locate(argument, folder)
     if path is None:
         raise loading.missing(argument, folder)
-    stored, found = binary.contents(path), {}
+    array_names = binary.contents(path)
+    vectors = {}
     for name in VECTOR_NAMES:
-        spellings = [f"{prefix.rstrip('./_')}{joint}{name}" for joint in "./_"] if prefix else [name]
-        if spelled := next((each for each in spellings if each in stored), None):
-            found[name] = loading.read(f"{path}:{spelled}").array
-    if not found:
-        prefixes = [parts[1] for name in stored if (parts := re.fullmatch(r"(.+)[./_](running|moving)_mean", name))]
+        spellings = [f"{prefix.rstrip('./_')}{separator}{name}" for separator in "./_"] if prefix else [name]
+        if matches := [spelling for spelling in spellings if spelling in array_names]:
+            vectors[name] = loading.read(f"{path}:{matches[0]}").array
+    if not vectors:
+        means = [re.fullmatch(r"(.+)[./_](running|moving)_mean", name) for name in array_names]
+        prefixes = [match[1] for match in means if match]
         remedy = f"Choose from: {', '.join(prefixes[:50])}." if prefixes else "Give an .npz or .safetensors file."
         raise ConvError(f"{path} has no statistics under the name '{prefix or ''}'", remedy)
-    return found
+    return vectors

@@ -1,4 +1,7 @@
-"""conv, pool and run."""
+"""Every command but `shape`. A command's docstring is its help: what it does, and then examples.
+
+The jobs are imported inside the commands, so that --help does not load NumPy.
+"""
 
 import sys
 from collections.abc import Callable
@@ -15,21 +18,20 @@ from convcli.cli.options import (
     COMPRESSION_HELP,
     QUALITY_HELP,
     ConvFlags,
-    FigureFile,
+    FigureFileOption,
     FigureOptions,
-    Input,
+    InputArgument,
+    InputArguments,
     InputOptions,
-    Inputs,
     InspectOptions,
-    Json,
-    KernelLayout,
-    LayerFile,
-    Layers,
-    Layout,
+    JsonOption,
+    KernelLayoutOption,
+    LayerFileOption,
+    LayerOption,
+    LayoutOption,
     ModelOptions,
     OutputOptions,
     PoolFlags,
-    Text,
     WindowFlags,
 )
 from convcli.display import terminal
@@ -37,7 +39,12 @@ from convcli.errors import ConvError, one_of
 from convcli.layers.settings import GROUPS_OF_KIND
 from convcli.notation import up_to
 
-Amendments = Annotated[
+_PICTURES_HELP = "A picture, a folder of them, or - for standard input."
+_ARCHIVES_AND_MODELS = (".npz", ".safetensors", ".tflite", ".onnx")
+_TOPIC_ALIASES = {"models": "layers", "networks": "layers"}
+
+TopicArgument = Annotated[str, typer.Argument(metavar="[TOPIC]", help="A topic, or a command for all of its flags.")]
+AmendOption = Annotated[
     list[str] | None,
     option(
         "layers", "--amend", "'N: FLAGS'", "Add flags to layer N, as in '1: --flip'. N may be all: each conv and dense."
@@ -46,10 +53,10 @@ Amendments = Annotated[
 
 
 def conv(
-    inputs: Inputs,
+    inputs: InputArguments,
     settings: ConvFlags,
-    reading: InputOptions,
-    writing: OutputOptions,
+    input_options: InputOptions,
+    output_options: OutputOptions,
     inspect: InspectOptions,
     figure: FigureOptions,
 ) -> int:
@@ -62,14 +69,14 @@ def conv(
     convcli conv x.npy --layout nchw --kernel w.npy --check theirs.npy
     """
     line = LayerLine("conv", settings)
-    return _run(inputs, lambda: [line], reading, writing, inspect, figure)
+    return _run_layers(inputs, lambda: [line], input_options, output_options, inspect, figure)
 
 
 def pool(
-    inputs: Inputs,
+    inputs: InputArguments,
     settings: PoolFlags,
-    reading: InputOptions,
-    writing: OutputOptions,
+    input_options: InputOptions,
+    output_options: OutputOptions,
     inspect: InspectOptions,
     figure: FigureOptions,
 ) -> int:
@@ -80,18 +87,18 @@ def pool(
     convcli pool photo.jpg --mode avg --size 4 -o small.jpg
     """
     line = LayerLine("pool", settings)
-    return _run(inputs, lambda: [line], reading, writing, inspect, figure)
+    return _run_layers(inputs, lambda: [line], input_options, output_options, inspect, figure)
 
 
 def run(
-    inputs: Inputs,
+    inputs: InputArguments,
     *,
-    layer: Layers = None,
-    layer_file: LayerFile = None,
+    layer: LayerOption = None,
+    layer_file: LayerFileOption = None,
     model: ModelOptions,
-    amend: Amendments = None,
-    reading: InputOptions,
-    writing: OutputOptions,
+    amend: AmendOption = None,
+    input_options: InputOptions,
+    output_options: OutputOptions,
     inspect: InspectOptions,
 ) -> int:
     """Apply a model, or a network of conv, pool, dense, flatten, batchnorm, activation, add and concat layers. Every
@@ -107,53 +114,43 @@ def run(
         from convcli.cli.jobs.inputs import InputFiles
         from convcli.cli.jobs.models import ModelJob
 
-        return ModelJob(model, amend or [], reading, writing, inspect).run(InputFiles(inputs, writing.threads))
+        job = ModelJob(model, amend or [], input_options, output_options, inspect)
+        return job.run(InputFiles(inputs, output_options.threads))
 
-    def lines() -> list[LayerLine]:
+    def read_lines() -> list[LayerLine]:
         return up_to(read_layers(layer_file, layer or [], amend or []), model.until)
 
-    return _run(inputs, lines, reading, writing, inspect, FigureOptions(), True, layer_file)
-
-
-def _run(
-    inputs: list[str],
-    lines: Callable[[], list[LayerLine]],
-    reading: InputOptions,
-    writing: OutputOptions,
-    inspect: InspectOptions,
-    figure: FigureOptions,
-    numbered: bool = False,
-    layer_file: str | None = None,
-) -> int:
-    from convcli.cli.jobs.inputs import InputFiles
-
-    files = InputFiles(inputs, writing.threads)  # before the other imports, which then overlap with decoding
-    from convcli.cli.jobs.layers import LayerJob
-
-    return LayerJob(lines(), reading, writing, inspect, figure, numbered, layer_file).run(files)
-
-
-# filter.
-
-
-_INPUT = "A picture, a folder of them, or - for standard input."
+    return _run_layers(
+        inputs,
+        read_lines,
+        input_options,
+        output_options,
+        inspect,
+        FigureOptions(),
+        numbered=True,
+        layer_file=layer_file,
+    )
 
 
 def filter(
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help=_INPUT, show_default=False)],
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help=_PICTURES_HELP, show_default=False)],
     kernel: Annotated[
         list[str] | None, option("", "--kernel -k", "KERNEL", "A name (see 'convcli kernels'), a matrix or a file.")
     ] = None,
-    output: Annotated[Text, option("", "--output -o", "OUT", "A file, a folder/ or - for standard output.")] = None,
-    format: Annotated[Text, option("", "--format", "NAME", "png, jpg, tif, webp, ... Default: the input's.")] = None,
+    output: Annotated[
+        str | None, option("", "--output -o", "OUT", "A file, a folder/ or - for standard output.")
+    ] = None,
+    format: Annotated[
+        str | None, option("", "--format", "NAME", "png, jpg, tif, webp, ... Default: the input's.")
+    ] = None,
     grey: Annotated[
         bool, option("", "--grey/--no-grey --gray/--no-gray", None, "Turn colour into grey first.")
     ] = False,
-    bits: Annotated[Text, option("", "--bits", "8|16", "The depth. Default: the input's.")] = None,
+    bits: Annotated[str | None, option("", "--bits", "8|16", "The depth. Default: the input's.")] = None,
     quality: Annotated[int | None, option("", "--quality", "Q", QUALITY_HELP, min=1, max=100)] = None,
-    compression: Annotated[Text, option("", "--compression", "NAME", COMPRESSION_HELP)] = None,
+    compression: Annotated[str | None, option("", "--compression", "NAME", COMPRESSION_HELP)] = None,
     metadata: Annotated[
-        Text,
+        str | None,
         option(
             "", "--metadata", "LEVEL", "none; basic (the default): date, camera, author; or all, with the location."
         ),
@@ -183,11 +180,11 @@ def filter(
         raise ConvError("there is no output", "Give -o FILE, -o FOLDER/ or -o - for standard output.")
     from convcli.cli.jobs.inputs import InputFiles
 
-    files = InputFiles(inputs, threads)  # before the other imports, which then overlap with decoding
+    files = InputFiles(inputs, threads)  # Decoding starts here, and overlaps with the next import.
     from convcli.cli.jobs.filter import FilterJob
 
-    lines = [LayerLine("conv", {"kernel": each, "pad": "same", "pad_mode": pad_mode}) for each in kernel or []]
-    writing = OutputOptions(
+    lines = [LayerLine("conv", {"kernel": name, "pad": "same", "pad_mode": pad_mode}) for name in kernel or []]
+    output_options = OutputOptions(
         output=output,
         format=format,
         range=range,
@@ -200,13 +197,12 @@ def filter(
         quiet=quiet,
         threads=threads,
     )
-    return FilterJob(lines, InputOptions(layout="nhwc", grey=grey), writing, skip_existing).run(files)
+    return FilterJob(lines, InputOptions(layout="nhwc", grey=grey), output_options, skip_existing).run(files)
 
 
-# im2col, col2im, show and kernels.
-
-
-def im2col(source: Input, window: WindowFlags, reading: InputOptions, writing: OutputOptions) -> int:
+def im2col(
+    source: InputArgument, window: WindowFlags, input_options: InputOptions, output_options: OutputOptions
+) -> int:
     """Unfold an input into a matrix: a row per output position (N, OH, OW), and a column per (C, FH, FW).
 
     convcli im2col '1,2,3;4,5,6;7,8,9' --size 2
@@ -215,7 +211,7 @@ def im2col(source: Input, window: WindowFlags, reading: InputOptions, writing: O
     from convcli.cli.jobs.arrays import Im2colJob
     from convcli.cli.jobs.inputs import InputFiles
 
-    return Im2colJob(window, reading, writing).run(InputFiles([source], writing.threads))
+    return Im2colJob(window, input_options, output_options).run(InputFiles([source], output_options.threads))
 
 
 def col2im(
@@ -224,8 +220,8 @@ def col2im(
         str, option("", "--shape", "SHAPE", "The shape to fold into, such as 1,1,3,3.", show_default=False)
     ],
     window: WindowFlags,
-    writing: OutputOptions,
-    layout: Layout = None,
+    output_options: OutputOptions,
+    layout: LayoutOption = None,
 ) -> int:
     """Fold a matrix of windows back. Where windows overlap their cells add up: this is im2col's adjoint, not its
     inverse.
@@ -237,10 +233,10 @@ def col2im(
     from convcli.cli.jobs.inputs import InputFiles
 
     sizes = notation.parse_integers(shape, "--shape", range(1, 6), 1, "3,3 or 1,1,3,3")
-    return Col2imJob(sizes, window, InputOptions(layout), writing).run(InputFiles([col], writing.threads))
+    return Col2imJob(sizes, window, InputOptions(layout), output_options).run(InputFiles([col], output_options.threads))
 
 
-def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
+def show(inputs: InputArguments, input_options: InputOptions, output_options: OutputOptions) -> int:
     """Print a file's shape, type, range and values, with a preview. With -o, convert it. Of a model or an
     archive, list what it holds.
 
@@ -251,26 +247,22 @@ def show(inputs: Inputs, reading: InputOptions, writing: OutputOptions) -> int:
     from convcli.cli.jobs.arrays import ShowJob
     from convcli.cli.jobs.inputs import InputFiles
 
-    if (
-        len(inputs) == 1
-        and writing.output is None
-        and inputs[0].lower().endswith((".npz", ".safetensors", ".tflite", ".onnx"))
-    ):
+    if len(inputs) == 1 and output_options.output is None and inputs[0].lower().endswith(_ARCHIVES_AND_MODELS):
         from convcli.cli.jobs.listing import holds_many_arrays, show_contents
 
         if holds_many_arrays(inputs[0]):
-            show_contents(Path(inputs[0]), writing.json)
+            show_contents(Path(inputs[0]), output_options.json)
             return 0
-    return ShowJob(reading, writing).run(InputFiles(inputs, writing.threads))
+    return ShowJob(input_options, output_options).run(InputFiles(inputs, output_options.threads))
 
 
 def kernels(
     name: Annotated[
         str | None, typer.Argument(metavar="[KERNEL]", help="A name, a matrix or a file.", show_default=False)
     ] = None,
-    figure: FigureFile = None,
-    kernel_layout: KernelLayout = None,
-    json: Json = False,
+    figure: FigureFileOption = None,
+    kernel_layout: KernelLayoutOption = None,
+    json: JsonOption = False,
 ) -> None:
     """List the named kernels, or print one. --figure draws a kernel, or a layer's filters, enlarged.
 
@@ -289,21 +281,34 @@ def kernels(
         list_kernels(json)
 
 
-# help.
-
-
-Topic = Annotated[str, typer.Argument(metavar="[TOPIC]", help="A topic, or a command for all of its flags.")]
-
-
-def help(context: typer.Context, topic: Topic = "help") -> None:
+def help(context: typer.Context, topic: TopicArgument = "help") -> None:
     """Print the flags on one topic.
 
     convcli help training
     convcli help conv
     """
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
-    topic = {"models": "layers", "networks": "layers"}.get(topic, topic)
-    if (name := one_of("topic", topic, [*TOPICS, *commands])) in TOPICS:
+    name = one_of("topic", _TOPIC_ALIASES.get(topic, topic), [*TOPICS, *commands])
+    if name in TOPICS:
         terminal.show(topic_sections(name, [*commands.values(), *map(parser, GROUPS_OF_KIND)]), sys.stdout)
     else:
         terminal.show(command_sections(commands[name], f"convcli {name}", in_full=True), sys.stdout)
+
+
+def _run_layers(
+    inputs: list[str],
+    read_lines: Callable[[], list[LayerLine]],
+    input_options: InputOptions,
+    output_options: OutputOptions,
+    inspect: InspectOptions,
+    figure: FigureOptions,
+    numbered: bool = False,
+    layer_file: str | None = None,
+) -> int:
+    """Carry out conv, pool or run. The layers are read late, so that this too overlaps with decoding."""
+    from convcli.cli.jobs.inputs import InputFiles
+
+    files = InputFiles(inputs, output_options.threads)  # Decoding starts here, and overlaps with the next import.
+    from convcli.cli.jobs.layers import LayerJob
+
+    return LayerJob(read_lines(), input_options, output_options, inspect, figure, numbered, layer_file).run(files)

@@ -1,4 +1,4 @@
-"""The words of a command line: settings spelled as flags, and arguments that only look like flags."""
+"""The words of a command line: spelling settings as flags, hints for unknown ones, and the exit statuses."""
 
 import os
 import re
@@ -12,64 +12,14 @@ from convcli.notation import commas
 
 _LOOKS_LIKE_A_FLAG = r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*|-:.*"
 
-
-def protected(word: str) -> str:
-    """A leading space keeps a matrix such as -1,0,1, or -:raw, from being read as a flag."""
-    return f" {word}" if re.fullmatch(_LOOKS_LIKE_A_FLAG, word) else word
-
-
-def as_typed(argument: str) -> str:
-    """Without the space that `protected` added. A file's own spaces stay."""
-    was_protected = argument == protected(argument[1:]) and not os.path.lexists(argument)
-    return argument[1:] if was_protected else argument
-
-
-def as_flag(name: str, value: object) -> str:
-    """A `Spelling`."""
-    return shlex.join(words_for({name: value}))
-
-
-def words_for(settings: Mapping[str, object]) -> list[str]:
-    words = []
-    for name, value in settings.items():
-        flag = name.removesuffix("_").replace("_", "-")
-        if value is None or isinstance(value, bool):
-            words.append(f"--no-{flag}" if value is False else f"--{flag}")
-        else:
-            words += [f"--{flag}", commas(value) if isinstance(value, tuple) else str(value)]
-    return words
-
-
-def command_words(settings: Mapping[int | None, Mapping[str, object]], numbered: bool) -> list[str]:
-    """What to add to a command line for these settings of each layer. Those of `run` are reached through --amend."""
-    words = []
-    for number, own in settings.items():
-        is_amended = number is not None and numbered
-        words += ["--amend", f"{number}: {shlex.join(words_for(own))}"] if is_amended else words_for(own)
-    return words
-
-
-# The exit statuses.
-
-
-class Status(IntEnum):
-    DONE = 0
-    DIFFERENT = 1
-    ERROR = 2
-    INTERRUPTED = 130
-    CLOSED_PIPE = 141
-
-
-# What people type from habit, and what it is called here.
-
-
-_COMMANDS = {
+# What people type from habit, and what to type here. Each key lists several words with the same hint.
+_COMMAND_HINTS = {
     "blur sharpen edges edge convert": "Use filter, as in: convcli filter a.jpg -k 'gaussian(2)' -o b.jpg",
     "deconv upconv transposed": "Use conv with --transposed.",
     "maxpool avgpool": "Use pool, with --mode avg for an average.",
     "check diff compare": "Add --check FILE to conv, pool or run.",
 }
-_FLAGS = {
+_FLAG_HINTS = {
     "--backward --grad --gradient --backprop": "The backward pass is --dout ones, or --dout GRADIENT.",
     "--relu --sigmoid --tanh": "Give conv --activation NAME.",
     "--no-bias": "It is --no-use-bias.",
@@ -90,17 +40,55 @@ _FLAGS = {
 }
 
 
-def for_command(word: str) -> str | None:
-    return _hint(_COMMANDS, word.lower())
+class Status(IntEnum):
+    """The exit statuses."""
+
+    DONE = 0
+    DIFFERENT = 1
+    ERROR = 2
+    INTERRUPTED = 130
+    CLOSED_PIPE = 141
 
 
-def for_flag(word: str) -> str | None:
-    return _hint(_FLAGS, word)
+def protect_from_parser(word: str) -> str:
+    """Put a space before an argument such as -1,0,1 or -:raw, so that it is not read as a flag."""
+    return f" {word}" if re.fullmatch(_LOOKS_LIKE_A_FLAG, word) else word
 
 
-def catch_habits(command: str, words: list[str]) -> None:
-    """Those that the parser would take, or would refuse without a useful word."""
-    if command == "shape" and any(word[:2] == "-h" for word in words):
+def as_typed(argument: str) -> str:
+    """Remove the space that `protect_from_parser` added. A space that is part of a file's name stays."""
+    was_protected = argument == protect_from_parser(argument[1:]) and not os.path.lexists(argument)
+    return argument[1:] if was_protected else argument
+
+
+def as_flag(name: str, value: object) -> str:
+    """Spell one setting as a flag. This is the `Spelling` of the commands' messages."""
+    return shlex.join(_words_for({name: value}))
+
+
+def command_words(settings: Mapping[int | None, Mapping[str, object]], numbered: bool) -> list[str]:
+    """Return the words that give each layer these settings. A `numbered` layer gets them through --amend."""
+    words = []
+    for number, layer_settings in settings.items():
+        flags = _words_for(layer_settings)
+        if numbered and number is not None:
+            words += ["--amend", f"{number}: {shlex.join(flags)}"]
+        else:
+            words += flags
+    return words
+
+
+def hint_for_command(word: str) -> str | None:
+    return _hint(_COMMAND_HINTS, word.lower())
+
+
+def hint_for_flag(word: str) -> str | None:
+    return _hint(_FLAG_HINTS, word)
+
+
+def catch_common_mistakes(command: str, words: list[str]) -> None:
+    """Catch the mistakes that the parser would accept, or would refuse without a useful message."""
+    if command == "shape" and any(word.startswith("-h") for word in words):
         raise ConvError("shape has no option -h", "The input's height is --h, and the help is --help.")
     if command == "shape" and words and words[0].endswith((".tflite", ".onnx")):
         raise ConvError("shape takes no file by itself", "Put --model before it.")
@@ -109,6 +97,18 @@ def catch_habits(command: str, words: list[str]) -> None:
         raise ConvError(f"--pool-size is for pooling, and {command} would make a convolution of it", remedy)
     if command == "conv" and sum(word in ("-k", "--kernel") for word in words) > 1 and sys.stderr.isatty():
         print("note: only the last --kernel counts. filter and run apply several in turn.", file=sys.stderr)
+
+
+def _words_for(settings: Mapping[str, object]) -> list[str]:
+    """Spell settings as the words of a command line."""
+    words = []
+    for name, value in settings.items():
+        flag = name.removesuffix("_").replace("_", "-")
+        if value is None or isinstance(value, bool):
+            words.append(f"--no-{flag}" if value is False else f"--{flag}")
+        else:
+            words += [f"--{flag}", commas(value) if isinstance(value, tuple) else str(value)]
+    return words
 
 
 def _hint(table: dict[str, str], word: str) -> str | None:

@@ -9,19 +9,21 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from convcli.cli.flags import for_flag
+from convcli.cli.flags import hint_for_flag
 from convcli.errors import ConvError
 from convcli.layers.settings import GROUPS_OF_KIND, SETTINGS, settings_in
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
-def option(topic: str, flags: str, metavar: str | None, words: str, **settings: Any) -> Any:
-    return typer.Option(*flags.split(), metavar=metavar, help=words, rich_help_panel=topic, **settings)
+def option(topic: str, flags: str, metavar: str | None, help: str, **settings: Any) -> Any:
+    """Declare an option. `flags` are its spellings, and `topic` is where `convcli help` lists it."""
+    return typer.Option(*flags.split(), metavar=metavar, help=help, rich_help_panel=topic, **settings)
 
 
-def switch(topic: str, name: str, words: str, short: str = "") -> Any:
-    return option(topic, f"--{name}/--no-{name} {short}", None, words, show_default=False)
+def switch(topic: str, name: str, help: str, short: str = "") -> Any:
+    """Declare an option that is on or off, as --name and --no-name."""
+    return option(topic, f"--{name}/--no-{name} {short}", None, help, show_default=False)
 
 
 class LayerFlags(NamedTuple):
@@ -31,7 +33,7 @@ class LayerFlags(NamedTuple):
 
 
 def flag_of(name: str) -> Any:
-    """The typer option for one of a layer's settings."""
+    """Return the typer option for one of a layer's settings."""
     flag = SETTINGS[name].flag
     assert flag is not None
     spelled = name.removesuffix("_").replace("_", "-")
@@ -41,15 +43,20 @@ def flag_of(name: str) -> Any:
 
 
 def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function for typer, with a parameter for each flag. Calling it only binds the arguments of `function`."""
+    """Make a function for typer, in which each group of options is replaced by a parameter for each of its flags.
+
+    Calling it does not run `function`. It gathers the groups again, and returns `function` with its arguments bound.
+    """
     parameters: list[inspect.Parameter] = []
     groups: dict[str, tuple[Callable[..., Any], list[str]]] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         marker = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(marker, LayerFlags):
-            members, gather = _layer_parameters(marker.groups), _without_none
+            members = _layer_parameters(marker.groups)
+            gather = _without_none
         elif is_dataclass(parameter.annotation):
-            members, gather = _dataclass_parameters(parameter.annotation), parameter.annotation  # type: ignore[assignment]
+            members = _dataclass_parameters(parameter.annotation)
+            gather = parameter.annotation  # type: ignore[assignment]
         else:
             parameters.append(parameter.replace(kind=_KEYWORD))
             continue
@@ -65,8 +72,8 @@ def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def given(kind: str, words: tuple[str, ...], help_command: str) -> dict[str, Any]:
-    """The settings that `words` give to a layer of this kind."""
+def parse_layer_flags(kind: str, words: tuple[str, ...], help_command: str) -> dict[str, Any]:
+    """Return the settings that `words` give to a layer of this kind, without any defaults."""
     with usage_errors(f"convcli {help_command}"):
         context = parser(kind).make_context("layer", list(words), token_normalize_func=with_hyphens)
     return {
@@ -82,20 +89,21 @@ def with_hyphens(flag: str) -> str:
 
 @contextmanager
 def usage_errors(help_command: str) -> Iterator[None]:
+    """Turn typer's errors about the command line into `ConvError`s."""
     try:
         yield
     except Exception as error:
         if not hasattr(error, "format_message"):  # typer keeps the class of these errors private.
             raise
         flag = error.option_name if hasattr(error, "possibilities") else ""  # type: ignore[attr-defined]
-        if hint := for_flag(flag):
+        if hint := hint_for_flag(flag):
             raise ConvError(f"there is no {flag} here", hint) from None
         raise ConvError(error.format_message(), f"See {help_command}.") from None
 
 
 @cache
 def parser(kind: str) -> Any:
-    """A typer command that takes the flags of one kind of layer."""
+    """Make a typer command that takes the flags of one kind of layer."""
     app = typer.Typer(add_completion=False)
     parameters = _layer_parameters(GROUPS_OF_KIND[kind])
     app.command(add_help_option=False)(_with_signature(lambda **values: None, parameters, None))
@@ -103,7 +111,7 @@ def parser(kind: str) -> Any:
 
 
 def _layer_parameters(groups: Sequence[str]) -> list[inspect.Parameter]:
-    """A flag that is not typed is None, except that a switch has its setting's default."""
+    """Make a parameter for each flag in these groups. Its default is None, but a switch has its setting's."""
     parameters = []
     for name in settings_in(*groups):
         if flag := SETTINGS[name].flag:
@@ -124,6 +132,8 @@ def _without_none(**values: Any) -> dict[str, Any]:
 
 
 def _with_signature(function: Any, parameters: list[inspect.Parameter], doc: str | None) -> Any:
-    function.__signature__, function.__doc__ = inspect.Signature(parameters), doc
+    """Give a function the signature and docstring that typer reads."""
+    function.__signature__ = inspect.Signature(parameters)
+    function.__doc__ = doc
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return function

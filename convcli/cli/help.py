@@ -1,4 +1,4 @@
-"""A command's help, and a topic's. typer's own cuts flags short at 80 columns."""
+"""The help of each command and topic. It replaces typer's own help, which cuts flags short at 80 columns."""
 
 import inspect
 import sys
@@ -12,85 +12,7 @@ from convcli.display.terminal import show
 
 RULES = "Every switch has a --no- form, and _ may stand for - in a flag."
 
-
-def purpose_and_examples(command: Any) -> tuple[str, list[str]]:
-    """From a docstring of two paragraphs: what it does, and one example a line."""
-    purpose, examples = inspect.cleandoc(command.help).split("\n\n")
-    return " ".join(purpose.split()), examples.splitlines()
-
-
-def options_of(command: Any) -> list[Any]:
-    return [each for each in command.params if each.opts[0].startswith("-") and not each.hidden]
-
-
-def is_everyday(option: Any) -> bool:
-    return option.opts[0] in EVERYDAY or option.rich_help_panel not in TOPICS
-
-
-def topics_of(command: Any) -> list[str]:
-    used = {option.rich_help_panel for option in options_of(command) if not is_everyday(option)}
-    return [topic for topic in TOPICS if topic in used]
-
-
-def options_on(topic: str, commands: Iterable[Any]) -> list[Any]:
-    found = {
-        option.opts[0]: option for each in commands for option in options_of(each) if option.rich_help_panel == topic
-    }
-    return list(found.values())
-
-
-def spelling(option: Any, aliases: bool = True) -> str:
-    flags = [flag for index, flag in enumerate(option.opts) if aliases or not index or not flag.startswith("--")]
-    return " ".join(filter(None, [", ".join(flags), option.metavar]))
-
-
-def meaning(option: Any) -> str:
-    has_default = option.show_default and not option.is_flag and option.default is not None
-    return f"{option.help} Default: {option.default}." if has_default else option.help
-
-
-def topic_sections(topic: str, commands: Iterable[Any]) -> Iterator[Section]:
-    yield Section(lines=[TOPICS[topic]])
-    yield _listed(options_on(topic, commands), aliases=True)
-    yield Section(lines=[RULES])
-
-
-def command_sections(command: Any, path: str, in_full: bool = False) -> Iterator[Section]:
-    (purpose, examples), subcommands = purpose_and_examples(command), getattr(command, "commands", {})
-    arguments = [each for each in command.params if not each.opts[0].startswith("-")]
-    usage = [path, *(["COMMAND"] if subcommands else [each.metavar for each in arguments]), "[OPTIONS]"]
-    yield Section("Examples:", verbatim=[f"  {line}" for line in examples])
-    yield Section("Usage:", " ".join(usage), lines=[purpose, *(f"{each.metavar}: {each.help}" for each in arguments)])
-    if subcommands:
-        yield Section("Commands", facts=[(f"  {name}", each.short_help) for name, each in subcommands.items()])
-    if options := [option for option in options_of(command) if in_full or is_everyday(option)]:
-        yield _listed(options, aliases=in_full)
-    if topics := list(TOPICS) if subcommands or command.name == "help" else topics_of(command):
-        yield Section(lines=[f"More flags are in 'convcli help TOPIC': {', '.join(topics)}."])
-
-
-def _listed(options: list[Any], aliases: bool) -> Section:
-    return Section(
-        facts=[(f"  {spelling(option, aliases)}", meaning(option)) for option in options], quiet_labels=False
-    )
-
-
-class _OwnHelp:
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        show(command_sections(self, ctx.command_path), sys.stdout)
-
-
-class Command(_OwnHelp, TyperCommand):
-    pass
-
-
-class Group(_OwnHelp, TyperGroup):
-    pass
-
-
-# What `convcli help TOPIC` says above that topic's flags, and which flags a command's own help lists.
-
-
+# What `convcli help TOPIC` says above that topic's flags.
 TOPICS = {
     "windows": (
         "Sizes, strides and dilations take one number, or one per axis. So does --pad, which also takes before "
@@ -139,23 +61,119 @@ TOPICS = {
         "Add --check to the command that describes what your code should compute. A stage is any name that --dump "
         "writes, such as col, acc, dx, dW or 3.out."
     ),
-    "training": ("--dout runs the backward pass. Initializers, regularizers and constraints are Keras's."),
+    "training": "--dout runs the backward pass. Initializers, regularizers and constraints are Keras's.",
 }
 
-EVERYDAY = {
-    *(
-        "--kernel",
-        "--filters",
-        "--size",
-        "--stride",
-        "--pad",
-        "--pad-mode",
-        "--bias",
-        "--activation",
-        "--mode",
-        "--global",
-        "--count-pad",
-    ),
-    *("--layer", "--layer-file", "--model", "--layout", "--output", "--json", "--explain", "--check", "--dout"),
+# The flags that a command's --help lists, although they belong to a topic.
+_EVERYDAY_FLAGS = {
+    "--kernel",
+    "--filters",
+    "--size",
+    "--stride",
+    "--pad",
+    "--pad-mode",
+    "--bias",
+    "--activation",
+    "--mode",
+    "--global",
+    "--count-pad",
+    "--layer",
+    "--layer-file",
+    "--model",
+    "--layout",
+    "--output",
+    "--json",
+    "--explain",
+    "--check",
+    "--dout",
     "--figure",
 }
+
+
+class _PrintsOurHelp:
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        show(command_sections(self, ctx.command_path), sys.stdout)
+
+
+class Command(_PrintsOurHelp, TyperCommand):
+    """A command such as `conv`."""
+
+
+class Group(_PrintsOurHelp, TyperGroup):
+    """`convcli` itself, which holds the commands."""
+
+
+def purpose_and_examples(command: Any) -> tuple[str, list[str]]:
+    """Split a command's docstring into its two paragraphs: what it does, and one example per line."""
+    purpose, examples = inspect.cleandoc(command.help).split("\n\n")
+    return " ".join(purpose.split()), examples.splitlines()
+
+
+def options_of(command: Any) -> list[Any]:
+    return [parameter for parameter in command.params if _is_option(parameter) and not parameter.hidden]
+
+
+def options_on(topic: str, commands: Iterable[Any]) -> list[Any]:
+    """Return the options of these commands that belong to a topic, each only once."""
+    options = [option for command in commands for option in options_of(command) if option.rich_help_panel == topic]
+    by_flag = {option.opts[0]: option for option in options}
+    return list(by_flag.values())
+
+
+def spelling(option: Any, aliases: bool = True) -> str:
+    """Spell an option like "--kernel, -k KERNEL". Without `aliases`, its further long flags are left out."""
+    main_flag, *other_flags = option.opts
+    if not aliases:
+        other_flags = [flag for flag in other_flags if not flag.startswith("--")]
+    flags = ", ".join([main_flag, *other_flags])
+    return f"{flags} {option.metavar}" if option.metavar else flags
+
+
+def meaning(option: Any) -> str:
+    """Return an option's help, with its default if it has one."""
+    has_default = option.show_default and not option.is_flag and option.default is not None
+    return f"{option.help} Default: {option.default}." if has_default else option.help
+
+
+def topic_sections(topic: str, commands: Iterable[Any]) -> Iterator[Section]:
+    yield Section(lines=[TOPICS[topic]])
+    yield _options_section(options_on(topic, commands), aliases=True)
+    yield Section(lines=[RULES])
+
+
+def command_sections(command: Any, path: str, in_full: bool = False) -> Iterator[Section]:
+    """Yield the help of a command that is typed as `path`. Unless `in_full`, it lists only the everyday flags."""
+    purpose, examples = purpose_and_examples(command)
+    subcommands = getattr(command, "commands", {})
+    arguments = [parameter for parameter in command.params if not _is_option(parameter)]
+    placeholders = ["COMMAND"] if subcommands else [argument.metavar for argument in arguments]
+    argument_lines = [f"{argument.metavar}: {argument.help}" for argument in arguments]
+    yield Section("Examples:", verbatim=[f"  {line}" for line in examples])
+    yield Section("Usage:", " ".join([path, *placeholders, "[OPTIONS]"]), lines=[purpose, *argument_lines])
+    if subcommands:
+        facts = [(f"  {name}", subcommand.short_help) for name, subcommand in subcommands.items()]
+        yield Section("Commands", facts=facts)
+    if options := [option for option in options_of(command) if in_full or _is_everyday(option)]:
+        yield _options_section(options, aliases=in_full)
+    topics = list(TOPICS) if subcommands or command.name == "help" else _topics_of(command)
+    if topics:
+        yield Section(lines=[f"More flags are in 'convcli help TOPIC': {', '.join(topics)}."])
+
+
+def _is_option(parameter: Any) -> bool:
+    return parameter.opts[0].startswith("-")
+
+
+def _is_everyday(option: Any) -> bool:
+    return option.opts[0] in _EVERYDAY_FLAGS or option.rich_help_panel not in TOPICS
+
+
+def _topics_of(command: Any) -> list[str]:
+    """Return the topics of the flags that the command's --help leaves out."""
+    used = {option.rich_help_panel for option in options_of(command) if not _is_everyday(option)}
+    return [topic for topic in TOPICS if topic in used]
+
+
+def _options_section(options: list[Any], aliases: bool) -> Section:
+    facts = [(f"  {spelling(option, aliases)}", meaning(option)) for option in options]
+    return Section(facts=facts, quiet_labels=False)

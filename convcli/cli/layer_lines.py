@@ -1,4 +1,4 @@
-"""Layers as text. A line goes through the same parser as a command does."""
+"""Layers written as text, in --layer, --layer-file and --amend. Their flags are parsed like a command's."""
 
 import io
 import os
@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convcli.cli.groups import given
+from convcli.cli.groups import parse_layer_flags
 from convcli.errors import ConvError, about, one_of
 from convcli.layers.settings import GROUPS_OF_KIND
 
-_WHOLE_COMMAND = {
+_NETWORK_FLAGS = {
     "--layout",
     "--data-format",
     "--alpha",
@@ -23,29 +23,35 @@ _WHOLE_COMMAND = {
     "--dout",
     "-o",
 }
+# Each of these may stand alone, as short for "activation NAME".
+_BARE_ACTIVATIONS = ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "softmax", "gelu")
 
 
 class LayerLine(NamedTuple):
+    """One layer, parsed but with none of its files read."""
+
     kind: str
     settings: dict[str, Any]
-    """As they were typed, so files are still names."""
+    """They are as they were typed, so a file is still its name."""
     folder: Path = Path()
-    """Where those names start from."""
+    """The folder that those names are relative to."""
 
     def amended(self, words: Sequence[str]) -> LayerLine:
-        if misplaced := _WHOLE_COMMAND.intersection(words):
+        """Return the line with further flags, which replace any that it has already."""
+        if misplaced := _NETWORK_FLAGS.intersection(words):
             message = f"{misplaced.pop()} concerns the whole network"
             raise ConvError(message, "Move it out of the layer, to the command line.")
         kind = self.kind if self.kind in GROUPS_OF_KIND else "activation"  # A model has further kinds.
-        return self._replace(settings=self.settings | given(kind, tuple(words), "help layers"))
+        return self._replace(settings=self.settings | parse_layer_flags(kind, tuple(words), "help layers"))
 
 
 def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Sequence[str] = ()) -> list[LayerLine]:
+    """Parse the lines of --layer-file, then each --layer, and apply each --amend."""
     lines: list[LayerLine] = []
-    for place, text, folder in _texts(layer_file, layers):
+    for place, text, folder in _layer_texts(layer_file, layers):
         with about(f"layer {len(lines) + 1}{place}"):
-            if words := _words(text):
-                lines.append(_line(words, folder))
+            if words := _split_words(text):
+                lines.append(_parse_line(words, folder))
     if not lines:
         raise ConvError(
             "there are no layers", "Give --layer 'conv --kernel sobel-x', --layer-file FILE or --model FILE."
@@ -54,29 +60,32 @@ def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Seque
 
 
 def with_amendments(lines: list[LayerLine], amendments: Sequence[str]) -> list[LayerLine]:
+    """Apply amendments such as '1: --flip' or 'all: --flip'."""
     for amendment in amendments:
         number, _, flags = (part.strip() for part in amendment.partition(":"))
         if number == "all":
-            lines = _all_amended(lines, _words(flags))
+            lines = _all_amended(lines, _split_words(flags))
             continue
         if not (number.isdecimal() and 1 <= int(number) <= len(lines)):
             raise ConvError(
                 f"--amend '{amendment}' names no layer from 1 to {len(lines)}", "Write it like '1: --flip'."
             )
+        index = int(number) - 1
         with about(f"layer {number}"):
-            lines[int(number) - 1] = lines[int(number) - 1].amended(_words(flags))
+            lines[index] = lines[index].amended(_split_words(flags))
     return lines
 
 
 def _all_amended(lines: list[LayerLine], words: list[str]) -> list[LayerLine]:
-    """`all` is every layer with weights."""
+    """Amend every conv and dense layer."""
     return [line.amended(words) if line.kind in ("conv", "dense") else line for line in lines]
 
 
-def _line(words: list[str], folder: Path) -> LayerLine:
-    if words[0].partition("(")[0] in ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "softmax", "gelu"):
+def _parse_line(words: list[str], folder: Path) -> LayerLine:
+    if words[0].partition("(")[0] in _BARE_ACTIVATIONS:
         words = ["activation", *words]
-    kind, flags = one_of("layer", words[0], GROUPS_OF_KIND), words[1:]
+    kind = one_of("layer", words[0], GROUPS_OF_KIND)
+    flags = words[1:]
     if kind == "activation" and flags and not flags[0].startswith("-"):
         flags = ["--activation", *flags]
     line = LayerLine(kind, {}, folder).amended(flags)
@@ -85,7 +94,8 @@ def _line(words: list[str], folder: Path) -> LayerLine:
     return line
 
 
-def _texts(layer_file: str | None, layers: Sequence[str]) -> Iterator[tuple[str, str, Path]]:
+def _layer_texts(layer_file: str | None, layers: Sequence[str]) -> Iterator[tuple[str, str, Path]]:
+    """Yield each line as its place for messages, its text, and the folder that its files are relative to."""
     if layer_file is not None:
         from convcli.files.text import decode
 
@@ -97,14 +107,20 @@ def _texts(layer_file: str | None, layers: Sequence[str]) -> Iterator[tuple[str,
         yield "", line, Path()
 
 
-def _words(line: str) -> list[str]:
+def _split_words(line: str) -> list[str]:
+    """Split a line as a shell does. A # starts a comment only at the start of a word."""
     stream = io.StringIO(line)
     lexer = shlex.shlex(stream, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    lexer.escape = "" if os.sep == "\\" else lexer.escape  # A Windows path is full of backslashes.
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    if os.sep == "\\":
+        lexer.escape = ""  # A Windows path is full of backslashes.
     words = []
     try:
-        while not line[stream.tell() :].lstrip().startswith("#") and (word := lexer.get_token()) is not None:
+        while not line[stream.tell() :].lstrip().startswith("#"):
+            word = lexer.get_token()
+            if word is None:
+                break
             words.append(word)
     except ValueError as error:
         raise ConvError(f"cannot read '{line}': {str(error).lower()}") from None

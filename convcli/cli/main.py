@@ -1,4 +1,4 @@
-"""The process: a quick start and the one error boundary."""
+"""The process: starting it quickly, turning every error into a message, and stopping cleanly on signals."""
 
 import gc
 import os
@@ -12,7 +12,7 @@ from threading import Lock, Timer
 from types import FrameType
 from typing import NoReturn
 
-from convcli.cli.flags import Status, as_flag, protected
+from convcli.cli.flags import Status, as_flag, protect_from_parser
 from convcli.engine import blas
 from convcli.errors import ConvError, out_of_memory, spelling
 
@@ -33,12 +33,14 @@ def main() -> NoReturn:
 
 
 def run(words: list[str]) -> int:
+    """Run one command line, and return its exit status. This is the one place where errors are caught."""
     from convcli.cli.app import parse
     from convcli.display.terminal import complain
 
     try:
         with spelling(as_flag):
-            status = parse([protected(word) for word in words])() or Status.DONE
+            command = parse([protect_from_parser(word) for word in words])
+            status = command() or Status.DONE
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -50,46 +52,27 @@ def run(words: list[str]) -> int:
         if os.environ.get("CONVCLI_DEBUG"):
             raise
         with suppress(OSError):
-            complain(_explained(error))
+            complain(_as_conv_error(error))
         return Status.ERROR
 
 
-def _fill_closed_streams() -> None:
-    """Messages to a closed stream go nowhere. Its descriptor is opened the wrong way round, so that data cannot."""
-    for name in ("stdin", "stdout", "stderr"):
-        if getattr(sys, name) is None:
-            os.open(os.devnull, os.O_WRONLY if name == "stdin" else os.O_RDONLY)
-    sys.stdin = sys.stdin or open(0, closefd=False)  # noqa: SIM115
-    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
-    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
-
-
-def _explained(error: Exception) -> ConvError:
-    if isinstance(error, ConvError):
-        return error
-    if isinstance(error, MemoryError):
-        return out_of_memory()
-    if isinstance(error, OSError):
-        return ConvError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
-    return ConvError(f"internal error: {error!r}", "This is a fault in convcli. CONVCLI_DEBUG=1 shows where.")
-
-
-# Stopping on a signal. Each one unwinds like Ctrl-C, which removes the temporary files.
-
-
 def until_signalled(work: Callable[[], int]) -> int:
-    """The status of `work`, or 128 plus the number of the signal that stopped it."""
+    """Return the status of `work`, or 128 plus the number of the signal that stopped it.
+
+    Each signal unwinds the stack like Ctrl-C, which removes the temporary files.
+    """
     received: list[int] = []
 
     def stop(number: int, frame: FrameType | None) -> None:
         received.append(number)
         raise KeyboardInterrupt  # While an import compiles a module, Python may discard any other exception.
 
-    def stop_later(ignored: sys.UnraisableHookArgs) -> None:
-        if ignored.exc_type is KeyboardInterrupt:  # It arose in a finalizer, which no exception can leave.
-            Timer(0.005, signal.raise_signal, received[:1] or [signal.SIGINT]).start()
+    def stop_later(unraisable: sys.UnraisableHookArgs) -> None:
+        if unraisable.exc_type is KeyboardInterrupt:  # It arose in a finalizer, which no exception can leave.
+            number = received[0] if received else signal.SIGINT
+            Timer(0.005, signal.raise_signal, [number]).start()
         else:
-            sys.__unraisablehook__(ignored)
+            sys.__unraisablehook__(unraisable)
 
     sys.unraisablehook = stop_later
     status: int = Status.INTERRUPTED
@@ -103,9 +86,10 @@ def until_signalled(work: Callable[[], int]) -> int:
 
 @cache
 def end_cleanly_on_bus_error() -> object:
-    """Reading a mapped file that has been cut raises SIGBUS, from which no handler can return.
+    """Install a handler for SIGBUS, which arises when a memory-mapped input is truncated while it is read.
 
-    Python's own handlers run only after a return, so this one is given to the C library. The cache keeps it alive.
+    No handler can return from that signal. Python's own handlers run only after a return, so this one is given to the
+    C library. It is returned so that the cache keeps it alive.
     """
     import ctypes
 
@@ -113,10 +97,10 @@ def end_cleanly_on_bus_error() -> object:
     from convcli.files.outbox import abandon_all
     from convcli.loading import changed_input
 
-    first = Lock()
+    stopping = Lock()
 
     def stop(number: int) -> None:
-        first.acquire()  # Other threads may fault too. They wait here for the end.
+        stopping.acquire()  # Other threads may fault too. They wait here for the end.
         try:
             abandon_all()
             complain(changed_input("an input file"))
@@ -127,3 +111,26 @@ def end_cleanly_on_bus_error() -> object:
     if hasattr(signal, "SIGBUS"):
         ctypes.CDLL(None).signal(signal.SIGBUS, handler)
     return handler
+
+
+def _fill_closed_streams() -> None:
+    """Replace any closed standard stream, so that messages to it go nowhere.
+
+    Its descriptor is opened in the wrong direction, so that reading or writing data there still fails.
+    """
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            os.open(os.devnull, os.O_WRONLY if name == "stdin" else os.O_RDONLY)
+    sys.stdin = sys.stdin or open(0, closefd=False)  # noqa: SIM115
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
+
+
+def _as_conv_error(error: Exception) -> ConvError:
+    if isinstance(error, ConvError):
+        return error
+    if isinstance(error, MemoryError):
+        return out_of_memory()
+    if isinstance(error, OSError):
+        return ConvError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
+    return ConvError(f"internal error: {error!r}", "This is a fault in convcli. CONVCLI_DEBUG=1 shows where.")

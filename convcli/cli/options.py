@@ -1,4 +1,4 @@
-"""How the window slides, and the options that many commands share."""
+"""The options that several commands share. Each dataclass is a group of options, with one field for each flag."""
 
 import os
 from dataclasses import dataclass
@@ -12,12 +12,17 @@ from convcli.errors import ConvError, about
 from convcli.layers.settings import GROUPS_OF_KIND
 from convcli.layout import layout_name
 
-Text = str | None
-
 LAYOUT_VARIABLE = "CONVCLI_LAYOUT"
+_INPUT_HELP = "A picture, a tensor or text file, - or a matrix like '1,2;3,4'."
+QUALITY_HELP = "For JPEG, WebP and AVIF. Default: 92, but a lossless WebP stays lossless."
+COMPRESSION_HELP = "For TIFF: none, deflate, lzw or zstd. Default: the input's."
 
-Layout = Annotated[
-    Text,
+# Single arguments and options, as annotations for a command's parameters.
+
+InputArgument = Annotated[str, typer.Argument(metavar="INPUT", help=_INPUT_HELP, show_default=False)]
+InputArguments = Annotated[list[str], typer.Argument(metavar="INPUT...", help=_INPUT_HELP, show_default=False)]
+LayoutOption = Annotated[
+    str | None,
     option(
         "input",
         "--layout --data-format",
@@ -25,18 +30,36 @@ Layout = Annotated[
         "nchw (PyTorch) or nhwc (Keras); ncw or nwc for 1-D; ncdhw or ndhwc for 3-D.",
     ),
 ]
-Json = Annotated[bool, switch("output", "json", "Print one JSON object per input.")]
-Layers = Annotated[
+JsonOption = Annotated[bool, switch("output", "json", "Print one JSON object per input.")]
+LayerOption = Annotated[
     list[str] | None, option("layers", "--layer", "TEXT", "A layer, such as 'pool --size 2'. Repeat it.")
 ]
-LayerFile = Annotated[Text, option("layers", "--layer-file", "FILE", "One layer per line, before any --layer.")]
+LayerFileOption = Annotated[
+    str | None, option("layers", "--layer-file", "FILE", "One layer per line, before any --layer.")
+]
+FigureFileOption = Annotated[
+    str | None, option("figures", "--figure", "FILE", "Draw it, as .gif, .png, .svg or .html.")
+]
+KernelLayoutOption = Annotated[str | None, flag_of("kernel_layout")]
+UseBiasOption = Annotated[bool, flag_of("use_bias")]
+
+# A layer's flags come from the table of settings. A command gets those that were typed, in one dictionary.
+
+ConvFlags = Annotated[dict[str, Any], LayerFlags([group for group in GROUPS_OF_KIND["conv"] if group != "source"])]
+PoolFlags = Annotated[dict[str, Any], LayerFlags([group for group in GROUPS_OF_KIND["pool"] if group != "source"])]
+WindowFlags = Annotated[dict[str, Any], LayerFlags(["window"])]
+FilterAndWindowFlags = Annotated[dict[str, Any], LayerFlags(["filters", "window"])]
 
 
 @dataclass(eq=False, repr=False)
 class ModelOptions:
-    model: Annotated[Text, option("layers", "--model", "FILE", "A .tflite or .onnx model, in place of layers.")] = None
+    """Which model to run, and how."""
+
+    model: Annotated[
+        str | None, option("layers", "--model", "FILE", "A .tflite or .onnx model, in place of layers.")
+    ] = None
     runtime: Annotated[
-        Text, option("layers", "--runtime", "NAME", "tflite, tflite-optimized, xnnpack, cmsis-nn or onnxruntime.")
+        str | None, option("layers", "--runtime", "NAME", "tflite, tflite-optimized, xnnpack, cmsis-nn or onnxruntime.")
     ] = None
     until: Annotated[int | None, option("layers", "--until", "N", "Stop after layer N.", min=1)] = None
 
@@ -47,14 +70,12 @@ class ModelOptions:
             raise ConvError("--runtime picks the rounding of a model's layers", "Add --model, or give --rounding.")
 
 
-FigureFile = Annotated[Text, option("figures", "--figure", "FILE", "Draw it, as .gif, .png, .svg or .html.")]
-
-
 @dataclass(eq=False, repr=False)
 class FigureOptions:
-    figure: FigureFile = None
-    play: Annotated[bool, switch("figures", "play", "Step through the figure in the terminal.")] = False
+    """Whether and how to draw the work."""
 
+    figure: FigureFileOption = None
+    play: Annotated[bool, switch("figures", "play", "Step through the figure in the terminal.")] = False
     col: Annotated[bool, switch("figures", "col", "On by default; --no-col leaves the matrices out of the figure.")] = (
         True
     )
@@ -64,6 +85,7 @@ class FigureOptions:
         return self.figure is not None or self.play
 
     def check(self, prints_json: bool) -> None:
+        """Refuse a figure that could not be written or played, before any work is done."""
         if self.figure is not None:
             from convcli.figures.files import figure_format
 
@@ -74,29 +96,16 @@ class FigureOptions:
             )
 
 
-def default_layout() -> str | None:
-    """For when there is no --layout. Unlike the flag, it was not said of this very input."""
-    with about(LAYOUT_VARIABLE):
-        return layout_name(name) if (name := os.environ.get(LAYOUT_VARIABLE)) else None
-
-
-# What is read, what is written, and what is shown of the work.
-
-
-_ONE_INPUT = "A picture, a tensor or text file, - or a matrix like '1,2;3,4'."
-QUALITY_HELP = "For JPEG, WebP and AVIF. Default: 92, but a lossless WebP stays lossless."
-COMPRESSION_HELP = "For TIFF: none, deflate, lzw or zstd. Default: the input's."
-
-Input = Annotated[str, typer.Argument(metavar="INPUT", help=_ONE_INPUT, show_default=False)]
-Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help=_ONE_INPUT, show_default=False)]
-
-
 @dataclass(eq=False, repr=False)
 class InputOptions:
-    layout: Layout = None
-    scale: Annotated[Text, option("input", "--scale", "S", "Read x as (x * scale - mean) / std, such as 1/255.")] = None
-    mean: Annotated[Text, option("input", "--mean", "M", "One number, or one per channel.")] = None
-    std: Annotated[Text, option("input", "--std", "S", "One number, or one per channel.")] = None
+    """How an input is interpreted and scaled."""
+
+    layout: LayoutOption = None
+    scale: Annotated[
+        str | None, option("input", "--scale", "S", "Read x as (x * scale - mean) / std, such as 1/255.")
+    ] = None
+    mean: Annotated[str | None, option("input", "--mean", "M", "One number, or one per channel.")] = None
+    std: Annotated[str | None, option("input", "--std", "S", "One number, or one per channel.")] = None
     bgr: Annotated[bool, switch("input", "bgr", "Reverse the colour channels, as OpenCV does.")] = False
     grey: Annotated[bool, switch("input", "grey", "Turn red, green and blue into grey, by Rec. 601.")] = False
     alpha: Annotated[str, option("pictures", "--alpha", "auto|channel", "channel treats alpha as plain data.")] = "auto"
@@ -104,28 +113,30 @@ class InputOptions:
 
 @dataclass(eq=False, repr=False)
 class OutputOptions:
-    output: Annotated[Text, option("output", "--output -o", "FILE", "A file, a folder/ or - for standard output.")] = (
-        None
-    )
-    format: Annotated[
-        Text, option("output", "--format", "NAME", "npy, csv, json, hex, mem, bin, h, png, jpg, tif, ...")
+    """What is written, and what is printed."""
+
+    output: Annotated[
+        str | None, option("output", "--output -o", "FILE", "A file, a folder/ or - for standard output.")
     ] = None
-    output_layout: Annotated[Text, option("output", "--output-layout", "AXES", "If it is not to be the input's.")] = (
-        None
-    )
+    format: Annotated[
+        str | None, option("output", "--format", "NAME", "npy, csv, json, hex, mem, bin, h, png, jpg, tif, ...")
+    ] = None
+    output_layout: Annotated[
+        str | None, option("output", "--output-layout", "AXES", "If it is not to be the input's.")
+    ] = None
     range: Annotated[
         str, option("pictures", "--range", "RULE", "How values become pixels: auto, clip, abs, stretch or each.")
     ] = "auto"
     grid: Annotated[bool, switch("pictures", "grid", "Write the channels as a grid of tiles.")] = False
-    bits: Annotated[Text, option("pictures", "--bits", "8|16", "The pixels' depth, if not the input's.")] = None
+    bits: Annotated[str | None, option("pictures", "--bits", "8|16", "The pixels' depth, if not the input's.")] = None
     quality: Annotated[int | None, option("pictures", "--quality", "Q", QUALITY_HELP, min=1, max=100)] = None
-    compression: Annotated[Text, option("pictures", "--compression", "NAME", COMPRESSION_HELP)] = None
+    compression: Annotated[str | None, option("pictures", "--compression", "NAME", COMPRESSION_HELP)] = None
     metadata: Annotated[
-        Text,
+        str | None,
         option("pictures", "--metadata", "LEVEL", "A photo's data to keep: none, basic or all (with the location)."),
     ] = None
     force: Annotated[bool, switch("output", "force", "Allow writing over an input.")] = False
-    json: Json = False
+    json: JsonOption = False
     steps: Annotated[bool | None, switch("output", "steps", "Print the matrices. On by default without -o.")] = None
     quiet: Annotated[bool, switch("output", "quiet", "Print no summary and no tables.", "-q")] = False
     verbose: Annotated[bool, switch("output", "verbose", "Also name the path taken and the result's type.", "-v")] = (
@@ -141,25 +152,27 @@ class OutputOptions:
 
 @dataclass(eq=False, repr=False)
 class InspectOptions:
+    """Looking into the work: explanations, checks, dumps and the backward pass."""
+
     explain: Annotated[
-        Text, option("checking", "--explain", "INDEX", "Work out one value, such as 0,1,2 or dW:0,1.")
+        str | None, option("checking", "--explain", "INDEX", "Work out one value, such as 0,1,2 or dW:0,1.")
     ] = None
     check: Annotated[
         list[str] | None,
         option("checking", "--check", "FILE", "Compare a result, STAGE=FILE or a folder, and say why it differs."),
     ] = None
     check_type: Annotated[
-        Text, option("integers", "--check-type", "TYPE", "The words of a .bin or .hex file, if not the result's.")
+        str | None, option("integers", "--check-type", "TYPE", "The words of a .bin or .hex file, if not the result's.")
     ] = None
     rtol: Annotated[
         float | None, option("checking", "--rtol", "R", "Allow a difference of atol + rtol * |ours|.", min=0)
     ] = None
     atol: Annotated[float | None, option("checking", "--atol", "A", "See --rtol.", min=0)] = None
-    dump: Annotated[Text, option("checking", "--dump", "DIR", "Store every stage there, in --format.")] = None
+    dump: Annotated[str | None, option("checking", "--dump", "DIR", "Store every stage there, in --format.")] = None
     dout: Annotated[
-        Text, option("training", "--dout", "GRADIENT", "Run backward from this: a file, a matrix or ones.")
+        str | None, option("training", "--dout", "GRADIENT", "Run backward from this: a file, a matrix or ones.")
     ] = None
-    grads: Annotated[Text, option("training", "--grads", "FILE.npz", "Store dx, dW and db.")] = None
+    grads: Annotated[str | None, option("training", "--grads", "FILE.npz", "Store dx, dW and db.")] = None
     lr: Annotated[float | None, option("training", "--lr", "RATE", "Take one descent step, and store W and b too.")] = (
         None
     )
@@ -173,11 +186,8 @@ class InspectOptions:
         return self.grads is not None or self.dump is not None
 
 
-# A layer's flags come from the table of settings. A command gets those that were typed, in one dictionary.
-
-ConvFlags = Annotated[dict[str, Any], LayerFlags([group for group in GROUPS_OF_KIND["conv"] if group != "source"])]
-PoolFlags = Annotated[dict[str, Any], LayerFlags([group for group in GROUPS_OF_KIND["pool"] if group != "source"])]
-WindowFlags = Annotated[dict[str, Any], LayerFlags(["window"])]
-FilterAndWindowFlags = Annotated[dict[str, Any], LayerFlags(["filters", "window"])]
-KernelLayout = Annotated[Text, flag_of("kernel_layout")]
-UseBias = Annotated[bool, flag_of("use_bias")]
+def default_layout() -> str | None:
+    """Return the layout from the environment. Unlike --layout, it need not suit every input."""
+    name = os.environ.get(LAYOUT_VARIABLE)
+    with about(LAYOUT_VARIABLE):
+        return layout_name(name) if name else None

@@ -1,4 +1,4 @@
-"""shape."""
+"""The command `shape`. It has its own module, so that it starts without the other commands and without NumPy."""
 
 import sys
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from convcli.cli.groups import option, switch
 from convcli.cli.options import (
     FigureOptions,
     FilterAndWindowFlags,
-    Json,
-    LayerFile,
-    Layers,
-    Layout,
+    JsonOption,
+    LayerFileOption,
+    LayerOption,
+    LayoutOption,
     ModelOptions,
-    UseBias,
+    UseBiasOption,
     default_layout,
 )
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
@@ -27,7 +27,9 @@ from convcli.layout import is_channels_last, layout_name
 
 
 @dataclass(eq=False, repr=False)
-class Sizes:
+class SizeOptions:
+    """The sizes of the input and of the filter."""
+
     h: Annotated[int | None, option("", "--h", "H", "The input's height.", min=1)] = None
     w: Annotated[int | None, option("", "--w", "W", "Its width. Default: --h. Without --h it is 1-D.", min=1)] = None
     d: Annotated[int | None, option("", "--d", "D", "Its depth, which makes it 3-D.", min=1)] = None
@@ -39,16 +41,16 @@ class Sizes:
 
 
 def shape(
-    sizes: Sizes,
+    sizes: SizeOptions,
     settings: FilterAndWindowFlags,
     model: ModelOptions,
     figure: FigureOptions,
-    use_bias: UseBias = True,
-    layer: Layers = None,
-    layer_file: LayerFile = None,
-    layout: Layout = None,
+    use_bias: UseBiasOption = True,
+    layer: LayerOption = None,
+    layer_file: LayerFileOption = None,
+    layout: LayoutOption = None,
     plain: Annotated[bool, switch("", "plain", "Print only the output's size along each axis.")] = False,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Work out output sizes and costs from numbers alone.
 
@@ -58,26 +60,31 @@ def shape(
     convcli shape --h 28 --layer-file lenet.txt
     convcli shape --model kws.tflite
     """
-    model.require_one_source(is_network := bool(layer or layer_file))
+    is_network = bool(layer or layer_file)
+    model.require_one_source(is_network)
     if (is_network or model.model) and any([sizes.fh, sizes.fw, sizes.fd, *settings.values()]):
         raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
     if (is_network or model.model) and figure.wanted:
         raise ConvError("a figure shows one layer", "Give its window with --fh, --stride and --pad.")
     figure.check(json or plain)
     if model.model is not None:
-        _print(*_of_model(model, sizes), True, plain, json)
+        layers, input_shape, channels_last = _model_costs(model, sizes)
+        _print(layers, input_shape, channels_last, is_network=True, plain=plain, json=json)
         return
-    input_shape = (sizes.n, sizes.c, *_sides(sizes, may_have_none=is_network and sizes.c > 1))
+    input_shape = (sizes.n, sizes.c, *_input_sides(sizes, may_be_empty=is_network and sizes.c > 1))
+    rank = len(input_shape) - 2
     if layout:
-        channels_last = is_channels_last(layout_name(layout), len(input_shape) - 2)
+        channels_last = is_channels_last(layout_name(layout), rank)
     else:
         layout = default_layout()  # The sizes give the rank, so it only says where the channels go.
         channels_last = layout is not None and is_channels_last(layout)
     if is_network:
-        layers = notation.up_to(_network(layer_file, layer or [], input_shape, layout, channels_last), model.until)
+        layers = notation.up_to(
+            _network_costs(layer_file, layer or [], input_shape, layout, channels_last), model.until
+        )
     else:
         description = Description("conv", **settings)
-        layers = [_one_layer(_size(sizes, description, len(input_shape) - 2), description, use_bias, input_shape)]
+        layers = [_layer_costs(_filter_size(sizes, description, rank), description, use_bias, input_shape)]
     _print(layers, input_shape, channels_last, is_network, plain, json)
     if figure.wanted:
         from convcli.cli.jobs.figures import show_geometry
@@ -85,13 +92,14 @@ def shape(
         show_geometry(layers[0], input_shape, settings, figure, quiet=plain or json)
 
 
-def _of_model(given: ModelOptions, sizes: Sizes) -> tuple[list[Costs], Shape, bool]:
+def _model_costs(options: ModelOptions, sizes: SizeOptions) -> tuple[list[Costs], Shape, bool]:
+    """Return the costs of a model's layers, the shape of its input, and whether it has channels last."""
     from convcli.cli.jobs.listing import read_model_layers
     from convcli.models import ModelFile
 
-    sides = _sides(sizes, may_have_none=True)
-    model = ModelFile(given.model or "")
-    contents, input_shape = read_model_layers(model, sizes.n, sides, given.runtime, given.until)
+    sides = _input_sides(sizes, may_be_empty=True)
+    model = ModelFile(options.model or "")
+    contents, input_shape = read_model_layers(model, sizes.n, sides, options.runtime, options.until)
     return [layer.costs for layer in contents.layers], input_shape, model.layout.channels_last
 
 
@@ -112,28 +120,31 @@ def _print(
         show(shapes.formula_sections(layers[0], input_shape, channels_last), sys.stdout)
 
 
-def _sides(sizes: Sizes, may_have_none: bool) -> Shape:
+def _input_sides(sizes: SizeOptions, may_be_empty: bool) -> Shape:
+    """Return the input's (D, H, W), (H, W) or (W,). If `may_be_empty`, it may have none of these axes."""
     if sizes.h is not None:
-        return *([sizes.d] if sizes.d else []), sizes.h, sizes.w or sizes.h
-    if sizes.d or sizes.fh or not (sizes.w or may_have_none):
+        plane = (sizes.h, sizes.w or sizes.h)
+        return (sizes.d, *plane) if sizes.d else plane
+    if sizes.d or sizes.fh or not (sizes.w or may_be_empty):
         raise ConvError("shape needs the input's height", "Give --h, as in: convcli shape --h 28 --fh 3")
     return (sizes.w,) if sizes.w else ()
 
 
-def _size(sizes: Sizes, layer: Description, rank: int) -> Shape:
+def _filter_size(sizes: SizeOptions, layer: Description, rank: int) -> Shape:
     if "size" in layer.given:
         if sizes.fh or sizes.fw or sizes.fd:
             raise ConvError("--size says what --fh, --fw and --fd do", "Leave out one or the other.")
         return notation.per_axis(layer.given["size"], "size", rank)
     if sizes.fd and rank < 3:
         raise ConvError("--fd is a filter's depth, and the input has none", "Add --d.")
-    if (usual := sizes.fh if rank > 1 else sizes.fw) is None:
+    default = sizes.fh if rank > 1 else sizes.fw
+    if default is None:
         side, flag = ("height", "--fh") if rank > 1 else ("width", "--fw")
         raise ConvError(f"shape needs the filter's {side}", f"Give {flag}, or layers with --layer or --layer-file.")
-    return (sizes.fd or usual, usual, sizes.fw or usual)[-rank:]
+    return (sizes.fd or default, default, sizes.fw or default)[-rank:]
 
 
-def _one_layer(size: Shape, layer: Description, use_bias: bool, input_shape: Shape) -> Costs:
+def _layer_costs(size: Shape, layer: Description, use_bias: bool, input_shape: Shape) -> Costs:
     images, channels, *lengths = input_shape
     groups = count_groups(channels, layer.groups, layer.depthwise)
     filters = count_filters(layer.filters, groups, layer.depthwise)
@@ -142,11 +153,12 @@ def _one_layer(size: Shape, layer: Description, use_bias: bool, input_shape: Sha
     elif any(layer.output_padding):
         raise ConvError("--output-padding belongs to a transposed layer", "Add --transposed.")
     window = notation.window(len(size), layer.stride or 1, layer.pad, layer.dilation, layer.output_padding)
-    geometry = (window.bind_transposed if layer.transposed else window.bind)(tuple(lengths), size)
+    bind = window.bind_transposed if layer.transposed else window.bind
+    geometry = bind(tuple(lengths), size)
     return conv_costs(geometry, images, channels, filters, groups, use_bias, layer.transposed)
 
 
-def _network(
+def _network_costs(
     layer_file: str | None, layers: list[str], shape: Shape, layout: str | None, channels_last: bool
 ) -> list[Costs]:
     from convcli.cli.building import Builder

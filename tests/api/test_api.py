@@ -33,11 +33,14 @@ def test_the_books_attributes(random):
 
 
 def test_weights_updated_in_place_are_seen():
-    layer = Convolution(w := np.ones((5, 3, 2, 2)), b := np.zeros(5))
+    w = np.ones((5, 3, 2, 2))
+    b = np.zeros(5)
+    layer = Convolution(w, b)
     assert (layer.forward(X.astype(np.float32)) == 12).all()
     w -= 0.5
     b += 1
-    assert (out := layer.forward(X.astype(np.float32))).dtype == np.float64 and (out == 7).all()
+    out = layer.forward(X.astype(np.float32))
+    assert out.dtype == np.float64 and (out == 7).all()
 
 
 def test_a_trained_layer_can_be_pickled():
@@ -122,9 +125,9 @@ def test_threads_may_call_at_once_and_blas_is_left_as_it_was(random):
     x, w = random.normal(size=(4, 8, 40, 40)), random.normal(size=(16, 8, 8, 3, 3))
     with threadpool_limits(3, "blas"), ThreadPoolExecutor(6) as pool:
         before = threadpool_info()
-        results = list(pool.map(lambda each: conv2d(x, each), w))
+        results = list(pool.map(lambda kernel: conv2d(x, kernel), w))
         assert threadpool_info() == before
-    assert_array_equal(results, [conv2d(x, each) for each in w])
+    assert_array_equal(results, [conv2d(x, kernel) for kernel in w])
 
 
 def test_results_are_collected_in_order_and_a_failure_stops_the_rest():
@@ -136,6 +139,11 @@ def test_results_are_collected_in_order_and_a_failure_stops_the_rest():
     assert collected[:200] == list(range(200)) and len(collected) <= 250 and threading.active_count() == threads
 
 
+def forward_and_backward(x):
+    layer = Convolution(np.ones((1, 2, 7, 7), np.float32), None)
+    return layer.backward(layer.forward(x))
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -143,7 +151,7 @@ def test_results_are_collected_in_order_and_a_failure_stops_the_rest():
         lambda x: conv2d(x, np.eye(301) / 2, pad="same", pad_mode="wrap"),
         lambda x: conv2d(x, np.ones((2, 2, 3, 3)), dilation=700, pad="same"),
         lambda x: avg_pool2d(x, 1500),
-        lambda x: (layer := Convolution(np.ones((1, 2, 7, 7), np.float32), None)).backward(layer.forward(x)),
+        forward_and_backward,
     ],
 )
 def test_working_memory_is_bounded_on_any_number_of_cores(call):

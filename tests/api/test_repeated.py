@@ -10,7 +10,7 @@ from tests import reference
 
 @pytest.mark.parametrize("side", [6, 70])
 @pytest.mark.parametrize(
-    "ours",
+    "settings",
     [
         {},
         {"pad": 2, "stride": (2, 1), "flip": True},
@@ -19,13 +19,13 @@ from tests import reference
         {"transposed": True},
     ],
 )
-def test_each_call_uses_its_own_arrays(ours, side, random):
+def test_each_call_uses_its_own_arrays(settings, side, random):
     for _ in range(3):
-        shape = (2, side, side, 3) if "layout" in ours else (2, 3, side, side)
-        x, w, b = (random.integers(-9, 9, each) for each in (shape, (3, 3, 2, 3), 3))
-        floats = [np.asfortranarray(each, np.float32) for each in (x, w, b)]
-        out = conv2d(*floats, **ours)
-        assert_array_equal(out, conv2d(x, w, b, **ours))
+        shape = (2, side, side, 3) if "layout" in settings else (2, 3, side, side)
+        x, w, b = (random.integers(-9, 9, size) for size in (shape, (3, 3, 2, 3), 3))
+        floats = [np.asfortranarray(array, np.float32) for array in (x, w, b)]
+        out = conv2d(*floats, **settings)
+        assert_array_equal(out, conv2d(x, w, b, **settings))
         assert out.dtype == np.float32 and out.flags.c_contiguous
 
 
@@ -52,6 +52,6 @@ def test_settings_that_are_equal_but_not_alike_are_not_confused():
 def test_no_array_is_kept_alive():
     arrays = [np.ones(shape, np.float32) for shape in ((1, 2, 9, 7), (4, 2, 3, 3), 4)]
     conv2d(*arrays)
-    references = [weakref.ref(each) for each in arrays]
+    references = [weakref.ref(array) for array in arrays]
     del arrays
-    assert [each() for each in references] == [None] * 3
+    assert [weak() for weak in references] == [None] * 3

@@ -30,7 +30,8 @@ def kernel(cli, random):
 
 
 def test_all_amends_each_conv_and_dense_and_no_other_layer(cli, x, kernel, random):
-    np.save("matrix.npy", matrix := random.integers(-9, 10, (4, 3)))
+    matrix = random.integers(-9, 10, (4, 3))
+    np.save("matrix.npy", matrix)
     layers = "--layer 'conv --kernel w.npy' --layer 'pool --size 2' --layer flatten --layer 'dense --kernel matrix.npy'"
     pooled, _ = reference.pool(reference.conv(x, kernel) + 5, (2, 2), stride=(2, 2))
     actual = cli.array(f"run x.npy --layout nchw {layers} --amend 'all: --bias 5'")
@@ -45,7 +46,8 @@ def test_amendments_add_up_and_the_later_one_wins(cli, x, kernel):
 
 
 def test_all_amends_the_layers_of_a_model(cli, random):
-    model = Onnx(x := floats(random, 1, 2, 6, 6))
+    x = floats(random, 1, 2, 6, 6)
+    model = Onnx(x)
     first, second = floats(random, 3, 2, 2, 2), floats(random, 2, 3, 2, 2)
     model.add("Conv", model.add("Relu", model.add("Conv", "x", first)), second)
     np.save("x.npy", x)
@@ -55,7 +57,8 @@ def test_all_amends_the_layers_of_a_model(cli, random):
 
 
 def test_a_kind_of_layer_that_only_models_have_can_be_amended(cli, random):
-    model = Onnx(x := floats(random, 1, 2, 3, 3))
+    x = floats(random, 1, 2, 3, 3)
+    model = Onnx(x)
     model.add("Mul", "x", "x")
     np.save("x.npy", x)
     actual = cli.array(f"run x.npy --model {model.save('m.onnx')} --amend '1: --activation tanh'")

@@ -40,7 +40,8 @@ def files(folder):
 
 @pytest.fixture
 def photo(cli, random):
-    save("a.png", x := random.integers(60, 180, (20, 24, 3), np.uint8))
+    x = random.integers(60, 180, (20, 24, 3), np.uint8)
+    save("a.png", x)
     return x
 
 
@@ -53,14 +54,14 @@ def test_kernels_apply_in_turn_and_keep_the_size(cli, photo):
         assert_allclose(pixels("b.png"), filtered(photo, np.ones((3, 3)) / 9), atol=0.501)
 
 
-@pytest.mark.parametrize("ending", ["png", "tif"])
-def test_other_results_fill_the_levels(cli, photo, ending):
-    cli.ok(f"filter a.png -k box5 -k laplacian -o signed.{ending}")
+@pytest.mark.parametrize("extension", ["png", "tif"])
+def test_other_results_fill_the_levels(cli, photo, extension):
+    cli.ok(f"filter a.png -k box5 -k laplacian -o signed.{extension}")
     signed = filtered(filtered(photo, np.ones((5, 5)) / 25), [[0, 1, 0], [1, -4, 1], [0, 1, 0]])
-    assert_allclose(pixels(f"signed.{ending}"), 127.5 + 127.5 * signed / np.abs(signed).max(), atol=0.51)
-    cli.ok(f"filter a.png -k sobel -o edges.{ending}")
+    assert_allclose(pixels(f"signed.{extension}"), 127.5 + 127.5 * signed / np.abs(signed).max(), atol=0.51)
+    cli.ok(f"filter a.png -k sobel -o edges.{extension}")
     edges = np.hypot(filtered(photo, SOBEL), filtered(photo, SOBEL.T))
-    assert_allclose(pixels(f"edges.{ending}"), 255 * (edges - edges.min()) / np.ptp(edges), atol=0.51)
+    assert_allclose(pixels(f"edges.{extension}"), 255 * (edges - edges.min()) / np.ptp(edges), atol=0.51)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,8 @@ def test_faint_detail_in_a_deep_picture_is_not_taken_for_blank(cli, random):
 
 
 def test_grey_bits_and_alpha(cli, photo, random):
-    save("a.png", np.dstack([photo, alpha := random.integers(0, 256, photo.shape[:2], np.uint8)]))
+    alpha = random.integers(0, 256, photo.shape[:2], np.uint8)
+    save("a.png", np.dstack([photo, alpha]))
     grey = photo @ [0.299, 0.587, 0.114]
     cli.ok("filter a.png --gray --bits 16 -o b.png")
     deep = cli.array("show b.png")
@@ -159,7 +161,7 @@ def test_a_bad_file_has_its_line_and_the_rest_are_done(cli, tree):
     status, out, err = cli.run("filter photos -k box3 -o out/ --json")
     first, *others = map(json.loads, out.splitlines())
     assert status == 2 and first["input"] == "photos/2023/IMG_1.JPG" and first["error"] in err
-    assert [each["output_file"] for each in others] == [f"out/{name}" for name in tree[1:]]
+    assert [report["output_file"] for report in others] == [f"out/{name}" for name in tree[1:]]
     assert os.listdir("out") == ["2024"]
 
 
@@ -168,7 +170,9 @@ def test_only_what_is_missing_or_older_is_done_again(cli, tree):
     os.remove(f"out/{tree[0]}")
     os.utime(f"out/{tree[1]}", (0, 0))
     out = cli.ok("filter photos -k box3 -o out/ --skip-existing --json")
-    assert [each["input"] for each in map(json.loads, out.splitlines()) if "skipped" in each] == [f"photos/{tree[2]}"]
+    assert [report["input"] for report in map(json.loads, out.splitlines()) if "skipped" in report] == [
+        f"photos/{tree[2]}"
+    ]
     assert "0 pictures written, 3 up to date" in cli.ok("filter photos -k box3 -o out/ --skip-existing")
 
 
@@ -249,7 +253,8 @@ def test_a_deep_heic_keeps_its_depth(cli, monkeypatch):
 def test_edge_strength_is_explained_and_checked(cli, random):
     assert "hypot(24, 32) = 40" in cli.ok("conv '0,3,6;4,7,10;8,11,14' -k sobel --explain 0,0")
     assert "hypot(x, y)" in cli.ok("conv '0,3,6;4,7,10;8,11,14' -k sobel --dump stages")
-    np.save("x", x := random.normal(size=(9, 8, 1)).astype("f4")[..., 0] * 1e30)
+    x = random.normal(size=(9, 8, 1)).astype("f4")[..., 0] * 1e30
+    np.save("x", x)
     across, down = (filtered(x[..., None], kernel)[..., 0] for kernel in (SOBEL, SOBEL.T))
     np.save("right", np.hypot(across, down).astype("f4"))
     np.save("wrong", np.abs(across) + np.abs(down))
@@ -314,5 +319,5 @@ def test_json_gives_names_as_they_were_typed(cli):
     Path(" bad.png").write_text("no picture")
     assert cli.json("filter ' a.png ' -k box3 -o b.png")["input"] == " a.png "
     assert json.loads(cli.run("filter ' bad.png' -k box3 -o b.png --json")[1])["input"] == " bad.png"
-    found = cli.json("conv -1,2 -k 1 --check -1,2")
-    assert (found["input"], found["check"]["file"]) == ("-1,2", "-1,2")
+    report = cli.json("conv -1,2 -k 1 --check -1,2")
+    assert (report["input"], report["check"]["file"]) == ("-1,2", "-1,2")

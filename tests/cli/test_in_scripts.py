@@ -26,8 +26,8 @@ def test_pipes_carry_tensors_pictures_and_text(cli, samples):
     first = cli.process("conv - --kernel 1,1 -o -", b"1;2;3\n4;5;6\n")
     assert np.load(io.BytesIO(first.stdout)).tolist() == [[3, 5], [9, 11]] and b"(2, 2)" in first.stderr
     assert cli.process("pool - -o - --format csv", first.stdout).stdout == b"11\n"
-    for ending in ("png", "tif"):
-        done = cli.process(f"pool - -o - --format {ending}", (samples / "photo.jpg").read_bytes())
+    for extension in ("png", "tif"):
+        done = cli.process(f"pool - -o - --format {extension}", (samples / "photo.jpg").read_bytes())
         assert Image.open(io.BytesIO(done.stdout)).size == (160, 120)
 
 
@@ -188,7 +188,9 @@ def test_a_picture_under_any_name_stays_a_picture(cli):
 
 
 def test_a_large_picture_is_read_early_with_the_same_result_or_error(cli, random):
-    Image.fromarray(pixels := random.integers(0, 256, (500, 500, 3), np.uint8)).save(path := Path("x.png"))
+    pixels = random.integers(0, 256, (500, 500, 3), np.uint8)
+    path = Path("x.png")
+    Image.fromarray(pixels).save(path)
     assert cli.process("conv x.png --kernel 2 -o y.npy").returncode == 0 and (np.load("y.npy") == 2.0 * pixels).all()
     path.write_bytes(path.read_bytes()[:400_000])
     assert "cut short" in cli.error("conv x.png --kernel 2")

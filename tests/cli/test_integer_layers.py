@@ -28,7 +28,8 @@ LAYERS = [
 @pytest.fixture
 def x(cli, random):
     np.save("w.npy", random.integers(-128, 128, (2, 2, 3, 3), np.int8))
-    np.save("x.npy", x := random.integers(-128, 128, (1, 2, 5, 6), np.int8))
+    x = random.integers(-128, 128, (1, 2, 5, 6), np.int8)
+    np.save("x.npy", x)
     return x
 
 
@@ -81,15 +82,16 @@ def test_the_summary_counts_bits_and_saturated_values(cli):
     ("dtype", "words"),
     [("int2", ["1", "2"]), ("int5", ["01", "1e"]), ("uint12", ["001", "ffe"]), ("int33", ["000000001", "1fffffffe"])],
 )
-@pytest.mark.parametrize("ending", ["hex", "mem"])
-def test_words_have_their_width(cli, dtype, words, ending):
-    out = cli.array(command := f"conv 1,-2 -k 1 --dtype {dtype} --overflow wrap")
-    cli.ok(f"{command} -o y.{ending}")
-    assert Path(f"y.{ending}").read_text().splitlines()[1:] == words
+@pytest.mark.parametrize("extension", ["hex", "mem"])
+def test_words_have_their_width(cli, dtype, words, extension):
+    command = f"conv 1,-2 -k 1 --dtype {dtype} --overflow wrap"
+    out = cli.array(command)
+    cli.ok(f"{command} -o y.{extension}")
+    assert Path(f"y.{extension}").read_text().splitlines()[1:] == words
     Path("bare.hex").write_text("\n".join(words) + "\n")
     assert cli.json(f"{command} --check bare.hex")["check"]["match"]
-    cli.ok(f"pool y.{ending} --size 1 -o again.hex")
-    assert Path("again.hex").read_text() == Path(f"y.{ending}").read_text()
+    cli.ok(f"pool y.{extension} --size 1 -o again.hex")
+    assert Path("again.hex").read_text() == Path(f"y.{extension}").read_text()
     assert_array_equal(cli.array("show again.hex"), out, strict=True)
 
 
@@ -121,18 +123,20 @@ def test_pictures_keep_the_levels_that_the_layer_made(cli, samples):
 
 
 @pytest.mark.parametrize(
-    "slip", ["negated", "first one's shift", "clamped at -127", "uint8", "double-floor", "floor-double"]
+    "bug", ["negated", "first one's shift", "clamped at -127", "uint8", "double-floor", "floor-double"]
 )
-def test_slips_of_a_port_are_named(cli, random, slip):
-    np.save("x", x := random.integers(-128, 128, (1, 3, 12, 12), np.int8))
-    np.save("w", w := random.integers(-127, 128, (3, 3, 3, 3), np.int8))
+def test_bugs_of_a_port_are_named(cli, random, bug):
+    x = random.integers(-128, 128, (1, 3, 12, 12), np.int8)
+    np.save("x", x)
+    w = random.integers(-127, 128, (3, 3, 3, 3), np.int8)
+    np.save("w", w)
     multiplier, bits = np.array([[[1500000001]], [[1200000007]], [[1900000003]]]), np.array([[[6]], [[7]], [[8]]])
-    sums = reference.conv(x.astype(int) - 9, w, pad=[(1, 1)] * 2, value=-18 if slip == "negated" else 0)
-    high = (sums * multiplier + (0 if slip == "floor-double" else 2**30)) >> 31
-    used = bits[0] if "shift" in slip else bits
-    out = high >> used if slip == "double-floor" else np.sign(high) * ((abs(high) + (1 << used - 1)) >> used)
-    out = out.clip(-127 if "127" in slip else -128, 127) + 128 * (slip == "uint8")
+    sums = reference.conv(x.astype(int) - 9, w, pad=[(1, 1)] * 2, value=-18 if bug == "negated" else 0)
+    high = (sums * multiplier + (0 if bug == "floor-double" else 2**30)) >> 31
+    used = bits[0] if "shift" in bug else bits
+    out = high >> used if bug == "double-floor" else np.sign(high) * ((abs(high) + (1 << used - 1)) >> used)
+    out = out.clip(-127 if "127" in bug else -128, 127) + 128 * (bug == "uint8")
     out.astype(np.uint8).tofile("theirs.bin")
     flags = "--pad 1 --input-zero 9 --multiplier 1500000001,1200000007,1900000003 --shift -6,-7,-8"
-    found = json.loads(cli.run(f"conv x.npy --layout nchw -k w.npy {flags} --check theirs.bin --json")[1])
-    assert slip in found["check"]["causes"][0]["explanation"]
+    report = json.loads(cli.run(f"conv x.npy --layout nchw -k w.npy {flags} --check theirs.bin --json")[1])
+    assert bug in report["check"]["causes"][0]["explanation"]

@@ -58,8 +58,8 @@ def test_a_dump_folder_never_mixes_two_runs(cli):
     assert "dW.hex" in cli.error("conv 5,6 -k 3 --dump d --format hex")
     assert "x.hex" in cli.error("conv 5,6 -k 3 --dout ones --dump d --format h")
     cli.ok("conv 5,6 -k 3 --dout ones --dump d --format hex")
-    for ending in ("h", "csv", "npy"):
-        cli.ok(f"conv 5,6 -k 3 --dout ones --dump d --format {ending}")
+    for extension in ("h", "csv", "npy"):
+        cli.ok(f"conv 5,6 -k 3 --dout ones --dump d --format {extension}")
     assert np.load("d/out.npy").tolist() == [[15, 18]] and Path("d/out.bin").read_text() == "from the device"
 
 
@@ -99,8 +99,8 @@ def test_wildcards_are_expanded_where_the_shell_does_not(cli, monkeypatch):
     for name in ("a[1].csv", "b.csv", "1"):
         Path(name).write_text("1,2")
     monkeypatch.setattr(inputs, "sys", type("sys", (), {"platform": "win32"}))
-    found = inputs.InputFiles(["*.csv", "a[1].cs?", "[1]", "none*.png"], None).arguments
-    assert found == ["a[1].csv", "b.csv", "a[1].csv", "[1]", "none*.png"]
+    expanded = inputs.InputFiles(["*.csv", "a[1].cs?", "[1]", "none*.png"], None).arguments
+    assert expanded == ["a[1].csv", "b.csv", "a[1].csv", "[1]", "none*.png"]
 
 
 def test_a_dump_does_not_replace_a_users_own_file(cli):

@@ -164,7 +164,9 @@ class Job(ABC):
         """Read and process one input. An error is returned, so that the other inputs go on."""
         name, destination = task
         try:
-            if self.descriptions and not self.shows_steps and (size := self._files.size_being_decoded()):
+            may_precompile = self.descriptions and not self.shows_steps
+            size = self._files.size_being_decoded() if may_precompile else None
+            if size:
                 self._precompile(*size)
             tensor, watch = self.read(name)
             with about(name if self.is_batch else ""), Outbox() as outbox:
