@@ -19,11 +19,23 @@ class Run:
     `tensors` computes just the cells that are read from it.
     """
 
-    def __init__(self, network: Network, dout: Readable | None = None, allocate: Allocate = in_memory) -> None:
-        """`dout` is (N, C, ...). `allocate` makes the arrays for whole tensors and gradients."""
+    def __init__(
+        self,
+        network: Network,
+        dout: Readable | None = None,
+        allocate: Allocate = in_memory,
+        *,
+        any_pooling_keeps_ties: bool = False,
+    ) -> None:
+        """`dout` is (N, C, ...). `allocate` makes the arrays for whole tensors and gradients.
+
+        With `any_pooling_keeps_ties`, the layers before an average pooling are computed as before a max pooling, so
+        that their sums do not depend on its mode.
+        """
         self.network = network
         self.dout = dout
         self.allocate = allocate
+        self.any_pooling_keeps_ties = any_pooling_keeps_ties
         self._forward: Forward | None = None
         self.has_every_tensor = False
         """Whether the forward pass has been made, and has kept every tensor."""
@@ -96,11 +108,8 @@ class Run:
         return None if all(term is None for term in terms) else sum(term or 0 for term in terms)
 
     def keeping_ties(self) -> AbstractContextManager[None]:
-        """Inside this block, equal windows give equal sums if gradients will pass back through a later pooling.
-
-        Only a max pooling needs that. An average is treated alike, so that its mode does not change earlier layers.
-        """
-        pools_later = any(layer.reduction.is_pooling for layer in self.network.layers[1:])
-        if self.dout is None or not pools_later:
-            return nullcontext()
-        return policy.following(policy.current()._replace(keeps_ties=True))
+        """Inside this block, equal windows give equal sums if the gradients depend on that."""
+        keeps_ties = self.has_ties
+        if self.any_pooling_keeps_ties and self.dout is not None:
+            keeps_ties = any(layer.reduction.is_pooling for layer in self.network.layers[1:])
+        return policy.following(policy.current()._replace(keeps_ties=True)) if keeps_ties else nullcontext()
