@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from convcli.cli.jobs import inputs, results
+from convcli.cli.jobs import inputs, outputs
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses a POSIX shell")
 
@@ -58,13 +58,13 @@ def test_a_dump_folder_never_mixes_two_runs(cli):
     assert "dW.hex" in cli.error("conv 5,6 -k 3 --dump d --format hex")
     assert "x.hex" in cli.error("conv 5,6 -k 3 --dout ones --dump d --format h")
     cli.ok("conv 5,6 -k 3 --dout ones --dump d --format hex")
-    for ending in ("h", "csv", "npy"):
-        cli.ok(f"conv 5,6 -k 3 --dout ones --dump d --format {ending}")
+    for extension in ("h", "csv", "npy"):
+        cli.ok(f"conv 5,6 -k 3 --dout ones --dump d --format {extension}")
     assert np.load("d/out.npy").tolist() == [[15, 18]] and Path("d/out.bin").read_text() == "from the device"
 
 
 def test_a_dump_past_a_limit_is_refused_before_any_work(cli, monkeypatch):
-    monkeypatch.delattr(results, "produce")
+    monkeypatch.delattr(outputs, "compute_once")
     assert "col.csv" in cli.error("conv 1,2 -k ones9x9 --pad 1000 --dump d --format csv")
 
 
@@ -73,8 +73,13 @@ def test_an_input_that_is_rewritten_during_the_run(cli, monkeypatch, changed):
     for name in ("x.npy", "k.npy"):
         np.save(name, [[1, 2]])
         os.utime(name, (0, 0))
-    produce = results.produce
-    monkeypatch.setattr(results, "produce", lambda *words: (np.save(changed, [[7, 8]]), produce(*words))[1])
+    write_result = outputs.write_result
+
+    def rewrite_input_first(*arguments):
+        np.save(changed, [[7, 8]])
+        return write_result(*arguments)
+
+    monkeypatch.setattr(outputs, "write_result", rewrite_input_first)
     assert f"{changed} was changed" in cli.error("conv x.npy -k k.npy -o out/ --dump d")
 
 
@@ -94,8 +99,8 @@ def test_wildcards_are_expanded_where_the_shell_does_not(cli, monkeypatch):
     for name in ("a[1].csv", "b.csv", "1"):
         Path(name).write_text("1,2")
     monkeypatch.setattr(inputs, "sys", type("sys", (), {"platform": "win32"}))
-    found = inputs.InputFiles(["*.csv", "a[1].cs?", "[1]", "none*.png"], None).arguments
-    assert found == ["a[1].csv", "b.csv", "a[1].csv", "[1]", "none*.png"]
+    expanded = inputs.InputFiles(["*.csv", "a[1].cs?", "[1]", "none*.png"], None).arguments
+    assert expanded == ["a[1].csv", "b.csv", "a[1].csv", "[1]", "none*.png"]
 
 
 def test_a_dump_does_not_replace_a_users_own_file(cli):
