@@ -1,4 +1,4 @@
-"""Model files. A reader only turns a file into our own layers, and nothing in the file is executed."""
+"""Reading .tflite and .onnx models. A file is only translated into convcli's layers, and nothing in it is executed."""
 
 from collections.abc import Sequence
 from math import prod
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convcli import limits
+from convcli.engine.arrays import Array, Readable
 from convcli.engine.rounding import RUNTIMES
 from convcli.errors import ConvError, about, one_of, setting
 from convcli.files.binary import decoding
@@ -29,7 +30,7 @@ class Contents(NamedTuple):
 
     layers: list[ModelLayer]
     outputs: dict[str, int]
-    """The layer that makes each of the model's outputs. It is empty if the user has chosen a last layer."""
+    """For each of the model's outputs, the number of its layer. It is empty if the user has chosen a last layer."""
 
     @property
     def is_supported(self) -> bool:
@@ -45,7 +46,7 @@ class Contents(NamedTuple):
         return first.input_scale.item(0), zero
 
     def descriptions(self) -> list[Description]:
-        """The layers, ready to run. An operator that we do not implement is an error."""
+        """Return the layers, ready to run. An unsupported operator is an error."""
         descriptions = []
         for number, layer in enumerate(self.layers, 1):
             if layer.description is None:
@@ -62,13 +63,15 @@ class Contents(NamedTuple):
 
 
 class ModelFile:
+    """An opened model of either format, with the shape and the type of the input that it takes."""
+
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
         with about(str(path)):
             limits.enforce(self.path.stat().st_size, limits.MODEL_BYTES, "bytes of model")
-            self._file = _opened(self.path.read_bytes(), self.path)
+            self._file = _open_by_format(self.path.read_bytes(), self.path)
             self.shape: tuple[int | None, ...] = self._file.input_shape
-            """Of its input, with None where any size will do."""
+            """The shape of the model's input, with None where any size will do."""
             self.dtype: np.dtype = self._file.input_dtype
             if not 2 <= len(self.shape) <= 5 or self.dtype is None or self.dtype.kind not in "iuf":
                 raise ConvError(f"it takes {self.takes}", "Only numbers with 2 to 5 axes are supported.")
@@ -76,73 +79,87 @@ class ModelFile:
 
     @property
     def takes(self) -> str:
+        """The model's input in words, such as `(any, 3, 224, 224) float32`."""
         return f"({', '.join(str(size or 'any') for size in self.shape)}) {self.dtype}"
 
     def read(self, shape: Shape, runtime: str | None = None, until: int | None = None) -> Contents:
-        """The layers up to the last output, or up to layer `until`, for an input of this shape."""
+        """Read the layers up to the last output, or up to layer `until`, for an input of this shape."""
         runtime = one_of("runtime", runtime or self._file.runtime, RUNTIMES)
         with about(str(self.path)), decoding("model"):
-            graph = self._file.graph(shape, runtime)
-            numbers = {name: graph.operand(key, name).number for key, name in self._file.outputs.items()}
+            builder = self._file.build_layers(shape, runtime)
+            numbers = {name: builder.operand(key, name).number for key, name in self._file.outputs.items()}
             outputs = {name: number for name, number in numbers.items() if number}
             if not outputs:
                 raise ConvError("it has no layers that lead to its output")
-        layers = graph.layers[: max(outputs.values())]
+        layers = builder.layers[: max(outputs.values())]
         return Contents(layers, outputs) if until is None else Contents(up_to(layers, until), {})
 
     def fitted(self, input: Input) -> Input:
-        """`input` in the model's own axes and type, if it is what the model takes."""
-        own, layout = _in_own_axes(input, self), self.layout
-        x = own.view(layout, self.dtype if self.dtype.kind == "f" else None) if own.array.ndim == layout.ndim else None
+        """Convert `input` to the model's axes and type. It is an error if the model cannot take it."""
+        layout = self.layout
+        reordered = _in_model_axes(input, self)
+        x = None
+        if reordered.array.ndim == layout.ndim:
+            x = reordered.view(layout, self.dtype if self.dtype.kind == "f" else None)
         if x is None or not self.suits(layout.to_user_axes(x.shape)):
             remedy = self._picture_hint(input) if input.is_picture else _layout_hint(input)
             raise ConvError(f"the model takes {self.takes}, and the input has shape {input.array.shape}", remedy)
-        values = layout.from_engine(x[(slice(None),) * len(x.shape)])
-        if values.dtype != self.dtype and not _becomes(values, self.dtype):
+        values = layout.from_engine(_read_all(x))
+        if values.dtype != self.dtype and not _can_convert(values, self.dtype):
             message = f"the model takes {self.takes}, and the input holds other values, of type {values.dtype}"
             raise ConvError(message, self._quantizing_hint(input, values.shape))
         return Input(values.astype(self.dtype, copy=False), order_name(layout.channels_last), input.output_layout)
 
     def network(self, input: Input, descriptions: Sequence[Description]) -> Network:
-        """For a `fitted` input."""
+        """Bind the model's layers to an input that `fitted` has returned."""
         return Network(input, self.layout, descriptions, numbered=True)
 
     def suits(self, shape: Shape) -> bool:
+        """Tell whether the model takes an input of this shape."""
         return len(shape) == len(self.shape) and all(
-            stated in (None, size) for stated, size in zip(self.shape, shape, strict=True)
+            declared_size in (None, size) for declared_size, size in zip(self.shape, shape, strict=True)
         )
 
     def _picture_hint(self, picture: Input) -> str:
-        """What would give a picture the model's shape."""
+        """Say what would give a picture the model's shape."""
         if len(self.shape) != 4:
             return "Give it an array, as a picture has other axes."
-        has_pixels_last = self.layout.channels_last or (self.shape[1] not in (1, 3, 4) and self.shape[3] in (1, 3, 4))
-        _, height, width, channels = self.shape if has_pixels_last else (None, *self.shape[2:], self.shape[1])
+        has_channels_last = self.layout.channels_last or (self.shape[1] not in (1, 3, 4) and self.shape[3] in (1, 3, 4))
+        if has_channels_last:
+            _, height, width, channels = self.shape
+        else:
+            _, channels, height, width = self.shape
         pixels = np.atleast_3d(picture.array)
-        colours, steps = pixels.shape[-1] - bool(picture.extra), []
+        colours = pixels.shape[-1] - 1 if picture.extra else pixels.shape[-1]
+        advice = []
         if height not in (None, pixels.shape[-3]) or width not in (None, pixels.shape[-2]):
-            steps.append(f"Resize the picture to {width or 'any number of'} by {height or 'any number of'} pixels.")
+            advice.append(f"Resize the picture to {width or 'any number of'} by {height or 'any number of'} pixels.")
         if channels == 1 and colours == 3 and not picture.grey:
-            steps.append(f"Add {setting('grey')}.")
+            advice.append(f"Add {setting('grey')}.")
         elif channels not in (None, 1 if picture.grey else colours, pixels.shape[-1]):
-            steps.append(f"Give it {counted(channels or 0, 'channel')}.")
-        return " ".join(steps)
+            advice.append(f"Give it {counted(channels or 0, 'channel')}.")
+        return " ".join(advice)
 
     def _quantizing_hint(self, input: Input, shape: Shape) -> str:
-        """Integers of the model's width are taken to be quantised already, as a picture's pixels usually are."""
-        given = input.array.dtype
+        """Say how to bring the input's values into the model's integer type.
+
+        Integers of the model's width are taken to be quantised already, as a picture's pixels usually are.
+        """
+        input_dtype = input.array.dtype
         if self.dtype.kind == "f":
             return ""
-        if given.kind != "f" and given.itemsize == self.dtype.itemsize:
-            offset = np.iinfo(given).min - np.iinfo(self.dtype).min
+        if input_dtype.kind != "f" and input_dtype.itemsize == self.dtype.itemsize:
+            offset = np.iinfo(input_dtype).min - np.iinfo(self.dtype).min
             unwanted = [setting(name) for name in ("scale", "mean", "std") if getattr(input, name) is not None]
-            steps = [f"Leave out {' and '.join(unwanted)}."] if unwanted else []
+            advice = [f"Leave out {' and '.join(unwanted)}."] if unwanted else []
             if offset:
-                steps.append(f"Give {setting('mean', offset)}, which moves every {given} value into {self.dtype}.")
-            return " ".join(steps)
-        if input.is_picture and given.kind != "f" and self.dtype.itemsize == 1:
-            copying = f"{setting('kernel', 'identity')} {setting('bits', 8)}"
-            return f"Make it a picture of 8 bits first: convcli filter PICTURE {copying} -o NEW.png"
+                advice.append(
+                    f"Give {setting('mean', offset)}, which moves every {input_dtype} value into {self.dtype}."
+                )
+            return " ".join(advice)
+        if input.is_picture and input_dtype.kind != "f" and self.dtype.itemsize == 1:
+            options = f"{setting('kernel', 'identity')} {setting('bits', 8)}"
+            return f"Make it a picture of 8 bits first: convcli filter PICTURE {options} -o NEW.png"
         quantization = self.read(shape).input_steps
         if quantization is None:
             return ""
@@ -150,7 +167,8 @@ class ModelFile:
         return f"If they are real values, quantise each x as round(x / {scale:.9g}) + {zero}, clamped to {self.dtype}."
 
 
-def _opened(data: bytes, path: Path) -> Any:
+def _open_by_format(data: bytes, path: Path) -> Any:
+    """Return a `TfliteFile` or an `OnnxFile`. Only the library of the file's format is imported."""
     if data[4:8] == b"TFL3":
         from convcli.models.tflite import TfliteFile
 
@@ -168,42 +186,53 @@ def _opened(data: bytes, path: Path) -> Any:
         return OnnxFile(data, path.parent)
 
 
-def _in_own_axes(input: Input, model: ModelFile) -> Input:
-    """A picture, and an array whose layout is said to be the other, are turned. The batch axis may be left out."""
-    array, layout = input.array, model.layout
+def _in_model_axes(input: Input, model: ModelFile) -> Input:
+    """Transpose a picture, or an array with a stated layout, to the model's axes. Add a missing batch axis."""
+    array = input.array
+    layout = model.layout
     if input.is_picture:
         array = np.atleast_3d(array)
-        array = array[..., :-1] if input.extra and array.shape[-1] not in model.shape[1:] else array
-    stated = tuple(size or 1 for size in model.shape)
-    if not input.is_picture and is_flat(array.shape) and array.size == prod(stated) and array.ndim < 3:
-        return input._replace(array=array.reshape(stated))  # A flat dump is in the model's order.
+        if input.extra and array.shape[-1] not in model.shape[1:]:
+            array = array[..., :-1]  # The model has no channel for alpha.
+    model_shape = tuple(size or 1 for size in model.shape)
+    if not input.is_picture and is_flat(array.shape) and array.size == prod(model_shape) and array.ndim < 3:
+        return input._replace(array=array.reshape(model_shape))  # A flat dump is in the model's order.
     if array.ndim == len(model.shape) - 1:
         array = array[None]
-    is_last = input.is_picture or (
-        is_channels_last(layout_name(input.layout)) if input.layout else layout.channels_last
-    )
-    given = layout._replace(channels_last=is_last)
-    turned = reorder(array, given.axes, layout.axes) if array.ndim == layout.ndim else array
+
+    if input.is_picture:
+        channels_last = True
+    elif input.layout:
+        channels_last = is_channels_last(layout_name(input.layout))
+    else:
+        channels_last = layout.channels_last
+    input_layout = layout._replace(channels_last=channels_last)
+    transposed = reorder(array, input_layout.axes, layout.axes) if array.ndim == layout.ndim else array
+
     # A model from Keras may take pixels with their channels last, whatever its kind of file.
     pixels_shape = (*array.shape[:-1], 1) if input.grey else array.shape
-    keeps_pixels = input.is_picture and not model.suits(turned.shape) and model.suits(pixels_shape)
-    if keeps_pixels and (input.scaling or input.bgr or input.grey):
-        pixels = layout._replace(channels_last=True)
-        scaled = input._replace(array=array, extra=None).view(pixels)
-        return Input(pixels.from_engine(scaled[(slice(None),) * array.ndim]))
-    return input._replace(array=array if keeps_pixels else turned, is_picture=False, extra=None)
+    keeps_channels_last = input.is_picture and not model.suits(transposed.shape) and model.suits(pixels_shape)
+    if keeps_channels_last and (input.scaling or input.bgr or input.grey):
+        scaled = input._replace(array=array, extra=None).view(input_layout)
+        return Input(input_layout.from_engine(_read_all(scaled)))
+    return input._replace(array=array if keeps_channels_last else transposed, is_picture=False, extra=None)
 
 
-def _becomes(values: np.ndarray, dtype: np.dtype) -> bool:
-    """Floats may be rounded to the model's. Integers have to stay what they are."""
+def _read_all(x: Readable) -> Array:
+    """Return all of an array that may be lazy."""
+    return x[(slice(None),) * len(x.shape)]
+
+
+def _can_convert(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Tell whether `values` may take the model's type. Floats may be rounded, but integers must not change."""
     if dtype.kind == "f":
         return bool(np.abs(values[np.isfinite(values)]).max(initial=0) <= np.finfo(dtype).max)
-    limits = np.iinfo(dtype)
+    type_range = np.iinfo(dtype)
     return (
         values.dtype.itemsize != dtype.itemsize
         and is_integer_valued(values)
-        and limits.min <= values.min()
-        and values.max() <= limits.max
+        and type_range.min <= values.min()
+        and values.max() <= type_range.max
     )
 
 
