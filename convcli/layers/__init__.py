@@ -1,1 +1,1 @@
-"""A `Description` of a layer is bound to its inputs, which checks everything and gives a `Layer` of its kind."""
+"""The layers. A `Description` is bound to its inputs, which checks everything and gives a `Layer`. See layer.py."""

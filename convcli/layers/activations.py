@@ -1,4 +1,7 @@
-"""Keras's activations and their derivatives. At a corner, the derivative is the one that PyTorch uses."""
+"""Keras's activations and their derivatives. At a corner, the derivative is the one that PyTorch uses.
+
+`z` is always an activation's input, with its channels on axis 1. `ACTIVATIONS`, at the end, lists them all.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,45 +15,56 @@ from convcli.errors import ConvError
 from convcli.layers.named import resolve
 
 Function = Callable[[Array], Array]
+Backward = Callable[[Array, Array], Array]
+"""A function from the input `z` and the output's gradient to the gradient of `z`."""
+Reach = Callable[[Array, Array], tuple[Array, Array]]
+"""A function from lower and upper bounds on the input to lower and upper bounds on the output."""
 
-SOFTPLUS_TURNS_LINEAR = 20  # in PyTorch, which is then as correct as we are
-_FAR = 1e3  # Past this, every gate is fully open or shut. Stopping here keeps infinity from meeting zero.
+SOFTPLUS_TURNS_LINEAR = 20
+"""Above this, PyTorch's softplus returns its input. That counts as correct too."""
+_GATE_LIMIT = 1e3
+"""Beyond this, every gate is fully open or shut. Clipping `z` here avoids multiplying infinity by zero."""
 
 
 class Activation(NamedTuple):
+    """An activation function, with its derivative and what is needed to bound its rounding errors."""
+
     forward: Function
-    backward: Callable[[Array, Array], Array]
-    """From the input z and the output's gradient to z's gradient."""
+    backward: Backward
     keeps_integers: bool = False
+    """It maps integers to integers, so an exact layer stays exact."""
     mixes_channels: bool = False
     whole_channels: bool = False
     """It has to be given all channels at once."""
     name: str = "linear"
     cancelled: Function = np.zeros_like
-    """From z to the size of what the usual formula adds and takes away again, whose rounding stays in the result."""
-    custom_reach: Callable[[Array, Array], tuple[Array, Array]] | None = None
-    """For one that does not simply rise or fall with its input."""
+    """For each `z`, the size of the terms that cancel in the usual formula. Their rounding errors stay behind."""
+    custom_reach: Reach | None = None
+    """This replaces the default `reach`, which is right only for a monotonic function."""
     clamp: tuple[float, float] | None = None
-    """Its limits, if it does nothing but clamp."""
+    """The lower and the upper limit, if the activation does nothing but clamp."""
 
     def overwriting(self, z: Array) -> Array:
-        """`forward`, where `z` is no longer needed."""
+        """Compute `forward`, in place where that is possible. The caller must not use `z` afterwards."""
         if self.clamp is None or z.dtype.kind != "f":
             return self.forward(z)
         # With both limits, clip is several times as fast as maximum.
         return z if self.clamp == (-math.inf, math.inf) else z.clip(*self.clamp, out=z)
 
     def reach(self, low: Array, high: Array) -> tuple[Array, Array]:
-        """The least and greatest results for inputs from `low` to `high`."""
+        """Return the smallest and the largest results for inputs from `low` to `high`."""
         if self.custom_reach:
             return self.custom_reach(low, high)
-        ends = self.forward(low), self.forward(high)
-        return np.minimum(*ends), np.maximum(*ends)
+        at_low = self.forward(low)
+        at_high = self.forward(high)
+        return np.minimum(at_low, at_high), np.maximum(at_low, at_high)
 
 
 def _pointwise(
     forward: Function, slope: Function, keeps_integers: bool = False, cancelled: Function = np.zeros_like
 ) -> Activation:
+    """Make an activation that treats each value on its own. `slope` is the derivative of `forward`."""
+
     def backward(z: Array, dout: Array) -> Array:
         return dout * slope(z).astype(dout.dtype, copy=False)
 
@@ -58,25 +72,34 @@ def _pointwise(
 
 
 def _gated(gate: Function, gate_slope: Function) -> Activation:
-    """z * gate(z)."""
+    """Make the activation `z * gate(z)`, such as GELU or SiLU. `gate_slope` is the derivative of `gate`."""
 
     def slope(z: Array) -> Array:
-        near = np.clip(z, -_FAR, _FAR)
-        return gate(near) + near * gate_slope(near)
+        clipped = np.clip(z, -_GATE_LIMIT, _GATE_LIMIT)
+        return gate(clipped) + clipped * gate_slope(clipped)
 
     def forward(z: Array) -> Array:
-        return np.clip(z, -_FAR, math.inf) * gate(np.clip(z, -_FAR, _FAR))
+        return np.clip(z, -_GATE_LIMIT, math.inf) * gate(np.clip(z, -_GATE_LIMIT, _GATE_LIMIT))
 
     @cache
-    def dip() -> float:
-        """Where it stops falling and starts to rise."""
+    def argmin() -> float:
+        """Return the `z` at which the activation stops falling and starts to rise."""
         z = np.linspace(-2, 0, 20001)
         return float(z[forward(z).argmin()])
 
     def reach(low: Array, high: Array) -> tuple[Array, Array]:
-        return forward(np.clip(dip(), low, high)), np.maximum(forward(low), forward(high))
+        return forward(np.clip(argmin(), low, high)), np.maximum(forward(low), forward(high))
 
     return _pointwise(forward, slope, cancelled=np.abs)._replace(custom_reach=reach)
+
+
+def _across_channels(
+    forward: Function, backward: Backward, reach: Reach, cancelled: Function = np.zeros_like
+) -> Activation:
+    """Make an activation whose result depends on all channels, such as softmax."""
+    return Activation(
+        forward, backward, mixes_channels=True, whole_channels=True, cancelled=cancelled, custom_reach=reach
+    )
 
 
 def _sigmoid(z: Array) -> Array:
@@ -93,8 +116,9 @@ def _softplus(z: Array) -> Array:
 
 
 def _softplus_reach(low: Array, high: Array) -> tuple[Array, Array]:
-    left_out = 4 * math.exp(-SOFTPLUS_TURNS_LINEAR)  # With room, as later layers take errors to be independent.
-    return _softplus(low) - left_out * (high > SOFTPLUS_TURNS_LINEAR), _softplus(high)
+    """Bound softplus, allowing for the small term that PyTorch drops above `SOFTPLUS_TURNS_LINEAR`."""
+    dropped = 4 * math.exp(-SOFTPLUS_TURNS_LINEAR)  # The 4 is a margin, as later layers take errors to be independent.
+    return _softplus(low) - np.where(high > SOFTPLUS_TURNS_LINEAR, dropped, 0.0), _softplus(high)
 
 
 def _hard_sigmoid(z: Array) -> Array:
@@ -116,20 +140,22 @@ def _softmax(z: Array) -> Array:
 
 
 def _log_softmax_reach(low: Array, high: Array) -> tuple[Array, Array]:
-    """A channel's share is least where it is low and all the others are high."""
+    """Bound log-softmax. A channel's result is smallest where it is low and all the other channels are high."""
 
-    def share(own: Array, rivals: Array) -> Array:
-        others = np.full_like(rivals, -np.inf)
-        others[:, 1:] = np.logaddexp.accumulate(rivals[:, :-1], axis=1)
-        others[:, :-1] = np.logaddexp(others[:, :-1], np.logaddexp.accumulate(rivals[:, :0:-1], axis=1)[:, ::-1])
-        return -np.logaddexp(0, others - own)
+    def log_share(z: Array, rivals: Array) -> Array:
+        """Return each channel's log-softmax if it holds `z` and the other channels hold `rivals`."""
+        log_sum_of_others = np.full_like(rivals, -np.inf)
+        log_sum_of_others[:, 1:] = np.logaddexp.accumulate(rivals[:, :-1], axis=1)  # the channels before it
+        log_sum_after = np.flip(np.logaddexp.accumulate(np.flip(rivals[:, 1:], 1), axis=1), 1)
+        log_sum_of_others[:, :-1] = np.logaddexp(log_sum_of_others[:, :-1], log_sum_after)
+        return -np.logaddexp(0, log_sum_of_others - z)
 
-    return share(low, high), share(high, low)
+    return log_share(low, high), log_share(high, low)
 
 
 def _softmax_reach(low: Array, high: Array) -> tuple[Array, Array]:
-    least, greatest = _log_softmax_reach(low, high)
-    return np.exp(least), np.exp(greatest)
+    log_low, log_high = _log_softmax_reach(low, high)
+    return np.exp(log_low), np.exp(log_high)
 
 
 def _log_softmax_backward(z: Array, dout: Array) -> Array:
@@ -141,57 +167,51 @@ def _softmax_backward(z: Array, dout: Array) -> Array:
     return out * (dout - (dout * out).sum(1, keepdims=True))
 
 
-def _sparsemax_level(z: Array) -> Array:
-    """What is taken off every channel, so that those which stay positive sum to 1."""
-    falling = -np.sort(-z, axis=1)
+def _sparsemax_threshold(z: Array) -> Array:
+    """Return the amount to subtract from every channel, so that those which stay positive sum to 1."""
+    descending = -np.sort(-z, axis=1)
     counts = np.arange(1, z.shape[1] + 1, dtype=z.dtype).reshape(-1, *[1] * (z.ndim - 2))
-    return ((falling.cumsum(1) - 1) / counts).max(1, keepdims=True)
+    return ((descending.cumsum(1) - 1) / counts).max(1, keepdims=True)
 
 
 def _sparsemax(z: Array) -> Array:
     shifted = z - z.max(1, keepdims=True)
-    return np.maximum(shifted - _sparsemax_level(shifted), 0)
+    return np.maximum(shifted - _sparsemax_threshold(shifted), 0)
 
 
 def _sparsemax_backward(z: Array, dout: Array) -> Array:
-    kept = _sparsemax(z) > 0
-    return np.where(kept, dout - (dout * kept).sum(1, keepdims=True) / kept.sum(1, dout.dtype, keepdims=True), 0)
+    support = _sparsemax(z) > 0
+    mean_over_support = (dout * support).sum(1, keepdims=True) / support.sum(1, dout.dtype, keepdims=True)
+    return np.where(support, dout - mean_over_support, 0)
 
 
 def _sparsemax_reach(low: Array, high: Array) -> tuple[Array, Array]:
-    return (low - _sparsemax_level(high)).clip(0, 1), (high - _sparsemax_level(low)).clip(0, 1)
-
-
-def _across_channels(
-    forward: Function,
-    backward: Callable[[Array, Array], Array],
-    reach: Callable[[Array, Array], tuple[Array, Array]],
-    cancelled: Function = np.zeros_like,
-) -> Activation:
-    return Activation(
-        forward, backward, mixes_channels=True, whole_channels=True, cancelled=cancelled, custom_reach=reach
-    )
+    return (low - _sparsemax_threshold(high)).clip(0, 1), (high - _sparsemax_threshold(low)).clip(0, 1)
 
 
 @cache
 def _tail_coefficients(degree: int) -> list[float]:
-    """NumPy has no erf. erfc(a) * exp(a * a) is smooth in u = (a - 3) / (a + 3), so a polynomial matches it."""
+    """Fit a polynomial to erfc(a) * exp(a * a), and return its coefficients with the highest power first.
+
+    NumPy has no erf. This product is smooth in u = (a - 3) / (a + 3), so a polynomial in u matches it.
+    """
     from fractions import Fraction
 
     from numpy.polynomial import Chebyshev, Polynomial
 
     def scaled(u: float) -> float:
         a = 3 * (1 + u) / (1 - u)
-        lost = Fraction(a) ** 2 - Fraction(a * a)  # in rounding a * a, which exp would magnify
+        lost = Fraction(a) ** 2 - Fraction(a * a)  # exp would magnify this rounding error of a * a.
         return math.erfc(a) * math.exp(a * a) * (1 + float(lost))
 
     fit = Chebyshev.interpolate(np.vectorize(scaled), degree, [-1, 23 / 29])  # a from 0 to 26
-    return list(fit.convert(kind=Polynomial).coef[::-1].tolist())
+    return list(reversed(fit.convert(kind=Polynomial).coef.tolist()))
 
 
 def _normal_cdf(z: Array) -> Array:
     a = np.abs(z) * math.sqrt(0.5)
-    u, tail = (a - 3) / (a + 3), np.zeros_like(z)
+    u = (a - 3) / (a + 3)
+    tail = np.zeros_like(z)
     for coefficient in _tail_coefficients(22 if z.dtype == np.float64 else 10):
         tail *= u
         tail += coefficient
@@ -201,9 +221,8 @@ def _normal_cdf(z: Array) -> Array:
 
 def _relu(negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0) -> Activation:
     if not negative_slope and not threshold and max_value is None:
-        return _pointwise(lambda z: np.maximum(z, 0), lambda z: z > 0, keeps_integers=True)._replace(
-            clamp=(0, math.inf)
-        )
+        plain = _pointwise(lambda z: np.maximum(z, 0), lambda z: z > 0, keeps_integers=True)
+        return plain._replace(clamp=(0, math.inf))
     top = math.inf if max_value is None else max_value
 
     def forward(z: Array) -> Array:
@@ -211,15 +230,18 @@ def _relu(negative_slope: float = 0.0, max_value: float | None = None, threshold
         return np.where(z <= threshold, below, z if max_value is None else np.minimum(z, max_value))
 
     keeps_integers = not negative_slope and isinstance(max_value, int | None)
-    found = _pointwise(forward, lambda z: np.where(z <= threshold, negative_slope, z < top), keeps_integers)
-    return found if negative_slope or threshold or top < 0 else found._replace(clamp=(0, top))
+    relu = _pointwise(forward, lambda z: np.where(z <= threshold, negative_slope, z < top), keeps_integers)
+    if negative_slope or threshold or top < 0:
+        return relu
+    return relu._replace(clamp=(0, top))
 
 
 def _clip(low: float | None = None, high: float | None = None) -> Activation:
-    bottom, top = -math.inf if low is None else low, math.inf if high is None else high
+    bottom = -math.inf if low is None else low
+    top = math.inf if high is None else high
     keeps_integers = all(isinstance(end, int | None) for end in (low, high))
-    found = _pointwise(lambda z: np.clip(z, low, high), lambda z: (bottom < z) & (z < top), keeps_integers)
-    return found._replace(clamp=(bottom, top))
+    clip = _pointwise(lambda z: np.clip(z, low, high), lambda z: (bottom < z) & (z < top), keeps_integers)
+    return clip._replace(clamp=(bottom, top))
 
 
 def _leaky_relu(negative_slope: float = 0.2) -> Activation:
@@ -265,7 +287,7 @@ def _squareplus(b: float = 4.0) -> Activation:
         raise ConvError(f"squareplus's b must be above 0, not {b}")
 
     def below_zero(z: Array) -> Array:
-        """Its value at -|z|, in a form that does not cancel."""
+        """Return squareplus of -|z|, by a formula in which nothing cancels."""
         return b / 2 / (np.hypot(z, math.sqrt(b)) + np.abs(z))
 
     def slope(z: Array) -> Array:
@@ -282,7 +304,9 @@ def _sparse_sigmoid(z: Array) -> Array:
 def _gelu(approximate: bool = False) -> Activation:
     if not approximate:
         return _gated(_normal_cdf, lambda z: np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
-    rate, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
+    # The tanh approximation, written with a sigmoid: (1 + tanh(x)) / 2 = sigmoid(2x).
+    rate = 2 * math.sqrt(2 / math.pi)
+    cubic = 0.044715
     return _gated(
         lambda z: _sigmoid(rate * z * (1 + cubic * z * z)),
         lambda z: _sigmoid_slope(rate * z * (1 + cubic * z * z)) * rate * (1 + 3 * cubic * z * z),
@@ -322,11 +346,12 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "log_softmax": lambda: _across_channels(_log_softmax, _log_softmax_backward, _log_softmax_reach, np.ones_like),
     "sparsemax": lambda: _across_channels(_sparsemax, _sparsemax_backward, _sparsemax_reach, np.ones_like),
 }
-_OF_MODELS: dict[str, Callable[..., Activation]] = {"clip": _clip}
+_ONLY_IN_MODELS: dict[str, Callable[..., Activation]] = {"clip": _clip}
 LINEAR = ACTIVATIONS["linear"]()
 
 
 def activation(text: str | None) -> Activation:
+    """Parse an activation's name, such as `relu` or `leaky_relu(0.1)`."""
     if text is None or str(text).lower() in ("linear", "none"):
         return LINEAR
-    return resolve("activation", ACTIVATIONS | _OF_MODELS, text)._replace(name=text.lower())
+    return resolve("activation", ACTIVATIONS | _ONLY_IN_MODELS, text)._replace(name=text.lower())

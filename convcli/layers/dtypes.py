@@ -1,4 +1,4 @@
-"""Which type work is done in and which it ends in, so that integers are exact and nothing wraps."""
+"""Choosing the types in which a layer works and stores its result, so that integers stay exact and nothing wraps."""
 
 from typing import Any, NamedTuple
 
@@ -10,30 +10,37 @@ from convcli.engine.rounding import ROUNDINGS, TileStatistics, fitted
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
 _TORCH_FLOATS_IN_NUMPY = ("torch.float16", "torch.float32", "torch.float64")
 
 
 class Types(NamedTuple):
+    """The types of a layer, and the rules for converting its sums to its result."""
+
     work: np.dtype
+    """The type that the sums are computed in. A float type may do exact work, if it holds every partial sum."""
     result: np.dtype
     bound: int | None = None
     """If the work is exact, a bound on the absolute value of its results."""
     stated: WordType | None = None
-    """The result's type, which may have fewer bits than `result`."""
+    """The declared type of the result, which may have fewer bits than `result`, as int4 does."""
     rounding: str = "half-even"
     overflow: str = "error"
 
     @property
     def word(self) -> WordType:
+        """The result's type, with its true number of bits."""
         return self.stated or WordType.of(self.result)
 
     @property
     def exact(self) -> bool:
+        """Whether every sum is an integer and is computed without rounding."""
         return self.bound is not None
 
     @property
     def magnitude(self) -> int:
+        """A bound on the absolute value of an integer result, or 0 for floats."""
         if self.result.kind == "f":
             return 0
         low, high = self.word.extent
@@ -46,13 +53,13 @@ class Types(NamedTuple):
         """The type to show sums in. Exact ones are integers, though floats may do the work."""
         return self.work if self.bound is None else integer_type(self.bound)
 
-    def of_weights(self, given: np.dtype) -> np.dtype:
-        """The type to show weights in. Whole ones that came as a narrow type keep it."""
-        is_narrow = self.exact and given.kind != "f" and given.itemsize < 8
-        return given.newbyteorder("=") if is_narrow else self.sums
+    def of_weights(self, dtype: np.dtype) -> np.dtype:
+        """Return the type to show weights in. Integer weights that came in a narrow type keep it."""
+        is_narrow = self.exact and dtype.kind != "f" and dtype.itemsize < 8
+        return dtype.newbyteorder("=") if is_narrow else self.sums
 
     def checked(self, values: Array, seen: list[TileStatistics]) -> Array:
-        """`values`, ready to be stored in the result's type without a silent change."""
+        """Make `values` ready to be stored in the result's type. They are rounded, and none overflows unnoticed."""
         if self.result == values.dtype and not self.word.is_narrow:
             return values
         if self.result.kind == "f":
@@ -68,31 +75,35 @@ class Types(NamedTuple):
             values = ROUNDINGS[self.rounding].of_floats(values)
         return self.in_word(values, seen)
 
-    def in_word(self, whole: Array, seen: list[TileStatistics]) -> Array:
-        """Whole numbers of any type, after the rule for overflow."""
+    def in_word(self, values: Array, seen: list[TileStatistics]) -> Array:
+        """Apply the overflow rule to integer values of any type. The number of overflows is appended to `seen`."""
         low, high = self.word.extent
-        if low <= whole.min() and whole.max() < high + 1:
-            return whole
-        misfits = ~((whole >= low) & (whole < high + 1))
-        if self.overflow == "error" or whole.dtype.kind == "f":
-            self._refuse(whole, misfits if self.overflow == "error" else ~np.isfinite(whole))
-        stored = np.where(misfits, 0, whole).astype(self.result)
-        stored[misfits] = fitted(whole[misfits], self.word, self.overflow)
-        seen.append(TileStatistics(int(np.count_nonzero(misfits))))
+        if low <= values.min() and values.max() < high + 1:
+            return values
+        overflows = ~((values >= low) & (values < high + 1))
+        if self.overflow == "error":
+            self._refuse(values, overflows)
+        elif values.dtype.kind == "f":
+            self._refuse(values, ~np.isfinite(values))
+        stored = np.where(overflows, 0, values).astype(self.result)
+        stored[overflows] = fitted(values[overflows], self.word, self.overflow)
+        seen.append(TileStatistics(int(np.count_nonzero(overflows))))
         return stored
 
-    def _refuse(self, values: Array, misfits: Array) -> None:
-        if misfits.any():
-            value = values[misfits][0]
-            remedy = f"Choose a wider {setting('dtype')}, or leave it out."
-            if self.result.kind != "f" and abs(value) < np.inf:
-                remedy = f"Choose a wider {setting('dtype')}, or {setting('overflow', 'saturate')} or wrap."
-            written = f"{value:.15g}" if values.dtype.kind == "f" else value
-            raise ConvError(f"the result holds {written}, which does not fit {self.word}", remedy)
+    def _refuse(self, values: Array, does_not_fit: Array) -> None:
+        """Raise an error about the first value that the mask `does_not_fit` marks, if there is one."""
+        if not does_not_fit.any():
+            return
+        value = values[does_not_fit][0]
+        remedy = f"Choose a wider {setting('dtype')}, or leave it out."
+        if self.result.kind != "f" and abs(value) < np.inf:
+            remedy = f"Choose a wider {setting('dtype')}, or {setting('overflow', 'saturate')} or wrap."
+        written = f"{value:.15g}" if values.dtype.kind == "f" else value
+        raise ConvError(f"the result holds {written}, which does not fit {self.word}", remedy)
 
 
 def without_torch(values: Any) -> Any:
-    """A PyTorch tensor as a NumPy array, also if it requires a gradient. Anything else is returned as it is."""
+    """Convert a PyTorch tensor to a NumPy array, even if it requires a gradient. Anything else is returned as it is."""
     if not hasattr(values, "requires_grad"):
         return values
     if values.is_floating_point() and str(values.dtype) not in _TORCH_FLOATS_IN_NUMPY:
@@ -101,9 +112,10 @@ def without_torch(values: Any) -> Any:
 
 
 def real_array(values: ArrayLike, what: str = "the array") -> Array:
-    """`values` as a non-empty array of real numbers, not copied if it already is one."""
-    if hasattr(values, "denominator"):
-        values = values if isinstance(values, int | np.integer) else float(values)  # type: ignore[arg-type]
+    """Convert `values` to a non-empty array of real numbers. It is not copied if it already is one."""
+    is_fraction = hasattr(values, "denominator") and not isinstance(values, int | np.integer)
+    if is_fraction:
+        values = float(values)  # type: ignore[arg-type]
     if hasattr(values, "mask") and np.ma.is_masked(values):
         raise ConvError(f"{what} has masked cells", "Give them a value first, with .filled().")
     try:
@@ -117,22 +129,28 @@ def real_array(values: ArrayLike, what: str = "the array") -> Array:
     if not array.size:
         raise ConvError(f"{what} is empty: its shape is {array.shape}")
     if array.dtype.kind == "b":
-        return array.view(np.uint8) if array.view(np.uint8).max() <= 1 else array.astype(np.uint8)
+        as_bytes = array.view(np.uint8)  # Any byte but 0 may stand for True.
+        return as_bytes if as_bytes.max() <= 1 else array.astype(np.uint8)
     return array.astype(np.float64) if array.dtype.itemsize > 8 else array
 
 
 def magnitude(x: Readable) -> int:
-    """A bound on the absolute value of integers, and 0 for floats. Only wide types are worth reading through."""
+    """Return a bound on the absolute value of an array of integers, or 0 for floats.
+
+    Only for a type of more than 16 bits is it worth reading the values. Otherwise the type gives the bound.
+    """
     if x.dtype.kind == "f":
         return 0
-    wide = x.dtype.itemsize > 2 and isinstance(x, np.ndarray)
-    low, high = extent(np.asarray(x)) if wide else type_extent(x.dtype)
+    reads_values = x.dtype.itemsize > 2 and isinstance(x, np.ndarray)
+    low, high = extent(np.asarray(x)) if reads_values else type_extent(x.dtype)
     return max(-low, high)
 
 
 def result_word(name: DTypeLike) -> WordType:
+    """Parse the type that a user wants for a result, such as int4 or `np.float32`."""
     text = name.lower() if isinstance(name, str) else np.dtype(name).name
-    if (word := WordType.named(text)) is None or word.kind == "bfloat":
+    word = WordType.named(text)
+    if word is None or word.kind == "bfloat":
         raise ConvError(
             f"unknown dtype '{text}'", "Choose from: intN or uintN of 2 to 64 bits, float16, float32, float64."
         )
@@ -140,36 +158,50 @@ def result_word(name: DTypeLike) -> WordType:
 
 
 def precision(dtype: np.dtype) -> np.dtype:
-    """The float type for inexact work on input of this type."""
-    return FLOAT64 if dtype.itemsize >= (8 if dtype.kind == "f" else 4) else FLOAT32
+    """Return the float type for inexact work on input of this type."""
+    needs_float64 = dtype.itemsize >= 8 if dtype.kind == "f" else dtype.itemsize >= 4
+    return FLOAT64 if needs_float64 else FLOAT32
 
 
 def integer_type(bound: int) -> np.dtype:
-    """The usual type for exact results up to this size."""
+    """Return the usual type for exact results whose absolute value is at most `bound`."""
     return np.dtype(np.int32 if bound < 2**31 else np.int64)
 
 
 def choose_types(dtype: np.dtype, bound: int | None, wanted: np.dtype | None = None) -> Types:
-    """`bound` limits the absolute value of every partial sum if all of them are whole, and is None otherwise."""
+    """Choose the types of a layer whose input has the type `dtype`. `wanted` is the user's type for the result.
+
+    `bound` limits the absolute value of every partial sum if all of them are integers, and is None otherwise.
+    """
     if bound is not None and bound < 2**63:
-        # Floats hold whole numbers exactly up to these sizes, and only floats go through BLAS.
-        work = FLOAT32 if bound <= 2**24 else FLOAT64 if bound <= 2**53 else np.dtype(np.int64)
-        return Types(work, integer_type(bound) if wanted is None else wanted, bound)
+        return Types(_exact_work_type(bound), integer_type(bound) if wanted is None else wanted, bound)
     if bound is not None and (wanted is None or wanted.kind != "f"):
         message = f"exact sums could reach {min(bound, 10**308):.3g}, which is past int64"
         raise ConvError(message, f"Add {setting('dtype', 'float64')} to accept rounding.")
-    wide = bound is not None or (wanted is not None and precision(wanted) == FLOAT64)
-    work = FLOAT64 if wide else precision(dtype)
+    needs_float64 = bound is not None or (wanted is not None and precision(wanted) == FLOAT64)
+    work = FLOAT64 if needs_float64 else precision(dtype)
     return Types(work, work if wanted is None else wanted)
 
 
+def _exact_work_type(bound: int) -> np.dtype:
+    """Return a type that holds every integer up to `bound`. Floats are preferred, as only they go through BLAS."""
+    if bound <= 2**24:
+        return FLOAT32
+    if bound <= 2**53:
+        return FLOAT64
+    return np.dtype(np.int64)
+
+
 def fits(values: Array | float, dtype: np.dtype) -> bool:
-    """Whether a float type holds these numbers to its full precision, with none lost to zero or infinity."""
+    """Tell whether a float type holds these numbers to its full precision, with none lost to zero or infinity."""
     array = np.asarray(values)
     if array.dtype.kind != "f" or array.itemsize <= dtype.itemsize:
         return True
-    sizes, limits = np.abs(array), np.finfo(dtype)
-    return not (((sizes > limits.max) & (sizes < np.inf)) | ((sizes < limits.smallest_normal) & (sizes > 0))).any()
+    magnitudes = np.abs(array)
+    limits = np.finfo(dtype)
+    overflows = (magnitudes > limits.max) & (magnitudes < np.inf)
+    underflows = (magnitudes < limits.smallest_normal) & (magnitudes > 0)
+    return not (overflows | underflows).any()
 
 
 def is_integer_valued(values: Array | float) -> bool:
@@ -178,9 +210,13 @@ def is_integer_valued(values: Array | float) -> bool:
 
 
 def largest_sum(filters: Array) -> int:
-    """The largest sum of absolute values over all axes but the first, exactly. The values are whole."""
-    others = tuple(range(1, filters.ndim))
+    """Return the largest sum of absolute values that any one filter has, exactly. The values must be integers."""
+    filter_axes = tuple(range(1, filters.ndim))
     if filters.itemsize == 1 and filters[0].size < 2**23:
-        return int(np.abs(filters).view(np.uint8).sum(others, np.int32).max())  # -128 stays, and is 128 as a uint8.
-    largest = np.abs(filters, dtype=np.float64).sum(others).max()
-    return int(largest) if largest < 2**53 else max(sum(abs(int(value)) for value in each.flat) for each in filters)
+        return int(
+            np.abs(filters).view(np.uint8).sum(filter_axes, np.int32).max()
+        )  # -128 stays, and is 128 as a uint8.
+    largest = np.abs(filters, dtype=np.float64).sum(filter_axes).max()
+    if largest < 2**53:
+        return int(largest)
+    return max(sum(abs(int(value)) for value in weights.flat) for weights in filters)

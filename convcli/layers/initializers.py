@@ -1,4 +1,4 @@
-"""Keras's initializers. Each fills a shape in Keras's order: (FH, FW, C, FN), or (FN,) for a bias."""
+"""Keras's initializers. Each fills a shape in Keras's order: (FH, FW, C, FN) for weights, or (FN,) for a bias."""
 
 from collections.abc import Callable
 from math import prod, sqrt
@@ -12,26 +12,29 @@ from convcli.layers.named import resolve
 
 Initializer = Callable[["np.random.Generator", Shape], Array]
 
-_TRUNCATED_DEVIATION = 0.8796256610342398  # of a standard normal distribution cut at two deviations
+_TRUNCATED_STDDEV = 0.8796256610342398
+"""The standard deviation of a standard normal distribution that is cut off at -2 and 2."""
 
 
 def _constant(value: float = 0.0) -> Initializer:
-    return lambda random, shape: np.broadcast_to(value, shape)
+    return lambda rng, shape: np.broadcast_to(value, shape)
 
 
 def _uniform(minval: float = -0.05, maxval: float = 0.05) -> Initializer:
-    return lambda random, shape: minval + (maxval - minval) * random.random(shape)
+    return lambda rng, shape: minval + (maxval - minval) * rng.random(shape)
 
 
 def _normal(mean: float = 0.0, stddev: float = 0.05) -> Initializer:
-    return lambda random, shape: mean + stddev * random.standard_normal(shape)
+    return lambda rng, shape: mean + stddev * rng.standard_normal(shape)
 
 
 def _truncated_normal(mean: float = 0.0, stddev: float = 0.05) -> Initializer:
-    def draw(random: np.random.Generator, shape: Shape) -> Array:
-        values = random.standard_normal(shape)
-        while (outside := np.abs(values) > 2).any():
-            values[outside] = random.standard_normal(outside.sum())
+    def draw(rng: np.random.Generator, shape: Shape) -> Array:
+        values = rng.standard_normal(shape)
+        outside = np.abs(values) > 2
+        while outside.any():
+            values[outside] = rng.standard_normal(outside.sum())
+            outside = np.abs(values) > 2
         return mean + stddev * values
 
     return draw
@@ -43,24 +46,34 @@ def _variance_scaling(scale: float = 1.0, mode: str = "fan_in", distribution: st
     if scale <= 0:
         raise ConvError(f"the scale of variance_scaling must be above 0, not {scale}")
 
-    def draw(random: np.random.Generator, shape: Shape) -> Array:
-        fan_in, fan_out = (prod(shape[:-2]) * size for size in (shape * 2)[-2:])
-        deviation = sqrt(scale / {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode])
+    def draw(rng: np.random.Generator, shape: Shape) -> Array:
+        fan_in, fan_out = _fans(shape)
+        fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode]
+        stddev = sqrt(scale / fan)
         if distribution == "uniform":
-            return _uniform(-sqrt(3) * deviation, sqrt(3) * deviation)(random, shape)
+            return _uniform(-sqrt(3) * stddev, sqrt(3) * stddev)(rng, shape)
         if distribution == "untruncated_normal":
-            return _normal(0, deviation)(random, shape)
-        return _truncated_normal(0, deviation / _TRUNCATED_DEVIATION)(random, shape)
+            return _normal(0, stddev)(rng, shape)
+        return _truncated_normal(0, stddev / _TRUNCATED_STDDEV)(rng, shape)
 
     return draw
 
 
+def _fans(shape: Shape) -> tuple[int, int]:
+    """Return the fan-in and the fan-out of weights. For a bias, both are its length."""
+    if len(shape) == 1:
+        return shape[0], shape[0]
+    *window, channels, filters = shape
+    return prod(window) * channels, prod(window) * filters
+
+
 def _orthogonal(gain: float = 1.0) -> Initializer:
-    def draw(random: np.random.Generator, shape: Shape) -> Array:
+    def draw(rng: np.random.Generator, shape: Shape) -> Array:
         if len(shape) < 2:
             raise ConvError("orthogonal needs a matrix, so it cannot initialize a bias")
-        rows, columns = prod(shape[:-1]), shape[-1]
-        q, r = np.linalg.qr(random.standard_normal((max(rows, columns), min(rows, columns))))
+        rows = prod(shape[:-1])
+        columns = shape[-1]
+        q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
         q *= gain * np.sign(np.diag(r))
         return (q.T if rows < columns else q).reshape(shape)
 
@@ -87,4 +100,5 @@ ZEROS = INITIALIZERS["zeros"]()
 
 
 def initializer(text: str) -> Initializer:
+    """Parse an initializer's name, such as `he_normal` or `constant(0.1)`."""
     return ZEROS if text == "zeros" else resolve("initializer", INITIALIZERS, text)

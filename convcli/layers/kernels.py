@@ -1,4 +1,7 @@
-"""The named kernels."""
+"""The kernels that have names: fixed ones such as `sharpen`, and formulas such as `gaussian(2)`.
+
+Each formula is sampled as SciPy, scikit-image or OpenCV samples it.
+"""
 
 import math
 import re
@@ -11,8 +14,11 @@ from convcli.engine.arrays import Array
 from convcli.errors import ConvError, setting
 from convcli.layers.named import resolve
 
+_GAUSSIAN_RADIUS_IN_SIGMAS = 4  # as in scipy.ndimage
+_GABOR_SIGMA_PER_WAVELENGTH = 3 * math.sqrt(math.log(2) / 2) / math.pi  # for a bandwidth of one octave
 _BINOMIAL5 = np.outer([1, 4, 6, 4, 1], [1, 4, 6, 4, 1]) / 256
 
+# Each fixed kernel's purpose and its weights.
 FIXED: dict[str, tuple[str, Array]] = {
     "identity": ("changes nothing", np.pad([[1]], 1)),
     "sharpen": ("adds the difference from the four neighbours", np.array([[0, -1, 0], [-1, 5, -1], [0, -1, 0]])),
@@ -51,27 +57,30 @@ _EXAMPLES = {
     "motion": "'motion(9, 45)'",
     "disk": "'disk(3)'",
 }
-_ELSEWHERE = {
+# Names that users may try and that are not kernels, each with its remedy.
+_NOT_KERNELS = {
     **dict.fromkeys(("grey", "gray", "greyscale", "grayscale"), "That is {grey}."),
     **dict.fromkeys(("median", "bilateral", "canny"), "That is no convolution, so convcli does not have it."),
 }
-_ALSO_CALLED = {"blur": "gaussian", "smooth": "gaussian", "mean": "box", "average": "box", "edge": "sobel"}
-_ALSO_CALLED |= {"edges": "sobel", "disc": "disk", "lens": "disk", "defocus": "disk", "sharp": "sharpen"}
+_SYNONYMS = {
+    **dict.fromkeys(("blur", "smooth"), "gaussian"),
+    **dict.fromkeys(("mean", "average"), "box"),
+    **dict.fromkeys(("edge", "edges"), "sobel"),
+    **dict.fromkeys(("disc", "lens", "defocus"), "disk"),
+    "sharp": "sharpen",
+}
 
 
 def named(name: str) -> Array | None:
-    """One of `EDGES` is its two kernels, as (1, 2, 3, 3)."""
-    name = _plain(name)
-    name = re.sub(r"^(ones|box)\((\w+)\)$", r"\1\2", name)
+    """Return the kernel with this name, or None. One of `EDGES` gives its x and y kernels, with shape (1, 2, 3, 3)."""
+    name = _normalized(name)
+    name = re.sub(r"^(ones|box)\((\w+)\)$", r"\1\2", name)  # box(3) means box3.
     if name in FIXED:
         return FIXED[name][1]
     if name in EDGES:
         return np.array([[FIXED[f"{name}-{axis}"][1] for axis in "xy"]])
-    if found := re.fullmatch(r"(ones|box|gaussian)(\d{1,18})(?:x(\d{1,18}))?", name):
-        high, wide = checked(int(found[2]), int(found[3] or found[2]))
-        if found[1] == "gaussian":
-            return sized_gaussian(high, wide)
-        return np.ones((high, wide), int) if found[1] == "ones" else np.full((high, wide), 1 / (high * wide))
+    if match := re.fullmatch(r"(ones|box|gaussian)(\d{1,18})(?:x(\d{1,18}))?", name):
+        return _kernel_of_size(match[1], height=int(match[2]), width=int(match[3] or match[2]))
     is_from_imagemagick = "0x" in name  # Its 0x10 is a sigma of 10, and Python's is 16.
     if name.endswith(")") and name.partition("(")[0].strip() in FORMULAS and not is_from_imagemagick:
         return resolve("kernel", FORMULAS, name)
@@ -79,49 +88,68 @@ def named(name: str) -> Array | None:
 
 
 def edge_operator(name: object) -> str | None:
-    """Such a name is no single kernel: it makes a layer of the kind `edges`."""
-    return _plain(name) if isinstance(name, str) and _plain(name) in EDGES else None
+    """Return `name` in its standard spelling if it is one of `EDGES`. It then makes an `edges` layer, not a `conv`."""
+    if isinstance(name, str) and _normalized(name) in EDGES:
+        return _normalized(name)
+    return None
 
 
 def unknown_kernel(name: str) -> ConvError:
+    """Return the error for a name that `named` does not know, with a guess at what was meant."""
     from difflib import get_close_matches
 
-    stem, size = (re.search(part, _plain(name)) for part in (r"^[a-z]*(-[xy]\b)?", r"(\d+(x\d+)?)?$"))
-    assert stem and size
-    if re.search(r"[a-z)]\s*[,+;]\s*[a-z]+\b(?!\s*=)", _plain(name)):
+    text = _normalized(name)
+    stem_match = re.search(r"^[a-z]*(-[xy]\b)?", text)
+    size_match = re.search(r"(\d+(x\d+)?)?$", text)
+    assert stem_match and size_match  # Both patterns can match nothing.
+    stem = stem_match[0]
+    size = size_match[0]
+
+    if re.search(r"[a-z)]\s*[,+;]\s*[a-z]+\b(?!\s*=)", text):
         return ConvError(
             f"'{name}' names several kernels", "Give them one at a time. filter and run apply them in turn."
         )
-    if stem[0] in _ELSEWHERE:
-        return ConvError(f"unknown kernel '{name}'", _ELSEWHERE[stem[0]].format(grey=setting("grey")))
-    if stem[0] in _EXAMPLES:
-        problem = f"the kernel {name} needs a size" if stem[0] == _plain(name) else f"cannot read the kernel '{name}'"
-        return ConvError(problem, f"Write it like {_EXAMPLES[stem[0]]}.")
-    if stem[0] in (*FIXED, *EDGES) and re.search(r"\d|\(", name):
-        other = f", or {_EXAMPLES['unsharp']}" * (stem[0] == "sharpen")
-        return ConvError(f"the kernel {stem[0]} takes no size", f"Write just {stem[0]}{other}.")
+    if stem in _NOT_KERNELS:
+        return ConvError(f"unknown kernel '{name}'", _NOT_KERNELS[stem].format(grey=setting("grey")))
+    if stem in _EXAMPLES:
+        problem = f"the kernel {name} needs a size" if stem == text else f"cannot read the kernel '{name}'"
+        return ConvError(problem, f"Write it like {_EXAMPLES[stem]}.")
+    if stem in (*FIXED, *EDGES) and re.search(r"\d|\(", name):
+        alternative = f", or {_EXAMPLES['unsharp']}" if stem == "sharpen" else ""
+        return ConvError(f"the kernel {stem} takes no size", f"Write just {stem}{alternative}.")
     guess = ""
-    for close in get_close_matches(stem[0], [*FIXED, *EDGES, *_EXAMPLES, *_ALSO_CALLED], n=1, cutoff=0.7):
-        meant = _ALSO_CALLED.get(close, close)
-        is_sized = size[0] and meant in ("ones", "box", "gaussian")
-        guess = f"; did you mean {meant + size[0] if is_sized else _EXAMPLES.get(meant, meant)}?"
+    if close_names := get_close_matches(stem, [*FIXED, *EDGES, *_EXAMPLES, *_SYNONYMS], n=1, cutoff=0.7):
+        meant = _SYNONYMS.get(close_names[0], close_names[0])
+        is_sized = size and meant in ("ones", "box", "gaussian")
+        suggestion = meant + size if is_sized else _EXAMPLES.get(meant, meant)
+        guess = f"; did you mean {suggestion}?"
     return ConvError(f"unknown kernel '{name}'{guess}", f"Choose from: {', '.join(PURPOSES)}.")
 
 
-def _plain(name: str) -> str:
+def _kernel_of_size(family: str, height: int, width: int) -> Array:
+    """Make a kernel such as ones3, box1x9 or gaussian5."""
+    _check_size(height, width)
+    if family == "gaussian":
+        return np.outer(_gaussian_1d_of_size(height), _gaussian_1d_of_size(width))
+    if family == "ones":
+        return np.ones((height, width), int)
+    return np.full((height, width), 1 / (height * width))
+
+
+def _normalized(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
 
-# Kernels that are sampled from a formula. Each is the one that SciPy, scikit-image or OpenCV uses.
-
-
-_REACH = 4  # in sigmas, as in scipy.ndimage
-_GABOR_SIGMA = 3 * math.sqrt(math.log(2) / 2) / math.pi  # per wavelength, for a band of one octave
+# Kernels that are sampled from a formula. Users write these functions' names and the names of their parameters.
 
 
 def gaussian(sigma: float, size: int | None = None) -> Array:
     _require_positive(sigma=sigma)
-    bell = _bell(_side(sigma) if size is None else checked(size, size)[0], sigma)
+    if size is None:
+        size = _gaussian_size(sigma)
+    else:
+        _check_size(size, size)
+    bell = _gaussian_1d(size, sigma)
     return np.outer(bell, bell)
 
 
@@ -129,38 +157,48 @@ def unsharp(sigma: float, amount: float = 1) -> Array:
     if not math.isfinite(amount):
         raise ConvError("a kernel's amount must be finite")
     kernel = -amount * gaussian(sigma)
-    kernel[len(kernel) // 2, len(kernel) // 2] += 1 + amount
+    centre = len(kernel) // 2
+    kernel[centre, centre] += 1 + amount
     return kernel
 
 
 def log(sigma: float) -> Array:
+    """Sample the Laplacian of a Gaussian."""
     _require_positive(sigma=sigma)
-    bell = _bell(side := _side(sigma), sigma)
+    side = _gaussian_size(sigma)
+    bell = _gaussian_1d(side, sigma)
     second_derivative = bell * ((_offsets(side) / sigma) ** 2 - 1) / sigma**2
     return np.outer(second_derivative, bell) + np.outer(bell, second_derivative)
 
 
 def dog(s1: float, s2: float | None = None) -> Array:
-    first, second = gaussian(s1), gaussian(1.6 * s1 if s2 is None else s2)
+    """Sample the difference of two Gaussians, whose sigmas are `s1` and `s2`."""
+    first = gaussian(s1)
+    second = gaussian(1.6 * s1 if s2 is None else s2)
     side = max(len(first), len(second))
     return np.pad(first, (side - len(first)) // 2) - np.pad(second, (side - len(second)) // 2)
 
 
 def gabor(wavelength: float, degrees: float = 0) -> Array:
     _require_positive(wavelength=wavelength)
-    sigma, (cosine, sine) = _GABOR_SIGMA * wavelength, _direction(degrees)
+    sigma = _GABOR_SIGMA_PER_WAVELENGTH * wavelength
+    cosine, sine = _direction(degrees)
     down, across = _grid(math.ceil(max(3 * sigma * abs(cosine), 3 * sigma * abs(sine), 1)))
     envelope = np.exp(-(down**2 + across**2) / (2 * sigma**2)) / (2 * math.pi * sigma**2)
     return envelope * np.cos(2 * math.pi * (across * cosine + down * sine) / wavelength)
 
 
 def motion(length: float, degrees: float = 0) -> Array:
-    """A line one cell thick, turned anticlockwise with bilinear weights."""
+    """Sample a line one cell thick, turned anticlockwise, with bilinear weights."""
     _require_positive(length=length)
-    (cosine, sine), (down, across) = _direction(degrees), _grid(math.ceil(length / 2) + 1)
-    along, beside = across * cosine - down * sine, across * sine + down * cosine
-    line = (((length + 1) / 2 - np.abs(along)).clip(0, 1) * (1 - np.abs(beside)).clip(0, 1)).round(12)
-    line = line[line.any(1)][:, line.any(0)]
+    cosine, sine = _direction(degrees)
+    down, across = _grid(math.ceil(length / 2) + 1)
+    along = across * cosine - down * sine
+    beside = across * sine + down * cosine
+    weight_along = ((length + 1) / 2 - np.abs(along)).clip(0, 1)
+    weight_beside = (1 - np.abs(beside)).clip(0, 1)
+    line = (weight_along * weight_beside).round(12)
+    line = line[line.any(1)][:, line.any(0)]  # Rows and columns of zeros are dropped.
     return line / line.sum()
 
 
@@ -171,15 +209,10 @@ def disk(radius: float) -> Array:
     return inside / inside.sum()
 
 
-def sized_gaussian(high: int, wide: int) -> Array:
-    return np.outer(_sized_bell(high), _sized_bell(wide))
-
-
-def checked(high: int, wide: int) -> tuple[int, int]:
-    if min(high, wide) < 1:
-        raise ConvError(f"a kernel cannot be {high}x{wide}", "Each side must be at least 1.")
-    limits.enforce(high * wide, limits.KERNEL_CELLS, "kernel cells")
-    return high, wide
+def _check_size(height: int, width: int) -> None:
+    if min(height, width) < 1:
+        raise ConvError(f"a kernel cannot be {height}x{width}", "Each side must be at least 1.")
+    limits.enforce(height * width, limits.KERNEL_CELLS, "kernel cells")
 
 
 def _require_positive(**sizes: float) -> None:
@@ -188,18 +221,23 @@ def _require_positive(**sizes: float) -> None:
             raise ConvError(f"a kernel's {name} must be above 0, not {size:g}")
 
 
-def _side(sigma: float) -> int:
-    side = 2 * int(_REACH * sigma + 0.5) + 1
-    return checked(side, side)[0]
+def _gaussian_size(sigma: float) -> int:
+    """Return the side of the window that holds a Gaussian."""
+    side = 2 * int(_GAUSSIAN_RADIUS_IN_SIGMAS * sigma + 0.5) + 1
+    _check_size(side, side)
+    return side
 
 
 def _offsets(side: int) -> Array:
+    """Return each cell's distance from the centre of a line of `side` cells."""
     return np.arange(side) - (side - 1) / 2
 
 
-def _grid(reach: int) -> tuple[Array, Array]:
-    """Each cell's row and column, counted from the centre."""
-    offsets = _offsets(checked(2 * reach + 1, 2 * reach + 1)[0])
+def _grid(radius: int) -> tuple[Array, Array]:
+    """Return the row and the column of each cell of a square window, counted from its centre."""
+    side = 2 * radius + 1
+    _check_size(side, side)
+    offsets = _offsets(side)
     return offsets[:, None], offsets
 
 
@@ -207,14 +245,14 @@ def _direction(degrees: float) -> tuple[float, float]:
     return math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
 
 
-def _sized_bell(size: int) -> Array:
-    """Up to 5, the binomial weights that textbooks print. Above, OpenCV's sigma for this size."""
+def _gaussian_1d_of_size(size: int) -> Array:
+    """Sample a Gaussian from its size alone: up to 5 with textbooks' binomial weights, and then with OpenCV's sigma."""
     if size <= 5:
         return np.array([math.comb(size - 1, index) for index in range(size)]) / 2 ** (size - 1)
-    return _bell(size, 0.15 * size + 0.35)
+    return _gaussian_1d(size, 0.15 * size + 0.35)
 
 
-def _bell(size: int, sigma: float) -> Array:
+def _gaussian_1d(size: int, sigma: float) -> Array:
     squares = (_offsets(size) / sigma) ** 2
     weights = np.exp(-0.5 * (squares - squares.min()))
     return weights / weights.sum()

@@ -1,4 +1,4 @@
-"""Which class a description is bound to."""
+"""The table from the name of a kind of layer, such as "conv", to the class that implements it."""
 
 from convcli.errors import one_of
 from convcli.layers.conv import Conv, Dense, Transposed
@@ -30,7 +30,10 @@ KINDS: dict[str, type[Layer]] = {
 
 
 def kind_of(description: Description) -> type[Layer]:
-    kind = KINDS[one_of("layer", description.kind, KINDS)]
+    """Return the class that implements a description. Call it with the description and its inputs to bind a layer."""
+    layer_class = KINDS[one_of("layer", description.kind, KINDS)]
     if description.in_floats:
         return ThroughFloats
-    return Transposed if kind is Conv and description.transposed else kind
+    if layer_class is Conv and description.transposed:
+        return Transposed
+    return layer_class

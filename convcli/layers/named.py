@@ -1,4 +1,4 @@
-"""Named things with arguments, as Keras spells them: `relu`, `l2(0.01)`, `max_norm(2, axis=(0, 1, 2))`."""
+"""Parsing a name with arguments, as Keras spells it: `relu`, `l2(0.01)`, `max_norm(2, axis=(0, 1, 2))`."""
 
 import ast
 import inspect
@@ -10,25 +10,30 @@ from convcli.errors import ConvError, unknown_name
 
 
 def resolve[Thing](kind: str, table: Mapping[str, Callable[..., Thing]], text: str) -> Thing:
-    """Call the table's entry with the text's arguments. Only literals are read; nothing is evaluated."""
+    """Call the function in `table` that `text` names, with the text's arguments.
+
+    `kind` is what an error calls the name, such as "activation". The arguments must be literals that match the
+    function's annotations. Nothing is evaluated.
+    """
     if not isinstance(text, str):
         raise ConvError(f"give the {kind} by name, not as {text!r}", f"Choose from: {', '.join(table)}.")
-    given, bracket, rest = (part.strip() for part in text.partition("("))
-    name = next((known for known in table if _plain(known) == _plain(given)), None)
+    user_name, bracket, argument_text = (part.strip() for part in text.partition("("))
+    name = next((known for known in table if _normalized(known) == _normalized(user_name)), None)
     if name is None:
-        raise unknown_name(kind, given, table)
+        raise unknown_name(kind, user_name, table)
     parameters = _parameters(table[name])
     try:
-        positional, keywords = _arguments(rest) if bracket else ([], {})
+        positional, keywords = _parse_arguments(argument_text) if bracket else ([], {})
         arguments = dict(zip(parameters, positional, strict=False)) | keywords
-        if all(key in parameters and _suits(value, parameters[key].annotation) for key, value in arguments.items()):
+        if all(key in parameters and _has_type(value, parameters[key].annotation) for key, value in arguments.items()):
             return table[name](*positional, **keywords)
     except ConvError:
         raise
     except SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError:
         pass
     usage = ", ".join(
-        key if each.default is each.empty else f"{key}={each.default!r}" for key, each in parameters.items()
+        key if parameter.default is parameter.empty else f"{key}={parameter.default!r}"
+        for key, parameter in parameters.items()
     )
     raise ConvError(
         f"cannot read the arguments of {kind} '{text}'", f"Write it like {name}({usage}), with plain values."
@@ -36,15 +41,16 @@ def resolve[Thing](kind: str, table: Mapping[str, Callable[..., Thing]], text: s
 
 
 @cache
-def _parameters(maker: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(maker).parameters
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-def _arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
+def _parse_arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
+    """Parse the text after the opening bracket into positional arguments and keyword arguments."""
     call = ast.parse(f"f({text}", mode="eval").body
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
         raise SyntaxError
@@ -52,7 +58,8 @@ def _arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
     return [ast.literal_eval(argument) for argument in call.args], keywords
 
 
-def _suits(value: Any, annotation: Any) -> bool:
+def _has_type(value: Any, annotation: Any) -> bool:
+    """Tell whether a literal matches an annotation. An integer passes as a float, and a list may hold only integers."""
     if isinstance(value, tuple | list):
         return isinstance(value, annotation) and all(isinstance(item, int) for item in value)
     return isinstance(value, annotation) or (isinstance(value, int) and isinstance(float(value), annotation))

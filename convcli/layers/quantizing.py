@@ -1,4 +1,8 @@
-"""The settings of an integer layer, checked and turned into zero points and a `Requantization`."""
+"""Checking the settings of an integer layer, and turning them into zero points and a `Requantization`.
+
+The *factor* is what the layer multiplies its integer sums by. Users give it in one of three *forms*: as scales, as a
+multiplier with a shift, or as a right shift.
+"""
 
 from functools import reduce
 from math import isfinite
@@ -17,18 +21,20 @@ from convcli.notation import counted
 
 SCALES = ("input_scale", "kernel_scale", "output_scale")
 STORING = frozenset({"rounding", "overflow"})
+"""The settings that say how a value is stored as an integer. They do not make a layer a quantised one."""
 
-_FORMS_OF_A_FACTOR = (SCALES, ("multiplier", "shift"), ("right_shift",))
+_FACTOR_FORMS = (SCALES, ("multiplier", "shift"), ("right_shift",))
+# The default rounding and overflow for each form of the factor, by the form's first setting.
 _DEFAULT_RULES = {
     "input_scale": ("double", "saturate"),
     "multiplier": ("double", "saturate"),
     "right_shift": ("floor", "error"),
 }
-_IN_REAL_UNITS = ("relu6", "hard_tanh")
+_CLAMPS_IN_REAL_UNITS = ("relu6", "hard_tanh")
 
 
 def each_of(description: Description, name: str, count: int, noun: str, default: float = 0) -> Array:
-    """A setting that has one value, or one for each of `count` things."""
+    """Return a setting with one value for each of `count` things. The user may have given one value for all."""
     values: Array | None = getattr(description, name)
     if values is not None and len(values) not in (1, count):
         message = f"{setting(name)} has {len(values)} values, and the layer {counted(count, noun)}"
@@ -37,11 +43,14 @@ def each_of(description: Description, name: str, count: int, noun: str, default:
 
 
 def input_zeros(description: Description, words: list[WordType]) -> list[int]:
+    """Return the zero point of each input, given the inputs' types. Without quantisation, all are 0."""
     if not description.is_quantized:
         return [0] * len(words)
-    if floats := [word for word in words if not word.is_integer]:
+    if float_words := [word for word in words if not word.is_integer]:
         remedy = "Quantise it first, or declare whole values with their type, such as int8."
-        raise ConvError(f"{_quantizer(description)} is for integers, and the input is {floats[0]}", remedy)
+        raise ConvError(
+            f"{_first_quantizing_setting(description)} is for integers, and the input is {float_words[0]}", remedy
+        )
     zeros = each_of(description, "input_zero", len(words), "input").tolist()
     for word, zero in zip(words, zeros, strict=True):
         require_inside(word, "input_zero", zero, "the input's type")
@@ -53,38 +62,51 @@ def input_scales(description: Description, count: int) -> Array | None:
 
 
 def minus_zero_point(values: Array, zero: Array | int, magnitude: int) -> Array:
-    """Integers of at most this `magnitude`, less their zero point."""
+    """Subtract the zero point from integers whose absolute value is at most `magnitude`."""
     return np.subtract(values, zero, dtype=centred_type(zero, magnitude), casting="unsafe")
 
 
 def centred_type(zero: Array | int, magnitude: int) -> np.dtype:
-    reach = magnitude + (abs(zero) if isinstance(zero, int) else int(np.abs(zero).max()))
-    return np.dtype(np.int16) if reach < 2**15 else integer_type(reach)
+    """Return a type that holds the results of `minus_zero_point`."""
+    bound = magnitude + (abs(zero) if isinstance(zero, int) else int(np.abs(zero).max()))
+    return np.dtype(np.int16) if bound < 2**15 else integer_type(bound)
 
 
 def require_inside(word: WordType, name: str, zeros: Any, what: str) -> None:
+    """Refuse zero points that the type `word` cannot hold. `name` is their setting, and `what` describes the type."""
     low, high = word.extent
-    if misfits := [zero for zero in np.ravel(zeros).tolist() if not low <= zero <= high]:
+    if outside := [zero for zero in np.ravel(zeros).tolist() if not low <= zero <= high]:
         remedy = f"Give one from {low} to {high}. CMSIS-NN's and TFLite's input_offset is minus the zero point."
-        raise ConvError(f"{setting(name, misfits[0])} lies outside {what}, {word}", remedy)
+        raise ConvError(f"{setting(name, outside[0])} lies outside {what}, {word}", remedy)
 
 
 def factor_form(description: Description, settings: frozenset[str]) -> tuple[str, ...]:
-    """The settings that give the factor, of those that the layer has. There may be none."""
-    given = description.given
-    forms = [form for form in _FORMS_OF_A_FACTOR if set(form) & set(given)]
+    """Return the names of the settings that give the layer's factor, or () if there is no factor.
+
+    `settings` are those that this kind of layer accepts. A pooling, for example, needs no `kernel_scale`.
+    """
+    user_settings = description.given
+
+    def first_given(form: tuple[str, ...]) -> str:
+        return setting(next(name for name in form if name in user_settings))
+
+    forms = [form for form in _FACTOR_FORMS if any(name in user_settings for name in form)]
+    if not forms:
+        return ()
     if len(forms) > 1:
-        first, second = (next(name for name in form if name in given) for form in forms[:2])
-        raise ConvError(f"{setting(first)} and {setting(second)} both give the factor", "Leave out one of them.")
-    form = tuple(name for name in forms[0] if name in settings) if forms else ()
-    if missing := [setting(name) for name in form if name not in given]:
-        present = next(name for name in form if name in given)
-        raise ConvError(f"{setting(present)} is only a part of the factor", f"Add {' and '.join(missing)}.")
+        message = f"{first_given(forms[0])} and {first_given(forms[1])} both give the factor"
+        raise ConvError(message, "Leave out one of them.")
+    form = tuple(name for name in forms[0] if name in settings)
+    if missing := [setting(name) for name in form if name not in user_settings]:
+        raise ConvError(f"{first_given(form)} is only a part of the factor", f"Add {' and '.join(missing)}.")
     return form
 
 
 def factor_of(description: Description, channels: int, input_scale: float | None) -> ScaleFactor:
-    """For each channel. `input_scale` is the real value of one step of the summed inputs, if scales are given."""
+    """Return each output channel's factor.
+
+    If scales are given, `input_scale` is the real value of one step of the summed inputs.
+    """
 
     def per_channel(name: str, default: float = 0) -> Array:
         return each_of(description, name, channels, "output channel", default)
@@ -93,22 +115,29 @@ def factor_of(description: Description, channels: int, input_scale: float | None
         return of_scales(input_scale, per_channel("kernel_scale", 1), description.output_scale[0])
     if description.multiplier is not None:
         return ScaleFactor.of_multiplier(per_channel("multiplier"), per_channel("shift"))
+    # The multiplier 2^30 stands for 1/2, so one more left shift makes it 1.
     return ScaleFactor.of_multiplier(np.array(2**30), 1 - per_channel("right_shift"))
 
 
 def of_scales(input: Any, kernel: Any, output: Any) -> ScaleFactor:
+    """Return the factor `input * kernel / output`. It is computed in both float types, as runtimes differ."""
     with np.errstate(all="ignore"):
-        narrow, wide = (
+        in_float32, in_float64 = (
             np.asarray(input, dtype) * np.asarray(kernel, dtype) / np.asarray(output, dtype)
             for dtype in (FLOAT32, FLOAT64)
         )
-    if not (wide.max() < 2.0**62 and np.isfinite(narrow).all()):
-        raise ConvError(f"the scales give a factor of {wide.max():.3g}", "Check them: it is input * kernel / output.")
-    return ScaleFactor.of_floats(narrow, wide)
+    if not (in_float64.max() < 2.0**62 and np.isfinite(in_float32).all()):
+        raise ConvError(
+            f"the scales give a factor of {in_float64.max():.3g}", "Check them: it is input * kernel / output."
+        )
+    return ScaleFactor.of_floats(in_float32, in_float64)
 
 
 def stored_types(types: Types, description: Description, form: tuple[str, ...], inputs: list[WordType]) -> Types:
-    """With the result's word and the rules for reaching it. Their defaults follow from the `form` of the factor."""
+    """Complete `types` with the result's declared type, its rounding and its overflow rule.
+
+    Their defaults follow from the `form` of the factor, and from the types of the `inputs`.
+    """
     rounding, overflow = _DEFAULT_RULES.get(form[0] if form else "", (types.rounding, types.overflow))
     word = WordType.of(types.result)
     if description.dtype is not None:
@@ -127,57 +156,25 @@ def stored_types(types: Types, description: Description, form: tuple[str, ...], 
     return types
 
 
-def _refuse_contradictions(types: Types, description: Description) -> None:
-    named = [name for name in description.given if name in QUANTIZING | STORING]
-    if not types.exact and QUANTIZING.intersection(named):
-        raise ConvError(
-            f"{_quantizer(description)} is for whole weights, biases and pad values", "Quantise them first."
-        )
-    if named and not types.word.is_integer:
-        message = f"{setting(named[0])} is for a result of integers, and this one is {types.word}"
-        raise ConvError(message, f"Give an integer type, such as {setting('dtype', 'int8')}.")
-    if not types.exact and types.rounding not in ROUNDINGS:
-        message = f"{setting('rounding', types.rounding)} applies the factor of an integer layer, and these are floats"
-        raise ConvError(message, f"Choose from: {', '.join(ROUNDINGS)}.")
-
-
 def requantization(description: Description, types: Types, factor: ScaleFactor, has_factor: bool) -> Requantization:
+    """Return the rule that turns a layer's accumulators into its output, with the activation as a clamp."""
     zero = each_of(description, "output_zero", 1, "output").item()
-    if description.kind != "mean":  # There, a runtime may fold the input's zero point into it.
+    if description.kind != "mean":  # For a mean, a runtime may fold the input's zero point into the output's.
         require_inside(types.word, "output_zero", zero, "the result's type")
-    clamp = _clamp_of(description.activation, description, zero, has_factor)
-    # Without a factor, a rule of floats would only spoil large sums.
+    clamp = _stored_clamp(description.activation, description, zero, has_factor)
+    # Without a factor, a rounding that goes through floats would only spoil large sums.
     rounding = types.rounding if has_factor else RULES[types.rounding].last
     return Requantization(types.word, types.overflow, rounding, factor, zero, *clamp)
 
 
 def require_gradient(description: Description) -> None:
-    steps = [name for name in description.given if name in QUANTIZING or name == "rounding"]
-    if steps or description.overflow not in (None, "error"):
-        message = f"{setting(steps[0] if steps else 'overflow')} makes a quantised layer, which has no gradient"
+    """Refuse a layer that rounds, saturates or wraps, since it has no gradient."""
+    culprits = [name for name in description.given if name in QUANTIZING or name == "rounding"]
+    if description.overflow not in (None, "error"):
+        culprits.append("overflow")
+    if culprits:
+        message = f"{setting(culprits[0])} makes a quantised layer, which has no gradient"
         raise ConvError(message, "Take the gradient of the layer in floats.")
-
-
-def _quantizer(description: Description) -> str:
-    return setting(next(name for name in description.given if name in QUANTIZING))
-
-
-def _clamp_of(activation: Activation, description: Description, zero: int, has_factor: bool) -> list[int | None]:
-    """The activation's floor and ceiling, as stored values. Without scales, its limits count the output's steps."""
-    if activation.clamp is None:
-        message = f"the activation {activation.name} is no clamp, and an integer layer has only those"
-        raise ConvError(message, "Choose from: relu, relu6, 'relu(max_value=N)', hard_tanh.")
-    scale = description.output_scale
-    if scale is None and has_factor and activation.name in _IN_REAL_UNITS:
-        message = f"{activation.name} clamps at a real value, and without {setting('output_scale')} that has no place"
-        raise ConvError(message, "Give the steps above the zero point, as in 'relu(max_value=96)'.")
-
-    def stored(limit: float) -> int | None:
-        with np.errstate(all="ignore"):
-            steps = limit if scale is None else float(np.float32(limit) / scale[0])
-        return zero + int(ROUNDINGS["half-away"].of_floats(steps)) if isfinite(steps) else None
-
-    return [stored(limit) for limit in activation.clamp]
 
 
 class FloatForm(NamedTuple):
@@ -185,14 +182,15 @@ class FloatForm(NamedTuple):
 
     zeros: Array
     scales: Array
-    """One for each operand, like `zeros`."""
+    """`zeros` and `scales` have one value for each operand."""
     is_product: bool
+    """The operands are multiplied. Otherwise they are added."""
     function: Activation
     output_zero: np.float32
     output_scale: np.float32 | None
-    """None if the result stays real."""
+    """It is None if the result stays in floats."""
     order: str
-    """`divide`, `inverse` or `fuse`."""
+    """How the output's scale is applied: `divide` by it, multiply by its `inverse`, or `fuse` it with the inputs'."""
     rounding: str
 
     @classmethod
@@ -209,7 +207,7 @@ class FloatForm(NamedTuple):
         )
 
     def compute(self, operands: list[Array]) -> Array:
-        """The result, not yet saturated."""
+        """Return the quantised result, not yet saturated."""
         if self.order != "fuse" or self.output_scale is None:
             return self.quantize(self.function.forward(self.dequantize(operands)))
         round_to_integers = ROUNDINGS[self.rounding].of_floats
@@ -222,7 +220,7 @@ class FloatForm(NamedTuple):
         return round_to_integers(_fused_multiply_add(first, ratios[0], _fused_multiply_add(second, ratios[1], offset)))
 
     def dequantize(self, operands: list[Array]) -> Array:
-        """The sum or the product of the operands' real values."""
+        """Return the sum or the product of the operands' real values."""
         triples = zip(operands, self.zeros, self.scales, strict=True)
         reals = [(operand.astype(FLOAT32) - zero) * scale for operand, zero, scale in triples]
         return reduce(np.multiply if self.is_product else np.add, reals)
@@ -234,6 +232,46 @@ class FloatForm(NamedTuple):
         return ROUNDINGS[self.rounding].of_floats(steps.clip(-(2.0**40), 2.0**40)) + self.output_zero
 
 
+def _refuse_contradictions(types: Types, description: Description) -> None:
+    integer_settings = [name for name in description.given if name in QUANTIZING | STORING]
+    if not types.exact and QUANTIZING.intersection(integer_settings):
+        raise ConvError(
+            f"{_first_quantizing_setting(description)} is for whole weights, biases and pad values",
+            "Quantise them first.",
+        )
+    if integer_settings and not types.word.is_integer:
+        message = f"{setting(integer_settings[0])} is for a result of integers, and this one is {types.word}"
+        raise ConvError(message, f"Give an integer type, such as {setting('dtype', 'int8')}.")
+    if not types.exact and types.rounding not in ROUNDINGS:
+        message = f"{setting('rounding', types.rounding)} applies the factor of an integer layer, and these are floats"
+        raise ConvError(message, f"Choose from: {', '.join(ROUNDINGS)}.")
+
+
+def _first_quantizing_setting(description: Description) -> str:
+    return setting(next(name for name in description.given if name in QUANTIZING))
+
+
+def _stored_clamp(activation: Activation, description: Description, zero: int, has_factor: bool) -> list[int | None]:
+    """Return the activation's lower and upper limit as stored integers. None stands for no limit.
+
+    Without scales, the activation's limits count the output's steps above the zero point.
+    """
+    if activation.clamp is None:
+        message = f"the activation {activation.name} is no clamp, and an integer layer has only those"
+        raise ConvError(message, "Choose from: relu, relu6, 'relu(max_value=N)', hard_tanh.")
+    scale = description.output_scale
+    if scale is None and has_factor and activation.name in _CLAMPS_IN_REAL_UNITS:
+        message = f"{activation.name} clamps at a real value, and without {setting('output_scale')} that has no place"
+        raise ConvError(message, "Give the steps above the zero point, as in 'relu(max_value=96)'.")
+
+    def stored(limit: float) -> int | None:
+        with np.errstate(all="ignore"):
+            steps = limit if scale is None else float(np.float32(limit) / scale[0])
+        return zero + int(ROUNDINGS["half-away"].of_floats(steps)) if isfinite(steps) else None
+
+    return [stored(limit) for limit in activation.clamp]
+
+
 def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
-    """a * b + c in float32, with a single rounding."""
+    """Compute a * b + c in float32, with a single rounding."""
     return (a.astype(FLOAT64) * b + c).astype(FLOAT32)

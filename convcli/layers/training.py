@@ -1,4 +1,4 @@
-"""What only training uses: the penalties, and a descent step with its constraints."""
+"""What only training uses: Keras's regularizers and constraints, and a step of gradient descent."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,14 +15,23 @@ if TYPE_CHECKING:
     from convcli.layers.weights import Weights
 
 
+Constraint = Callable[[Array], Array]
+"""A function that corrects weights after a step of gradient descent. They are in Keras's order: (FH, FW, C, FN)."""
+Axes = int | Sequence | None  # `resolve` checks arguments with isinstance, which takes no Sequence[int].
+
+_NORM_EPSILON = 1e-7
+
+
 class Training(NamedTuple):
+    """A layer's regularizers and constraints."""
+
     kernel: Regularizer | None
     bias: Regularizer | None
     activity: Regularizer | None
     kernel_constraint: Constraint | None
     bias_constraint: Constraint | None
     keras_channels: str
-    """How Keras orders these weights after the window. A constraint's axes count in that order."""
+    """The order of the weights' channel axes in Keras, where they follow the window. A constraint's axes assume it."""
 
     @classmethod
     def of(cls, description: Description) -> Training:
@@ -40,6 +49,7 @@ class Training(NamedTuple):
         return any((self.kernel, self.bias, self.activity))
 
     def penalty(self, weights: Array, bias: Array | None, out: Array | None) -> float | None:
+        """Return what the regularizers add to the loss, or None if there are none."""
         if not self.regularized:
             return None
         total = self.kernel.penalty(weights) if self.kernel else 0.0
@@ -50,24 +60,31 @@ class Training(NamedTuple):
         return total
 
     def descend_kernel(self, weights: Weights, gradient: Array, rate: float) -> Array:
-        stepped, keras = weights.values - rate * gradient, window_letters(weights.rank) + self.keras_channels
-        if self.kernel_constraint:
-            return reorder(self.kernel_constraint(reorder(stepped, weights.axes, keras)), keras, weights.axes)
-        return stepped
+        """Return the weights after one step of gradient descent and their constraint."""
+        updated = weights.values - rate * gradient
+        if not self.kernel_constraint:
+            return updated
+        keras_axes = window_letters(weights.rank) + self.keras_channels
+        constrained = self.kernel_constraint(reorder(updated, weights.axes, keras_axes))
+        return reorder(constrained, keras_axes, weights.axes)
 
     def descend_bias(self, bias: Array, gradient: Array, rate: float) -> Array:
-        stepped = bias - rate * gradient
-        return self.bias_constraint(stepped) if self.bias_constraint else stepped
+        """Return the bias after one step of gradient descent and its constraint."""
+        updated = bias - rate * gradient
+        return self.bias_constraint(updated) if self.bias_constraint else updated
 
 
-# Keras's regularizers: l1 * sum |w| + l2 * sum w^2.
+# Regularizers.
 
 
 class Regularizer(NamedTuple):
+    """The penalty `l1 * sum(|w|) + l2 * sum(w^2)`."""
+
     l1: float = 0.0
     l2: float = 0.0
 
     def penalty(self, values: Array) -> float:
+        # Reading in chunks avoids a float64 copy of a large array.
         chunks = np.nditer(values, ["external_loop", "buffered"], op_dtypes=[np.float64], buffersize=2**16)
         terms = [(factor, power) for factor, power in ((self.l1, 1), (self.l2, 2)) if factor]
         return float(sum(factor * (np.abs(chunk) ** power).sum() for chunk in chunks for factor, power in terms))
@@ -94,16 +111,13 @@ REGULARIZERS: dict[str, Callable[..., Regularizer]] = {"l1": _l1, "l2": _l2, "l1
 
 
 def regularizer(text: str | None) -> Regularizer | None:
-    return None if text is None or str(text).lower() == "none" else resolve("regularizer", REGULARIZERS, text)
+    """Parse a regularizer's name, such as `l2(0.01)`."""
+    if text is None or str(text).lower() == "none":
+        return None
+    return resolve("regularizer", REGULARIZERS, text)
 
 
-# Keras's constraints, applied after a descent step to weights in Keras's order (FH, FW, C, FN).
-
-
-Constraint = Callable[[Array], Array]
-Axes = int | Sequence | None  # `resolve` checks arguments with isinstance, which takes no Sequence[int].
-
-_EPSILON = 1e-7
+# Constraints.
 
 
 def _min_max_norm(min_value: float = 0.0, max_value: float = 1.0, rate: float = 1.0, axis: Axes = 0) -> Constraint:
@@ -112,8 +126,8 @@ def _min_max_norm(min_value: float = 0.0, max_value: float = 1.0, rate: float = 
             norms = np.sqrt(np.square(weights).sum(tuple(axis) if isinstance(axis, Sequence) else axis, keepdims=True))
         except ValueError, TypeError:
             raise ConvError(f"a constraint's axis {axis} does not fit weights of shape {weights.shape}") from None
-        wanted = rate * np.clip(norms, min_value, max_value) + (1 - rate) * norms
-        return weights * wanted / (norms + _EPSILON)
+        target_norms = rate * np.clip(norms, min_value, max_value) + (1 - rate) * norms
+        return weights * target_norms / (norms + _NORM_EPSILON)
 
     return constrain
 
@@ -126,13 +140,20 @@ def _unit_norm(axis: Axes = 0) -> Constraint:
     return _min_max_norm(1, 1, axis=axis)
 
 
+def _non_neg() -> Constraint:
+    return lambda weights: np.maximum(weights, 0)
+
+
 CONSTRAINTS: dict[str, Callable[..., Constraint]] = {
     "max_norm": _max_norm,
     "min_max_norm": _min_max_norm,
-    "non_neg": lambda: lambda weights: np.maximum(weights, 0),
+    "non_neg": _non_neg,
     "unit_norm": _unit_norm,
 }
 
 
 def constraint(text: str | None) -> Constraint | None:
-    return None if text is None or str(text).lower() == "none" else resolve("constraint", CONSTRAINTS, text)
+    """Parse a constraint's name, such as `max_norm(2)`."""
+    if text is None or str(text).lower() == "none":
+        return None
+    return resolve("constraint", CONSTRAINTS, text)

@@ -1,4 +1,8 @@
-"""From an input and descriptions of layers to a network. A layout comes from evidence, and never from a guess."""
+"""Binding descriptions of layers to an input, which gives a network. The main task is to find the input's layout.
+
+Every layout that is worth trying is bound, and then rules choose among the outcomes. If the evidence does not decide,
+that is an error: a layout is never guessed.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,6 +20,7 @@ from convcli.network.network import Network
 from convcli.notation import counted, times
 
 Outcomes = dict[Layout, Network | ConvError]
+"""For each layout that was tried, the network or the error that it gave."""
 
 
 def bind(
@@ -24,31 +29,39 @@ def bind(
     numbered: bool = False,
     confirm: Callable[[Network], object] | None = None,
 ) -> Network:
-    """`confirm` is further evidence: it raises a `MisfitError` for a network that cannot be the right one."""
+    """Bind the layers to the input, in the layout that the evidence points to.
+
+    If `numbered`, an error names its layer. `confirm` is further evidence: it raises a `MisfitError` for a network that
+    cannot be the right one.
+    """
     input = input._replace(magnitude=magnitude(input.array))
     try:
-        outcomes = _outcomes(input, _layouts(input, descriptions), descriptions, numbered, confirm)
+        outcomes = _try_layouts(input, _candidate_layouts(input, descriptions), descriptions, numbered, confirm)
         layout, reason = _choose(input, outcomes, descriptions)
-        if isinstance(chosen := outcomes[layout], ConvError):
+        chosen = outcomes[layout]
+        if isinstance(chosen, ConvError):
             raise chosen
     except MisfitError as error:
         if not input.layout_origin:
             raise
         origin = f"The layout {input.layout} comes from {input.layout_origin}."
         raise MisfitError(error.message, f"{error.remedy} {origin}".strip()) from None
-    chosen.layout_reason = reason or (input.layout_origin and f"from {input.layout_origin}")
+    if not reason and input.layout_origin:
+        reason = f"from {input.layout_origin}"
+    chosen.layout_reason = reason
     return chosen
 
 
 def bind_shape(shape: Shape, descriptions: Sequence[Description], channels_last: bool | None) -> Network:
-    """For sizes and costs alone, so no weights are drawn. `shape` is (N, C, ...)."""
-    weightless = [
-        each.replace(kernel_initializer="zeros", normalize_kernel=False) if each.kind in ("conv", "dense") else each
-        for each in descriptions
-    ]
-    # These change no size, and some of them would need integers.
+    """Bind layers to an input of shape (N, C, ...) for their sizes and costs alone, so no weights are drawn."""
+    # These settings change no size, and some of them would need an input of integers.
     unset: dict[str, Any] = dict.fromkeys(QUANTIZING | STORING)
-    weightless = [each.replace(**unset) for each in weightless]
+    weightless = []
+    for description in descriptions:
+        if description.kind in ("conv", "dense"):
+            weightless.append(description.replace(kernel_initializer="zeros", normalize_kernel=False, **unset))
+        else:
+            weightless.append(description.replace(**unset))
     layout = Layout(len(shape) - 2, bool(channels_last), len(shape))
     # Like a picture, these zeros say nothing about the order of the weights unless a layout is given.
     zeros = np.broadcast_to(np.float32(0), layout._replace(channels_last=True).to_user_axes(shape))
@@ -56,28 +69,40 @@ def bind_shape(shape: Shape, descriptions: Sequence[Description], channels_last:
     return Network(input, layout, weightless, numbered=True)
 
 
-def _layouts(input: Input, descriptions: Sequence[Description]) -> list[Layout]:
-    """The readings of the input that are worth trying."""
-    shape, name = input.array.shape, input.layout and layout_name(input.layout)
+def _candidate_layouts(input: Input, descriptions: Sequence[Description]) -> list[Layout]:
+    """Return the layouts of the input that are worth trying."""
+    shape = input.array.shape
+    name = layout_name(input.layout) if input.layout else input.layout
     if input.is_picture:
         return [Layout.of_picture(name or "nhwc", shape)]
     if descriptions and descriptions[0].kind == "dense" and len(shape) in (1, 2):
-        return [Layout(0, Layout.named(name or "nhwc", (1, 1)).channels_last, len(shape))]
+        channels_last = Layout.named(name or "nhwc", (1, 1)).channels_last
+        return [Layout(0, channels_last, len(shape))]
+
     if name:
-        usual = [Layout.named(name, shape)]
+        names = [name]
+    elif len(shape) > 2:
+        names = ["channels_first", "channels_last"]
     else:
-        names = ["channels_first", "channels_last"] if len(shape) > 2 else ["channels_last"]
-        usual = [Layout.named(each, shape) for each in names]
-    leaves_rank_open = name in (None, "nchw", "nhwc", "channels_first", "channels_last") and input.row_is_1d
-    if leaves_rank_open and any(np.ndim(each.kernel) == 3 for each in descriptions):  # type: ignore[arg-type]
+        names = ["channels_last"]
+    layouts = [Layout.named(candidate, shape) for candidate in names]
+
+    # Weights with three axes may be one 2-D filter over several channels, or the filters of a 1-D layer.
+    may_be_1d = name in (None, "nchw", "nhwc", "channels_first", "channels_last") and input.row_is_1d
+    if may_be_1d and any(map(_has_three_axis_weights, descriptions)):
         if len(shape) == 3:
-            return usual + [each._replace(rank=1) for each in usual]
-        if shape[:-1] in ((), (1,)):
-            return [*usual, Layout(1, False, len(shape))]
-    return usual
+            return layouts + [layout._replace(rank=1) for layout in layouts]
+        is_one_row = shape[:-1] in ((), (1,))
+        if is_one_row:
+            return [*layouts, Layout(1, False, len(shape))]
+    return layouts
 
 
-def _outcomes(
+def _has_three_axis_weights(description: Description) -> bool:
+    return description.kernel is not None and description.kernel.ndim == 3
+
+
+def _try_layouts(
     input: Input,
     layouts: list[Layout],
     descriptions: Sequence[Description],
@@ -87,18 +112,19 @@ def _outcomes(
     outcomes: Outcomes = {}
     for layout in layouts:
         try:
-            outcomes[layout] = network = Network(input, layout, descriptions, numbered)
+            network = Network(input, layout, descriptions, numbered)
             if confirm:
                 confirm(network)
+            outcomes[layout] = network
         except ConvError as error:
             outcomes[layout] = error
     return outcomes
 
 
 def _choose(input: Input, outcomes: Outcomes, descriptions: Sequence[Description]) -> tuple[Layout, str]:
-    """The first rule that names a layout decides. Its reason is for the summary."""
+    """Return the layout from the first rule that names one, and that rule's reason for the summary."""
     rules = [
-        (_the_only_reading, ""),
+        (_the_only_candidate, ""),
         (_a_row_as_a_matrix, ""),
         (_as_named, ""),
         (_the_only_fit, "the only one that fits"),
@@ -108,104 +134,136 @@ def _choose(input: Input, outcomes: Outcomes, descriptions: Sequence[Description
     for rule, reason in rules:
         if layout := rule(input, outcomes):
             return layout, reason
-    error = _ambiguous(input, fitting) if (fitting := _fitting(outcomes)) else _nothing_fits(input, outcomes)
+    fitting = _fitting_layouts(outcomes)
+    error = _ambiguity_error(input, fitting) if fitting else _nothing_fits_error(input, outcomes)
     raise type(error)(error.message, f"{error.remedy} {_signals_hint(input, outcomes, descriptions)}".strip())
 
 
-def _fitting(outcomes: Outcomes) -> list[Layout]:
+def _fitting_layouts(outcomes: Outcomes) -> list[Layout]:
+    """Return the layouts in which the shapes fit. An error of another kind is no evidence against a layout."""
     return [layout for layout, outcome in outcomes.items() if not isinstance(outcome, MisfitError)]
 
 
 def _most_usual(layouts: Iterable[Layout]) -> Layout:
+    """Prefer the layout with the most spatial axes, and then the one with its channels first."""
     return max(layouts, key=lambda layout: (layout.rank, not layout.channels_last))
 
 
-def _the_only_reading(input: Input, outcomes: Outcomes) -> Layout | None:
+# The rules. Each returns a layout, or None to leave the choice to the next rule.
+
+
+def _the_only_candidate(input: Input, outcomes: Outcomes) -> Layout | None:
     return _most_usual(outcomes) if len(outcomes) == 1 else None
 
 
 def _a_row_as_a_matrix(input: Input, outcomes: Outcomes) -> Layout | None:
-    """Unless its weights only fit it as a signal."""
-    return _most_usual(_fitting(outcomes) or outcomes) if input.array.ndim < 3 else None
+    """An array with one or two axes is a matrix, unless the weights fit it only as a 1-D signal."""
+    return _most_usual(_fitting_layouts(outcomes) or outcomes) if input.array.ndim < 3 else None
 
 
 def _as_named(input: Input, outcomes: Outcomes) -> Layout | None:
     """The name of a 2-D layout settles that the window has two axes, unless it then has no room to slide down."""
     if not input.layout:
         return None
-    line, flat = sorted(outcomes, key=lambda layout: layout.rank)
-    outcome, fitting = outcomes[flat], _fitting(outcomes)
-    if line not in fitting:
-        return flat
+    layout_1d, layout_2d = sorted(outcomes, key=lambda layout: layout.rank)
+    fitting = _fitting_layouts(outcomes)
+    if layout_1d not in fitting:
+        return layout_2d
     if window_rank(layout_name(input.layout)) is None:
         return None
+    outcome = outcomes[layout_2d]
     if isinstance(outcome, MisfitError):
-        raise MisfitError(outcome.message, f"If this is a 1-D layer, give {setting('layout', line.name)}.")
+        raise MisfitError(outcome.message, f"If this is a 1-D layer, give {setting('layout', layout_1d.name)}.")
     if isinstance(outcome, Network):
-        geometries = [layer.geometry for layer in outcome.layers if np.ndim(layer.description.kernel) == 3]  # type: ignore[arg-type]
-        if geometries[0][0].kernel == geometries[0][0].length:
-            raise _ambiguous(input, fitting)
-    return flat
+        layer = next(layer for layer in outcome.layers if _has_three_axis_weights(layer.description))
+        vertical = layer.geometry[0]
+        if vertical.kernel == vertical.length:
+            raise _ambiguity_error(input, fitting)
+    return layout_2d
 
 
 def _the_only_fit(input: Input, outcomes: Outcomes) -> Layout | None:
-    return fitting[0] if len(fitting := _fitting(outcomes)) == 1 else None
+    fitting = _fitting_layouts(outcomes)
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def _like_pictures(input: Input, outcomes: Outcomes) -> Layout | None:
-    pictures = [each for each in outcomes if each.rank > 1 and _looks_like_pictures(each.engine(input.array.shape))]
-    has_rival = any(each.rank == 1 or _is_thin(outcomes[each]) for each in _fitting(outcomes) if each not in pictures)
-    return pictures[0] if len(pictures) == 1 and not has_rival else None
+    """Take the one layout in which the input looks like pictures, unless another would make it signals."""
+    shape = input.array.shape
+    pictures = [layout for layout in outcomes if layout.rank > 1 and _looks_like_pictures(layout.engine(shape))]
+    others = [layout for layout in _fitting_layouts(outcomes) if layout not in pictures]
+    may_be_signals = any(layout.rank == 1 or _is_thin(outcomes[layout]) for layout in others)
+    return pictures[0] if len(pictures) == 1 and not may_be_signals else None
 
 
 def _all_the_same(input: Input, outcomes: Outcomes) -> Layout | None:
-    shape, fitting = input.array.shape, _fitting(outcomes)
+    """If each image is a single value, the layout makes no difference."""
+    shape = input.array.shape
+    fitting = _fitting_layouts(outcomes)
     is_one_cell_each = set(shape[1:]) == {1} and (len(shape) > 3 or shape[0] == 1)
     return _most_usual(fitting) if fitting and is_one_cell_each else None
 
 
-def _looks_like_pictures(shape: tuple[int, ...]) -> bool:
-    return shape[1] in (1, 3) and min(shape[2:]) >= 4
+def _looks_like_pictures(shape: Shape) -> bool:
+    _, channels, *sides = shape
+    return channels in (1, 3) and min(sides) >= 4
 
 
 def _is_thin(outcome: Network | ConvError) -> bool:
-    """Signals are often stored as pictures that are one cell high or wide, so their looks say nothing."""
-    has_window = isinstance(outcome, Network) and any(layer.geometry for layer in outcome.layers)
-    return has_window and isinstance(outcome, Network) and min(outcome.x.shape[2:]) == 1
+    """Tell whether a window slides over an input that is one cell high or wide, which is how signals are often held."""
+    if not isinstance(outcome, Network):
+        return False
+    has_window = any(layer.geometry for layer in outcome.layers)
+    return has_window and min(outcome.x.shape[2:]) == 1
+
+
+# The errors.
 
 
 def _signals_hint(input: Input, outcomes: Outcomes, descriptions: Sequence[Description]) -> str:
-    """Three axes are tried as signals only under 1-D weights, but other windows may be meant so too."""
+    """Suggest the 1-D layouts that fit an array with three axes, unless they have been tried already.
+
+    They are tried only with 1-D weights, but a layer with another window may be meant for signals too.
+    """
     if input.array.ndim != 3 or any(layout.rank == 1 for layout in outcomes):
         return ""
-    lines = _outcomes(input, [layout._replace(rank=1) for layout in outcomes], descriptions)
-    choices = [setting("layout", layout.name) for layout in _fitting(lines)]
+    outcomes_1d = _try_layouts(input, [layout._replace(rank=1) for layout in outcomes], descriptions)
+    choices = [setting("layout", layout.name) for layout in _fitting_layouts(outcomes_1d)]
     return f"For a batch of 1-D signals, give {' or '.join(choices)}." if choices else ""
 
 
-def _nothing_fits(input: Input, outcomes: Outcomes) -> ConvError:
+def _nothing_fits_error(input: Input, outcomes: Outcomes) -> ConvError:
     errors = {layout: error for layout, error in outcomes.items() if isinstance(error, ConvError)}
     reasons = "; ".join(f"as {layout.name}, {error.message}" for layout, error in errors.items())
     message = f"shape {input.array.shape} fits in no {setting('layout')}: {reasons}"
     return ConvError(message, errors[_most_usual(errors)].remedy)
 
 
-def _ambiguous(input: Input, layouts: list[Layout]) -> ConvError:
-    shape, readings = input.array.shape, []
-    names = [layout.axes if len({each.rank for each in layouts}) > 1 else layout.name for layout in layouts]
-    for name, layout in zip(names, layouts, strict=True):
-        images, channels, *sides = layout.engine(shape)
-        many = f"{counted(images, 'signal')} with " if layout.rank == 1 else ""
-        readings.append(f"{name} ({many}{counted(channels, 'channel')} of {times(sides)})")
-    if len({reading.partition(" ")[2] for reading in readings}) == 1:
-        brackets = {False: "outer", True: "innermost"}
-        readings = [
-            f"{each[:-1]}, in the {brackets[layout.channels_last]} brackets)"
-            for each, layout in zip(readings, layouts, strict=True)
-        ]
-    makers = {False: "PyTorch", True: "Keras"}
-    choices = [
-        setting("layout", name) + (f" ({makers[layout.channels_last]})" if name == layout.name else "")
-        for name, layout in zip(names, layouts, strict=True)
-    ]
-    return ConvError(f"shape {shape} can be read as {' or '.join(readings)}", f"Say which with {' or '.join(choices)}.")
+def _ambiguity_error(input: Input, layouts: list[Layout]) -> ConvError:
+    """Return the error that asks the user to choose among `layouts`, saying what each would make of the input."""
+    shape = input.array.shape
+    ranks_differ = len({layout.rank for layout in layouts}) > 1
+    meanings = [_describe_input(layout, shape) for layout in layouts]
+    meanings_are_alike = len(set(meanings)) == 1
+    interpretations = []
+    choices = []
+    for layout, meaning in zip(layouts, meanings, strict=True):
+        name = layout.axes if ranks_differ else layout.name
+        if meanings_are_alike:
+            brackets = "innermost" if layout.channels_last else "outer"
+            interpretations.append(f"{name} ({meaning}, in the {brackets} brackets)")
+        else:
+            interpretations.append(f"{name} ({meaning})")
+        choice = setting("layout", name)
+        if name == layout.name:
+            choice += " (Keras)" if layout.channels_last else " (PyTorch)"
+        choices.append(choice)
+    message = f"shape {shape} can be read as {' or '.join(interpretations)}"
+    return ConvError(message, f"Say which with {' or '.join(choices)}.")
+
+
+def _describe_input(layout: Layout, shape: Shape) -> str:
+    """Say what an array of this shape holds in this layout, such as "3 channels of 8x8"."""
+    images, channels, *sides = layout.engine(shape)
+    signals = f"{counted(images, 'signal')} with " if layout.rank == 1 else ""
+    return f"{signals}{counted(channels, 'channel')} of {times(sides)}"

@@ -1,4 +1,4 @@
-"""A network's input, with the settings that say how to take its values."""
+"""A network's input, with its preprocessing: conversion to grey, reversed colours, and scaling."""
 
 from typing import NamedTuple
 
@@ -14,10 +14,14 @@ from convcli.layers.records import ExtraChannel
 from convcli.layout import Layout
 
 SETTINGS = ("layout", "output_layout", "scale", "mean", "std", "bgr", "grey")
-_LUMA = (0.299, 0.587, 0.114)  # Rec. 601
+"""The fields of `Input` that users set."""
+_LUMA = (0.299, 0.587, 0.114)  # These are the weights of red, green and blue in Rec. 601.
+_NEUTRAL_SCALING = {"scale": 1, "mean": 0, "std": 1}
 
 
 class Input(NamedTuple):
+    """The user's array, with the settings that say how to read its axes and its values."""
+
     array: Array
     layout: str | None = None
     output_layout: str | None = None
@@ -27,30 +31,40 @@ class Input(NamedTuple):
     bgr: bool = False
     grey: bool = False
     is_picture: bool = False
-    """Its channels are last, whatever the `layout` that it is to be taken in."""
+    """A picture's array has its channels last, whatever `layout` the network is to use."""
     extra: ExtraChannel | None = None
     row_is_1d: bool = False
+    """Weights with three axes may make the input a 1-D signal, even if `layout` is nchw or nhwc."""
     layout_origin: str = ""
     """What set the `layout`, if that is a standing default that the user may have forgotten."""
     magnitude: int | None = None
-    """A bound on its integers, once that is known: finding one reads them all."""
+    """A bound on the absolute value of the array's integers. It is stored, since finding it may read them all."""
     word: WordType | None = None
-    """The type that its file declares."""
+    """The type that the array's file declares."""
 
     @property
     def scaling(self) -> list[Array] | None:
-        """The scale, mean and std of (x * scale - mean) / std, each one number or one per colour channel."""
+        """The scale, mean and std of (x * scale - mean) / std, or None if none of them is set.
+
+        Each is one number, or one per colour channel.
+        """
         if self.scale is None and self.mean is None and self.std is None:
             return None
-        given = {"scale": (self.scale, 1), "mean": (self.mean, 0), "std": (self.std, 1)}
-        return [real_array(neutral if value is None else value, name) for name, (value, neutral) in given.items()]
+        values = {"scale": self.scale, "mean": self.mean, "std": self.std}
+        return [real_array(_NEUTRAL_SCALING[name] if value is None else value, name) for name, value in values.items()]
 
     def view(self, layout: Layout, dtype: np.dtype | None = None) -> Readable:
-        """As (N, C, ...). Scaled values have the type `dtype`, or else the usual one for inexact work."""
-        x: Readable = (layout._replace(channels_last=True) if self.is_picture else layout).to_engine(self.array)
-        colours = x.shape[1] - bool(self.extra)
+        """Return the preprocessed input with the axes (N, C, ...). Values are computed only when they are read.
+
+        Grey or scaled values have the type `dtype`, or else the usual one for inexact work.
+        """
+        if self.is_picture:
+            layout = layout._replace(channels_last=True)
+        x: Readable = layout.to_engine(self.array)
+        colours = x.shape[1] - 1 if self.extra else x.shape[1]
         if self.grey and colours > 1:
-            x, colours = _grey(x, colours, precision(x.dtype) if dtype is None else dtype), 1
+            x = _grey(x, colours, precision(x.dtype) if dtype is None else dtype)
+            colours = 1
         if self.bgr:
             x = _reversed_colours(x, colours)
         if scaling := self.scaling:
@@ -59,7 +73,7 @@ class Input(NamedTuple):
 
 
 def _grey(x: Readable, colours: int, dtype: np.dtype) -> LazyArray:
-    """Not rounded. Alpha stays as it is."""
+    """Replace red, green and blue by their luma, which is not rounded. Alpha stays as it is."""
     if colours != 3:
         raise MisfitError(f"{setting('grey')} takes red, green and blue, and the input has {colours} channels")
 
@@ -77,25 +91,33 @@ def _grey(x: Readable, colours: int, dtype: np.dtype) -> LazyArray:
 
 
 def _reversed_colours(x: Readable, colours: int) -> Readable:
+    """Reverse the first `colours` channels, as from RGB to BGR. Alpha stays last."""
     if colours == x.shape[1]:
         return x[:, ::-1]
-    order = np.r_[np.arange(colours)[::-1], colours]
-    return LazyArray(x.shape, x.dtype, memory_order(x), lambda index: x[index[0], :, *index[2:]][:, order[index[1]]])
+    order = np.array([*reversed(range(colours)), colours])
+
+    def read(index: Index) -> Array:
+        all_channels = x[index[0], :, *index[2:]]
+        return all_channels[:, order[index[1]]]
+
+    return LazyArray(x.shape, x.dtype, memory_order(x), read)
 
 
 def _scaled(x: Readable, scaling: list[Array], colours: int, dtype: np.dtype) -> LazyArray:
-    if not scaling[2].all():
+    """Apply (x * scale - mean) / std to the first `colours` channels. Alpha stays as it is."""
+    _, _, std = scaling
+    if not std.all():
         raise ConvError(f"{setting('std')} cannot be 0")
-    work = dtype if all(fits(given, dtype) for given in scaling) else FLOAT64
-    vectors = [np.full(x.shape[1], neutral, work) for neutral in (1, 0, 1)]
-    for name, given, vector in zip(("scale", "mean", "std"), scaling, vectors, strict=True):
-        if given.size not in (1, colours):
-            message = f"{setting(name)} has {given.size} values and the input {colours} channels"
+    work_dtype = dtype if all(fits(numbers, dtype) for numbers in scaling) else FLOAT64
+    vectors = [np.full(x.shape[1], neutral, work_dtype) for neutral in _NEUTRAL_SCALING.values()]
+    for name, numbers, vector in zip(_NEUTRAL_SCALING, scaling, vectors, strict=True):
+        if numbers.size not in (1, colours):
+            message = f"{setting(name)} has {numbers.size} values and the input {colours} channels"
             raise MisfitError(message, "Give one value, or one per channel.")
-        vector[:colours] = given.ravel()
+        vector[:colours] = numbers.ravel()
 
     def read(index: Index) -> Array:
-        values = x[index].astype(work)
+        values = x[index].astype(work_dtype)
         for operation, vector in zip((np.multiply, np.subtract, np.divide), vectors, strict=True):
             operation(values, along_channels(vector[index[1]], values), out=values)
         return values.astype(dtype, copy=False)
