@@ -211,7 +211,7 @@ def _choose_exif(exif: Exif, level: str, format_name: str, dropped: list[str]) -
             tags.remove(("photo", MAKER_NOTE))
             dropped.append("the maker's note")
     while not fits(tags):
-        directory, tag = max(tags, key=size_of)
+        directory, tag = max(sorted(tags), key=size_of)  # Sorting settles ties, as a set's order varies between runs.
         tags.remove((directory, tag))
         dropped.append(f"EXIF tag {tag}, which is too long for a JPEG")
     return with_only(tags) if tags else None

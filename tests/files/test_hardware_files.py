@@ -93,6 +93,8 @@ def test_values_shape_and_type(cli, content, argument, expected, dtype):
         ("int k[2] = {1,\n2", "t.h", "not closed"),
         ("int k[3] = {1,\n2,\nFOO};", "t.h", "line 3: 'FOO'"),
         ("int k[3] = {1,,2};", "t.h", "empty"),
+        ("float k[] = {(f}oat)(1/9)};", "t.h", "line 1: a value of k is not a number"),
+        ("int k[] = {()};", "t.h", "line 1: a value of k is not a number"),
         ("int8_t k[] = {200};", "t.h", "does not fit int8"),
         ("int8_t k[] = {0x100};", "t.h", "does not fit int8"),
         ("int8_t k[] = {0xFF};", "t.h:uint8", "does not fit uint8"),

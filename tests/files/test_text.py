@@ -1,5 +1,6 @@
 import io
 import json
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -252,6 +253,18 @@ def test_text_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "TEXT_BYTES", 2**20)
     with pytest.raises(ConvError, match="at most 1.0 MB"):
         read("1,2\n" * 2**19)
+
+
+def test_an_empty_cell_is_not_a_vips_header():
+    with pytest.raises(ConvError, match="line 1, value 2: the cell is empty"):
+        read("0,,1\n1,2", "k.mat")
+
+
+@pytest.mark.parametrize("keys", list(permutations(["scale", "offset", "bias"], 2)))
+def test_the_first_ignored_json_key_is_named(keys):
+    content = json.dumps({"kernel": [1, 2], **dict.fromkeys(keys, 2)})
+    with pytest.raises(ConvError, match=f"'{keys[0]}' would be ignored"):
+        read(content, "k.json")
 
 
 def test_a_vips_offset_is_the_bias(cli):

@@ -156,9 +156,9 @@ def _list_in_json_object(text: str, modifiers: Modifiers) -> str:
     """Return the JSON text of the list that the modifiers name, or else of "output" or the object's only list."""
     try:
         entries = json.loads(text)
-        ignored_keys = {"divisor", "scale", "factor", "offset", "bias"}.intersection(entries)
+        ignored_keys = [key for key in entries if key in ("divisor", "scale", "factor", "offset", "bias")]
         if ignored_keys and not modifiers.name:
-            raise ConvError(f"this JSON object's '{ignored_keys.pop()}' would be ignored", "Work it into the numbers.")
+            raise ConvError(f"this JSON object's '{ignored_keys[0]}' would be ignored", "Work it into the numbers.")
         lists = {key: "" for key, value in entries.items() if isinstance(value, list)}
         key = "output" if "output" in lists and not modifiers.name else modifiers.choose_array(lists)
         return json.dumps(entries[key])
@@ -209,6 +209,8 @@ def _parse_vips_matrix(text: str, extension: str) -> Tensor | None:
     header_line_number, header_line = lines[0]
     body = lines[1:]
     header = split_loosely(header_line)
+    if not header[1]:  # A line such as `0,,1` gives no height.
+        return None
     last_row = split_loosely(lines[-1][1])
     if (int(header[0]), int(header[1])) != (len(last_row), len(body)):
         return None

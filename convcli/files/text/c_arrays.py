@@ -171,6 +171,8 @@ class CSource:
         flat_text, runs, count = _flatten_braces(parts, item_shape, line)
         del parts  # The parts of a large file take much memory.
         values = bulk.parse_list(flat_text, line, to_plain_numbers)
+        if values.size < sum(run_length for _, run_length in runs):  # A value such as `()` is rewritten to nothing.
+            raise ConvError(f"line {line}: a value of {array.name} is not a number")
         if values.size != count:
             limits.require_memory(8 * count, array.name)
             values = _with_implied_zeros(values, runs, count)
