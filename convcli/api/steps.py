@@ -51,7 +51,7 @@ class Steps:
                 _, self.dW, self.db = run.backward.layers[0]
             self._explanation: list[Section] = []
             if self._explain is not None:
-                _, self._explanation = explained(network, upstream, self._explain)
+                _, self._explanation = explained(run, self._explain)
 
     @property
     def col(self) -> Array:

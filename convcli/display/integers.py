@@ -10,8 +10,8 @@ from convcli.display import matrices
 from convcli.display.document import Matrix, Section, figure
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.rounding import ROUNDINGS, RULES, Requantization, RoundingRule, RoundingStep, TileStatistics
+from convcli.engine.word_type import bits_needed
 from convcli.explain.matrices import Grid, computed_rows
-from convcli.explain.output import bits_needed
 from convcli.explain.worked_sum import RequantizingSteps, requantizing_steps
 from convcli.layers.activations import LINEAR
 from convcli.layers.layer import Layer

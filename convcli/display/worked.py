@@ -7,13 +7,13 @@ import numpy as np
 
 from convcli.display import integers
 from convcli.display.document import Matrix, Section, figure
-from convcli.engine.arrays import Array, Readable
+from convcli.engine.arrays import Array
 from convcli.explain.matrices import Cell, Grid, is_padding, place_of
 from convcli.explain.worked_sum import TermGroup, WorkedSum, parse_index, work_out_gradient, work_out_output
 from convcli.files.vectors import jsonable
 from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
-from convcli.network.network import Network
+from convcli.network.run import Run
 from convcli.notation import commas, counted
 
 _GROUPS_SHOWN = 4
@@ -27,14 +27,14 @@ _GRADIENT_ORIGINS = {
 
 
 @np.errstate(all="ignore")
-def explained(network: Network, dout: Readable | None, argument: str) -> tuple[dict[str, Any], list[Section]]:
+def explained(run: Run, argument: str) -> tuple[dict[str, Any], list[Section]]:
     """Work out one value, for JSON and for people. The `argument` is an index, such as "0,1" or "dx:0,1"."""
     stage, _, index = argument.rpartition(":")
     stage = stage.strip()
     if stage in ("", "out"):
-        worked = work_out_output(network, parse_index(index, network.output_shape, "the output"))
+        worked = work_out_output(run.network, parse_index(index, run.network.output_shape, "the output"))
     else:
-        worked = work_out_gradient(network, dout, stage, index)
+        worked = work_out_gradient(run, stage, index)
     return _json_facts(worked), list(sum_sections(worked))
 
 

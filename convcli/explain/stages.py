@@ -12,9 +12,8 @@ from convcli.engine.arrays import Array, Readable, by_tile, order_like
 from convcli.engine.backend import stored
 from convcli.engine.rounding import Requantization
 from convcli.engine.tiles import Tile
-from convcli.engine.word_type import WordType
+from convcli.engine.word_type import WordType, bits_needed
 from convcli.errors import ConvError, setting, unknown_name
-from convcli.explain.output import bits_needed
 from convcli.files.outbox import allocate_anywhere
 from convcli.layers.dtypes import integer_type
 from convcli.layers.elementwise import input_factor

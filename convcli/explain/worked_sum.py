@@ -18,7 +18,6 @@ from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
 from convcli.explain.matrices import named_sums_gradient, place_of
 from convcli.explain.stages import find_stage, gradient_stages, prefix
-from convcli.files.outbox import allocate_anywhere
 from convcli.geometry import Shape
 from convcli.layers import alpha
 from convcli.layers.activations import LINEAR, Activation
@@ -284,9 +283,9 @@ def _alpha_rule(layer: Layer, channel: int) -> AlphaRule:
 
 
 @np.errstate(all="ignore")
-def work_out_gradient(network: Network, dout: Readable | None, stage: str, index_text: str) -> WorkedSum:
+def work_out_gradient(run: Run, stage: str, index_text: str) -> WorkedSum:
     """Work out one value of dx, dW or db. It has a group for each plane of dout that takes part."""
-    run = Run(network, dout, allocate_anywhere)
+    network, dout = run.network, run.dout
     stage = find_stage(run, stage).name
     layer_number, _, gradient = stage.rpartition(".")
     if gradient not in _GRADIENT_FACTORS or dout is None:

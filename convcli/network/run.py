@@ -19,23 +19,11 @@ class Run:
     `tensors` computes just the cells that are read from it.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        dout: Readable | None = None,
-        allocate: Allocate = in_memory,
-        *,
-        any_pooling_keeps_ties: bool = False,
-    ) -> None:
-        """`dout` is (N, C, ...). `allocate` makes the arrays for whole tensors and gradients.
-
-        With `any_pooling_keeps_ties`, the layers before an average pooling are computed as before a max pooling, so
-        that their sums do not depend on its mode.
-        """
+    def __init__(self, network: Network, dout: Readable | None = None, allocate: Allocate = in_memory) -> None:
+        """`dout` is (N, C, ...). `allocate` makes the arrays for whole tensors and gradients."""
         self.network = network
         self.dout = dout
         self.allocate = allocate
-        self.any_pooling_keeps_ties = any_pooling_keeps_ties
         self._forward: Forward | None = None
         self.has_every_tensor = False
         """Whether the forward pass has been made, and has kept every tensor."""
@@ -109,7 +97,4 @@ class Run:
 
     def keeping_ties(self) -> AbstractContextManager[None]:
         """Inside this block, equal windows give equal sums if the gradients depend on that."""
-        keeps_ties = self.has_ties
-        if self.any_pooling_keeps_ties and self.dout is not None:
-            keeps_ties = any(layer.reduction.is_pooling for layer in self.network.layers[1:])
-        return policy.following(policy.current()._replace(keeps_ties=True)) if keeps_ties else nullcontext()
+        return policy.following(policy.current()._replace(keeps_ties=True)) if self.has_ties else nullcontext()

@@ -101,7 +101,7 @@ class LayerJob(Job):
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         network = self.network_for(tensor)
-        run = Run(network, self._dout_for(network), allocate_anywhere, any_pooling_keeps_ties=True)
+        run = Run(network, self._dout_for(network), allocate_anywhere)
 
         # Whatever may refuse the command comes before any file is written.
         if self.view.output_in_json:
@@ -189,7 +189,7 @@ class LayerJob(Job):
 
         if self.is_batch:
             # A check picks its backends as for one file. A batch may pick others, which round differently.
-            run = Run(run.network, run.dout, allocate_anywhere, any_pooling_keeps_ties=True)
+            run = Run(run.network, run.dout, allocate_anywhere)
         return answer(run, tensor.picture, self.inspect, self.style, self.networks_by_runtime)
 
     def _compute_and_write(

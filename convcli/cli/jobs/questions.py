@@ -44,7 +44,7 @@ def answer(
         from convcli.display.worked import explained
 
         with run.keeping_ties():  # The explained value is then rounded like the run's.
-            facts["explain"], sections = explained(run.network, run.dout, inspect.explain)
+            facts["explain"], sections = explained(run, inspect.explain)
     for argument in inspect.check or []:
         path, _ = loading.locate(argument)
         if path and path.is_dir():
