@@ -1,177 +1,223 @@
-"""Counting where and how two results differ."""
+"""Counting where and how the actual values differ from the expected ones."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from convcli.check.interval import Interval, finite_size, gap
-from convcli.check.reference import tiles_of
-from convcli.check.theirs import Laid
+from convcli.check.actual import Actual
+from convcli.check.interval import Interval, difference, finite_abs
+from convcli.check.tolerance import small_tiles
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Scratch
 from convcli.engine.tiles import Tile
 from convcli.geometry import Shape
 
-MAP_SIZE = (8, 32)
-MOST_STEPS = 8
-_WORST = 5
-_MOST_WEIGHED = 4096
+MAX_DISTINCT_ERRORS = 8
+_MAP_SIZE = (8, 32)
+_WORST_KEPT = 5
+_VALUES_FOR_SURPRISE = 4096  # of each tile
+_WORKER_BYTES = 2**25
 
 
 class Difference(NamedTuple):
+    """One value that differs."""
+
     size: float
     place: Shape
-    """(N, C, ...)."""
-    ours: float
-    theirs: float | None
-    """None for a simulator's x or z."""
+    """Its index, as (N, C, ...)."""
+    expected: float
+    actual: float | None
+    """This is None for a simulator's x or z."""
     tolerance: float
 
 
 class Differences:
-    """It grows a tile at a time."""
+    """Statistics of the values that differ, which are gathered a tile at a time. An error is actual minus expected."""
 
     def __init__(self, shape: Shape) -> None:
-        self.shape, self.total = shape, 0
+        self.shape = shape
+        self.total = 0
+        """How many values differ."""
         self.worst: list[Difference] = []
-        self.along = [np.zeros(size, np.int64) for size in shape]
-        """How many differ at each index of each axis."""
-        self.interior = 0
+
+        # Of all values, whether they differ or not.
+        self.largest_error = 0.0
+        self.largest_expected = 0.0
+        self.max_tolerance = 0.0
+        self.min_tolerance = np.inf
+        self.expected_signs: Counter[str] = Counter()
+        """How many expected values are "positive" and how many "negative"."""
+
+        # Of the values that differ.
+        self.along_axes = [np.zeros(size, np.int64) for size in shape]
+        """How many lie at each index of each axis."""
+        self.in_interior = 0
         """How many lie where the window reads no padding."""
-        self.largest = self.tolerance = self.largest_value = 0.0
-        """The largest difference, allowed or not; the largest that is allowed; and the largest of our values."""
-        self.least_tolerance = np.inf
         self.counts: Counter[str] = Counter()
-        """Of the differing values: those that are `above` ours, or `undefined`, and where ours are `negative`, ..."""
-        self.steps: Counter[float] = Counter()
-        """How often each whole difference occurs, until there are many kinds."""
-        self.common_bits = 0
-        """The bitwise or of all differences, or 1 if one is not whole."""
-        self.ratios = (np.inf, -np.inf)
-        """The least and the greatest of theirs over ours."""
+        """How many actual values are "above" or "below" the expected ones, "zero" or "undefined", and how many expected
+        values are "positive" or "negative"."""
+        self.has_fractional_errors = False
+        self.integer_errors: Counter[float] = Counter()
+        """How often each integer error occurs. Counting stops once there are more than `MAX_DISTINCT_ERRORS`."""
+        self.error_bits = 0
+        """The bitwise or of the sizes of all integer errors."""
+        self.min_ratio = np.inf
+        """The least of actual over expected."""
+        self.max_ratio = -np.inf
         self.surprise = 0.0
-        """About how many bits it takes to say by how much some of them differ."""
+        """About how many bits it takes to describe the errors."""
+
         plane = (1, 1, *shape[2:])[-2:]
-        self._areas = [np.arange(size) * min(size, most) // size for size, most in zip(plane, MAP_SIZE, strict=True)]
-        self._per_area = np.zeros([area[-1] + 1 for area in self._areas])
+        self._map_row, self._map_column = (
+            np.arange(size) * min(size, map_size) // size for size, map_size in zip(plane, _MAP_SIZE, strict=True)
+        )
+        self._map_counts = np.zeros((self._map_row[-1] + 1, self._map_column[-1] + 1))
 
     @property
     def map(self) -> Array:
-        """The share of values that differ in each area of the plane."""
-        cells = np.outer(*map(np.bincount, self._areas))
-        return self._per_area / cells / (prod(self.shape) // cells.sum())
+        """A coarse picture of the plane, with the share of values that differ in each of its areas."""
+        cells_per_area = np.outer(np.bincount(self._map_row), np.bincount(self._map_column))
+        planes = prod(self.shape) // cells_per_area.sum()
+        return self._map_counts / cells_per_area / planes
 
-    def add(self, tile: Tile, interior: Tile, interval: Interval, theirs: Laid, wrong: Array) -> None:
-        sizes, allowed = np.abs(gap(interval.values, theirs.values)), interval.tolerance
+    def add(self, tile: Tile, interior: Tile, interval: Interval, actual: Actual, wrong: Array) -> None:
+        """Take in one tile, in which `wrong` marks the values that differ."""
+        expected, tolerance = interval.values, interval.tolerance
+        sizes = np.abs(difference(expected, actual.values))
         if not np.isfinite(sizes.max()):
             sizes = np.where(np.isfinite(sizes), sizes, np.where(wrong, np.inf, 0))
-        if theirs.known is not None:
-            sizes = np.where(theirs.known, sizes, 0)
-        self.largest, self.tolerance = max(self.largest, float(sizes.max())), max(self.tolerance, float(allowed.max()))
-        self.least_tolerance = min(self.least_tolerance, float(allowed.min()))
-        self.largest_value = max(self.largest_value, float(finite_size(interval.values).max()))
-        self.counts["positive of all"] += int(np.count_nonzero(interval.values > 0))
-        self.counts["negative of all"] += int(np.count_nonzero(interval.values < 0))
+        if actual.known is not None:
+            sizes = np.where(actual.known, sizes, 0)
+        self.largest_error = max(self.largest_error, float(sizes.max()))
+        self.largest_expected = max(self.largest_expected, float(finite_abs(expected).max()))
+        self.max_tolerance = max(self.max_tolerance, float(tolerance.max()))
+        self.min_tolerance = min(self.min_tolerance, float(tolerance.min()))
+        self.expected_signs["positive"] += int(np.count_nonzero(expected > 0))
+        self.expected_signs["negative"] += int(np.count_nonzero(expected < 0))
         if not wrong.any():
             return
         self._add_places(tile, interior, wrong)
-        found = _worst(tile, np.where(wrong, sizes, -1), interval.values, theirs, allowed)
-        self.worst = sorted([*self.worst, *found], key=lambda each: -each.size)[:_WORST]
-        given = wrong if theirs.known is None else wrong & theirs.known
-        self._add_values(interval.values[given], theirs.values[given], allowed[given])
+        worst = _worst_in_tile(tile, np.where(wrong, sizes, -1), expected, actual, tolerance)
+        self.worst = sorted([*self.worst, *worst], key=lambda candidate: -candidate.size)[:_WORST_KEPT]
+        known_wrong = wrong if actual.known is None else wrong & actual.known
+        if known_wrong.any():
+            self._add_values(expected[known_wrong], actual.values[known_wrong], tolerance[known_wrong])
 
     def _add_places(self, tile: Tile, interior: Tile, wrong: Array) -> None:
         self.total += int(np.count_nonzero(wrong))
-        per_plane, positions = wrong.sum(tuple(range(2, wrong.ndim))), np.asarray(wrong.sum((0, 1)))
-        for axis, counts in enumerate(self.along):
-            part, own = (per_plane, axis) if axis < 2 else (positions, axis - 2)
-            counts[tile.slices[axis]] += part.sum(tuple(other for other in range(part.ndim) if other != own))
-        in_plane = (slice(None), slice(None), *tile.slices[2:])[-2:]
-        down, across = (area[cells] for area, cells in zip(self._areas, in_plane, strict=True))
-        numbers = (down[:, None] * self._per_area.shape[1] + across).ravel()
-        self._per_area.ravel()[:] += np.bincount(
-            numbers, positions.reshape(-1, len(numbers)).sum(0), self._per_area.size
-        )
-        unpadded = tuple(slice(max(0, part.start), max(0, part.stop)) for part in interior.within(tile)[2:])
-        self.interior += int(positions[unpadded].sum())
+        per_plane = wrong.sum(tuple(range(2, wrong.ndim)))
+        per_position = np.asarray(wrong.sum((0, 1)))
+        for axis, counts in enumerate(self.along_axes):
+            along = _sum_to_axis(per_plane, axis) if axis < 2 else _sum_to_axis(per_position, axis - 2)
+            counts[tile.slices[axis]] += along
 
-    def _add_values(self, ours: Array, theirs: Array, allowed: Array) -> None:
-        steps = gap(theirs, ours)
-        marks = {
-            "above": steps > 0,
-            "below": steps < 0,
-            "positive": ours > 0,
-            "negative": ours < 0,
-            "zero": theirs == 0,
+        rows, columns = (slice(None), slice(None), *tile.slices[2:])[-2:]
+        areas = (self._map_row[rows, None] * self._map_counts.shape[1] + self._map_column[columns]).ravel()
+        per_cell = per_position.reshape(-1, len(areas)).sum(0)
+        self._map_counts += np.bincount(areas, per_cell, self._map_counts.size).reshape(self._map_counts.shape)
+
+        unpadded = tuple(slice(max(0, side.start), max(0, side.stop)) for side in interior.within(tile)[2:])
+        self.in_interior += int(per_position[unpadded].sum())
+
+    def _add_values(self, expected: Array, actual: Array, tolerance: Array) -> None:
+        errors = difference(actual, expected)
+        masks = {
+            "above": errors > 0,
+            "below": errors < 0,
+            "zero": actual == 0,
+            "undefined": ~np.isfinite(actual),
+            "positive": expected > 0,
+            "negative": expected < 0,
         }
-        for name, marked in (marks | {"undefined": ~np.isfinite(theirs)}).items():
-            self.counts[name] += int(np.count_nonzero(marked))
-        if not steps.size:
-            return
-        ratios = theirs / ours.astype(np.float64)
-        self.ratios = np.minimum(self.ratios[0], ratios.min()), np.maximum(self.ratios[1], ratios.max())
-        is_integer_valued = (steps == np.rint(steps)).all() and np.abs(steps).max() < 2**63
-        self.common_bits |= int(np.bitwise_or.reduce(np.abs(steps).astype(np.int64))) if is_integer_valued else 1
-        if not is_integer_valued:
-            self.counts["fractional"] += 1
-        elif len(self.steps) <= MOST_STEPS:
-            values, counts = np.unique(steps, return_counts=True)
-            self.steps.update(dict(zip(values[: MOST_STEPS + 1].tolist(), counts.tolist(), strict=False)))
+        for name, mask in masks.items():
+            self.counts[name] += int(np.count_nonzero(mask))
+        ratios = actual / expected.astype(np.float64)
+        self.min_ratio = np.minimum(self.min_ratio, ratios.min())
+        self.max_ratio = np.maximum(self.max_ratio, ratios.max())
+
+        if (errors == np.rint(errors)).all() and np.abs(errors).max() < 2**63:
+            self.error_bits |= int(np.bitwise_or.reduce(np.abs(errors).astype(np.int64)))
+            if len(self.integer_errors) <= MAX_DISTINCT_ERRORS:
+                distinct, counts = np.unique(errors, return_counts=True)
+                enough = distinct[: MAX_DISTINCT_ERRORS + 1].tolist()
+                self.integer_errors.update(dict(zip(enough, counts.tolist(), strict=False)))
+        else:
+            self.has_fractional_errors = True
+
         # A value that comes again, such as a relu's 0, is no further surprise.
-        first = np.unique(theirs[:_MOST_WEIGHED], return_index=True)[1]
-        grain = np.maximum(allowed[first], 1 if (theirs[first] == np.rint(theirs[first])).all() else 1e-300)
-        self.surprise += float((1 + np.log2(1 + finite_size(steps[first]) / grain)).clip(0, 24).sum())
+        _, firsts = np.unique(actual[:_VALUES_FOR_SURPRISE], return_index=True)
+        are_integers = (actual[firsts] == np.rint(actual[firsts])).all()
+        resolution = np.maximum(tolerance[firsts], 1 if are_integers else 1e-300)
+        bits = 1 + np.log2(1 + finite_abs(errors[firsts]) / resolution)
+        self.surprise += float(bits.clip(0, 24).sum())
 
 
-def tally(theirs: Laid, interior: Tile, expected: Callable[[Tile], Interval]) -> Differences:
-    """`interior` is where no window reads padding. A value that the file does not give differs."""
-    found = Differences(theirs.values.shape)
+def count_differences(actual: Actual, interior: Tile, interval_of: Callable[[Tile], Interval]) -> Differences:
+    """Compare every value. One that is unknown counts as different. `interior` is where no window reads padding."""
+    differences = Differences(actual.values.shape)
 
-    def work(tile: Tile, scratch: Scratch) -> tuple[Tile, Tile, Interval, Laid, Array]:
-        interval, own = expected(tile), theirs.part(tile)
-        right = interval.holds(own.values)
-        return tile, interior, interval, own, ~(right if own.known is None else right & own.known)
+    def compare(tile: Tile, scratch: Scratch) -> tuple[Tile, Interval, Actual, Array]:
+        interval = interval_of(tile)
+        part = actual.part(tile)
+        right = interval.contains(part.values)
+        if part.known is not None:
+            right = right & part.known
+        return tile, interval, part, ~right
 
-    workers.run(tiles_of(Tile.whole(found.shape)), work, lambda outcome: found.add(*outcome), worker_bytes=2**25)
-    return found
+    def collect(compared: tuple[Tile, Interval, Actual, Array]) -> None:
+        tile, interval, part, wrong = compared
+        differences.add(tile, interior, interval, part, wrong)
+
+    workers.run(small_tiles(Tile.whole(differences.shape)), compare, collect, worker_bytes=_WORKER_BYTES)
+    return differences
 
 
-class _Found(Exception):
-    pass
+def first_difference(actual: Actual, interval_of: Callable[[Tile], Interval]) -> Shape | None:
+    """The index of the first known value that differs, or None. The tiles after it are not computed."""
 
-
-def first_difference(theirs: Laid, expected: Callable[[Tile], Interval]) -> Shape | None:
-    places: list[Shape] = []
-
-    def work(tile: Tile, scratch: Scratch) -> Shape | None:
-        wrong = theirs.part(tile).misfits(expected(tile))
-        return _place(tile, np.unravel_index(wrong.argmax(), wrong.shape)) if wrong.any() else None
+    def compare(tile: Tile, scratch: Scratch) -> Shape | None:
+        wrong = actual.part(tile).outside(interval_of(tile))
+        return _index_in_whole(tile, np.unravel_index(wrong.argmax(), wrong.shape)) if wrong.any() else None
 
     def collect(place: Shape | None) -> None:
         if place is not None:
-            places.append(place)
-            raise _Found
+            raise _DifferenceFound(place)
 
-    with suppress(_Found):
-        workers.run(tiles_of(Tile.whole(theirs.values.shape)), work, collect, worker_bytes=2**25)
-    return places[0] if places else None
-
-
-def _place(tile: Tile, offsets: tuple[np.intp, ...]) -> Shape:
-    return tuple(cells[offset] for cells, offset in zip(tile, offsets, strict=True))
+    try:
+        workers.run(small_tiles(Tile.whole(actual.values.shape)), compare, collect, worker_bytes=_WORKER_BYTES)
+    except _DifferenceFound as stop:
+        return stop.place
+    return None
 
 
-def _worst(tile: Tile, sizes: Array, ours: Array, theirs: Laid, allowed: Array) -> Iterator[Difference]:
-    """`sizes` is negative where a value is right."""
+class _DifferenceFound(Exception):
+    """It stops the workers."""
+
+    def __init__(self, place: Shape) -> None:
+        self.place = place
+
+
+def _worst_in_tile(tile: Tile, sizes: Array, expected: Array, actual: Actual, tolerance: Array) -> Iterator[Difference]:
+    """The largest differences, in order. `sizes` is negative where a value is right, and is overwritten."""
     sizes = np.ascontiguousarray(sizes)
-    for _ in range(_WORST):
-        place = np.unravel_index(sizes.argmax(), sizes.shape)
-        if sizes[place] < 0:
+    for _ in range(_WORST_KEPT):
+        index = np.unravel_index(sizes.argmax(), sizes.shape)
+        if sizes[index] < 0:
             return
-        value = theirs.values[place].item() if theirs.known is None or theirs.known[place] else None
-        yield Difference(sizes[place], _place(tile, place), ours[place].item(), value, allowed[place].item())
-        sizes[place] = -1
+        is_known = actual.known is None or actual.known[index]
+        value = actual.values[index].item() if is_known else None
+        place = _index_in_whole(tile, index)
+        yield Difference(sizes[index], place, expected[index].item(), value, tolerance[index].item())
+        sizes[index] = -1
+
+
+def _index_in_whole(tile: Tile, index_in_tile: tuple[np.intp, ...]) -> Shape:
+    return tuple(side[offset] for side, offset in zip(tile, index_in_tile, strict=True))
+
+
+def _sum_to_axis(counts: Array, axis: int) -> Array:
+    """Sum over every axis but this one."""
+    return counts.sum(tuple(other for other in range(counts.ndim) if other != axis))

@@ -1,130 +1,174 @@
-"""How the differences lie, in words. Unlike a cause, this claims nothing about the other program."""
+"""Describing the differences in words. Unlike a cause, a pattern claims nothing about the other program."""
 
 from collections.abc import Iterator
 from math import log2, prod
 
 import numpy as np
 
-from convcli.check.comparison import Comparison
-from convcli.check.differences import MOST_STEPS, Differences
+from convcli.check.comparison import Comparison, StageName
+from convcli.check.differences import MAX_DISTINCT_ERRORS, Differences
+from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
 from convcli.errors import setting
 from convcli.notation import counted
 
-_NOUNS = {"n": "image", "c": "channel", "d": "slice", "h": "row", "w": "column", "o": "filter", "i": "channel"}
-_NOUNS |= {"r": "row", "k": "column"}  # of a matrix
-_MOST_LISTED = 4
-_MOST_SORTED = 2**24
-_ENOUGH = 8  # Fewer values than this have most patterns by chance.
+_AXIS_NOUNS = {
+    "n": "image",
+    "c": "channel",
+    "d": "slice",
+    "h": "row",
+    "w": "column",
+    "o": "filter",
+    "i": "channel",  # of weights
+    "r": "row",
+    "k": "column",  # of a matrix
+}
+_MAX_LISTED = 4
+_MAX_SORTED = 2**24
+_ENOUGH_VALUES = 8  # Fewer values than this have most patterns by chance.
 
 
-def where(found: Differences, axes: str) -> str:
-    """`axes` names those of `found`."""
-    places = [] if found.interior else ["only at the border"]
-    for letter, counts in zip(axes, found.along, strict=False):
-        wrong = np.flatnonzero(counts)
-        is_telling = letter in "nc" or (found.interior and found.total >= 2 * len(wrong))
-        if len(wrong) < len(counts) and len(wrong) <= _MOST_LISTED and is_telling:
-            noun = _NOUNS[letter]
-            places.append(f"only in {noun}{'s' * (len(wrong) > 1)} {', '.join(map(str, wrong))}")
-        elif letter != "n" and len(wrong) > _MOST_LISTED and found.total >= _ENOUGH * len(wrong):
-            places += _stretch(wrong, len(counts), _NOUNS[letter])
-    return ", ".join(places) or ("everywhere" if (found.map > 0).mean() > 0.75 else "in some places")
-
-
-def _stretch(wrong: np.ndarray, size: int, noun: str) -> list[str]:
-    gaps = set(np.diff(wrong).tolist())
-    if len(gaps) > 1 or len(wrong) == size:
-        return []
-    step = f", in steps of {gaps.pop()}" if gaps != {1} else ""
-    return [f"only in {noun}s {wrong[0]} to {wrong[-1]}{step}"]
-
-
-def pattern(comparison: Comparison, found: Differences | None) -> str:
-    parts = list(_of_shapes(comparison) if found is None else _of_values(comparison, found))
-    if comparison.file.unknown:
-        parts.insert(0, f"{counted(comparison.file.unknown, 'word')} with x or z digits")
-    if _is_reordered(comparison, found):
-        parts.insert(0, "the same values as ours, in another order")
+def describe(comparison: Comparison, differences: Differences | None) -> str:
+    """All that stands out about a mismatch. `differences` is None if the shapes differ."""
+    phrases = []
+    if _is_reordered(comparison, differences):
+        phrases.append("the same values as ours, in another order")
     elif _is_moved_among_ties(comparison):
-        parts.insert(0, "the gradient is only moved among cells of equal input, as when other maxima win exact ties")
-    return "; ".join(parts)
-
-
-def _of_shapes(comparison: Comparison) -> Iterator[str]:
-    theirs, ours = prod(comparison.file.shape), prod(comparison.shape)
-    if theirs == ours:
-        yield "as many values as ours, in another shape"
-    elif max(theirs, ours) % min(theirs, ours) == 0 and min(theirs, ours) > 1:
-        yield f"{theirs // ours} times as many values as ours" if theirs > ours else f"1/{ours // theirs} of our values"
+        phrases.append("the gradient is only moved among cells of equal input, as when other maxima win exact ties")
+    if comparison.file.unknown_words:
+        phrases.append(f"{counted(comparison.file.unknown_words, 'word')} with x or z digits")
+    if differences is None:
+        phrases.append(_describe_size(prod(comparison.file.shape), prod(comparison.shape)))
     else:
-        yield f"{counted(abs(theirs - ours), 'value')} too {'many' if theirs > ours else 'few'}"
+        phrases += _describe_values(comparison, differences)
+        phrases.append(where(differences, comparison.engine_axes))
+    return "; ".join(phrases)
 
 
-def _of_values(comparison: Comparison, found: Differences) -> Iterator[str]:
-    counts, total = found.counts, found.total - comparison.file.unknown
+def where(differences: Differences, axes: str) -> str:
+    """Say where the differences lie, as in "only in channel 2". `axes` has a letter for each of their axes."""
+    places = [] if differences.in_interior else ["only at the border"]
+    for letter, counts in zip(axes, differences.along_axes, strict=False):
+        wrong = np.flatnonzero(counts)
+        if len(wrong) == len(counts):
+            continue
+        noun = _AXIS_NOUNS[letter]
+        if len(wrong) <= _MAX_LISTED:
+            # A few scattered values always lie in a few rows and columns, which says nothing.
+            if letter in "nc" or (differences.in_interior and differences.total >= 2 * len(wrong)):
+                nouns = f"{noun}s" if len(wrong) > 1 else noun
+                places.append(f"only in {nouns} {', '.join(map(str, wrong))}")
+        elif letter != "n" and differences.total >= _ENOUGH_VALUES * len(wrong):
+            places += _evenly_spaced(wrong, noun)
+    if places:
+        return ", ".join(places)
+    return "everywhere" if (differences.map > 0).mean() > 0.75 else "in some places"
+
+
+def _evenly_spaced(indices: Array, noun: str) -> Iterator[str]:
+    """Describe the indices as a range, if they are one."""
+    step, *other_steps = set(np.diff(indices).tolist())
+    if not other_steps:
+        in_steps = "" if step == 1 else f", in steps of {step}"
+        yield f"only in {noun}s {indices[0]} to {indices[-1]}{in_steps}"
+
+
+def _describe_size(actual: int, expected: int) -> str:
+    """Compare the numbers of values of two arrays whose shapes differ."""
+    if actual == expected:
+        return "as many values as ours, in another shape"
+    smaller, larger = sorted((actual, expected))
+    if larger % smaller == 0 and smaller > 1:
+        factor = larger // smaller
+        return f"{factor} times as many values as ours" if actual > expected else f"1/{factor} of our values"
+    return f"{counted(larger - smaller, 'value')} too {'many' if actual > expected else 'few'}"
+
+
+def _describe_values(comparison: Comparison, differences: Differences) -> Iterator[str]:
+    counts = differences.counts
+    total = differences.total - comparison.file.unknown_words
     if total > 0:
-        yield _size(comparison, found)
+        yield _describe_magnitude(comparison, differences)
         if counts["undefined"]:
             yield f"NaN or infinity in {counted(counts['undefined'], 'value')}"
         if counts["zero"] == total:
             yield "theirs is 0 there"
-        yield from _steps(found, total)
-    if total >= _ENOUGH:
+        yield from _describe_ratio(differences, total)
+        if not differences.has_fractional_errors:
+            yield from _describe_integer_errors(differences, total)
+    if total >= _ENOUGH_VALUES:
         for side in ("above", "below"):
             if counts[side] == total:
                 yield f"one-sided: always {side} ours"
         for sign in ("negative", "positive"):
-            if counts[sign] == total and counts[f"{sign} of all"] < 0.75 * prod(found.shape):
+            if counts[sign] == total and differences.expected_signs[sign] < 0.75 * prod(differences.shape):
                 yield f"only where ours is {sign}"
-    yield where(found, comparison.engine_axes)
 
 
-def _size(comparison: Comparison, found: Differences) -> str:
-    if comparison.file.is_integer_valued and found.largest <= 1 < found.largest_value:
+def _describe_magnitude(comparison: Comparison, differences: Differences) -> str:
+    error, largest = differences.largest_error, differences.largest_expected
+    if comparison.file.is_integer_valued and error <= 1 < largest:
         return "rounding-sized: at most 1"
-    share = found.largest / found.largest_value if found.largest_value else np.inf
+    share = error / largest if largest else np.inf
     if share <= 100 * comparison.epsilon:
-        allowing = setting("atol", float(f"{2 * found.largest:.0e}"))
-        return (
-            f"rounding-sized: {share:.1g} of the largest value, as FFT and Winograd methods give ({allowing} allows it)"
-        )
+        atol = setting("atol", float(f"{2 * error:.0e}"))
+        return f"rounding-sized: {share:.1g} of the largest value, as FFT and Winograd methods give ({atol} allows it)"
     if share <= 2**-6:
         return f"small: at most {share:.1g} of the largest value"
     return "gross"
 
 
-def _steps(found: Differences, total: int) -> Iterator[str]:
-    low, high = found.ratios
-    if total >= 3 and 0 < low <= high < low * (1 + 1e-4) and abs(log2(low) - round(log2(low))) < 1e-4 < abs(log2(low)):
-        yield f"theirs is ours times 2^{round(log2(low))}"
-    if found.counts["fractional"]:
-        return
-    if len(found.steps) <= MOST_STEPS:
-        yield "off by " + ", ".join(f"{int(step):+} in {count:,}" for step, count in sorted(found.steps.items()))
-    zeros = (found.common_bits & -found.common_bits).bit_length() - 1
-    if zeros >= 4 and zeros * total >= 12:
-        is_constant = found.common_bits == 2**zeros
-        yield f"every difference is {'' if is_constant else 'a multiple of '}2^{zeros}"
+def _describe_ratio(differences: Differences, total: int) -> Iterator[str]:
+    """Notice if all wrong values are off by the same power of two."""
+    ratio = differences.min_ratio
+    if total >= 3 and 0 < ratio <= differences.max_ratio < ratio * (1 + 1e-4):
+        exponent = round(log2(ratio))
+        if abs(log2(ratio) - exponent) < 1e-4 and exponent != 0:
+            yield f"theirs is ours times 2^{exponent}"
 
 
-def _is_reordered(comparison: Comparison, found: Differences | None) -> bool:
-    words, size = comparison.file.words, prod(comparison.shape)
-    if comparison.is_picture or not _ENOUGH <= size == words.size <= _MOST_SORTED or comparison.file.unknown:
+def _describe_integer_errors(differences: Differences, total: int) -> Iterator[str]:
+    if len(differences.integer_errors) <= MAX_DISTINCT_ERRORS:
+        errors = sorted(differences.integer_errors.items())
+        yield "off by " + ", ".join(f"{int(error):+} in {count:,}" for error, count in errors)
+    bits = differences.error_bits
+    lowest_bit = bits & -bits
+    trailing_zeros = lowest_bit.bit_length() - 1
+    if trailing_zeros >= 4 and trailing_zeros * total >= 12:
+        multiple_of = "" if bits == lowest_bit else "a multiple of "
+        yield f"every difference is {multiple_of}2^{trailing_zeros}"
+
+
+def _is_reordered(comparison: Comparison, differences: Differences | None) -> bool:
+    """Whether the file holds the expected values in another order."""
+    file, size = comparison.file, prod(comparison.shape)
+    if comparison.is_picture or file.unknown_words or file.words.size != size:
         return False
-    slack = 2 * found.tolerance if found else 1e-5 * max(map(abs, comparison.file.extent))
-    if found and found.largest <= 100 * slack:
+    if not _ENOUGH_VALUES <= size <= _MAX_SORTED:
         return False
-    ours = np.sort(comparison.values(Tile.whole(comparison.shape)), axis=None)
-    return bool((np.abs(np.subtract(ours, np.sort(words), dtype=np.float64)) <= slack).all())
+    if differences is None:
+        slack = 1e-5 * max(map(abs, file.extent))
+    else:
+        slack = 2 * differences.max_tolerance
+        if differences.largest_error <= 100 * slack:
+            return False
+    expected = np.sort(comparison.values(Tile.whole(comparison.shape)), axis=None)
+    return bool((np.abs(np.subtract(expected, np.sort(file.words), dtype=np.float64)) <= slack).all())
 
 
 def _is_moved_among_ties(comparison: Comparison) -> bool:
-    """Whichever of several identical windows wins, the cells that hold any one value get the same total."""
-    run, theirs, whole = comparison.stage.run, comparison.theirs(), Tile.whole(comparison.shape)
-    if not (run and run.has_ties and comparison.stage.name == "dx" and theirs and prod(whole.shape) <= _MOST_SORTED):
+    """Whether dx is right except for which of several identical windows wins a max pooling.
+
+    Whichever wins, the input cells that hold any one value get the same total gradient.
+    """
+    run = comparison.stage.run
+    if run is None or not run.has_ties or comparison.stage.name != StageName(None, "dx"):
         return False
-    expected = comparison.expected(whole)(whole)
+    actual = comparison.actual()
+    if actual is None or prod(comparison.shape) > _MAX_SORTED:
+        return False
+    whole = Tile.whole(comparison.shape)
+    interval = comparison.intervals(whole)(whole)
     groups = np.unique(run.network.x[whole.slices], return_inverse=True)[1].ravel()
-    totals = np.bincount(groups, (theirs.values - expected.values).ravel())
-    return bool((np.abs(totals) <= np.bincount(groups, expected.tolerance.ravel())).all())
+    total_errors = np.bincount(groups, (actual.values - interval.values).ravel())
+    return bool((np.abs(total_errors) <= np.bincount(groups, interval.tolerance.ravel())).all())

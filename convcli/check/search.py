@@ -1,7 +1,8 @@
-"""Why a result differs.
+"""A best-first search for the changes that make our computation reproduce a file.
 
-Every single change is tried on a sample. Those that bring it nearer are tried with a further one, and so on; where
-nothing does, so are pairs that scramble the result. A cause is named only once it has reproduced the whole file.
+Every single change is tried on a sample. Those that bring it nearer are tried with a further change, and so on. If the
+file looks unrelated to our result, pairs of changes that scramble the result are tried too. A cause is named only once
+it has reproduced the whole file.
 """
 
 import heapq
@@ -9,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,247 +18,355 @@ from convcli.check import causes
 from convcli.check.change import VERY_RARE, Cause, Change, Changes, cost_of
 from convcli.check.comparison import Comparison
 from convcli.check.differences import Differences
-from convcli.check.sample import Sample, is_definite, most_cost, probes_of
+from convcli.check.sample import Sample, choose_probes, is_convincing, max_cost
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.geometry import Shape
 
-_MOST_CHANGES = 4
-_MOST_CAUSES = 6
-_MOST_SCANNED = 2**22
-_NEARER = 0.08  # bits a value
+_MAX_CHANGES = 4
+_MAX_CAUSES = 6
+_MAX_SCANNED = 2**22
+
+# These are differences of `Sample.distance`, in bits per value.
+_NEARER = 0.08
 _UNRELATED = 1.0
+
 # Effort is counted, not timed, so that a verdict is the same on every machine. One unit is about a millisecond.
-_EFFORT = 1100
-_PARAMETERS_PER_UNIT, _MACS_PER_UNIT, _CELLS_PER_UNIT = 4e5, 3e6, 2e4
+_BUDGET = 1100
+_PARAMETERS_PER_UNIT = 4e5
+_MACS_PER_UNIT = 3e6
+_CELLS_PER_UNIT = 2e4
 
-Key = frozenset[tuple[object, ...]]
+type _Key = frozenset[tuple[object, ...]]
 
 
-def _key(changes: Iterable[Change]) -> Key:
-    """Slips with the same words are variants, and effects are made anew for each sample."""
-    return frozenset((each.explanation, each.layers, id(each.slip), each.made_for) for each in changes)
+class _Computed(NamedTuple):
+    """A changed network, with its values in each probe."""
+
+    comparison: Comparison
+    probes: dict[Tile, Array]
+
+
+class _Queued(NamedTuple):
+    """A sample that waits to be tried with one more of the `candidates`."""
+
+    priority: float
+    arrival: int
+    sample: Sample
+    candidates: list[Change]
+
+
+class _NearMiss(NamedTuple):
+    """Changes that reproduce their sample, and the index at which the rest of the file still differs."""
+
+    changes: Changes
+    place: Shape
 
 
 class Search:
     def __init__(self, baseline: Comparison, differences: Differences | None) -> None:
-        self.baseline, self.differences = baseline, differences
-        changes = causes.recomputing(baseline)
-        self.changes = [change for change in changes if change.cost < VERY_RARE]
-        self.far_fetched = changes[len(self.changes) :]
+        self.baseline = baseline
+        self.differences = differences
+        self.candidates = causes.candidates(baseline)
+        self.likely = [change for change in self.candidates if change.cost < VERY_RARE]
+        self.far_fetched = [change for change in self.candidates if change.cost >= VERY_RARE]
         """These are tried only alone, or last."""
-        self.reshaping = [change for change in self.changes if causes.can_reshape(change)]
-        self.most_cost = most_cost(baseline, differences)
+        self.reshaping = [change for change in self.likely if causes.can_reshape(change)]
+        self.max_cost = max_cost(baseline, differences)
         self.suspects = [differences.worst[0].place] if differences else []
-        self.effort, self.budget = 0.0, float(_EFFORT)
-        self.found: dict[Key, Changes] = {}
-        self._computed: dict[Key, tuple[Comparison, dict[Tile, Array]] | None] = {}
-        self._tried: dict[Key, Sample | None] = {}
-        self._queue: list[tuple[float, int, Sample, list[Change]]] = []
-        self._met: set[Sample] = set()
-        self._examined: set[Sample] = set()
-        self._arrival = count()
-        self._near_misses: list[tuple[Changes, Shape]] = []
+        """The indices around which samples are taken."""
+        self.effort = 0.0
+        self.budget = float(_BUDGET)
+        self.solutions: dict[_Key, Changes] = {}
+        """The sets of changes that reproduce the whole file."""
+
+        self._seen: set[Sample] = set()
+        self._verified: set[Sample] = set()
+        self._arrivals = count()
+        # Each round has its own suspects, and so it starts these afresh.
+        self._computed: dict[_Key, _Computed | None] = {}
+        self._samples: dict[_Key, Sample | None] = {}
+        self._queue: list[_Queued] = []
+        self._near_misses: list[_NearMiss] = []
 
     def run(self) -> list[Cause]:
-        starts: list[Changes] = [()]
-        while starts and not self.found and self.most_cost > 0 and self.effort < self.budget:
-            self._computed, self._tried, self._queue, self._near_misses = {}, {}, [], []
-            self._explore(starts.pop())
-            # A sample may miss a rare fault. The search goes on with the place where the rest of the file showed it.
-            for changes, place in sorted(self._near_misses, key=lambda miss: cost_of(miss[0]))[:1]:
-                starts, self.suspects = [changes], [place, *self.suspects[:1]]
-        if self.found:
+        """Find the causes that the file cannot tell apart, with the simplest first."""
+        start: Changes = ()
+        while not self.solutions and self.max_cost > 0 and self.effort < self.budget:
+            self._round(start)
+            if not self._near_misses:
+                break
+            # A sample may miss a rare bug. The next round looks at the place where the rest of the file showed it.
+            start, place = min(self._near_misses, key=lambda miss: cost_of(miss.changes))
+            self.suspects = [place, *self.suspects[:1]]
+        if self.solutions:
             self._look_for_rivals()
-        return [self._cause(changes) for changes in _likeliest(self.found.values())]
+        return [self._as_cause(changes) for changes in _likeliest(self.solutions.values())]
 
-    def _explore(self, start: Changes) -> None:
-        if (root := self._sample(start)) is None:
+    def _round(self, start: Changes) -> None:
+        """Search from these changes until there is a solution or a near miss, or the budget is spent."""
+        self._computed = {}
+        self._samples = {}
+        self._queue = []
+        self._near_misses = []
+        root = self._sample(start)
+        if root is None:
             return
-        children = self._children(root, self.changes)
-        unplaced = [] if root.has_theirs else [each for each in children if not each.has_theirs]
-        for each in unplaced:  # It may take two changes to reach the file's shape.
-            is_reshaped = each.comparison.shape != root.comparison.shape
-            children += [] if self.found else self._children(each, self.reshaping if is_reshaped else [])
-        children = sorted(
-            (each for each in children if each.has_theirs or each.computed), key=lambda each: each.distance
-        )
-        is_far = not root.has_theirs or root.distance > -_UNRELATED
-        scrambling = [each for each in children if is_far and each.has_theirs and _scrambles(root, each)]
-        partners = {id(change) for each in scrambling for change in each.changes if change.recomputes}
-        for each in children:
-            if each.distance < root.distance - _NEARER:
-                self._enqueue(
-                    each, self.changes + self.far_fetched, each.distance - (0 if root.has_theirs else _UNRELATED)
-                )
-            elif each in scrambling:
-                self._enqueue(each, [change for change in self.changes if id(change) in partners], root.distance)
-        for rest in self._with_one_fewer(start):
-            self._enqueue(rest, self.changes, rest.distance)
+        children = self._first_children(root)
+        self._enqueue_first_children(root, children)
+        for smaller in self._with_one_fewer(start):
+            self._enqueue(smaller, self.likely, smaller.distance)
         self._enqueue(root, self.far_fetched, root.distance - _UNRELATED)
-        for each in children:
-            self._follow(each, [])
-        while self._queue and not (self.found or self._near_misses) and self.effort < self.budget:
-            self._follow(*heapq.heappop(self._queue)[2:])
+        for child in children:
+            self._expand(child, [])  # Only what the sample itself suggests is tried, which is cheap.
+        while self._queue and not (self.solutions or self._near_misses) and self.effort < self.budget:
+            queued = heapq.heappop(self._queue)
+            self._expand(queued.sample, queued.candidates)
 
-    def _follow(self, sample: Sample, changes: list[Change]) -> None:
-        for rest in self._with_one_fewer(sample.changes) if len(sample.changes) > 2 and not self.found else ():
-            self._examine(rest)  # A change that helped at first may be in the way by now.
-        for child in [] if self.found else self._children(sample, changes):
+    def _first_children(self, root: Sample) -> list[Sample]:
+        """Try every likely change on the root. The nearest results come first."""
+        children = self._children(root, self.likely)
+        if not root.fits_file:  # It may take two changes to reach the file's shape.
+            misshapen = [child for child in children if not child.fits_file]
+            for child in misshapen:
+                if self.solutions:
+                    break
+                is_reshaped = child.comparison.shape != root.comparison.shape
+                children += self._children(child, self.reshaping if is_reshaped else [])
+        return sorted((child for child in children if child.probes), key=lambda child: child.distance)
+
+    def _enqueue_first_children(self, root: Sample, children: list[Sample]) -> None:
+        """Queue those that come nearer. If the file looks unrelated, also pair up those that scramble the result."""
+        looks_unrelated = not root.fits_file or root.distance > -_UNRELATED
+        scrambling = [child for child in children if looks_unrelated and child.fits_file and _scrambles(root, child)]
+        partner_ids = {id(change) for child in scrambling for change in child.changes if change.recomputes}
+        partners = [change for change in self.likely if id(change) in partner_ids]
+        bonus_for_shape = 0 if root.fits_file else _UNRELATED
+        for child in children:
+            if child.distance < root.distance - _NEARER:
+                self._enqueue(child, self.candidates, child.distance - bonus_for_shape)
+            elif child in scrambling:
+                self._enqueue(child, partners, root.distance)
+
+    def _expand(self, sample: Sample, candidates: list[Change]) -> None:
+        """Try a sample with one more change, and queue the results that come nearer."""
+        if len(sample.changes) > 2 and not self.solutions:
+            for smaller in self._with_one_fewer(sample.changes):
+                self._verify(smaller)  # A change that helped at first may be in the way by now.
+        if self.solutions:
+            return
+        for child in self._children(sample, candidates):
             if child.distance < sample.distance - _NEARER:
-                self._enqueue(child, self.changes + self.far_fetched, child.distance)
+                self._enqueue(child, self.candidates, child.distance)
 
-    def _enqueue(self, sample: Sample, changes: list[Change], distance: float) -> None:
-        """The nearest and simplest is followed first."""
-        is_fitted = any(change.fitted for change in sample.changes)
-        priority = min(distance, 0) + 0.3 * cost_of(sample.changes) + 0.3 * is_fitted
-        heapq.heappush(self._queue, (priority, next(self._arrival), sample, changes))
+    def _enqueue(self, sample: Sample, candidates: list[Change], distance: float) -> None:
+        """Queue a sample. The nearest and simplest will be expanded first."""
+        priority = min(distance, 0) + 0.3 * cost_of(sample.changes)
+        if _has_fitted_numbers(sample.changes):
+            priority += 0.3
+        heapq.heappush(self._queue, _Queued(priority, next(self._arrivals), sample, candidates))
 
     def _look_for_rivals(self) -> None:
-        """With each of its changes left out in turn, none may be needed, or another may do as well."""
-        self.budget, best = self.effort + _EFFORT / 4, None
-        while best is not (best := _likeliest(self.found.values())[0]) and len(best) > 1:
-            fewer = self._with_one_fewer(best)
-            for rest in fewer:
-                self._examine(rest)
-            for rest in fewer if best is _likeliest(self.found.values())[0] else ():
-                self._children(rest, self.changes)
+        """Leave out each change of the best solution in turn. It may not be needed, or another may do as well."""
+        self.budget = self.effort + _BUDGET / 4
+        best = self._best_solution()
+        while len(best) > 1:
+            smaller_samples = self._with_one_fewer(best)
+            for smaller in smaller_samples:
+                self._verify(smaller)
+            if self._best_solution() is best:
+                for smaller in smaller_samples:
+                    self._children(smaller, self.likely)
+            if self._best_solution() is best:
+                break
+            best = self._best_solution()
+
+    def _best_solution(self) -> Changes:
+        return _likeliest(self.solutions.values())[0]
 
     def _with_one_fewer(self, changes: Changes) -> list[Sample]:
-        """Also without fitted numbers, which may have to be others then."""
-        rests = [tuple(each for each in changes if each is not left_out) for left_out in changes]
-        rests += [tuple(each for each in rest if not each.fitted) for rest in rests]
-        return [sample for rest in rests if (sample := self._sample(rest))]
+        """The samples that lack one of these changes. Each comes again without fitted numbers, which may be stale."""
+        subsets = [tuple(change for change in changes if change is not left_out) for left_out in changes]
+        unfitted = [tuple(change for change in subset if not change.fitted_numbers) for subset in subsets]
+        samples = [self._sample(subset) for subset in subsets + unfitted]
+        return [sample for sample in samples if sample is not None]
 
-    def _children(self, parent: Sample, changes: list[Change]) -> list[Sample]:
-        """The new samples with one more change, each of them examined."""
-        if len(parent.changes) == _MOST_CHANGES:
+    def _children(self, parent: Sample, candidates: list[Change]) -> list[Sample]:
+        """Add one change to a sample: each that it suggests, then each candidate. Verify and return the new samples."""
+        if len(parent.changes) == _MAX_CHANGES:
             return []
-        children, room = [], self.most_cost - cost_of(parent.changes)
-        fitting = (each for each in changes if parent.computed or causes.can_reshape(each))
-        self.effort += 2 * _sample_effort(parent)
-        for change in [*causes.suggested(parent), *fitting]:
-            if change.cost > room or self.effort >= self.budget or any(_clash(change, each) for each in parent.changes):
+        if not parent.probes:  # Its shape is hopeless, and only another shape can help.
+            candidates = [change for change in candidates if causes.can_reshape(change)]
+        cost_left = self.max_cost - cost_of(parent.changes)
+        self.effort += 2 * _effort_of_sample(parent)
+        children = []
+        for change in [*causes.suggested_by(parent), *candidates]:
+            if change.cost > cost_left or self.effort >= self.budget:
                 continue
-            together = causes.in_order((*parent.changes, change))
-            if (child := self._sample(together)) is None or child in self._met:
+            if any(_exclude_each_other(change, earlier) for earlier in parent.changes):
                 continue
-            self._met.add(child)
-            if not (change.recomputes and _is_same(child, parent)):
-                self._examine(child)
+            child = self._sample(causes.in_acting_order((*parent.changes, change)))
+            if child is None or child in self._seen:
+                continue
+            self._seen.add(child)
+            if not (change.recomputes and _have_same_values(child, parent)):
+                self._verify(child)
                 children.append(child)
         return children
 
     def _sample(self, changes: Changes) -> Sample | None:
-        """None if the changes do not go together."""
-        if (key := _key(changes)) not in self._tried:
-            recomputed = tuple(each for each in changes if each.recomputes)
-            if (own := _key(recomputed)) not in self._computed:
-                self._computed[own] = self._compute(recomputed)
-            found = self._computed[own]
-            fits = found and all(each.recomputes or each.made_for == found[0].shape_and_interior for each in changes)
-            self._tried[key] = Sample(found[0], changes, found[1]) if found and fits else None
-            self.effort += _sample_effort(self._tried[key])
-        return self._tried[key]
+        """The sample for these changes, or None if they do not go together. It is made once in a round."""
+        key = _key(changes)
+        if key not in self._samples:
+            sample = self._new_sample(changes)
+            self._samples[key] = sample
+            if sample is not None:
+                self.effort += _effort_of_sample(sample)
+        return self._samples[key]
 
-    def _compute(self, changes: Changes) -> tuple[Comparison, dict[Tile, Array]] | None:
-        network, file = self.baseline.network, self.baseline.file
-        self.effort += len(network.layers) / 4
-        with suppress(ConvError):
-            comparison = self.baseline.changed(changes) if changes else self.baseline
-            # A file of the wrong length is one slip, and no excuse for another shape.
-            is_stream = comparison.shape == self.baseline.shape and file.may_be_stream(comparison.own_shape)
-            may_fit = is_stream or prod(comparison.shape) == prod(file.shape)
-            probes = (
-                probes_of(comparison.shape, self.suspects or self._liveliest(comparison))
-                if may_fit or comparison.theirs()
-                else []
-            )
-            self.effort += self._effort_of(len(probes)) * (1 + sum(each.slip is not None for each in changes) / 2)
-            return comparison, {probe: comparison.values(probe) for probe in probes}
+    def _new_sample(self, changes: Changes) -> Sample | None:
+        recomputing = tuple(change for change in changes if change.recomputes)
+        key = _key(recomputing)
+        if key not in self._computed:
+            self._computed[key] = self._compute(recomputing)
+        computed = self._computed[key]
+        if computed is None:
+            return None
+        comparison, probes = computed
+        if all(change.recomputes or change.made_for == comparison.shape_and_interior for change in changes):
+            return Sample(comparison, changes, probes)
         return None
 
-    def _liveliest(self, comparison: Comparison) -> list[Shape]:
-        """Where no difference is known. A flat area of a picture would show nothing."""
-        if (theirs := comparison.theirs()) is None or theirs.values.size > _MOST_SCANNED:
-            return []
-        return [tuple(map(int, np.unravel_index(theirs.values.argmax(), comparison.shape)))]
+    def _compute(self, changes: Changes) -> _Computed | None:
+        """Run the changed network in a few probes, or in none if its shape cannot fit. None means it is invalid."""
+        baseline, file = self.baseline, self.baseline.file
+        self.effort += len(baseline.network.layers) / 4
+        with suppress(ConvError):
+            comparison = baseline.changed(changes) if changes else baseline
+            # A file of the wrong length is one bug, and no excuse for another shape.
+            is_stream = comparison.shape == baseline.shape and file.may_be_stream_of(comparison.user_shape)
+            probes = []
+            if is_stream or prod(comparison.shape) == prod(file.shape) or comparison.actual() is not None:
+                probes = choose_probes(comparison.shape, self.suspects or _peak(comparison))
+            bugs = sum(change.bug is not None for change in changes)
+            self.effort += self._effort_of_probes(len(probes)) * (1 + bugs / 2)
+            return _Computed(comparison, {probe: comparison.values(probe) for probe in probes})
+        return None
 
-    def _examine(self, sample: Sample) -> None:
-        comparison, changes, theirs = sample.comparison, sample.changes, sample.laid
-        if theirs is None or not changes or sample in self._examined or any(key <= _key(changes) for key in self.found):
+    def _verify(self, sample: Sample) -> None:
+        """Test the sample's changes in ever slower steps. If they pass, record a solution or a near miss."""
+        comparison, changes, actual = sample.comparison, sample.changes, sample.whole_actual
+        if actual is None or not changes or sample in self._verified:
             return
-        self._examined.add(sample)
-        # Ours was computed the quick way, and a value near a half may have gone to the other side.
-        slack = 1e-3 * sample.size + min(self.differences.tolerance if self.differences else 0, sample.size / 200)
-        slack += 1.5 if comparison.is_picture or (comparison.arithmetic and comparison.file.is_integer_valued) else 0
-        is_exact = comparison.arithmetic is None and not comparison.is_picture and comparison.rules[:2] == (None, None)
-        if (sample.gaps > (1e-9 * sample.size if is_exact else 4 * slack)).mean() > (0 if is_exact else 0.01):
+        if any(solution <= _key(changes) for solution in self.solutions):
+            return
+        self._verified.add(sample)
+        if self._is_clearly_wrong(sample):
             return
         with suppress(ConvError):
-            if any(each.recomputes for each in changes):
-                self.effort += 4 * self._effort_of(len(sample.computed))
-            intervals = {probe: comparison.probe(probe, changes) for probe in sample.computed}
-            if any(theirs.part(probe).misfits(interval).any() for probe, interval in intervals.items()):
+            if any(change.recomputes for change in changes):
+                self.effort += 4 * self._effort_of_probes(len(sample.probes))
+            intervals = {probe: comparison.probe(probe, changes) for probe in sample.probes}
+            if any(actual.part(probe).outside(interval).any() for probe, interval in intervals.items()):
                 return
-            if not is_definite(sample, list(intervals.values()), self.differences):
+            if not is_convincing(sample, list(intervals.values()), self.differences):
                 return
-            self.effort += min(self._whole_effort(), _EFFORT / 8)
-            if (place := comparison.first_difference(theirs, changes)) is None:
-                self.found[_key(changes)] = changes
+            self.effort += min(self._effort_of_whole(), _BUDGET / 8)
+            place = comparison.first_difference(actual, changes)
+            if place is None:
+                self.solutions[_key(changes)] = changes
             else:
-                self._near_misses.append((changes, place))
+                self._near_misses.append(_NearMiss(changes, place))
 
-    def _cause(self, changes: Changes) -> Cause:
-        """The settings beside an effect or a reading are only a suggestion, so they are tried."""
-        imitable = all(change.has_words for change in changes)
+    def _is_clearly_wrong(self, sample: Sample) -> bool:
+        """A quick test, which needs no tolerance to be worked out."""
+        comparison, largest = sample.comparison, sample.largest_actual
+        if comparison.arithmetic is None and not comparison.is_picture and not comparison.rules.has_user_tolerance:
+            return bool((sample.abs_errors > 1e-9 * largest).any())
+        tolerance = self.differences.max_tolerance if self.differences else 0
+        slack = 1e-3 * largest + min(tolerance, largest / 200)
+        if comparison.is_picture or (comparison.arithmetic and comparison.file.is_integer_valued):
+            slack += 1.5  # The sample was computed quickly, so a value near a tie may have rounded the other way.
+        return bool((sample.abs_errors > 4 * slack).mean() > 0.01)
+
+    def _as_cause(self, changes: Changes) -> Cause:
+        imitable = all(change.has_flags for change in changes)
         if imitable and not all(change.recomputes for change in changes):
-            imitable = False
-            with suppress(ConvError):
-                comparison = self.baseline.changed(changes)
-                imitable = (theirs := comparison.theirs()) is not None and not comparison.first_difference(theirs)
-        return Cause(changes, imitable and not self.baseline.file.unknown)
+            imitable = self._settings_reproduce_file(changes)
+        return Cause(changes, imitable and not self.baseline.file.unknown_words)
 
-    def _effort_of(self, probes: int) -> float:
-        """Only an output can be computed in part."""
+    def _settings_reproduce_file(self, changes: Changes) -> bool:
+        """The settings of a change that does not recompute only approximate it, so they have to be tried."""
+        with suppress(ConvError):
+            comparison = self.baseline.changed(changes)
+            actual = comparison.actual()
+            return actual is not None and comparison.reproduces(actual)
+        return False
+
+    def _effort_of_probes(self, probes: int) -> float:
         per_probe = sum(0.4 + layer.costs.parameters / _PARAMETERS_PER_UNIT for layer in self.baseline.network.layers)
-        return probes * per_probe if self.baseline.stage.is_output else 3 * per_probe + self._whole_effort() / 5
+        if self.baseline.stage.is_output:
+            return probes * per_probe
+        return 3 * per_probe + self._effort_of_whole() / 5  # Only an output can be computed in part.
 
-    def _whole_effort(self) -> float:
-        layers = self.baseline.network.layers
+    def _effort_of_whole(self) -> float:
         return sum(
-            1 + (each.costs.macs or 0) / _MACS_PER_UNIT + prod(each.output.shape) / _CELLS_PER_UNIT for each in layers
+            1 + (layer.costs.macs or 0) / _MACS_PER_UNIT + prod(layer.output.shape) / _CELLS_PER_UNIT
+            for layer in self.baseline.network.layers
         )
 
 
-def _sample_effort(sample: Sample | None) -> float:
-    return 0.25 + sum(each.size for each in sample.computed.values()) / _CELLS_PER_UNIT if sample else 0
+def _effort_of_sample(sample: Sample) -> float:
+    return 0.25 + sum(values.size for values in sample.probes.values()) / _CELLS_PER_UNIT
 
 
-def _clash(a: Change, b: Change) -> bool:
+def _key(changes: Iterable[Change]) -> _Key:
+    """What identifies a set of changes.
+
+    Different bugs may share an explanation, so the bug itself counts. An effect does not: each sample makes its own.
+    """
+    return frozenset((change.explanation, change.layers, id(change.bug), change.made_for) for change in changes)
+
+
+def _peak(comparison: Comparison) -> list[Shape]:
+    """Where to sample if no difference is known: at the largest value. A flat area of a picture would show nothing."""
+    actual = comparison.actual()
+    if actual is None or actual.values.size > _MAX_SCANNED:
+        return []
+    return [tuple(map(int, np.unravel_index(actual.values.argmax(), comparison.shape)))]
+
+
+def _has_fitted_numbers(changes: Changes) -> bool:
+    return any(change.fitted_numbers for change in changes)
+
+
+def _exclude_each_other(a: Change, b: Change) -> bool:
     return a.family == b.family and (a.layers == b.layers or not set(a.layers).isdisjoint(b.layers))
 
 
-def _is_same(a: Sample, b: Sample) -> bool:
+def _have_same_values(a: Sample, b: Sample) -> bool:
     same_shape = a.comparison.shape == b.comparison.shape
-    return same_shape and bool(a.computed) and np.array_equal(a.ours, b.ours, equal_nan=True)
+    return same_shape and bool(a.probes) and np.array_equal(a.expected, b.expected, equal_nan=True)
 
 
-def _scrambles(root: Sample, sample: Sample) -> bool:
-    """Whether its values have little to do with those before the change. Two such changes hide each other."""
-    if not root.has_theirs or root.ours.shape != sample.ours.shape or not sample.changes[-1].recomputes:
+def _scrambles(root: Sample, child: Sample) -> bool:
+    """Whether the child's values correlate poorly with the root's. Two such changes hide each other."""
+    if not root.fits_file or root.expected.shape != child.expected.shape or not child.changes[-1].recomputes:
         return True
-    before, after = (np.nan_to_num(each - each.mean(1, keepdims=True)).ravel() for each in (root.ours, sample.ours))
+    before, after = (
+        np.nan_to_num(values - values.mean(1, keepdims=True)).ravel() for values in (root.expected, child.expected)
+    )
     return bool((before @ after) ** 2 < 0.8 * (before @ before) * (after @ after))
 
 
-def _likeliest(found: Iterable[Changes]) -> list[Changes]:
-    """The simplest, and its rivals of as many changes. Fitted numbers are no rival to a computation without."""
-    ranked = sorted(found, key=lambda changes: (cost_of(changes), len(changes)))
-    ranked = [each for each in ranked if not any(_key(other) < _key(each) for other in ranked)]
-    rivals: dict[tuple[object, ...], Changes] = {}
-    for changes in ranked:
-        if not rivals or (len(changes) <= len(ranked[0]) and not any(change.fitted for change in changes)):
-            rivals.setdefault(tuple((change.explanation, change.layers) for change in changes), changes)
-    return list(rivals.values())[:_MOST_CAUSES]
+def _likeliest(solutions: Iterable[Changes]) -> list[Changes]:
+    """The simplest solution, followed by its rivals: those that have no more changes, and no fitted numbers."""
+    ranked = sorted(solutions, key=lambda changes: (cost_of(changes), len(changes)))
+    minimal = [changes for changes in ranked if not any(_key(other) < _key(changes) for other in ranked)]
+    by_explanation: dict[tuple[object, ...], Changes] = {}
+    for changes in minimal:
+        simplest = minimal[0]
+        if changes is simplest or (len(changes) <= len(simplest) and not _has_fitted_numbers(changes)):
+            by_explanation.setdefault(tuple((change.explanation, change.layers) for change in changes), changes)
+    return list(by_explanation.values())[:_MAX_CAUSES]

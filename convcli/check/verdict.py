@@ -1,4 +1,4 @@
-"""Whether a file matches, and else what it shows."""
+"""Checking one file: whether it matches, and otherwise what pattern its differences have and what caused them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.check import patterns, stages, tolerance
+from convcli.check import patterns
+from convcli.check.actual import Actual, ActualFile
 from convcli.check.change import Cause, Change
-from convcli.check.comparison import Comparison, Rules
+from convcli.check.comparison import Comparison, OutputComparison, Rules, StageName, comparison_of
 from convcli.check.differences import Differences
-from convcli.check.outputs import OutputComparison
-from convcli.check.sample import most_cost, probes_of
+from convcli.check.sample import choose_probes, max_cost
 from convcli.check.search import Search
-from convcli.check.theirs import File, Laid
+from convcli.check.tolerance import LOOP_ORDERS, has_long_sums
 from convcli.engine import policy
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
@@ -22,17 +22,18 @@ from convcli.explain.stages import every_stage
 from convcli.files.tensor import Tensor
 from convcli.network.run import Run
 
-_MOST_OTHER_STAGES = 12
+_MAX_OTHER_STAGES = 12
 
 
 class Verdict(NamedTuple):
     comparison: Comparison
     differences: Differences | None
-    """None if the shapes differ."""
+    """This is None if the shapes differ."""
     pattern: str = ""
     causes: tuple[Cause, ...] = ()
-    """The simplest first. The file cannot tell them apart."""
+    """The causes that the file cannot tell apart, with the simplest first."""
     searched: bool = True
+    """This is False if there is a mismatch, and no cause was looked for."""
 
     @property
     def match(self) -> bool:
@@ -41,92 +42,114 @@ class Verdict(NamedTuple):
 
 @np.errstate(all="ignore")
 def check(run: Run, tensor: Tensor, rules: Rules, stage: str = "out", searches: bool = True) -> Verdict:
-    """`stage` is the name of one that the network has."""
+    """Compare `tensor` with a stage that the run has. If they differ and `searches` is true, look for the cause."""
     with policy.following(policy.Policy(files=1, winograd=False, keeps_ties=run.has_ties)):
-        comparison = stages.comparison_of(run, stage, File(tensor), rules)
-        verdict = Verdict(comparison, _differences(comparison))
-        picture = comparison.picture if isinstance(comparison, OutputComparison) else None
-        if not verdict.match and isinstance(comparison, OutputComparison) and picture and picture.alters_pixels:
-            as_written = comparison.differences_as_written()
-            if as_written is not None or picture.can.lossy:
-                verdict = Verdict(comparison, as_written, searched=False)
+        comparison = comparison_of(run, StageName.parse(stage), ActualFile(tensor), rules)
+        verdict = _compare(comparison)
         if verdict.match:
             return verdict
         if not searches:
             return verdict._replace(searched=False)
-        found = verdict.differences
-        verdict = verdict._replace(pattern=patterns.pattern(comparison, found))
-        if not verdict.searched or (found and found.total == comparison.file.unknown):
+        differences = verdict.differences
+        verdict = verdict._replace(pattern=patterns.describe(comparison, differences))
+        only_unknown_words_differ = differences is not None and differences.total == comparison.file.unknown_words
+        if not verdict.searched or only_unknown_words_differ:
             return verdict
-        causes = _rounding_causes(comparison, found) or list(_other_stages(run, comparison, found))
-        return verdict._replace(causes=tuple(causes or Search(comparison, found).run()))
+        causes = (
+            _rounding_causes(comparison, differences)
+            or list(_other_stages(run, comparison, differences))
+            or Search(comparison, differences).run()
+        )
+        return verdict._replace(causes=tuple(causes))
+
+
+def _compare(comparison: Comparison) -> Verdict:
+    """The verdict without a diagnosis. A format that alters pixels gets a second chance, against our own such file."""
+    verdict = Verdict(comparison, _differences(comparison))
+    if verdict.match or not isinstance(comparison, OutputComparison):
+        return verdict
+    picture = comparison.picture
+    if picture and picture.alters_pixels:
+        as_written = comparison.differences_as_written()
+        if as_written is not None or picture.can.lossy:
+            return Verdict(comparison, as_written, searched=False)
+    return verdict
 
 
 def _differences(comparison: Comparison) -> Differences | None:
-    if (theirs := comparison.theirs()) is None:
+    """Count the differences. The slow, thorough tolerance for long sums is used only where it may matter."""
+    actual = comparison.actual()
+    if actual is None:
         return None
-    found = comparison.differences(theirs)
-    if found.total and _has_long_sums(comparison):
-        thorough = _again(comparison, follows_loops=True)
-        if _accounts_for_worst(thorough, theirs, found):
-            return thorough.differences(theirs)
-    return found
+    differences = comparison.differences(actual)
+    if differences.total and _has_long_sums(comparison):
+        thorough = _with_arithmetic(comparison, follows_loops=True)
+        if _accepts_worst(thorough, actual, differences):
+            return thorough.differences(actual)
+    return differences
 
 
-def _rounding_causes(comparison: Comparison, found: Differences | None) -> list[Cause]:
-    """Correct code whose rounding strays further than any tolerance may reach."""
-    theirs = comparison.theirs()
-    if found is None or theirs is None or comparison.arithmetic is None or not comparison.stage.is_output:
+def _rounding_causes(comparison: Comparison, differences: Differences | None) -> list[Cause]:
+    """Recognise correct code whose rounding errors are larger than any tolerance may allow."""
+    actual = comparison.actual()
+    if differences is None or actual is None or comparison.arithmetic is None or not comparison.stage.is_output:
         return []
     dtype = comparison.arithmetic.dtype
-    for order in tolerance.ORDERS if _has_long_sums(comparison) else ():
-        loop = _again(comparison, loop_order=order)
-        if _accounts_for_worst(loop, theirs, found) and not loop.first_difference(theirs):
-            words = f"only rounding differs: a plain {dtype} running sum strays this far over so many terms"
-            change = Change(words, tools="a loop in C, PyTorch's avg_pool2d")
-            return [Cause((change,), imitable=False, remedy="Sum in blocks, or in a wider type.")]
-    own = Change(
-        f"only rounding differs: it is our own {dtype} result, and these layers magnify its error", {"atol": 0}
-    )
-    if len(comparison.network.layers) > 1 and not comparison.changed([own]).first_difference(theirs):
-        return [Cause((own,))]
+    if _has_long_sums(comparison):
+        for order in LOOP_ORDERS:
+            loop = _with_arithmetic(comparison, loop_order=order)
+            if _accepts_worst(loop, actual, differences) and loop.reproduces(actual):
+                explanation = f"only rounding differs: a plain {dtype} running sum strays this far over so many terms"
+                change = Change(explanation, tools="a loop in C, PyTorch's avg_pool2d")
+                return [Cause((change,), imitable=False, remedy="Sum in blocks, or in a wider type.")]
+    explanation = f"only rounding differs: it is our own {dtype} result, and these layers magnify its error"
+    our_rounding = Change(explanation, {"atol": 0})
+    if len(comparison.network.layers) > 1 and comparison.changed([our_rounding]).reproduces(actual):
+        return [Cause((our_rounding,))]
     return []
 
 
-def _other_stages(run: Run, own: Comparison, found: Differences | None) -> Iterator[Cause]:
-    if most_cost(own, found) < 1 or own.file.extent[0] == own.file.extent[1] or own.is_picture:
+def _other_stages(run: Run, comparison: Comparison, differences: Differences | None) -> Iterator[Cause]:
+    """Recognise a correct file of another stage."""
+    file, checked = comparison.file, comparison.stage.name
+    is_constant = file.extent[0] == file.extent[1]
+    if max_cost(comparison, differences) < 1 or is_constant or comparison.is_picture:
         return
-    same = {own.stage.name, f"{len(run.network.layers)}.out" if own.stage.name == "out" else ""}
-    others = [each.name for each in every_stage(run) if each.size == prod(own.file.shape)]
-    others.sort(key=lambda name: name.endswith("out"))  # Outputs are likeliest, and only the last few are tried.
-    for name in [name for name in others if name not in same][-_MOST_OTHER_STAGES:]:
+    same_stage = {checked}
+    if checked.is_network_output:
+        same_stage.add(StageName(len(run.network.layers), "out"))
+    same_size = [StageName.parse(stage.name) for stage in every_stage(run) if stage.size == prod(file.shape)]
+    candidates = [name for name in same_size if name not in same_stage]
+    # Only the last few are tried, and outputs are likeliest.
+    candidates.sort(key=lambda name: name.array in ("out", "dout"))
+    for name in candidates[-_MAX_OTHER_STAGES:]:
         with suppress(ConvError):
-            other = stages.comparison_of(run, name, own.file, own.rules)
-            if (
-                (theirs := other.theirs()) is not None
-                and _comes_near(other, theirs)
-                and not other.first_difference(theirs)
-            ):
-                words = f"it is another stage: it equals {name}, not {own.stage.name}"
-                yield Cause((Change(words),), imitable=False, remedy=f"If that is meant, check it as {name}.")
+            other = comparison_of(run, name, file, comparison.rules)
+            actual = other.actual()
+            if actual is not None and _is_roughly_equal(other, actual) and other.reproduces(actual):
+                change = Change(f"it is another stage: it equals {name}, not {checked}")
+                yield Cause((change,), imitable=False, remedy=f"If that is meant, check it as {name}.")
 
 
-def _comes_near(comparison: Comparison, theirs: Laid) -> bool:
-    probe = probes_of(comparison.shape, [])[0]
-    ours = np.nan_to_num(comparison.values(probe).astype(np.float64))
-    return bool(np.median(np.abs(ours - np.nan_to_num(theirs.values[probe.slices]))) <= 0.1 * np.abs(ours).max())
+def _is_roughly_equal(comparison: Comparison, actual: Actual) -> bool:
+    """A quick test on one small block."""
+    probe = choose_probes(comparison.shape, [])[0]
+    expected = np.nan_to_num(comparison.values(probe).astype(np.float64))
+    errors = np.abs(expected - np.nan_to_num(actual.values[probe.slices]))
+    return bool(np.median(errors) <= 0.1 * np.abs(expected).max())
 
 
-def _again(comparison: Comparison, **arithmetic: object) -> Comparison:
+def _with_arithmetic(comparison: Comparison, **arithmetic: object) -> Comparison:
     return OutputComparison(comparison.network, comparison.stage, comparison.file, comparison.rules, **arithmetic)
 
 
 def _has_long_sums(comparison: Comparison) -> bool:
-    has_tolerance = comparison.arithmetic is not None and comparison.stage.is_output
-    return has_tolerance and any(map(tolerance.applies, comparison.network.layers))
+    allows_for_rounding = comparison.arithmetic is not None and comparison.stage.is_output
+    return allows_for_rounding and any(map(has_long_sums, comparison.network.layers))
 
 
-def _accounts_for_worst(comparison: Comparison, theirs: Laid, found: Differences) -> bool:
-    """A few cells rule out most of what would be slow to try on the whole file."""
-    cells = (Tile.at(each.place).with_channels(range(comparison.shape[1])) for each in found.worst)
-    return not any(theirs.part(cell).misfits(comparison.probe(cell)).any() for cell in cells)
+def _accepts_worst(comparison: Comparison, actual: Actual, differences: Differences) -> bool:
+    """Whether the comparison accepts the worst values. These few rule out most of what is slow on the whole file."""
+    channels = range(comparison.shape[1])
+    pixels = (Tile.at(difference.place).with_channels(channels) for difference in differences.worst)
+    return not any(actual.part(pixel).outside(comparison.probe(pixel)).any() for pixel in pixels)

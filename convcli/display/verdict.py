@@ -1,13 +1,16 @@
-"""The result of a check: whether it matches, how it differs, and why."""
+"""Showing the result of a check, as text or as JSON: whether it matches, how it differs, and why.
+
+A folder gets a line for each layer, followed by the diagnosis of the first bad file.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
 from convcli.check import patterns
-from convcli.check.change import Cause, Change, merged_settings
+from convcli.check.change import Cause, Change, settings_by_layer
 from convcli.check.differences import Differences
-from convcli.check.folder import TENSORS, Checked, Ignored
+from convcli.check.folder import TENSORS, CheckedFile, IgnoredFile
 from convcli.check.verdict import Verdict
 from convcli.display.document import Listing, Section, figure
 from convcli.explain.stages import is_gradient
@@ -15,198 +18,235 @@ from convcli.files.vectors import jsonable
 from convcli.network.network import Network
 from convcli.notation import commas, counted
 
+_MAX_OTHER_FILES_NAMED = 4
+
 Settings = Mapping[int | None, Mapping[str, Any]]
-"""Under the numbers of their layers, or under None."""
+"""Settings under the numbers of their layers. Those that are no layer's are under None."""
 
 
-def settings_of(verdict: Verdict, changes: Sequence[Change]) -> Settings:
-    return merged_settings(changes, len(verdict.comparison.network.layers))
+# One file.
 
 
-def verdict_facts(name: str, verdict: Verdict, words: Callable[[Settings], list[str]]) -> dict[str, Any]:
-    comparison = verdict.comparison
+def verdict_facts(name: str, verdict: Verdict, as_flags: Callable[[Settings], list[str]]) -> dict[str, Any]:
+    """The JSON for the file with this name. `as_flags` turns settings into a command's arguments."""
+    comparison, differences = verdict.comparison, verdict.differences
     causes = [
         {
-            "explanation": "; ".join(_explained(part, comparison.network.numbered) for part in cause.changes),
-            "flags": words(settings_of(verdict, cause.changes)) if cause.imitable else [],
-            "tools": [part.tools for part in cause.changes if part.tools],
+            "explanation": "; ".join(_explanation(verdict, change) for change in cause.changes),
+            "flags": as_flags(_settings_of(verdict, cause.changes)) if cause.imitable else [],
+            "tools": [change.tools for change in cause.changes if change.tools],
         }
         for cause in verdict.causes
     ]
-    facts = {"match": verdict.match, "file": name, "stage": comparison.stage.name, "shape": comparison.file.shape}
-    facts |= {"pattern": verdict.pattern or None, "causes": causes}
-    if (found := verdict.differences) is None:
+    facts = {
+        "match": verdict.match,
+        "file": name,
+        "stage": str(comparison.stage.name),
+        "shape": comparison.file.shape,
+        "pattern": verdict.pattern or None,
+        "causes": causes,
+    }
+    if differences is None:
         return facts | {"largest_difference": None, "tolerance": None}
-    facts |= {"largest_difference": jsonable(found.largest), "tolerance": found.tolerance}
     worst = [
         {
-            "index": comparison.own(each.place),
-            "ours": jsonable(each.ours),
-            "theirs": None if each.theirs is None else jsonable(each.theirs),
-            "tolerance": each.tolerance,
+            "index": comparison.own(difference.place),
+            "ours": jsonable(difference.expected),
+            "theirs": None if difference.actual is None else jsonable(difference.actual),
+            "tolerance": difference.tolerance,
         }
-        for each in found.worst
+        for difference in differences.worst
     ]
-    where = patterns.where(found, comparison.engine_axes) if found.total else None
-    return facts | {"differing": found.total, "where": where, "worst": worst}
+    return facts | {
+        "largest_difference": jsonable(differences.largest_error),
+        "tolerance": differences.max_tolerance,
+        "differing": differences.total,
+        "where": patterns.where(differences, comparison.engine_axes) if differences.total else None,
+        "worst": worst,
+    }
 
 
 def verdict_sections(
-    name: str, verdict: Verdict, spelled: Callable[[Settings], str], hint: str = ""
+    name: str, verdict: Verdict, as_text: Callable[[Settings], str], hint: str = ""
 ) -> Iterator[Section]:
-    """`spelled` says how to give settings, and `hint` what to do where there is no cause."""
-    comparison, found = verdict.comparison, verdict.differences
-    values, stage = counted(prod(comparison.file.shape), "value"), comparison.stage.name
-    ours = "ours" if stage == "out" else f"our {stage}"
-    if found and verdict.match:
-        yield Section("match", f"{name} agrees with {ours} in all {values}", facts=_sizes(found))
+    """The text for the file with this name. `as_text` spells settings, and `hint` is shown if there is no cause."""
+    comparison, differences = verdict.comparison, verdict.differences
+    stage = comparison.stage.name
+    values = counted(prod(comparison.file.shape), "value")
+    expected = "ours" if stage.is_network_output else f"our {stage}"
+    if differences and verdict.match:
+        yield Section("match", f"{name} agrees with {expected} in all {values}", facts=_error_facts(differences))
         return
+
     pattern = [("pattern", verdict.pattern)]
-    if found is None:
-        own = f"{comparison.own_shape}, {counted(prod(comparison.shape), 'value')}"
-        is_dump = comparison.file.tensor.format == "bin" and not verdict.causes
-        reading = f"Its words were read as {comparison.file.tensor.array.dtype}. Another type may follow its name."
-        note = f"{name} has shape {comparison.file.shape}, {values}; {ours} has {own}"
-        yield Section("mismatch", note, facts=pattern, lines=[reading] * is_dump)
+    if differences is None:
+        expected_size = f"{comparison.user_shape}, {counted(prod(comparison.shape), 'value')}"
+        note = f"{name} has shape {comparison.file.shape}, {values}; {expected} has {expected_size}"
+        tensor = comparison.file.tensor
+        lines = []
+        if tensor.format == "bin" and not verdict.causes:
+            lines.append(f"Its words were read as {tensor.array.dtype}. Another type may follow its name.")
+        yield Section("mismatch", note, facts=pattern, lines=lines)
     else:
-        note = f"{name} differs{'' if stage == 'out' else f' from {ours}'} in {found.total:,} of {values}"
-        yield Section("mismatch", note, facts=pattern + _sizes(found), listing=_worst(verdict, found))
-        if found.map.size > 1:
-            picture = [" ".join("#" if share > 0.5 else "+" if share else "." for share in row) for row in found.map]
-            yield Section("where", "in the plane: # most values differ, + some, . none", verbatim=picture)
+        differs = "differs" if stage.is_network_output else f"differs from {expected}"
+        note = f"{name} {differs} in {differences.total:,} of {values}"
+        facts = pattern + _error_facts(differences)
+        yield Section("mismatch", note, facts=facts, listing=_worst_values(verdict, differences))
+        if differences.map.size > 1:
+            rows = [" ".join(map(_map_symbol, row)) for row in differences.map]
+            yield Section("where", "in the plane: # most values differ, + some, . none", verbatim=rows)
+
     for index, cause in enumerate(verdict.causes):
-        yield _cause(verdict, cause, "or else" if index else "cause", spelled)
+        yield _cause_section(verdict, cause, "or else" if index else "cause", as_text)
     if len(verdict.causes) > 1:
         yield Section(lines=[f"These values cannot tell the {len(verdict.causes)} apart. The simplest is first."])
     if not verdict.searched:
-        yield Section(
-            "no cause", "None was searched for, as this format alters pixels. Check a .png or .npy file instead."
-        )
+        note = "None was searched for, as this format alters pixels. Check a .png or .npy file instead."
+        yield Section("no cause", note)
     elif not verdict.causes:
         yield Section("no cause", f"None of the known slips gives these values. {hint}".strip())
 
 
-def _sizes(found: Differences) -> list[tuple[str, str]]:
-    allowed = f"up to {found.tolerance:.3g}" if found.tolerance else "0"
-    return [("largest difference", f"{found.largest:.3g}"), ("tolerance", allowed)]
+def _error_facts(differences: Differences) -> list[tuple[str, str]]:
+    tolerance = f"up to {differences.max_tolerance:.3g}" if differences.max_tolerance else "0"
+    return [("largest difference", f"{differences.largest_error:.3g}"), ("tolerance", tolerance)]
 
 
-def _worst(verdict: Verdict, found: Differences) -> Listing:
+def _worst_values(verdict: Verdict, differences: Differences) -> Listing:
     rows = []
-    for each in found.worst:
-        theirs = ["x", ""] if each.theirs is None else [figure(each.theirs), figure(each.theirs - each.ours)]
-        rows.append(
-            [str(list(verdict.comparison.own(each.place))), figure(each.ours), *theirs, f"{each.tolerance:.3g}"]
-        )
+    for _, place, expected, actual, tolerance in differences.worst:
+        index = str(list(verdict.comparison.own(place)))
+        actual_and_error = ["x", ""] if actual is None else [figure(actual), figure(actual - expected)]
+        rows.append([index, figure(expected), *actual_and_error, f"{tolerance:.3g}"])
     return Listing(["worst at", "ours", "theirs", "difference", "tolerance"], rows)
 
 
-def _cause(verdict: Verdict, cause: Cause, title: str, spelled: Callable[[Settings], str]) -> Section:
+def _map_symbol(share_wrong: float) -> str:
+    if share_wrong > 0.5:
+        return "#"
+    return "+" if share_wrong else "."
+
+
+def _cause_section(verdict: Verdict, cause: Cause, title: str, as_text: Callable[[Settings], str]) -> Section:
     facts = []
-    for index, part in enumerate(cause.changes):
-        facts.append(("and" if index else title, _explained(part, verdict.comparison.network.numbered)))
-        facts += [("", f"as in {part.tools}")] if part.tools else []
+    for index, change in enumerate(cause.changes):
+        facts.append(("and" if index else title, _explanation(verdict, change)))
+        if change.tools:
+            facts.append(("", f"as in {change.tools}"))
     if cause.imitable:
-        return Section(
-            facts=facts, verbatim=[f"To reproduce the file, add: {spelled(settings_of(verdict, cause.changes))}"]
-        )
-    partial = [change for change in cause.changes if change.recomputes and change.has_words]
-    some = f"No setting imitates all of this; {spelled(settings_of(verdict, partial))} does a part." if partial else ""
-    return Section(facts=facts, lines=[line] if (line := cause.remedy or some) else [])
+        settings = as_text(_settings_of(verdict, cause.changes))
+        return Section(facts=facts, verbatim=[f"To reproduce the file, add: {settings}"])
+    lines = []
+    imitable_changes = [change for change in cause.changes if change.recomputes and change.has_flags]
+    if cause.remedy:
+        lines.append(cause.remedy)
+    elif imitable_changes:
+        settings = as_text(_settings_of(verdict, imitable_changes))
+        lines.append(f"No setting imitates all of this; {settings} does a part.")
+    return Section(facts=facts, lines=lines)
 
 
-def _explained(part: Change, numbered: bool) -> str:
-    if not (numbered and part.layers):
-        return part.explanation
-    *others, last = map(str, part.layers)
-    return f"in layer {', '.join(others)}{' and ' * bool(others)}{last}, {part.explanation}"
+def _explanation(verdict: Verdict, change: Change) -> str:
+    """A change's explanation, with its layers if the network numbers them."""
+    if not (verdict.comparison.network.numbered and change.layers):
+        return change.explanation
+    *others, last = map(str, change.layers)
+    layers = f"{', '.join(others)} and {last}" if others else last
+    return f"in layer {layers}, {change.explanation}"
 
 
-# The result of checking a folder: a line for each layer, then the diagnosis of the first bad one.
+def _settings_of(verdict: Verdict, changes: Sequence[Change]) -> Settings:
+    return settings_by_layer(changes, len(verdict.comparison.network.layers))
 
 
-_OTHERS_NAMED = 4
-
-
-def _first_bad(checked: Sequence[Checked]) -> Checked | None:
-    return next((each for each in checked if not each.verdict.match), None)
+# A folder.
 
 
 def folder_facts(
-    checked: Sequence[Checked],
-    ignored: Sequence[Ignored],
+    checked: Sequence[CheckedFile],
+    ignored: Sequence[IgnoredFile],
     runtimes: list[str] | None,
-    words: Callable[[Settings], list[str]],
+    as_flags: Callable[[Settings], list[str]],
 ) -> dict[str, Any]:
-    bad = _first_bad(checked)
-    told = bad or checked[-1]
-    return verdict_facts(str(told.path), told.verdict, words) | {
-        "stage": told.stage if told.stage in ("x", "dx", "dout") else f"{told.number}.{told.stage}",
-        "first_mismatch": bad and bad.number,
-        "mismatches": sorted({each.number for each in checked if not each.verdict.match}),
+    """The JSON for a folder. It describes the first mismatch, or else the last match."""
+    bad = _first_mismatch(checked)
+    described = bad or checked[-1]
+    is_unnumbered = described.stage in ("x", "dx", "dout")
+    return verdict_facts(str(described.path), described.verdict, as_flags) | {
+        "stage": described.stage if is_unnumbered else f"{described.number}.{described.stage}",
+        "first_mismatch": None if bad is None else bad.number,
+        "mismatches": sorted({file.number for file in checked if not file.verdict.match}),
         "runtimes": runtimes,
-        "ignored": [str(each.path) for each in ignored],
+        "ignored": [str(file.path) for file in ignored],
     }
 
 
 def folder_sections(
     network: Network,
-    checked: Sequence[Checked],
-    ignored: Sequence[Ignored],
+    checked: Sequence[CheckedFile],
+    ignored: Sequence[IgnoredFile],
     runtimes: list[str] | None,
-    spelled: Callable[[Settings], str],
+    as_text: Callable[[Settings], str],
 ) -> Iterator[Section]:
-    yield Section(listing=Listing(["layer", "file", "result"], _rows(network, checked), left_aligned=3))
+    """The text for a folder. `runtimes` are those that reproduce every file, or None if none was tried."""
+    yield Section(listing=Listing(["layer", "file", "result"], _folder_rows(network, checked), left_aligned=3))
     facts = [("not compared", line) for line in _ignored_lines(ignored)]
     if runtimes is not None:
         outcome = f"{', '.join(runtimes)}: every file is reproduced" if runtimes else "none reproduces every file"
         facts.append(("runtimes", outcome))
     if facts:
         yield Section(facts=facts)
-    bad = _first_bad(checked)
+    bad = _first_mismatch(checked)
     if bad is None:
         yield Section("match", f"ours agree with {counted(len(checked), 'file')}")
         return
     if is_gradient(bad.stage):
         yield Section("first bad gradient", f"{bad.stage}, of layer {bad.number}")
     else:
-        earlier = f", or one without a file before it: {commas(bad.unseen)}" if bad.unseen else ""
-        yield Section("first bad layer", f"{bad.number}{earlier}" if bad.number else "0, the input")
-    yield from verdict_sections(str(bad.path), bad.verdict, spelled)
+        note = str(bad.number) if bad.number else "0, the input"
+        if bad.layers_without_file:
+            note += f", or one without a file before it: {commas(bad.layers_without_file)}"
+        yield Section("first bad layer", note)
+    yield from verdict_sections(str(bad.path), bad.verdict, as_text)
 
 
-def _rows(network: Network, checked: Sequence[Checked]) -> list[list[str]]:
-    """Outputs and gradients always have a row, and other stages only if they differ."""
-    names = ["0 input", *(f"{number} {each.kind}" for number, each in enumerate(network.descriptions, 1))]
-    gradients = [each for each in checked if is_gradient(each.stage)]
-    forward = [each for each in checked if not is_gradient(each.stage)]
+def _first_mismatch(checked: Sequence[CheckedFile]) -> CheckedFile | None:
+    return next((file for file in checked if not file.verdict.match), None)
+
+
+def _folder_rows(network: Network, checked: Sequence[CheckedFile]) -> list[list[str]]:
+    """The rows of the table. Outputs and gradients always have one, and other stages only if they differ."""
+    labels = ["0 input", *(f"{number} {layer.kind}" for number, layer in enumerate(network.descriptions, 1))]
+    gradients = [file for file in checked if is_gradient(file.stage)]
+    forward = [file for file in checked if not is_gradient(file.stage)]
+    shown = [file for file in forward if file.stage in TENSORS or not file.verdict.match]
     rows = []
-    for number, name in enumerate(names):
-        shown = [
-            each for each in forward if each.number == number and (each.stage in TENSORS or not each.verdict.match)
-        ]
-        rows += [[name, each.path.name, _outcome(each)] for each in shown]
-        if number and not shown:
-            rows.append([name, "", "no file"])
-    return rows + [[names[each.number], each.path.name, _outcome(each)] for each in gradients]
+    for number, label in enumerate(labels):
+        files = [file for file in shown if file.number == number]
+        rows += [[label, file.path.name, _outcome(file.verdict)] for file in files]
+        if number and not files:
+            rows.append([label, "", "no file"])
+    return rows + [[labels[file.number], file.path.name, _outcome(file.verdict)] for file in gradients]
 
 
-def _ignored_lines(ignored: Sequence[Ignored]) -> Iterator[str]:
-    """Every file that looks like a stage is named. Of the others, a few are enough."""
-    by_reason: dict[str, list[str]] = {}
+def _ignored_lines(ignored: Sequence[IgnoredFile]) -> Iterator[str]:
+    """Name every ignored file that looks like a stage, and a few of the others."""
+    names_by_reason: dict[str, list[str]] = {}
     for path, reason in ignored:
-        by_reason.setdefault(reason, []).append(path.name)
-    others = by_reason.pop("", [])
-    for reason, names in by_reason.items():
+        names_by_reason.setdefault(reason, []).append(path.name)
+    others = names_by_reason.pop("", [])
+    for reason, names in names_by_reason.items():
         yield f"{'each is ' if len(names) > 1 else ''}{reason}: {', '.join(names)}"
     if others:
-        shown = others if len(others) <= _OTHERS_NAMED else [*others[:_OTHERS_NAMED], "..."]
+        shown = others if len(others) <= _MAX_OTHER_FILES_NAMED else [*others[:_MAX_OTHER_FILES_NAMED], "..."]
         yield f"{counted(len(others), 'file')} named after no stage: {', '.join(shown)}"
 
 
-def _outcome(checked: Checked) -> str:
-    if (found := checked.verdict.differences) is None:
+def _outcome(verdict: Verdict) -> str:
+    differences = verdict.differences
+    if differences is None:
         return "another shape"
-    if found.total:
-        return f"{found.total:,} of {prod(found.shape):,} differ, by up to {found.largest:.3g}"
-    return f"match: off by up to {found.largest:.2g}, as allowed" if found.largest else "match"
+    error = differences.largest_error
+    if differences.total:
+        return f"{differences.total:,} of {prod(differences.shape):,} differ, by up to {error:.3g}"
+    return f"match: off by up to {error:.2g}, as allowed" if error else "match"

@@ -1,157 +1,172 @@
-"""The ways in which another program's result may differ from ours.
+"""The known ways in which another program's result may differ from ours. To add one, write a family and list it here.
 
-A family yields changes that exclude each other. Those of layers are tried on every layer that has the setting beside
-them, and have to be computed. Those of `AFTERWARDS` are suggested by a sample of the result, and cost almost nothing.
+A family is a function that yields changes which exclude each other, such as each other way to pad. There are two sorts:
+
+- A family of a layer, or of the input, gives `candidates` that have to be computed. They are in `settings`, `indexing`,
+  `arithmetic` and `gradients`.
+- A family in `afterwards` alters a finished result. It is `suggested_by` a sample, and costs almost nothing to try.
 """
 
 from collections.abc import Callable, Iterator
 
-from convcli.check.causes import afterwards, gradients, indexing, integers, layer, storage, window
-from convcli.check.change import Change
+from convcli.check.causes import afterwards, arithmetic, gradients, indexing, settings
+from convcli.check.change import Change, Changes
 from convcli.check.comparison import Comparison
 from convcli.check.sample import Sample
+from convcli.layers.layer import Layer
 from convcli.network.network import Network
 
-Families = list[tuple[str, Callable[..., Iterator[Change]]]]
+type LayerFamilies = list[tuple[str, Callable[[Layer], Iterator[Change]]]]
+"""Each family is tried on every layer whose kind accepts the setting that is named beside it."""
 
-SHAPING: Families = [
-    ("pad", window.padding),
-    ("stride", window.sliding),
-    ("ceil", window.rounding),
-    ("filters", layer.summing),
-    ("kernel", indexing.last_filter),
-    ("flip", indexing.gaussian_size),
-    ("flip", layer.orientation),
+# Changes act in the order in which their families are listed.
+
+_OF_THE_INPUT_OR_PICTURE = [settings.colour_order, settings.input_scale, settings.pixel_range]
+
+_RESHAPING: LayerFamilies = [
+    ("pad", settings.padding_size),
+    ("stride", settings.stride_and_dilation),
+    ("ceil", settings.ceil_mode),
+    ("filters", settings.channel_summing),
+    ("kernel", indexing.missing_last_filter),
+    ("flip", settings.gaussian_size),
+    ("flip", settings.kernel_orientation),
 ]
 """Only these can change the output's shape."""
 
-SETTINGS: Families = [
-    ("reflatten", layer.flattening),
-    ("pad_mode", window.border),
-    ("count_pad", window.counting),
-    ("mode", layer.pooling_mode),
-    ("use_bias", layer.bias),
-    ("normalize_kernel", layer.normalizing),
-    ("epsilon", layer.epsilon),
-    ("activation", layer.activation),
-    ("count_pad", indexing.overhang),
+_OF_ANY_STAGE: LayerFamilies = [
+    ("reflatten", settings.weight_order),
+    ("pad_mode", settings.padding_mode),
+    ("count_pad", settings.padding_in_pooling),
+    ("mode", settings.pooling_mode),
+    ("use_bias", settings.missing_bias),
+    ("normalize_kernel", settings.kernel_normalization),
+    ("epsilon", settings.batchnorm_epsilon),
+    ("activation", settings.other_activation),
+    ("count_pad", indexing.counted_overhang),
 ]
-FORWARD: Families = [
-    ("rounding", integers.rounding),
-    ("overflow", integers.overflow),
-    ("input_zero", integers.input_zero),
-    ("pad_value", integers.padding_zero),
-    ("input_zero", integers.swapped_inputs),
-    ("kernel_zero", integers.kernel_zero),
-    ("output_zero", integers.output_zero),
-    ("multiplier", integers.factor),
-    ("kernel", integers.kernel_sign),
-    ("kernel", indexing.summed_channels),
-    ("stride", indexing.stepping),
+
+_OF_OUTPUTS: LayerFamilies = [
+    ("rounding", arithmetic.rounding_rule),
+    ("overflow", arithmetic.overflow_rule),
+    ("input_zero", arithmetic.input_zero_point),
+    ("pad_value", arithmetic.zero_point_in_padding),
+    ("input_zero", arithmetic.swapped_scales),
+    ("kernel_zero", arithmetic.kernel_zero_point),
+    ("output_zero", arithmetic.output_zero_point),
+    ("multiplier", arithmetic.scale_factor),
+    ("kernel", arithmetic.kernel_signedness),
+    ("kernel", indexing.skipped_channels),
+    ("stride", indexing.forgotten_stride),
 ]
-SUMS: Families = [
+
+_OF_SUMS: LayerFamilies = [
     ("flip", indexing.wrapping_rows),
-    ("input_zero", integers.input_sign),
-    ("kernel", storage.operands),
-    ("stride", indexing.input_order),
-    ("mode", indexing.starting),
-    ("stride", indexing.carrying),
+    ("input_zero", arithmetic.input_signedness),
+    ("kernel", arithmetic.narrow_floats),
+    ("stride", indexing.input_layout),
+    ("mode", indexing.maximum_from_zero),
+    ("stride", indexing.missing_reset),
     ("bias", indexing.bias_index),
-    ("kernel", integers.accumulator),
+    ("kernel", arithmetic.narrow_accumulator),
 ]
-"""These slips may read all of a layer's input. Each wraps those before it."""
+"""These bugs of an output are slow, as they may read all of a layer's input. Each wraps those before it."""
 
-BACKWARD: Families = [
-    ("stride", gradients.overwriting),
-    ("mode", gradients.ties),
-    ("flip", gradients.flipping),
-    ("stride", gradients.stepping),
+_OF_GRADIENTS: LayerFamilies = [
+    ("stride", gradients.overwriting_col2im),
+    ("mode", gradients.tied_maxima),
+    ("flip", gradients.flipped_kernel),
+    ("stride", gradients.forgotten_stride),
 ]
-AFTERWARDS: list[Callable[[Sample], Iterator[Change]]] = [
-    afterwards.activation,
-    afterwards.scaling,
-    storage.rounding,
-    storage.overflow,
-    storage.other_sign,
-    afterwards.border,
-    storage.digits,
-    afterwards.channels,
-    afterwards.axes,
-    afterwards.lag,
-]
-"""In the order in which they act."""
 
-_LAYERS_TRIED_ALONE = 40  # In a deeper network, only what is wrong in every layer is looked for.
-_SMALL_MACS = 2**24
+_AFTERWARDS: list[Callable[[Sample], Iterator[Change]]] = [
+    afterwards.added_activation,
+    afterwards.factor_and_offset,
+    afterwards.rounding_to_integers,
+    afterwards.overflow,
+    afterwards.uint8_for_int8,
+    afterwards.skipped_border,
+    afterwards.lost_digits,
+    afterwards.wrong_channels,
+    afterwards.axis_order,
+    afterwards.lagging_stream,
+]
+
+_MAX_LAYERS_TRIED_ALONE = 40  # In a deeper network, only what is wrong in every layer is looked for.
+_MAX_MACS_FOR_SLOW_BUGS = 2**24  # In a larger network, they are tried only in the first layer.
 
 
 def _name(family: Callable[..., Iterator[Change]]) -> str:
     return f"{family.__module__}.{family.__name__}"
 
 
-_RANKS = {
-    _name(family): rank
-    for rank, family in enumerate([*(each for _, each in SHAPING + SETTINGS + FORWARD + SUMS + BACKWARD), *AFTERWARDS])
-}
+_OF_LAYERS = [family for _, family in _RESHAPING + _OF_ANY_STAGE + _OF_OUTPUTS + _OF_SUMS + _OF_GRADIENTS]
+_RANKS = {name: rank for rank, name in enumerate([*map(_name, _OF_LAYERS), *map(_name, _AFTERWARDS)])}
+_RESHAPING_NAMES = {_name(family) for _, family in _RESHAPING}
 
 
-def in_order(changes: tuple[Change, ...]) -> tuple[Change, ...]:
-    """As they act. Those of the input come first."""
+def candidates(comparison: Comparison) -> list[Change]:
+    """All changes that have to be computed, with the cheapest first."""
+    network, stage = comparison.network, comparison.stage
+    changes = [
+        change._replace(family=_name(family)) for family in _OF_THE_INPUT_OR_PICTURE for change in family(comparison)
+    ]
+    changes += _of_layers(network, _RESHAPING + _OF_ANY_STAGE)
+    if stage.is_gradient:
+        # Whoever checks a gradient has mostly got the forward pass right, but may forget the activation's slope.
+        changes = [
+            change if change.settings.get("activation") == "linear" else change._replace(cost=change.cost + 0.3)
+            for change in changes
+        ]
+        changes += _of_layers(network, _OF_GRADIENTS)
+    elif stage.is_output:
+        changes += _of_layers(network, _OF_OUTPUTS)
+        is_small = sum(layer.costs.macs or 0 for layer in network.layers) <= _MAX_MACS_FOR_SLOW_BUGS
+        changes += [change for change in _of_layers(network, _OF_SUMS) if is_small or change.layers == (1,)]
+    return sorted(changes, key=lambda change: change.cost)
+
+
+def suggested_by(sample: Sample) -> Iterator[Change]:
+    """The changes to a finished result that look promising in this sample."""
+    used = {change.family for change in sample.changes}
+    for family in _AFTERWARDS:
+        needs_actual_values = family not in (afterwards.axis_order, afterwards.lagging_stream)
+        if _name(family) in used or (needs_actual_values and not sample.fits_file):
+            continue
+        for change in family(sample):
+            yield change._replace(family=_name(family), made_for=sample.comparison.shape_and_interior)
+
+
+def in_acting_order(changes: Changes) -> Changes:
+    """Sort changes into the order in which they act. Those of the input come first."""
     return tuple(sorted(changes, key=lambda change: (_RANKS.get(change.family, -1), change.layers)))
 
 
 def can_reshape(change: Change) -> bool:
-    return _RANKS.get(change.family, len(SHAPING)) < len(SHAPING)
+    return change.family in _RESHAPING_NAMES
 
 
-def recomputing(comparison: Comparison) -> list[Change]:
-    """Cheapest first."""
-    network, stage = comparison.network, comparison.stage
-    found = [change._replace(family=_name(family)) for family in window.FAMILIES for change in family(comparison)]
-    found += _of_layers(network, SHAPING + SETTINGS + (FORWARD if stage.is_output else []))
-    if stage.is_gradient:  # Whoever checks a gradient has mostly got the forward pass right.
-        found = [
-            each if each.settings.get("activation") == "linear" else each._replace(cost=each.cost + 0.3)
-            for each in found
-        ]
-        found += _of_layers(network, BACKWARD)
-    elif stage.is_output:
-        is_small = sum(layer.costs.macs or 0 for layer in network.layers) <= _SMALL_MACS
-        found += [each for each in _of_layers(network, SUMS) if is_small or each.layers == (1,)]
-    return sorted(found, key=lambda change: change.cost)
-
-
-def suggested(sample: Sample) -> Iterator[Change]:
-    taken = {change.family for change in sample.changes}
-    for family in AFTERWARDS:
-        is_possible = sample.has_theirs or family in (afterwards.axes, afterwards.lag)
-        if is_possible and _name(family) not in taken:
-            yield from (
-                change._replace(family=_name(family), made_for=sample.comparison.shape_and_interior)
-                for change in family(sample)
-            )
-
-
-def _of_layers(network: Network, families: Families) -> Iterator[Change]:
+def _of_layers(network: Network, families: LayerFamilies) -> Iterator[Change]:
     for setting, family in families:
         changes = [
             change._replace(layers=(number,), family=_name(family))
-            for number, each in enumerate(network.layers, 1)
-            if setting in each.settings
-            for change in family(each)
+            for number, layer in enumerate(network.layers, 1)
+            if setting in layer.settings
+            for change in family(layer)
         ]
-        if len(network.layers) <= _LAYERS_TRIED_ALONE or len({change.layers for change in changes}) == 1:
+        if len(network.layers) <= _MAX_LAYERS_TRIED_ALONE or len({change.layers for change in changes}) == 1:
             yield from changes
         yield from _in_every_layer(changes)
 
 
 def _in_every_layer(changes: list[Change]) -> Iterator[Change]:
-    """One mistake in a program shows in all the layers that it can."""
-    alike: dict[str, dict[int, Change]] = {}
+    """Combine the same change of several layers into one, since a bug in a program shows in every layer that it can."""
+    same_changes: dict[str, dict[int, Change]] = {}
     for change in changes:
-        if change.has_words or change.slip:
-            alike.setdefault(repr(change.settings or change.explanation), {}).setdefault(change.layers[0], change)
-    for same in alike.values():
-        if len(same) > 1:
-            first = next(iter(same.values()))
-            yield first._replace(layers=tuple(same), parts=tuple(same.values()), cost=first.cost + 0.05)
+        if change.has_flags or change.bug:
+            by_layer = same_changes.setdefault(repr(change.settings or change.explanation), {})
+            by_layer.setdefault(change.layers[0], change)
+    for by_layer in same_changes.values():
+        if len(by_layer) > 1:
+            parts = tuple(by_layer.values())
+            yield parts[0]._replace(layers=tuple(by_layer), parts=parts, cost=parts[0].cost + 0.05)

@@ -1,215 +1,222 @@
-"""Slips of an index."""
+"""Bugs in the loops of a forward pass: a wrong index, a wrong bound, or a wrong value to start from."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from math import log, prod, sqrt
+from math import prod
 
 import numpy as np
 
-from convcli.check.change import LESS_COMMON, RARE, Change
-from convcli.check.slips import indices, with_kernels, with_sums
+from convcli.check.change import LESS_COMMON, RARE, Change, bug_in_sums, indices, with_kernels
 from convcli.engine.arrays import Array, Readable, placed
 from convcli.engine.tiles import Tile, interleaved, planar
 from convcli.errors import ConvError
 from convcli.geometry import Shape, WindowGeometry
 from convcli.layers.conv import kernels_of, weights_of
-from convcli.layers.kernels import named
 from convcli.layers.layer import Layer
 from convcli.layers.sliding import padded_input
 
-MOST_CELLS = 2**21  # Some slips read a whole image for every tile.
-_MOST_GAUSSIAN_SIZES = 16
+_MAX_CELLS = 2**21  # Some bugs read a whole image for every tile.
+_MAX_MACS = 2**24  # Where a sum runs on over positions, each sample needs all the sums before it.
+
+type _IndexOf = Callable[[Layer, Tile], Array]
+"""Such a function gives an index for each value in a tile of a layer's output."""
+
+
+# Wrong indices.
+
+
+def forgotten_stride(layer: Layer) -> Iterator[Change]:
+    if not layer.description.transposed and stride_matters(layer):
+        explanation = "the window moves by 1, though the output has the size that the stride gives"
+        yield Change(explanation, tools="an index that lacks * stride", cost=LESS_COMMON, bug=with_stride_of_one)
+
+
+def stride_matters(layer: Layer) -> bool:
+    return any(axis.stride > 1 and axis.outputs > 1 for axis in layer.geometry)
 
 
 def with_stride_of_one(layer: Layer) -> Layer:
     return layer.replace(geometry=WindowGeometry(axis._replace(stride=1) for axis in layer.geometry))
 
 
-def stepping(layer: Layer) -> Iterator[Change]:
-    if not layer.description.transposed and any(axis.stride > 1 < axis.outputs for axis in layer.geometry):
-        words = "the window moves by 1, though the output has the size that the stride gives"
-        yield Change(words, tools="an index that lacks * stride", cost=LESS_COMMON, slip=with_stride_of_one)
-
-
-def input_order(layer: Layer) -> Iterator[Change]:
+def input_layout(layer: Layer) -> Iterator[Change]:
     _, channels, *sides = layer.inputs[0].shape
-    if min(channels, prod(sides)) == 1 or channels * prod(sides) > MOST_CELLS:
+    if min(channels, prod(sides)) == 1 or channels * prod(sides) > _MAX_CELLS:
         return
-
-    def misread(stored_last: bool, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
-        images = Tile((tile.images, *Tile.whole(xs[0].shape)[1:]))
-        x = xs[0][images.slices]
-        if stored_last:
-            x = np.moveaxis(x, 1, -1).reshape(x.shape)
-        else:
-            x = np.moveaxis(x.reshape(len(x), *x.shape[2:], -1), -1, 1)
-        return layer.sums([placed(x, images, xs[0].shape)], tile)
-
-    for stored_last, (stored, read) in ((True, ("last", "first")), (False, ("first", "last"))):
-        words = f"the input lies in memory with channels {stored}, but is read in the other order, channels {read}"
-        cost = LESS_COMMON if stored_last == layer.input.channels_last else 1.5
-        slip = with_sums(partial(misread, stored_last))
-        yield Change(words, tools="a reshape where a transpose was needed", cost=cost, slip=slip)
+    for stored, read in (("last", "first"), ("first", "last")):
+        is_stored_last = stored == "last"
+        yield Change(
+            f"the input lies in memory with channels {stored}, but is read in the other order, channels {read}",
+            tools="a reshape where a transpose was needed",
+            cost=LESS_COMMON if is_stored_last == layer.input.channels_last else 1.5,
+            bug=bug_in_sums(partial(_sums_in_other_layout, is_stored_last)),
+        )
 
 
-def summed_channels(layer: Layer) -> Iterator[Change]:
-    def only(kept: slice, layer: Layer) -> Layer:
-        kernels = np.zeros_like(kernels_of(layer))
-        kernels[:, kept] = kernels_of(layer)[:, kept]
-        return with_kernels(layer, kernels)
-
-    if (channels := kernels_of(layer).shape[1]) > 1:
-        words, tools = "the last input channel is left out of the sums", "a loop that ends one early"
-        yield Change(words, tools=tools, cost=LESS_COMMON, slip=partial(only, slice(-1)))
-        words = "only the last input channel counts: each overwrites the sum"
-        yield Change(words, tools="= where += was meant", cost=1.5, slip=partial(only, slice(-1, None)))
-    if channels > 2:
-        yield Change("only the first input channel counts", cost=RARE, slip=partial(only, slice(1)))
-
-
-def last_filter(layer: Layer) -> Iterator[Change]:
-    if layer.parameters.groups == 1 < layer.output.shape[1] and not layer.description.transposed:
-        settings = {
-            "kernel": weights_of(layer).like(weights_of(layer).standard[:-1]),
-            "filters": None,
-            "units": None,
-        }
-        bias = {} if layer.epilogue.bias is None else {"bias": layer.epilogue.bias[:-1]}
-        yield Change("the last output channel is missing", settings | bias, "a loop that ends one early", RARE)
+def _sums_in_other_layout(is_stored_last: bool, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
+    whole_images = Tile((tile.images, *Tile.whole(xs[0].shape)[1:]))
+    x = xs[0][whole_images.slices]
+    if is_stored_last:
+        misread = np.moveaxis(x, 1, -1).reshape(x.shape)
+    else:
+        misread = np.moveaxis(x.reshape(len(x), *x.shape[2:], -1), -1, 1)
+    return layer.sums([placed(misread, whole_images, xs[0].shape)], tile)
 
 
 def bias_index(layer: Layer) -> Iterator[Change]:
-    if layer.epilogue.bias is None or layer.epilogue.bias.min() == layer.epilogue.bias.max():
+    bias = layer.epilogue.bias
+    if bias is None or bias.min() == bias.max():
         return
-
-    def by(index_of: Callable[[Layer, Tile], Array]) -> Callable[[Layer], Layer]:
-        def sums(layer: Layer, xs: list[Readable], tile: Tile) -> Array:
-            if layer.epilogue.bias is None:
-                raise ConvError("there is no bias")
-            bias = layer.epilogue.bias.astype(layer.types.work)
-            return layer.sums(xs, tile) + (bias[index_of(layer, tile) % len(bias)] - bias[indices(tile)[1]])
-
-        return with_sums(sums)
-
-    def flat(order_of: Callable[[int], tuple[int, ...]], layer: Layer, tile: Tile) -> Array:
-        order = order_of(len(tile))
-        places, shape = [indices(tile)[axis] for axis in order], [layer.output.shape[axis] for axis in order]
-        return np.asarray(np.ravel_multi_index(places, shape))
-
-    wrong: dict[str, Callable[[Layer, Tile], Array]] = {
-        "the first filter's, for all": lambda layer, tile: 0 * indices(tile)[1],
+    wrong_indices: dict[str, _IndexOf] = {
+        "the first filter's, for all": lambda layer, tile: np.zeros_like(indices(tile)[1]),
         "the next filter's": lambda layer, tile: indices(tile)[1] + 1,
         "the previous filter's": lambda layer, tile: indices(tile)[1] - 1,
         "the image's number": lambda layer, tile: indices(tile)[0],
     }
     if layer.geometry:
-        wrong["the column's number"] = lambda layer, tile: indices(tile)[-1]
-        wrong["as if channels were last"] = partial(flat, planar)
-        wrong["as if channels were first"] = lambda layer, tile: (
-            flat(interleaved, layer, tile) // prod(layer.output.shape[2:])
-        )
-    for rank, (words, index_of) in enumerate(wrong.items()):
-        yield Change(f"the bias is taken by the wrong index: {words}", cost=1.4 + rank / 50, slip=by(index_of))
+        wrong_indices["the column's number"] = lambda layer, tile: indices(tile)[-1]
+        wrong_indices["as if channels were last"] = _channel_as_if_last
+        wrong_indices["as if channels were first"] = _channel_as_if_first
+    for rank, (which, index_of) in enumerate(wrong_indices.items()):
+        bug = bug_in_sums(partial(_sums_with_wrong_bias, index_of))
+        yield Change(f"the bias is taken by the wrong index: {which}", cost=1.4 + rank / 50, bug=bug)
+
+
+def _sums_with_wrong_bias(index_of: _IndexOf, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
+    """The epilogue will add the right bias, so these sums have the wrong one minus the right one."""
+    if layer.epilogue.bias is None:
+        raise ConvError("there is no bias")
+    bias = layer.epilogue.bias.astype(layer.types.work)
+    return layer.sums(xs, tile) + (bias[index_of(layer, tile) % len(bias)] - bias[indices(tile)[1]])
+
+
+def _channel_as_if_last(layer: Layer, tile: Tile) -> Array:
+    return _flat_index(layer, tile, planar(len(tile)))
+
+
+def _channel_as_if_first(layer: Layer, tile: Tile) -> Array:
+    return _flat_index(layer, tile, interleaved(len(tile))) // prod(layer.output.shape[2:])
+
+
+def _flat_index(layer: Layer, tile: Tile, order: Shape) -> Array:
+    """Where each value lies in an output whose axes are stored in this order."""
+    places = [indices(tile)[axis] for axis in order]
+    return np.asarray(np.ravel_multi_index(places, [layer.output.shape[axis] for axis in order]))
 
 
 def wrapping_rows(layer: Layer) -> Iterator[Change]:
     if len(layer.geometry) != 2 or layer.description.transposed or layer.input.extra:
         return
-
-    def sums(checks_rows: bool, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
-        (down, across), source = layer.geometry, padded_input(layer, xs[0])
-        if not 0 < max(across.before, across.after) <= across.length:
-            raise ConvError("no window reaches into another row")
-        rows, columns = down.cells(tile[2]), across.cells(tile[3])
-        lines = range(rows.start - 1, rows.stop + 1)
-        block = source.read(Tile((tile.images, range(source.x.shape[1]), lines, range(across.length))))
-        patch = block.reshape(*block.shape[:2], -1)[
-            ..., np.add.outer(np.arange(1, len(lines) - 1) * across.length, columns)
-        ]
-        if checks_rows:
-            patch[:, :, [row not in range(down.length) for row in rows]] = source.fill
-        sides = zip(layer.geometry, patch.shape[2:], tile.shape[2:], strict=True)
-        geometry = WindowGeometry(
-            axis._replace(length=length, before=0, after=0, outputs=count) for axis, length, count in sides
-        )
-        return layer.replace(geometry=geometry, input_zeros=[0]).sums([patch], Tile.whole(tile.shape))
-
-    words = "rows wrap into the next: the padding at a row's ends holds the neighbouring rows' cells"
-    yield Change(words, tools="a line buffer, or a flat index", cost=LESS_COMMON, slip=with_sums(partial(sums, False)))
-    yield Change(words, tools="a check of the row but not the column", cost=1.4, slip=with_sums(partial(sums, True)))
+    explanation = "rows wrap into the next: the padding at a row's ends holds the neighbouring rows' cells"
+    bug = bug_in_sums(partial(_sums_with_wrapping_rows, checks_rows=False))
+    yield Change(explanation, tools="a line buffer, or a flat index", cost=LESS_COMMON, bug=bug)
+    bug = bug_in_sums(partial(_sums_with_wrapping_rows, checks_rows=True))
+    yield Change(explanation, tools="a check of the row but not the column", cost=1.4, bug=bug)
 
 
-def gaussian_size(layer: Layer) -> Iterator[Change]:
-    if (
-        not layer.parameters.is_per_channel
-        or len(set(layer.geometry.size)) > 1
-        or len(layer.geometry) != 2
-        or layer.geometry.size[0] < 5
-    ):
-        return
-    kernel, size = kernels_of(layer)[0, 0], layer.geometry.size[0]
-    centre, beside = kernel[size // 2, size // 2], kernel[size // 2, size // 2 + 1]
-    if not (size % 2 and 0 < beside < centre):
-        return
-    sigma = float(f"{sqrt(0.5 / log(centre / beside)):.7g}")
-    if not np.allclose(named(f"gaussian({sigma}, {size})"), kernel, rtol=1e-4):  # type: ignore[arg-type]
-        return
-    reaches = {int(cut * sigma + extra) for cut in (1, 1.5, 2, 2.5, 3, 3.5) for extra in (0, 0.5, 1)}
-    for reach in sorted(reaches | set(range(_MOST_GAUSSIAN_SIZES))):
-        if 0 < reach < size // 2:
-            side = 2 * reach + 1
-            words = f"the Gaussian is cut to a smaller window, {side}x{side}"
-            yield Change(words, {"kernel": f"gaussian({sigma:g}, {side})"}, "OpenCV's ksize, vips gaussblur", 1.2)
+def _sums_with_wrapping_rows(layer: Layer, xs: list[Readable], tile: Tile, checks_rows: bool) -> Array:
+    """Read the input as `flat[row * width + column]`, even where the column is outside of the row."""
+    down, across = layer.geometry
+    if not 0 < max(across.before, across.after) <= across.length:
+        raise ConvError("no window reaches into another row")
+    source = padded_input(layer, xs[0])
+    rows, columns = down.cells(tile[2]), across.cells(tile[3])
+    with_neighbours = range(rows.start - 1, rows.stop + 1)
+    block = source.read(Tile((tile.images, range(source.x.shape[1]), with_neighbours, range(across.length))))
+    row_starts = np.arange(1, len(with_neighbours) - 1) * across.length
+    patch = block.reshape(*block.shape[:2], -1)[..., np.add.outer(row_starts, columns)]
+    if checks_rows:
+        patch[:, :, [row not in range(down.length) for row in rows]] = source.fill
+    unpadded = WindowGeometry(
+        axis._replace(length=length, before=0, after=0, outputs=outputs)
+        for axis, length, outputs in zip(layer.geometry, patch.shape[2:], tile.shape[2:], strict=True)
+    )
+    return layer.replace(geometry=unpadded, input_zeros=[0]).sums([patch], Tile.whole(tile.shape))
 
 
-# Slips of what a loop starts from or carries along.
+# Wrong bounds.
 
 
-_MOST_MACS = 2**24  # Where a sum runs on over positions, each sample needs all the sums before it.
+def skipped_channels(layer: Layer) -> Iterator[Change]:
+    channels = kernels_of(layer).shape[1]
+    if channels > 1:
+        explanation = "the last input channel is left out of the sums"
+        bug = partial(_with_only_channels, slice(-1))
+        yield Change(explanation, tools="a loop that ends one early", cost=LESS_COMMON, bug=bug)
+        explanation = "only the last input channel counts: each overwrites the sum"
+        bug = partial(_with_only_channels, slice(-1, None))
+        yield Change(explanation, tools="= where += was meant", cost=1.5, bug=bug)
+    if channels > 2:
+        yield Change("only the first input channel counts", cost=RARE, bug=partial(_with_only_channels, slice(1)))
 
 
-def carrying(layer: Layer) -> Iterator[Change]:
+def _with_only_channels(channels: slice, layer: Layer) -> Layer:
+    kernels = np.zeros_like(kernels_of(layer))
+    kernels[:, channels] = kernels_of(layer)[:, channels]
+    return with_kernels(layer, kernels)
+
+
+def missing_last_filter(layer: Layer) -> Iterator[Change]:
+    if layer.parameters.groups == 1 and layer.output.shape[1] > 1 and not layer.description.transposed:
+        weights, bias = weights_of(layer), layer.epilogue.bias
+        settings = {"kernel": weights.like(weights.standard[:-1]), "filters": None, "units": None}
+        if bias is not None:
+            settings["bias"] = bias[:-1]
+        yield Change("the last output channel is missing", settings, "a loop that ends one early", RARE)
+
+
+def counted_overhang(layer: Layer) -> Iterator[Change]:
+    if layer.reduction.is_average:
+        explanation = "the average counts the overhang: every window is divided by its full size"
+        tools = "PyTorch's divisor_override, a constant divisor"
+        yield Change(explanation, tools=tools, cost=1.2, bug=_with_overhang_as_padding)
+
+
+def _with_overhang_as_padding(layer: Layer) -> Layer:
+    """The overhang is where the last window, in ceil mode, reaches past the padding."""
+    axes = []
+    for axis in layer.geometry:
+        past_the_input = axis.cells(range(axis.outputs)).stop - axis.length
+        axes.append(axis._replace(after=max(axis.after, past_the_input)))
+    return layer.replace(geometry=WindowGeometry(axes), padding=layer.padding._replace(counts=True))
+
+
+# Wrong values to start from.
+
+
+def maximum_from_zero(layer: Layer) -> Iterator[Change]:
+    if not layer.reduction.is_average:
+        bug = bug_in_sums(lambda layer, xs, tile: np.maximum(layer.sums(xs, tile), -layer.input_zeros[0]))
+        yield Change("the maximum starts at 0", cost=0.95, bug=bug)
+
+
+def missing_reset(layer: Layer) -> Iterator[Change]:
+    """The accumulator is cleared outside of some loops, where it should be cleared inside them."""
     sides = tuple(range(2, len(layer.output.shape)))
     loops: dict[Shape, str] = {(1,): "from one channel to the next"}
     if sides:
         loops[sides[-1:]] = "along each row"
-    if sides and prod(layer.output.shape) <= MOST_CELLS and (layer.costs.macs or 0) <= _MOST_MACS:
+    if sides and prod(layer.output.shape) <= _MAX_CELLS and (layer.costs.macs or 0) <= _MAX_MACS:
         loops.setdefault(sides, "from one position to the next")
         loops[0, 1, *sides] = "from the first value to the last, channel by channel"
         loops[0, *sides, 1] = "from the first value to the last, pixel by pixel"
-    what = "sum" if layer.reduction.length else "maximum"
-    for rank, (axes, words) in enumerate(loops.items()):
-        for carries_bias in (False, True)[: 1 + layer.epilogue.has_bias]:
-            slip = with_sums(partial(_carried, axes, carries_bias))
-            yield Change(f"the {what} is not reset: it is carried {words}", cost=LESS_COMMON + rank / 20, slip=slip)
+    accumulator = "sum" if layer.reduction.length else "maximum"
+    bias_variants = (False, True) if layer.epilogue.has_bias else (False,)
+    for rank, (axes, direction) in enumerate(loops.items()):
+        explanation = f"the {accumulator} is not reset: it is carried {direction}"
+        for carries_bias in bias_variants:
+            bug = bug_in_sums(partial(_running_sums, axes, carries_bias))
+            yield Change(explanation, cost=LESS_COMMON + rank / 20, bug=bug)
 
 
-def _carried(axes: Shape, carries_bias: bool, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
+def _running_sums(axes: Shape, carries_bias: bool, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
+    """Sums, or maxima, that accumulate along these axes of the output. The last axis is the innermost loop."""
     whole = Tile.whole(layer.output.shape)
-    region = Tile(whole[axis] if axis in axes else own for axis, own in enumerate(tile))
-    sums, last = layer.sums(xs, region), range(-len(axes), 0)
+    region = Tile(whole[axis] if axis in axes else side for axis, side in enumerate(tile))
+    sums = layer.sums(xs, region)
     bias = layer.epilogue.add_bias(np.zeros_like(sums), region) if carries_bias else 0
-    moved = np.moveaxis(sums + bias, axes, last)
-    carried = (np.add if layer.reduction.length else np.maximum).accumulate(
-        moved.reshape(*moved.shape[: last[0]], -1), -1
-    )
-    return (np.moveaxis(carried.reshape(moved.shape), last, axes) - bias)[tile.within(region)]
-
-
-def starting(layer: Layer) -> Iterator[Change]:
-    if not layer.reduction.is_average:
-        slip = with_sums(lambda layer, xs, tile: np.maximum(layer.sums(xs, tile), -layer.input_zeros[0]))
-        yield Change("the maximum starts at 0", cost=0.95, slip=slip)
-
-
-def overhang(layer: Layer) -> Iterator[Change]:
-    def counting_all(layer: Layer) -> Layer:
-        ends = (axis.cells(range(axis.outputs)).stop - axis.length for axis in layer.geometry)
-        geometry = WindowGeometry(
-            axis._replace(after=max(axis.after, end)) for axis, end in zip(layer.geometry, ends, strict=True)
-        )
-        return layer.replace(geometry=geometry, padding=layer.padding._replace(counts=True))
-
-    if layer.reduction.is_average:
-        words = "the average counts the overhang: every window is divided by its full size"
-        yield Change(words, tools="PyTorch's divisor_override, a constant divisor", cost=1.2, slip=counting_all)
+    last_axes = range(-len(axes), 0)
+    moved = np.moveaxis(sums + bias, axes, last_axes)
+    combine = np.add if layer.reduction.length else np.maximum
+    running = combine.accumulate(moved.reshape(*moved.shape[: -len(axes)], -1), -1)
+    return (np.moveaxis(running.reshape(moved.shape), last_axes, axes) - bias)[tile.within(region)]
