@@ -7,6 +7,6 @@ from convcli.files.tensor import Tensor
 from convcli.network.run import Run
 
 
-def verdict_on(layer, theirs):
+def verdict_on(layer, actual):
     network = one_layer(layer.kind, layer.x, None, **layer.settings)
-    return check(Run(network, layer.dout), Tensor(theirs, "npy"), Rules(), layer.stage)
+    return check(Run(network, layer.dout), Tensor(actual, "npy"), Rules(), layer.stage)

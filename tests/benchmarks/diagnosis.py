@@ -24,20 +24,25 @@ RESNET = [
 
 
 def planted(random, make, count):
-    layer, chosen, theirs = faults.with_faults(random, count, make)
-    return layer, theirs, sorted(chosen), lambda found: bool(found.causes) and layer.is_named(chosen, found.causes[0])
+    layer, chosen, actual = faults.with_faults(random, count, make)
+    return (
+        layer,
+        actual,
+        sorted(chosen),
+        lambda verdict: bool(verdict.causes) and layer.is_named(chosen, verdict.causes[0]),
+    )
 
 
 def noise(random, make):
     layer = make(random)
-    while not faults.differ(theirs := faults.with_noise(random, layer.compute(set())), layer.compute(set())):
+    while not faults.differ(actual := faults.with_noise(random, layer.compute(set())), layer.compute(set())):
         layer = make(random)
-    return layer, theirs, "noise", lambda found: not found.match and not found.causes
+    return layer, actual, "noise", lambda verdict: not verdict.match and not verdict.causes
 
 
 def correct(random, make):
     layer = make(random)
-    return layer, layer.compute(set()), "nothing", lambda found: found.match
+    return layer, layer.compute(set()), "nothing", lambda verdict: verdict.match
 
 
 TRIALS = {
@@ -51,14 +56,16 @@ TRIALS = {
 def run(title, trial, makers, seed, count):
     times, right, others = [], 0, 0
     for number in range(count):
-        layer, theirs, what, is_right = trial(np.random.default_rng([seed, number]), makers[number % len(makers)])
+        layer, actual, what, is_right = trial(np.random.default_rng([seed, number]), makers[number % len(makers)])
         start = time.perf_counter()
-        found = verdict_on(layer, theirs)
+        verdict = verdict_on(layer, actual)
         times.append(time.perf_counter() - start)
-        right += is_right(found)
-        if not is_right(found):
-            others += bool(found.causes)
-            print(f"  {number}: {layer.stage} of {layer.x.shape} {layer.x.dtype} with {what}: {list(found.causes[:1])}")
+        right += is_right(verdict)
+        if not is_right(verdict):
+            others += bool(verdict.causes)
+            print(
+                f"  {number}: {layer.stage} of {layer.x.shape} {layer.x.dtype} with {what}: {list(verdict.causes[:1])}"
+            )
     seconds = f"median {statistics.median(times):.2f} s, at most {max(times):.2f} s (trial {np.argmax(times)})"
     print(f"{title}: {right} of {count}, {right / count:.1%}; another cause in {others}; {seconds}", flush=True)
 

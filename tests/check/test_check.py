@@ -45,12 +45,12 @@ def files(cli):
         np.save(name, array)
 
 
-def check(cli, line, theirs="theirs.npy"):
-    status, out, err = cli.run(f"{line} --check {theirs} --json")
+def check(cli, line, actual="theirs.npy"):
+    status, out, err = cli.run(f"{line} --check {actual} --json")
     assert not err
-    found = json.loads(out)["check"]
-    assert status == (not found["match"])
-    return found
+    report = json.loads(out)["check"]
+    assert status == (not report["match"])
+    return report
 
 
 FAULTS = {
@@ -111,8 +111,8 @@ WITHOUT_FLAGS = {
 
 @pytest.mark.parametrize("words", [*FAULTS, *WITHOUT_FLAGS])
 def test_a_planted_fault_is_named_and_its_flags_reproduce_it(cli, words):
-    line, theirs = (FAULTS | WITHOUT_FLAGS)[words]
-    np.save("theirs.npy", theirs())
+    line, actual = (FAULTS | WITHOUT_FLAGS)[words]
+    np.save("theirs.npy", actual())
     cause = check(cli, line)["causes"][0]
     assert all(part in cause["explanation"] for part in words.split("|")), cause
     assert bool(cause["flags"]) == (words in FAULTS)
@@ -155,20 +155,20 @@ def test_no_cause_is_named_for_noise(cli, line, noise):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "where", "count"),
+    ("actual", "where", "count"),
     [
         (lambda: conv(mode="edge"), "only at the border", 48),
         (one_cell_off, "only in channel 2", 1),
         (lambda: conv(b=None), "everywhere", 168),
     ],
 )
-def test_it_says_where(cli, theirs, where, count):
-    np.save("theirs.npy", theirs())
-    found = check(cli, CONV)
-    assert (found["where"], found["differing"]) == (where, count)
-    sizes = np.abs(theirs() - conv())
-    assert sizes[tuple(found["worst"][0]["index"])] == pytest.approx(sizes.max())
-    assert found["largest_difference"] == pytest.approx(sizes.max())
+def test_it_says_where(cli, actual, where, count):
+    np.save("theirs.npy", actual())
+    report = check(cli, CONV)
+    assert (report["where"], report["differing"]) == (where, count)
+    sizes = np.abs(actual() - conv())
+    assert sizes[tuple(report["worst"][0]["index"])] == pytest.approx(sizes.max())
+    assert report["largest_difference"] == pytest.approx(sizes.max())
 
 
 @pytest.mark.parametrize("values", [lambda shape: RANDOM.normal(size=shape), lambda shape: np.full(shape, 0.1)])
@@ -177,8 +177,8 @@ def test_a_plain_float32_loop_matches_and_a_missing_term_does_not(cli, values):
     np.save("x.npy", x)
     np.save("w.npy", w)
     sums = np.cumsum((x * w).reshape(8, -1), axis=1)
-    for theirs, matches in ((sums[:, -1], True), (sums[:, -3], False)):
-        np.save("theirs.npy", theirs)
+    for actual, matches in ((sums[:, -1], True), (sums[:, -3], False)):
+        np.save("theirs.npy", actual)
         assert check(cli, "conv x.npy --layout nchw --kernel w.npy")["match"] is matches
 
 

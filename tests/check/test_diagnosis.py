@@ -28,25 +28,25 @@ def test_each_fault_is_named(make, name, random):
 
 @pytest.mark.parametrize("make", MAKERS)
 def test_pairs_are_named_noise_is_not_and_a_right_result_passes(make, random):
-    layer, chosen, theirs = faults.with_faults(random, 2, make)
-    assert layer.is_named(chosen, verdict_on(layer, theirs).causes[0])
+    layer, chosen, actual = faults.with_faults(random, 2, make)
+    assert layer.is_named(chosen, verdict_on(layer, actual).causes[0])
     right = layer.compute(set())
     assert verdict_on(layer, right).match
-    found = verdict_on(layer, right + random.integers(0, 2, right.shape))
-    assert not found.match and not found.causes and "always above ours" in found.pattern
+    verdict = verdict_on(layer, right + random.integers(0, 2, right.shape))
+    assert not verdict.match and not verdict.causes and "always above ours" in verdict.pattern
 
 
 X = np.random.default_rng(5).integers(-999, 999, (1, 6, 20, 24))
 
 
 def changed(where, by):
-    theirs = X.copy()
-    theirs[where] += np.resize(by, theirs[where].shape)
-    return theirs
+    actual = X.copy()
+    actual[where] += np.resize(by, actual[where].shape)
+    return actual
 
 
 @pytest.mark.parametrize(
-    ("theirs", "words"),
+    ("actual", "words"),
     [
         (
             changed(np.s_[..., ::5], [1, -1, 1]),
@@ -65,8 +65,8 @@ def changed(where, by):
         (np.where(X.max() == X, np.nan, X), "NaN or infinity in"),
     ],
 )
-def test_patterns(theirs, words):
-    assert words in verdict_on(faults.Planted("conv", X, {"kernel": [[1]]}, {}, None), theirs).pattern
+def test_patterns(actual, words):
+    assert words in verdict_on(faults.Planted("conv", X, {"kernel": [[1]]}, {}, None), actual).pattern
 
 
 def test_rivals_are_all_named(cli):
@@ -86,7 +86,8 @@ def test_ties_are_no_activation(cli):
 
 @pytest.mark.parametrize(("name", "unknown", "form"), [("d.hex:int16", "xXzx", "{:04x}"), ("d.txt", "    x", "{:5}")])
 def test_a_simulator_s_unknown_words(cli, name, unknown, form):
-    np.save("x.npy", x := np.arange(40) ** 2)
+    x = np.arange(40) ** 2
+    np.save("x.npy", x)
     words = [form.format(value) for value in x[1:] + x[:-1]]
     for lines, differing, cause in [
         ([*words[:3], unknown, *words[4:]], 1, None),

@@ -83,8 +83,10 @@ def test_a_file_of_another_stage_is_named(cli, random):
 
 
 def test_accumulators_get_a_diagnosis(cli, random):
-    np.save("x.npy", x := random.integers(-128, 128, (1, 2, 6, 7), np.int8))
-    np.save("w.npy", w := random.integers(-128, 128, (2, 2, 3, 3), np.int8))
+    x = random.integers(-128, 128, (1, 2, 6, 7), np.int8)
+    np.save("x.npy", x)
+    w = random.integers(-128, 128, (2, 2, 3, 3), np.int8)
+    np.save("w.npy", w)
     np.save("acc.npy", reference.conv(x.astype(int) + 5, w, pad=((1, 1), (1, 1)), value=5))
     line = "conv x.npy --layout nchw -k w.npy --pad 1 --input-zero -5 --right-shift 9 --check acc=acc.npy"
     assert "--pad-value 0" in cli.run(line)[1]
@@ -160,7 +162,8 @@ def test_identical_windows_are_exact_ties(cli, random, level, activation):
             dx[0, c, h : h + 18, v : v + 18] += np.tensordot(w[:, c, h, v], dz, 1)
         return dx.astype(np.float32)
 
-    np.save("right", right := gradient(last_wins=False))
+    right = gradient(last_wins=False)
+    np.save("right", right)
     cli.ok(f"{line} --check dx=right.npy")
     cli.ok(f"{line} --dump d")
     np.testing.assert_allclose(np.load("d/dx.npy"), right, atol=1e-4)

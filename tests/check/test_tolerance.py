@@ -31,12 +31,12 @@ def plain_loop(x, w, pad=0):
     return terms.reshape(*terms.shape[:4], -1).cumsum(-1, dtype=np.float32)[..., -1]
 
 
-def verdict(cli, line, theirs):
-    np.save("theirs.npy", theirs)
+def verdict(cli, line, actual):
+    np.save("theirs.npy", actual)
     status, out, err = cli.run(f"{line} --check theirs.npy --json")
-    found = json.loads(out)["check"]
-    assert (status, err) == (not found["match"], "")
-    return found
+    report = json.loads(out)["check"]
+    assert (status, err) == (not report["match"], "")
+    return report
 
 
 def saved(**arrays):
@@ -81,9 +81,9 @@ def test_a_deep_chain(cli, random, name, spread, depth):
 def test_layers_that_magnify_rounding_do_not_open_the_door(cli, random):
     saved(x=random.normal(size=(1, 8, 10, 10)), w=random.normal(size=(8, 8, 3, 3)))
     line = "run x.npy --layout nchw" + " --layer 'conv -k w.npy --pad 1 --activation tanh'" * 30
-    ours = cli.array(line)
-    assert "magnify" in verdict(cli, line, ours)["causes"][0]["explanation"]
-    for wrong in (np.zeros_like(ours), ours[..., ::-1]):
+    expected = cli.array(line)
+    assert "magnify" in verdict(cli, line, expected)["causes"][0]["explanation"]
+    for wrong in (np.zeros_like(expected), expected[..., ::-1]):
         assert verdict(cli, line, wrong)["causes"] == []
 
 
@@ -116,25 +116,28 @@ def test_a_large_average(cli, random, mean):
 def test_a_running_sum_that_strays_is_named(cli):
     (x,) = saved(x=np.full((1000, 1000), 0.1))
     strayed = x.cumsum()[-1] / np.float32(x.size)
-    found = verdict(cli, "pool x.npy --mode avg --size 1000", [[strayed]])
-    assert "float32 running sum" in found["causes"][0]["explanation"]
-    assert found["largest_difference"] == pytest.approx(strayed - 0.1, 1e-4) and found["tolerance"] < 2e-5
+    report = verdict(cli, "pool x.npy --mode avg --size 1000", [[strayed]])
+    assert "float32 running sum" in report["causes"][0]["explanation"]
+    assert report["largest_difference"] == pytest.approx(strayed - 0.1, 1e-4) and report["tolerance"] < 2e-5
     assert verdict(cli, "pool x.npy --mode avg --size 1000", [[strayed * np.float32(1.01)]])["causes"] == []
 
 
 @pytest.mark.parametrize("flags", ["", "--atol 0.5", "--rtol 1e-19"])
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
 def test_large_integers_are_compared_exactly(cli, flags, dtype):
-    np.save("x.npy", x := np.array([[2**60 + 1, 2**60 + 3]]))
-    found = verdict(cli, f"conv x.npy -k 1 {flags}", (x + [0, 1]).astype(dtype))
-    assert (found["differing"], found["largest_difference"], found["causes"]) == (1, 1, [])
+    x = np.array([[2**60 + 1, 2**60 + 3]])
+    np.save("x.npy", x)
+    report = verdict(cli, f"conv x.npy -k 1 {flags}", (x + [0, 1]).astype(dtype))
+    assert (report["differing"], report["largest_difference"], report["causes"]) == (1, 1, [])
     assert verdict(cli, f"conv x.npy -k 1 {flags}", x.astype(dtype))["match"]
     assert verdict(cli, "conv x.npy -k 1 --atol 1", (x + 1).astype(dtype))["match"]
 
 
 def test_whole_sums_that_a_float_holds_may_not_be_one_off(cli, random):
-    np.save("x.npy", x := random.integers(0, 256, (1, 64, 4, 4)))
-    np.save("w.npy", w := random.integers(0, 128, (2, 64, 3, 3)))
+    x = random.integers(0, 256, (1, 64, 4, 4))
+    np.save("x.npy", x)
+    w = random.integers(0, 128, (2, 64, 3, 3))
+    np.save("w.npy", w)
     right = plain_loop(x, w)
     assert verdict(cli, LAYER, right)["match"] and not verdict(cli, LAYER, right + 1)["match"]
 
@@ -149,8 +152,8 @@ def test_rounding_to_whole_numbers(cli):
 def test_every_check_counts_and_the_verdict_has_its_numbers(cli):
     line = "conv 1,2,3 -k 1,1 --check 3,5 --check 3,7 --check 4,5"
     status, out, _ = cli.run(f"{line} --json")
-    found = json.loads(out)["check"]
-    assert (status, found["match"], found["file"], found["largest_difference"]) == (1, False, "3,7", 2)
+    report = json.loads(out)["check"]
+    assert (status, report["match"], report["file"], report["largest_difference"]) == (1, False, "3,7", 2)
     assert cli.run(line)[1].count("largest difference") == 3
     assert cli.json("conv 1,2,3 -k 1,1 --check 3,5 --check 3,6 --atol 1")["check"]["tolerance"] == 1
 
@@ -166,13 +169,15 @@ def test_a_large_offset_that_cancels_hides_nothing(cli, random, offset):
 
 def test_sums_may_be_stored_as_float16_before_their_activation(cli, random):
     x, w = saved(x=random.normal(size=(1, 16, 9, 9)), w=random.normal(size=(4, 16, 3, 3)) / 4)
-    theirs = np.float16(FORMULAS["sigmoid"](np.float32(np.float16(plain_loop(x, w)))))
-    assert verdict(cli, f"{LAYER} --activation sigmoid --dtype float16", theirs)["match"]
+    actual = np.float16(FORMULAS["sigmoid"](np.float32(np.float16(plain_loop(x, w)))))
+    assert verdict(cli, f"{LAYER} --activation sigmoid --dtype float16", actual)["match"]
 
 
 def test_a_cause_does_more_than_widen_the_tolerance(cli, random):
-    np.save("x.npy", x := random.integers(0, 2**16, (1, 8, 6, 6)))
-    np.save("w.npy", w := random.integers(0, 2**12, (2, 8, 3, 3)))
+    x = random.integers(0, 2**16, (1, 8, 6, 6))
+    np.save("x.npy", x)
+    w = random.integers(0, 2**12, (2, 8, 3, 3))
+    np.save("w.npy", w)
     causes = verdict(cli, LAYER, reference.conv(x, w) + 100)["causes"]
     assert all("+100" in cause["explanation"] for cause in causes)
     saved(x=random.normal(size=(1, 4, 6, 6)), w=random.normal(size=(2, 4, 3, 3)))
@@ -182,8 +187,8 @@ def test_a_cause_does_more_than_widen_the_tolerance(cli, random):
 def test_a_sigmoid_may_be_off_by_a_last_bit_of_1(cli):
     """As ONNX Runtime's is, which adds 1/2 to a polynomial. Later layers inherit that."""
     x = np.linspace(-18, -10, 64, dtype=np.float32).reshape(8, 8)
-    theirs = np.float32(0.5) + np.float32(np.tanh(x.astype(float) / 2) / 2)
-    np.savez("a", x=x, y=theirs, doubled=2 * theirs, wrong=theirs + np.float32(1e-6))
+    actual = np.float32(0.5) + np.float32(np.tanh(x.astype(float) / 2) / 2)
+    np.savez("a", x=x, y=actual, doubled=2 * actual, wrong=actual + np.float32(1e-6))
     line = "run a.npz:x --layer 'activation --activation sigmoid'"
     cli.ok(f"{line} --check a.npz:y")
     cli.ok(f"{line} --layer 'conv -k 2.0' --check a.npz:doubled")
@@ -201,7 +206,7 @@ def test_a_value_that_may_round_either_way_stays_uncertain_in_integer_layers(cli
 
 def test_a_bfloat16_result_of_a_bfloat16_input_matches(random):
     x, w = (random.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((1, 4, 9, 9), (3, 4, 3, 3)))
-    theirs = reference.conv(x.astype(float), w.astype(float))
-    conv(x, w, check=theirs.astype(ml_dtypes.bfloat16))
+    actual = reference.conv(x.astype(float), w.astype(float))
+    conv(x, w, check=actual.astype(ml_dtypes.bfloat16))
     with pytest.raises(Mismatch):
-        conv(x, w, check=(1.05 * theirs).astype(ml_dtypes.bfloat16))
+        conv(x, w, check=(1.05 * actual).astype(ml_dtypes.bfloat16))
