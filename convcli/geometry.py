@@ -12,7 +12,7 @@ from typing import NamedTuple
 from convcli.errors import ConvError, MisfitError, setting
 
 Shape = tuple[int, ...]
-Run = tuple[slice, slice]
+CellRun = tuple[slice, slice]
 """Consecutive cells of a padded patch, and the input cells that they are copied from."""
 
 NAMED_PADDINGS = ("valid", "same", "same-lower", "full", "causal")
@@ -231,7 +231,7 @@ class Window(NamedTuple):
 
 
 @lru_cache(256)
-def runs(cells: tuple[range, ...], length: int, mode: str) -> list[Run]:
+def runs(cells: tuple[range, ...], length: int, mode: str) -> list[CellRun]:
     """Return the slice copies that gather `cells`, end to end, from an axis of this `length`. The longest comes first.
 
     `mode` is one of `PAD_MODES`. Constant padding is copied from nowhere, so its cells are in no run.

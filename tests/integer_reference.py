@@ -23,7 +23,7 @@ class Factor:
         self.narrow = np.float32(self.wide)
 
     @classmethod
-    def of_scales(cls, input, kernel, output):
+    def factor_of_scales(cls, input, kernel, output):
         input, kernel, output = np.float32([input, kernel, output])
         wide = float(input) * float(kernel) / float(output)
         fraction, shift = math.frexp(wide)
@@ -74,7 +74,7 @@ def added(values, zeros, scales, output_scale, rule, spare_bits=20):
     """TFLite's ADD of one value from each input, before the output's zero point."""
     twice_largest = 2 * max(np.float32(scales))
     terms = [
-        Factor.of_scales(scale, 1, twice_largest).scale((int(value) - zero) << spare_bits, rule)
+        Factor.factor_of_scales(scale, 1, twice_largest).scale((int(value) - zero) << spare_bits, rule)
         for value, zero, scale in zip(values, zeros, scales, strict=True)
     ]
-    return Factor.of_scales(twice_largest, 2.0**-spare_bits, output_scale).scale(sum(terms), rule)
+    return Factor.factor_of_scales(twice_largest, 2.0**-spare_bits, output_scale).scale(sum(terms), rule)

@@ -29,7 +29,7 @@ from convcli.geometry import Shape
 from convcli.layers import kernels
 from convcli.layers.dtypes import FLOAT32, FLOAT64, precision
 from convcli.layers.layer import in_float64
-from convcli.layers.quantizing import STORING
+from convcli.layers.quantizing import STORAGE_SETTINGS
 from convcli.layers.settings import QUANTIZING
 from convcli.layers.weights import spelled
 from convcli.layout import Layout, reorder
@@ -37,9 +37,9 @@ from convcli.network.network import Network
 from convcli.network.run import Run
 from convcli.pictures.reading import read_picture
 from convcli.pictures.rendering import as_frames, plan_picture
-from convcli.pictures.tones import Tone
+from convcli.pictures.tones import ToneMapping
 
-_SETTINGS_AFTER_THE_SUMS = (QUANTIZING | STORING | {"activation", "dtype"}) - {"input_zero", "kernel_zero"}
+_SETTINGS_AFTER_THE_SUMS = (QUANTIZING | STORAGE_SETTINGS | {"activation", "dtype"}) - {"input_zero", "kernel_zero"}
 
 type IntervalOfTile = Callable[[Tile], Interval]
 
@@ -179,9 +179,9 @@ class Comparison(ABC):
 
     @property
     def user_shape(self) -> Shape:
-        return self.own(self.shape)
+        return self.to_user_axes(self.shape)
 
-    def own(self, index: Shape, axes: str = "") -> Shape:
+    def to_user_axes(self, index: Shape, axes: str = "") -> Shape:
         """Put an index or a shape that is (N, C, ...) into the order of these axes, or else of the user's."""
         return tuple(index[self.engine_axes.index(letter)] for letter in axes or self.axes)
 
@@ -189,7 +189,7 @@ class Comparison(ABC):
         """The file's values as (N, C, ...), read as the changes say. It is None if the file has no such shape."""
         axes = next((change.axes for change in changes if change.axes), self.axes)
         lag = next((change.lag for change in changes if change.lag is not None), None)
-        shape = self.own(self.shape, axes)
+        shape = self.to_user_axes(self.shape, axes)
         # A buffer in one order is often given the shape of another.
         if lag is None and not (self.file.fits_shape(shape) or self.file.fits_shape(self.user_shape)):
             return None
@@ -255,7 +255,9 @@ class Comparison(ABC):
 
     def _long_axes(self, axes: str) -> str:
         """These axes without those of size 1."""
-        return "".join(letter for letter, size in zip(axes, self.own(self.shape, axes), strict=True) if size > 1)
+        return "".join(
+            letter for letter, size in zip(axes, self.to_user_axes(self.shape, axes), strict=True) if size > 1
+        )
 
     def _coarsest_type(self) -> np.dtype | None:
         """The float type whose rounding is allowed for, or None if both sides work in integers."""
@@ -373,7 +375,7 @@ class OutputComparison(Comparison):
         return network.output_layout.to_engine(network.result(allocate_anywhere))
 
     @cached_property
-    def _fitted_tone(self) -> Tone:
+    def _fitted_tone(self) -> ToneMapping:
         return self._planned_tone.fitted(self._whole_result)
 
     def _as_levels(self, interval: Interval, tile: Tile) -> Interval:

@@ -28,7 +28,7 @@ from convcli.layout import Layout, is_channels_last, is_flat, layout_name, reord
 from convcli.network.network import Network
 from convcli.network.run import Run
 
-TENSORS = ("x", "out")
+TENSOR_STAGES = ("x", "out")
 """The stages that layers hand to each other."""
 
 _LOOKS_LIKE_A_STAGE = re.compile(rf"(?:(?P<layer>\d+)_)?(?P<array>{'|'.join(STAGE_NAMES)})", re.IGNORECASE)
@@ -88,14 +88,14 @@ def read_folder(folder: Path, run: Run) -> tuple[list[StageFile], list[IgnoredFi
     return sorted(files, key=_computing_order), ignored
 
 
-def check_folder(run: Run, files: Sequence[StageFile], rules: Rules, diagnoses: bool = True) -> list[CheckedFile]:
-    """Check every file, and look for the cause of the first mismatch. Without `diagnoses`, just stop at that one."""
+def check_folder(run: Run, files: Sequence[StageFile], rules: Rules, diagnose: bool = True) -> list[CheckedFile]:
+    """Check every file, and look for the cause of the first mismatch. Without `diagnose`, just stop at that one."""
     network = run.network
     actual_tensors: dict[int, Array] = {}
     checked = []
     has_mismatch = False
     for path, tensor, number, stage in files:
-        searches = diagnoses and not has_mismatch
+        searches = diagnose and not has_mismatch
         with about(str(path)):
             if is_gradient(stage):  # A gradient depends on the whole network.
                 name = stage if stage in ("dx", "dout") else prefix(network, number) + stage
@@ -103,7 +103,7 @@ def check_folder(run: Run, files: Sequence[StageFile], rules: Rules, diagnoses: 
                 without_file = []
             else:
                 part, old_numbers = _part_ending_at(network, number, actual_tensors)
-                if stage in TENSORS:
+                if stage in TENSOR_STAGES:
                     tensor = _in_network_order(network, number, tensor)
                     verdict, tensor = _check_in_either_layout(part, tensor, rules, stage, searches)
                 else:
@@ -113,9 +113,9 @@ def check_folder(run: Run, files: Sequence[StageFile], rules: Rules, diagnoses: 
         checked.append(CheckedFile(number, stage, path, verdict, without_file))
         if not verdict.match:
             has_mismatch = True
-            if not diagnoses:
+            if not diagnose:
                 break
-        values = _as_layer_input(network, number, tensor) if stage in TENSORS else None
+        values = _as_layer_input(network, number, tensor) if stage in TENSOR_STAGES else None
         if values is not None:
             actual_tensors.setdefault(number, values)
     return checked
@@ -133,7 +133,7 @@ def _stages_by_file_name(run: Run) -> dict[str, tuple[int, Stage]]:
         number, array = StageName.parse(stage.name)
         if number is None:
             number = {"x": 0, "dx": 1}.get(array, last)
-        if array in TENSORS:
+        if array in TENSOR_STAGES:
             stage = stage._replace(word=network.infos[number].word)
         stages[_normalized(stage.name)] = number, stage
         if last == 1 and number:  # A single layer's number may be written or not.

@@ -150,7 +150,9 @@ class Sample:
         place = tuple(side[offset] for side, offset in zip(tile, (image, channel, *cells), strict=True))
         axes = next((change.axes for change in self.changes if change.axes), "")
         comparison = self.comparison
-        return int(np.ravel_multi_index(comparison.own(place, axes), comparison.own(comparison.shape, axes)))
+        return int(
+            np.ravel_multi_index(comparison.to_user_axes(place, axes), comparison.to_user_axes(comparison.shape, axes))
+        )
 
     def _bits(self, values: Array) -> float:
         """The mean number of bits that these values have at the file's resolution."""

@@ -35,7 +35,7 @@ def main() -> NoReturn:
 def run(words: list[str]) -> int:
     """Run one command line, and return its exit status. This is the one place where errors are caught."""
     from convcli.cli.app import parse
-    from convcli.display.terminal import complain
+    from convcli.display.terminal import show_error
 
     try:
         with spelling(as_flag):
@@ -52,7 +52,7 @@ def run(words: list[str]) -> int:
         if os.environ.get("CONVCLI_DEBUG"):
             raise
         with suppress(OSError):
-            complain(_as_conv_error(error))
+            show_error(_as_conv_error(error))
         return Status.ERROR
 
 
@@ -93,7 +93,7 @@ def end_cleanly_on_bus_error() -> object:
     """
     import ctypes
 
-    from convcli.display.terminal import complain
+    from convcli.display.terminal import show_error
     from convcli.files.outbox import abandon_all
     from convcli.loading import changed_input
 
@@ -103,7 +103,7 @@ def end_cleanly_on_bus_error() -> object:
         stopping.acquire()  # Other threads may fault too. They wait here for the end.
         try:
             abandon_all()
-            complain(changed_input("an input file"))
+            show_error(changed_input("an input file"))
         finally:
             os._exit(Status.ERROR)
 

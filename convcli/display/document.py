@@ -1,10 +1,13 @@
 """What is to be shown in a terminal, before any choice of width or colour."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 _UNPRINTABLE = r"[\0-\x1f\x7f-\x9f\ud800-\udfff]"  # control characters and lone surrogates
+
+Facts = Iterator[tuple[str, str]]
+"""Lines of a summary, each a label and its text."""
 
 
 class Matrix(NamedTuple):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from convcli.display import matrices
-from convcli.display.document import Matrix, Section, figure
+from convcli.display.document import Facts, Matrix, Section, figure
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.rounding import ROUNDINGS, RULES, Requantization, RoundingRule, RoundingStep, TileStatistics
 from convcli.engine.word_type import bits_needed
@@ -20,8 +20,6 @@ from convcli.notation import counted
 if TYPE_CHECKING:
     from fractions import Fraction
 
-Facts = Iterator[tuple[str, str]]
-"""Lines, each with a label."""
 
 _OVERFLOW_VERBS = {"saturate": "saturated", "wrap": "wrapped"}
 _MIN_DECIMALS = 4

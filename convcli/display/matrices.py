@@ -7,7 +7,7 @@ from math import prod
 from convcli.display.document import Listing, Matrix, Section, figure
 from convcli.engine.arrays import Readable
 from convcli.engine.patches import PaddedInput
-from convcli.explain.matrices import Cell, Grid, padded_value_at, place_of, value_at
+from convcli.explain.matrices import Cell, Grid, padded_value_at, unravel, value_at
 from convcli.geometry import Shape, WindowGeometry
 from convcli.layers.kernels import PURPOSES
 from convcli.layers.weights import Weights
@@ -48,7 +48,7 @@ def planes(title: str, note: str, x: Readable, source: PaddedInput | None = None
 
     tables = []
     for number in range(shown):
-        places = place_of(number, plane_counts) if outer_axes else ()
+        places = unravel(number, plane_counts) if outer_axes else ()
         plane = tuple(axis[place] for axis, place in zip(outer_axes, places, strict=True))
         named_places = zip(("channel", "depth"), plane[1:], plane_counts, strict=False)
         plane_title = ", ".join(f"{name} {place}" for name, place, length in named_places if length > 1)
@@ -70,7 +70,7 @@ def by_position(grid: Grid, images: int, positions: Shape, column_label: Label, 
     first_axis = 1 if images == 1 and positions else 0  # A single image is not named.
 
     def row_label(row: int) -> str:
-        return commas(place_of(row, positions)[first_axis:])
+        return commas(unravel(row, positions)[first_axis:])
 
     return Matrix(*grid, "", ",".join(axis_names[first_axis:]), row_label, column_label)
 
@@ -84,7 +84,7 @@ def tap_labels(geometry: WindowGeometry, channels: int, separator: str, letter: 
     """Make labels such as "c1 0,2" for the columns of `col`. A single channel is not named."""
 
     def label(column: int) -> str:
-        channel, *tap = place_of(column, geometry.size)
+        channel, *tap = unravel(column, geometry.size)
         if not geometry:
             return f"{letter}{channel}"
         return f"{letter}{channel}{separator}{commas(tap)}" if channels > 1 else commas(tap)

@@ -1,15 +1,11 @@
 """The few lines that say what was read, what was done and what came of it."""
 
-from collections.abc import Iterator
-
+from convcli.display.document import Facts
 from convcli.files.writing import PICTURE_FORMATS, Destination
 from convcli.layers.layer import notes
 from convcli.layout import Layout
 from convcli.loading import is_standard_input
 from convcli.network.network import Forward, Network
-
-Facts = Iterator[tuple[str, str]]
-"""Lines of the summary, each as a label and a text."""
 
 
 def source_name(argument: str) -> str:

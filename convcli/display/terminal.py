@@ -48,7 +48,7 @@ def show_json(facts: dict[str, Any], stream: TextIO) -> None:
     print(json.dumps(facts, allow_nan=False), file=stream, flush=True)
 
 
-def complain(error: ConvError) -> None:
+def show_error(error: ConvError) -> None:
     """Print an error and its remedy on standard error."""
     text = f"{typer.style('error:', fg='red', bold=True)} {printable(error.message)}"
     if error.remedy:

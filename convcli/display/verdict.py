@@ -10,7 +10,7 @@ from typing import Any
 from convcli.check import patterns
 from convcli.check.change import Cause, Change, settings_by_layer
 from convcli.check.differences import Differences
-from convcli.check.folder import TENSORS, CheckedFile, IgnoredFile
+from convcli.check.folder import TENSOR_STAGES, CheckedFile, IgnoredFile
 from convcli.check.verdict import Verdict
 from convcli.display.document import Listing, Section, figure
 from convcli.explain.stages import is_gradient
@@ -50,7 +50,7 @@ def verdict_facts(name: str, verdict: Verdict, as_flags: Callable[[Settings], li
         return facts | {"largest_difference": None, "tolerance": None}
     worst = [
         {
-            "index": comparison.own(difference.place),
+            "index": comparison.to_user_axes(difference.place),
             "ours": jsonable(difference.expected),
             "theirs": None if difference.actual is None else jsonable(difference.actual),
             "tolerance": difference.tolerance,
@@ -115,7 +115,7 @@ def _error_facts(differences: Differences) -> list[tuple[str, str]]:
 def _worst_values(verdict: Verdict, differences: Differences) -> Listing:
     rows = []
     for _, place, expected, actual, tolerance in differences.worst:
-        index = str(list(verdict.comparison.own(place)))
+        index = str(list(verdict.comparison.to_user_axes(place)))
         actual_and_error = ["x", ""] if actual is None else [figure(actual), figure(actual - expected)]
         rows.append([index, figure(expected), *actual_and_error, f"{tolerance:.3g}"])
     return Listing(["worst at", "ours", "theirs", "difference", "tolerance"], rows)
@@ -219,7 +219,7 @@ def _folder_rows(network: Network, checked: Sequence[CheckedFile]) -> list[list[
     labels = ["0 input", *(f"{number} {layer.kind}" for number, layer in enumerate(network.descriptions, 1))]
     gradients = [file for file in checked if is_gradient(file.stage)]
     forward = [file for file in checked if not is_gradient(file.stage)]
-    shown = [file for file in forward if file.stage in TENSORS or not file.verdict.match]
+    shown = [file for file in forward if file.stage in TENSOR_STAGES or not file.verdict.match]
     rows = []
     for number, label in enumerate(labels):
         files = [file for file in shown if file.number == number]

@@ -8,7 +8,7 @@ import numpy as np
 from convcli.display import integers
 from convcli.display.document import Matrix, Section, figure
 from convcli.engine.arrays import Array
-from convcli.explain.matrices import Cell, Grid, is_padding, place_of
+from convcli.explain.matrices import Cell, Grid, is_padding, unravel
 from convcli.explain.worked_sum import TermGroup, WorkedSum, parse_index, work_out_gradient, work_out_output
 from convcli.files.vectors import jsonable
 from convcli.geometry import Shape
@@ -148,12 +148,12 @@ def _tables(group: TermGroup) -> list[Matrix]:
 def _table(values: Array, title: str) -> Matrix:
     """The table has a column for each cell of the last axis, and a row for each cell of all the others."""
     grid = Grid.of(values.reshape(-1, values.shape[-1]))
-    return Matrix(*grid, title, row_label=lambda row: commas(place_of(row, values.shape[:-1])[1:]))
+    return Matrix(*grid, title, row_label=lambda row: commas(unravel(row, values.shape[:-1])[1:]))
 
 
 def _cell_at(group: TermGroup, row: int, column: int) -> Shape:
     """Find the cell of the tensor that a row and a column of a group's table stand for."""
-    index = (*place_of(row, group.values.shape[:-1])[1:], column)
+    index = (*unravel(row, group.values.shape[:-1])[1:], column)
     return tuple(side[place] for side, place in zip(group.cells, index, strict=True))
 
 

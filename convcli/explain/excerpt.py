@@ -14,7 +14,7 @@ import numpy as np
 from convcli.engine import pooling
 from convcli.engine.arrays import Array, Readable, Scratch
 from convcli.engine.tiles import Tile
-from convcli.explain.matrices import as_applied, place_of
+from convcli.explain.matrices import as_applied, unravel
 from convcli.geometry import Axis, Shape, WindowGeometry, runs
 from convcli.layers.conv import weights_of
 from convcli.layers.dtypes import FLOAT64
@@ -160,7 +160,7 @@ class Excerpt:
         """The tap that holds the maximum of the window at a position."""
         output = Tile.at((self.image, self.filter, *position))
         winner = pooling.winners(pooled_input(self.layer, x), output, Scratch()).item()
-        return place_of(winner, self.geometry.size)[1:]
+        return unravel(winner, self.geometry.size)[1:]
 
 
 def weight_in_focus(layer: Layer, index: Shape) -> Focus:

@@ -18,7 +18,7 @@ from convcli.layers.dtypes import FLOAT64
 from convcli.layers.layer import Layer, after_steps, sums_gradient
 from convcli.layers.pool import pooled_input
 from convcli.layers.sliding import padded_input, window_sums
-from convcli.layers.weights import turned
+from convcli.layers.weights import to_applied_form
 
 Mark = Literal["", "padding", "winner"]
 Cell = tuple[float, Mark]
@@ -38,7 +38,7 @@ class Grid(NamedTuple):
 # Single cells.
 
 
-def place_of(number: int, shape: Shape) -> Shape:
+def unravel(number: int, shape: Shape) -> Shape:
     """Unravel a flat index into an array of (any length, *shape).
 
     For example, a row of `col` and the output's sides give the image and the position that the row stands for.
@@ -80,8 +80,8 @@ def col(source: PaddedInput, channels: int) -> Grid:
     geometry = source.geometry
 
     def cell(row: int, column: int) -> Cell:
-        image, *position = place_of(row, geometry.outputs)
-        channel, *taps = place_of(column, geometry.size)
+        image, *position = unravel(row, geometry.outputs)
+        channel, *taps = unravel(column, geometry.size)
         cells = (axis.window(output)[tap] for axis, output, tap in zip(geometry, position, taps, strict=True))
         return padded_value_at(source, (image, channel, *cells))
 
@@ -98,7 +98,7 @@ def computed_rows(shape: Shape, channels: int, values_at: Callable[[Tile], Array
 
     @cache
     def row_of(row: int) -> Array:
-        image, *position = place_of(row, shape[2:])
+        image, *position = unravel(row, shape[2:])
         with np.errstate(all="ignore"):
             return values_at(Tile.at((image, 0, *position)).with_channels(range(shape[1]))).ravel()
 
@@ -128,7 +128,7 @@ def as_applied(layer: Layer, like_weights: Array | None = None) -> Array:
     weights = engine_filters(layer, kernels_of(layer).dtype).weights
     if like_weights is None:
         return weights
-    turned_alike = turned(weights_of(layer)._replace(values=like_weights), layer.description)
+    turned_alike = to_applied_form(weights_of(layer)._replace(values=like_weights), layer.description)
     return np.broadcast_to(for_engine(layer, turned_alike), weights.shape)
 
 
@@ -220,7 +220,7 @@ def pooling_dcol(layer: Layer, x: Readable, dout: Readable) -> Grid:
 def _output_of(layer: Layer, row: int) -> Tile:
     """The output value that a row of a pooling's `col` stands for."""
     position_number, channel = divmod(row, layer.output.shape[1])
-    image, *position = place_of(position_number, layer.output.shape[2:])
+    image, *position = unravel(position_number, layer.output.shape[2:])
     return Tile.at((image, channel, *position))
 
 

@@ -16,7 +16,7 @@ from convcli.engine.backend import stored
 from convcli.engine.rounding import RULES, RoundingStep, fitted
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
-from convcli.explain.matrices import named_sums_gradient, place_of
+from convcli.explain.matrices import named_sums_gradient, unravel
 from convcli.explain.stages import find_stage, gradient_stages, prefix
 from convcli.geometry import Shape
 from convcli.layers import alpha
@@ -153,7 +153,7 @@ class WorkedSum(NamedTuple):
     def winning_tap(self) -> Shape:
         """For a maximum, the place in the window of the term that won."""
         assert self.winner is not None
-        return place_of(self.winner, self.groups[0].values.shape)[1:]
+        return unravel(self.winner, self.groups[0].values.shape)[1:]
 
     @property
     def before_activation(self) -> float:

@@ -1,7 +1,7 @@
 """What a figure shows, before any choice of size, colour or medium.
 
 A `Figure` holds equations such as `input * kernel = output`. Each term of an equation is a `Panel`, which shows a
-tensor as a table of boxes. Each `Step` of the animation highlights some boxes and spells out one sum.
+tensor as a table of boxes. Each `AnimationStep` of the animation highlights some boxes and spells out one sum.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from convcli.display.document import Section
 from convcli.engine.arrays import Array
 
-Key = tuple[Any, ...]
+BoxKey = tuple[Any, ...]
 """The name of a tensor, followed by an index into it. Boxes that show the same value have the same key."""
 Role = Literal["", "input", "weights", "result", "gradient"]
 """The part that a number plays in a sum. It decides the number's colour."""
@@ -22,7 +22,7 @@ Sentence = list[Phrase]
 class Box(NamedTuple):
     """One cell of a table, which shows one number."""
 
-    key: Key
+    key: BoxKey
     text: str
     is_padding: bool = False
 
@@ -34,7 +34,7 @@ class Heading(NamedTuple):
     group: str = ""
 
 
-class Table(NamedTuple):
+class BoxTable(NamedTuple):
     """A grid of boxes with its headings. None marks a place where rows, columns or boxes are left out."""
 
     rows: list[Heading | None]
@@ -51,26 +51,26 @@ class Panel(NamedTuple):
     title: str
     note: str
     role: Role
-    pages: list[Table]
+    pages: list[BoxTable]
     """A matrix with a row for each window position has several pages, and shows one of them at a time."""
 
 
-class Step(NamedTuple):
+class AnimationStep(NamedTuple):
     """One frame of the animation. It shows one sum, or one scaled copy of the kernel that is added to the result."""
 
-    terms: Sequence[Sequence[Key]]
+    terms: Sequence[Sequence[BoxKey]]
     """For each term of the sum, the boxes that take part in it. All of them are highlighted."""
     working: list[Sentence]
     """The arithmetic, written out below the panels."""
-    writes: Mapping[Key, str] = {}
+    writes: Mapping[BoxKey, str] = {}
     """The text that this step writes into boxes that start empty."""
-    winner: Sequence[Key] = ()
+    winner: Sequence[BoxKey] = ()
     """For max pooling, the boxes that show the maximum."""
     tables: Sequence[Section] = ()
     """A longer form of the arithmetic, for a terminal."""
 
     @property
-    def lit(self) -> set[Key]:
+    def lit(self) -> set[BoxKey]:
         """The keys of the boxes that this step highlights."""
         return {key for term in self.terms for key in term}
 
@@ -91,11 +91,11 @@ class Figure(NamedTuple):
     note: str
     equations: list[list[Panel | str]]
     """Each equation is a list of panels, with a sign such as "=" between neighbours."""
-    steps: list[Step]
+    steps: list[AnimationStep]
     """The steps of the animation."""
-    answers: dict[Key, Step]
+    answers: dict[BoxKey, AnimationStep]
     """For each result that is shown, the step that explains how it is computed."""
-    still: Step
+    still: AnimationStep
     """The step that a still picture shows."""
     thumbnail: Thumbnail | None = None
 
@@ -103,7 +103,7 @@ class Figure(NamedTuple):
         panels = (part for equation in self.equations for part in equation if isinstance(part, Panel))
         return (box for panel in panels for page in panel.pages for box in page.every_box())
 
-    def frames(self) -> Iterator[tuple[Step, dict[Key, str]]]:
+    def frames(self) -> Iterator[tuple[AnimationStep, dict[BoxKey, str]]]:
         """Yield each step, together with the current text of every box that the animation fills in."""
         box_texts = {key: "" for step in self.steps for key in step.writes}
         for step in self.steps:
@@ -111,7 +111,7 @@ class Figure(NamedTuple):
             yield step, box_texts
 
 
-def spoken(sentence: Sentence) -> str:
+def plain_text(sentence: Sentence) -> str:
     """Return the text of a sentence, without its colours."""
     return "".join(text for text, _ in sentence)
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageFont
 
 from convcli.display.document import printable
 from convcli.engine.arrays import Array
-from convcli.figures.description import Key, Role
+from convcli.figures.description import BoxKey, Role
 
 BACKGROUND = "#ffffff"
 TEXT_COLOUR = "#1f2328"
@@ -115,10 +115,10 @@ class Bitmap(NamedTuple):
 Graphic = TextLine | Rectangle | Polyline | Bitmap
 
 
-class Tile(NamedTuple):
+class PlacedBox(NamedTuple):
     """A panel's box, once it has its place. Each step of the animation may change its colours and its text."""
 
-    key: Key
+    key: BoxKey
     panel: int
     """The number of its panel in the figure."""
     role: Role

@@ -13,7 +13,7 @@ from convcli.explain.excerpt import Excerpt
 from convcli.explain.matrices import shown_input
 from convcli.explain.worked_sum import WorkedSum, work_out_output
 from convcli.figures import sentences
-from convcli.figures.description import Figure, Key, Sentence, Step
+from convcli.figures.description import AnimationStep, BoxKey, Figure, Sentence
 from convcli.figures.panels import (
     Equation,
     Panels,
@@ -56,7 +56,7 @@ def sliding_figure(network: Network, panels: Panels) -> Figure:
         sums = panels.of_rows("col @ col_W", "sums", "result", lambda filter, position: worked(filter, position).total)
         equations = [[x, "×", kernel_panel(panels), "→", out], [col, "@", panels.of_col_w(), "=", sums]]
 
-    answers: dict[Key, Step] = {
+    answers: dict[BoxKey, AnimationStep] = {
         ("output", filter, *position): _window_step(panels, position, worked(filter, position))
         for filter, position in product(excerpt.filters, excerpt.every_position())
     }
@@ -99,7 +99,7 @@ def transposed_figure(network: Network, panels: Panels) -> Figure:
     steps = []
     for position, step in zip(excerpt.every_position(), animation.steps(), strict=True):
         if panels.bare:
-            steps.append(Step(step.terms, [_bare_stamp_sentence(stamps, position)]))
+            steps.append(AnimationStep(step.terms, [_bare_stamp_sentence(stamps, position)]))
         else:
             steps.append(merged(stamps.sentence(position), [step]))
 
@@ -111,12 +111,12 @@ def transposed_figure(network: Network, panels: Panels) -> Figure:
         else:
             working = [*step.working, *sentences.of_last_steps(output, output.total)]
         output_key = ("output", *key[1:])
-        answers[output_key] = Step([*step.terms, [output_key]], working)
+        answers[output_key] = AnimationStep([*step.terms, [output_key]], working)
     still = steps[0] if panels.bare else fullest(answers, "output")
     return Figure("", "", [as_tensors, as_matrices], steps, answers, still)
 
 
-def window_boxes(excerpt: Excerpt, tensor: str, col: str, filter: int, position: Shape) -> Iterator[list[Key]]:
+def window_boxes(excerpt: Excerpt, tensor: str, col: str, filter: int, position: Shape) -> Iterator[list[BoxKey]]:
     """For each cell of a window, give its box in the `tensor`, the box of its copy in `col`, and its weight's box."""
     for channel, tap in product(excerpt.channels, excerpt.every_tap()):
         cell = excerpt.cell(position, tap)
@@ -133,19 +133,19 @@ def _output_sums(network: Network, excerpt: Excerpt) -> Callable[[int, Shape], W
     return worked
 
 
-def _window_step(panels: Panels, position: Shape, worked: WorkedSum) -> Step:
+def _window_step(panels: Panels, position: Shape, worked: WorkedSum) -> AnimationStep:
     excerpt, filter = panels.excerpt, worked.channel
     output_key = ("output", filter, *position)
     sum_key = ("sums", filter, *position)
     terms = [[*boxes, sum_key, output_key] for boxes in window_boxes(excerpt, "input", "col", filter, position)]
     if panels.bare:
-        return Step(terms, sentences.of_origin(worked))
+        return AnimationStep(terms, sentences.of_origin(worked))
     winner = []
     if worked.operation == "max":
         tap = worked.winning_tap
         winner = [("input", filter, *excerpt.cell(position, tap)), window_key("col", position, filter, tap)]
-    writes: dict[Key, str] = {output_key: panels.text(worked.value), sum_key: panels.text(worked.total)}
-    return Step(terms, sentences.of_output(worked, excerpt), writes, winner, list(sum_sections(worked)))
+    writes: dict[BoxKey, str] = {output_key: panels.text(worked.value), sum_key: panels.text(worked.total)}
+    return AnimationStep(terms, sentences.of_output(worked, excerpt), writes, winner, list(sum_sections(worked)))
 
 
 def _changes_its_sums(layer: Layer) -> bool:

@@ -11,10 +11,10 @@ from convcli.engine.arrays import Array, Readable
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
 from convcli.explain.excerpt import Excerpt
-from convcli.explain.matrices import as_applied, named_sums_gradient, place_of, shown_input
+from convcli.explain.matrices import as_applied, named_sums_gradient, shown_input, unravel
 from convcli.explain.worked_sum import TermGroup, WorkedSum
 from convcli.figures import sentences
-from convcli.figures.description import Figure, Key, Panel, Sentence, Step, short
+from convcli.figures.description import AnimationStep, BoxKey, Figure, Panel, Sentence, short
 from convcli.figures.forward import window_boxes
 from convcli.figures.panels import (
     Equation,
@@ -90,7 +90,7 @@ def of_pooling(network: Network, panels: Panels, dout: Readable, gradients: Grad
     equations: list[Equation] = [[x_panel, "", dout_panel, "→", dx_panel], [rows, "→", stamps.col_panel(panels)]]
 
     steps = []
-    winners: list[Key] = []
+    winners: list[BoxKey] = []
     for position, dx_step in zip(excerpt.every_position(), animation.steps(), strict=True):
         window = [("input", channel, *excerpt.cell(position, tap)) for tap in excerpt.every_tap()]
         terms = [[*boxes, input_box] for boxes, input_box in zip(dx_step.terms, window, strict=True)]
@@ -151,7 +151,7 @@ def of_transposed(network: Network, panels: Panels, dout: Readable, gradients: G
     return Figure("", "", equations, steps, answers, fullest(answers, "dx"))
 
 
-def _gathering_step(excerpt: Excerpt, worked: WorkedSum, filter: int, position: Shape) -> Step:
+def _gathering_step(excerpt: Excerpt, worked: WorkedSum, filter: int, position: Shape) -> AnimationStep:
     """Show one value of a transposed layer's `dx`, which is a window of `dout` times a filter."""
     (group,) = worked.groups
     key = ("dx", filter, *position)
@@ -159,7 +159,9 @@ def _gathering_step(excerpt: Excerpt, worked: WorkedSum, filter: int, position: 
         (excerpt.group_channels.index(channel), *tap) for channel in excerpt.channels for tap in excerpt.main_taps()
     ]
     terms = [[*boxes, key] for boxes in window_boxes(excerpt, group.values_name, "dcol", filter, position)]
-    return Step(terms, [sentences.equation(worked, sentences.window_sum(group, taps))], {key: short(worked.value)})
+    return AnimationStep(
+        terms, [sentences.equation(worked, sentences.window_sum(group, taps))], {key: short(worked.value)}
+    )
 
 
 def _stamps_on_dx(
@@ -203,16 +205,16 @@ def _dW(
         boxes = [(at_position.name, filter, *position), (in_window.name, channel, *cell), key]
         return DrawnTerm(key, single_term(at_position.name, value, in_window.name, factor), [boxes])
 
-    def user_index(key: Key) -> Shape:
+    def user_index(key: BoxKey) -> Shape:
         """The index is along the axes of the weights as they were given."""
         _, filter, channel, *tap = key
         flat_index = int(excerpt.weight_in(flat_indices, filter, channel, tuple(tap)))
-        return place_of(flat_index, dW.shape)[1:]
+        return unravel(flat_index, dW.shape)[1:]
 
     terms = {
         position: [drawn_term(position, *weight) for weight in shown_weights] for position in excerpt.every_position()
     }
-    values: dict[Key, float] = {
+    values: dict[BoxKey, float] = {
         ("dW", filter, channel, *tap): dW_value(filter, channel, tap) for filter, channel, tap in shown_weights
     }
     panel = panels.of_weights("dW", str(dW.shape), "result", dW_value)
@@ -221,7 +223,7 @@ def _dW(
 
 def _db_answers(
     excerpt: Excerpt, gradients: Gradients, upstream: DrawnTensor, channels: list[int], places: list[Shape]
-) -> dict[Key, Step]:
+) -> dict[BoxKey, AnimationStep]:
     """Work out `db` for these channels. It has no panel, and shows only when it is asked for."""
     if gradients.db is None:
         return {}
@@ -231,7 +233,7 @@ def _db_answers(
         if value is not None:
             box = (upstream.name, channel, *place)
             terms[place].append(DrawnTerm(("db", channel), single_term(upstream.name, value), [[box]]))
-    values: dict[Key, float] = {("db", channel): gradients.db[channel].item() for channel in channels}
+    values: dict[BoxKey, float] = {("db", channel): gradients.db[channel].item() for channel in channels}
     return SumAnimation(excerpt.layer, terms, values, lambda key: key[1:]).answers()
 
 

@@ -10,7 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convcli.figures.description import Box, Figure, Heading, Key, Panel, Role, Sentence, Step, Table, Thumbnail, spoken
+from convcli.figures.description import (
+    AnimationStep,
+    Box,
+    BoxKey,
+    BoxTable,
+    Figure,
+    Heading,
+    Panel,
+    Role,
+    Sentence,
+    Thumbnail,
+    plain_text,
+)
 from convcli.figures.drawing import (
     BACKGROUND,
     BORDER_COLOUR,
@@ -27,10 +39,10 @@ from convcli.figures.drawing import (
     Bitmap,
     Drawing,
     Graphic,
+    PlacedBox,
     Polyline,
     Rectangle,
     TextLine,
-    Tile,
     text_line,
     text_width,
 )
@@ -53,7 +65,7 @@ _ROW_GROUP_GAP = 22
 _COLUMN_GROUP_GAP = 10
 _GROUP_NAME_HEIGHT = 16
 
-FigureMark = Graphic | Tile
+FigureMark = Graphic | PlacedBox
 """Anything that is placed in a figure: a fixed graphic, or a box whose look depends on the step."""
 PagedMark = tuple[int | None, FigureMark]
 """A mark with the number of the page that shows it, or with None if every page shows it."""
@@ -111,7 +123,7 @@ class Sheet:
             note += "; dashed cells are padding"
 
         line_count = max(len(step.working) for step in steps)
-        line_widths = [text_width(spoken(line), WORKING_SIZE) for step in steps for line in step.working]
+        line_widths = [text_width(plain_text(line), WORKING_SIZE) for step in steps for line in step.working]
         min_width = max(text_width(note, NUMBER_SIZE), *line_widths)
         other_height = _BODY_TOP + line_count * LINE_HEIGHT + 2 * MARGIN
         body = _arrange_equations(_equation_blocks(figure), min_width, other_height)
@@ -127,13 +139,15 @@ class Sheet:
             *_on_every_page([divider]),
         ]
 
-    def page_of(self, step: Step) -> int:
+    def page_of(self, step: AnimationStep) -> int:
         """Return the page that has the largest number of the boxes that a step highlights."""
         lit = step.lit
-        pages = [page for page, mark in self.marks if page is not None and isinstance(mark, Tile) and mark.key in lit]
+        pages = [
+            page for page, mark in self.marks if page is not None and isinstance(mark, PlacedBox) and mark.key in lit
+        ]
         return max(pages, key=pages.count, default=0)
 
-    def drawing(self, step: Step, box_texts: Mapping[Key, str]) -> Drawing:
+    def drawing(self, step: AnimationStep, box_texts: Mapping[BoxKey, str]) -> Drawing:
         """Draw one step. A box that is in `box_texts` shows that text in place of its final value."""
         lit = step.lit
         shown_page = self.page_of(step)
@@ -141,12 +155,12 @@ class Sheet:
         for page, mark in self.marks:
             if page not in (None, shown_page):
                 continue
-            if isinstance(mark, Tile):
+            if isinstance(mark, PlacedBox):
                 graphics += _draw_box(mark, mark.key in lit, mark.key in step.winner, box_texts)
             else:
                 graphics.append(mark)
         graphics += self.working_lines(step.working)
-        arithmetic = ". ".join(map(spoken, step.working))
+        arithmetic = ". ".join(map(plain_text, step.working))
         description = f"{self.figure.title}: {self.figure.note}. {arithmetic}"
         return Drawing(self.width, self.height, graphics, description)
 
@@ -165,7 +179,7 @@ def title_lines(title: str, note: str) -> list[Graphic]:
     ]
 
 
-def _draw_box(box: Tile, is_lit: bool, is_winner: bool, box_texts: Mapping[Key, str]) -> list[Graphic]:
+def _draw_box(box: PlacedBox, is_lit: bool, is_winner: bool, box_texts: Mapping[BoxKey, str]) -> list[Graphic]:
     colours = COLOURS[box.role]
     rectangle = box.rectangle
     final_text, text_colour = box.text.parts[0]
@@ -195,7 +209,7 @@ def _equation_blocks(figure: Figure) -> list[LayoutBlock]:
     return [_equation_block(parts) for parts in equations]
 
 
-def _written_widths(steps: list[Step]) -> dict[str, float]:
+def _written_widths(steps: list[AnimationStep]) -> dict[str, float]:
     """For each tensor's name, measure the widest text that any step writes into one of its boxes."""
     widths: dict[str, float] = {}
     for step in steps:
@@ -330,7 +344,7 @@ def _thumbnail_block(thumbnail: Thumbnail) -> LayoutBlock:
 # Tables.
 
 
-def _table_block(table: Table, panel: int, role: Role, left: int, column_pitch: int) -> LayoutBlock:
+def _table_block(table: BoxTable, panel: int, role: Role, left: int, column_pitch: int) -> LayoutBlock:
     """Lay out one page of a panel, with its first column at `left`."""
     top = _PANEL_CONTENT_TOP
     for headings in (table.rows, table.columns):
@@ -350,7 +364,7 @@ def _table_block(table: Table, panel: int, role: Role, left: int, column_pitch: 
     return LayoutBlock(columns[-1].end, bottom, _on_every_page(marks), (top + bottom) / 2)
 
 
-def _table_labels(table: Table, rows: list[Band], columns: list[Band]) -> Iterator[TextLine]:
+def _table_labels(table: BoxTable, rows: list[Band], columns: list[Band]) -> Iterator[TextLine]:
     """Place the labels of a table's rows and columns, and the names of their groups.
 
     Above the table come the columns' labels, then the name of the first group of rows, then the groups of columns.
@@ -372,14 +386,14 @@ def _table_labels(table: Table, rows: list[Band], columns: list[Band]) -> Iterat
         yield text_line(left, above_labels if y == top else y - 10, name, LABEL_SIZE, MUTED_COLOUR)
 
 
-def _place_box(box: Box, panel: int, role: Role, row: Band, column: Band) -> Tile:
+def _place_box(box: Box, panel: int, role: Role, row: Band, column: Band) -> PlacedBox:
     rectangle = Rectangle(column.start, row.start, column.thickness, row.thickness, BOX_COLOUR)
     text_colour = TEXT_COLOUR
     if box.is_padding:
         rectangle = rectangle._replace(fill=BACKGROUND, outline=BORDER_COLOUR, dashed=True)
         text_colour = MUTED_COLOUR
     number = text_line(column.middle, row.middle, box.text, NUMBER_SIZE, text_colour, anchor="middle")
-    return Tile(box.key, panel, role, rectangle, number)
+    return PlacedBox(box.key, panel, role, rectangle, number)
 
 
 def _bands(headings: list[Heading | None], start: int, pitch: int, group_gap: int) -> list[Band]:
@@ -422,7 +436,7 @@ def _on_every_page(marks: Iterable[FigureMark]) -> list[PagedMark]:
 
 
 def _moved(mark: FigureMark, dx: float, dy: float) -> FigureMark:
-    if isinstance(mark, Tile):
+    if isinstance(mark, PlacedBox):
         return mark._replace(rectangle=_moved(mark.rectangle, dx, dy), text=_moved(mark.text, dx, dy))  # type: ignore[arg-type]
     if isinstance(mark, Polyline):
         return mark._replace(points=[(x + dx, y + dy) for x, y in mark.points])

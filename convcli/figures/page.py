@@ -9,7 +9,7 @@ from importlib.resources import files
 from itertools import groupby
 from typing import Any
 
-from convcli.figures.description import Key, Step
+from convcli.figures.description import AnimationStep, BoxKey
 from convcli.figures.drawing import (
     BACKGROUND,
     BASELINE_DROP,
@@ -17,7 +17,7 @@ from convcli.figures.drawing import (
     TEXT_COLOUR,
     WORKING_SIZE,
     Drawing,
-    Tile,
+    PlacedBox,
     as_svg,
     escaped,
     svg_document,
@@ -78,11 +78,11 @@ def _read_asset(name: str) -> str:
     return files("convcli.figures").joinpath(name).read_text("utf-8")
 
 
-def _number_keys(sheet: Sheet) -> dict[Key, int]:
+def _number_keys(sheet: Sheet) -> dict[BoxKey, int]:
     """Give the key of every box a number, by which the script knows it."""
-    key_numbers: dict[Key, int] = {}
+    key_numbers: dict[BoxKey, int] = {}
     for _, mark in sheet.marks:
-        if isinstance(mark, Tile):
+        if isinstance(mark, PlacedBox):
             key_numbers.setdefault(mark.key, len(key_numbers))
     return key_numbers
 
@@ -104,7 +104,7 @@ def _colour_rules() -> str:
     return "\n".join(rules)
 
 
-def _interactive_svg(sheet: Sheet, key_numbers: dict[Key, int]) -> str:
+def _interactive_svg(sheet: Sheet, key_numbers: dict[BoxKey, int]) -> str:
     """Draw the still step. The other pages are there too, hidden, so that the script can show them."""
     figure = sheet.figure
     shown_page = sheet.page_of(figure.still)
@@ -121,8 +121,8 @@ def _interactive_svg(sheet: Sheet, key_numbers: dict[Key, int]) -> str:
     return svg_document(sheet.width, sheet.height, f"{figure.title}: {figure.note}", elements)
 
 
-def _mark_element(mark: FigureMark, key_numbers: dict[Key, int], step: Step) -> str:
-    if not isinstance(mark, Tile):
+def _mark_element(mark: FigureMark, key_numbers: dict[BoxKey, int], step: AnimationStep) -> str:
+    if not isinstance(mark, PlacedBox):
         return svg_element(mark)
     classes: str = mark.role
     if mark.key in step.lit:
@@ -133,16 +133,16 @@ def _mark_element(mark: FigureMark, key_numbers: dict[Key, int], step: Step) -> 
     return f"<g {attributes}>{svg_element(mark.rectangle)}{svg_element(mark.text)}</g>"
 
 
-def _script_data(sheet: Sheet, key_numbers: dict[Key, int]) -> dict[str, Any]:
+def _script_data(sheet: Sheet, key_numbers: dict[BoxKey, int]) -> dict[str, Any]:
     """Return the data for `page.js`. It lists each step once, the animation's first, and refers to steps by index."""
     figure = sheet.figure
     steps_by_id = {id(step): step for step in (*figure.steps, *figure.answers.values(), figure.still)}
     index_by_id = {step_id: index for index, step_id in enumerate(steps_by_id)}
 
-    def numbers_of(keys: Iterable[Key]) -> list[int]:
+    def numbers_of(keys: Iterable[BoxKey]) -> list[int]:
         return [key_numbers[key] for key in keys if key in key_numbers]
 
-    def step_data(step: Step) -> dict[str, Any]:
+    def step_data(step: AnimationStep) -> dict[str, Any]:
         return {
             "terms": [numbers_of(term) for term in step.terms],
             "working": step.working,

@@ -14,7 +14,7 @@ from convcli.engine.arrays import Readable
 from convcli.engine.patches import PaddedInput
 from convcli.explain.excerpt import Excerpt
 from convcli.explain.matrices import col_w, is_padding, padded_value_at, value_at
-from convcli.figures.description import Box, Heading, Key, Panel, Role, Table, short
+from convcli.figures.description import Box, BoxKey, BoxTable, Heading, Panel, Role, short
 from convcli.geometry import Shape, ceil_div
 from convcli.layers.alpha import is_weighted
 from convcli.layers.conv import weights_of
@@ -140,7 +140,7 @@ class Panels:
         channels, size = self.excerpt.group_channels, self.excerpt.geometry.size
         return int(np.ravel_multi_index((channels.index(channel), *tap), (len(channels), *size)))
 
-    def _pages(self, columns: list[Line], box: Callable[[Shape, Shape], Box]) -> list[Table]:
+    def _pages(self, columns: list[Line], box: Callable[[Shape, Shape], Box]) -> list[BoxTable]:
         """Make a table with a row for each position, cut into pages. A page ends with a gap if more rows follow."""
         rows: list[Line] = [(Heading(self._label(position)), position) for position in self.excerpt.every_position()]
         size = _page_size(len(rows), len(self.excerpt.positions[-1]))
@@ -203,7 +203,7 @@ def shape_note(shape: Shape, excerpt: Excerpt) -> str:
     return str(shape) if excerpt.is_uncut else f"part of {shape}"
 
 
-def window_key(name: str, position: Shape, channel: int, tap: Shape) -> Key:
+def window_key(name: str, position: Shape, channel: int, tap: Shape) -> BoxKey:
     """The key of a box in a matrix like `col`."""
     return name, *position, channel, *tap
 
@@ -251,10 +251,10 @@ def window_reader(excerpt: Excerpt, read: Reader) -> WindowReader:
 # Rows, columns and tables.
 
 
-def _table(rows: list[Line], columns: list[Line], box: Callable[[Shape, Shape], Box]) -> Table:
+def _table(rows: list[Line], columns: list[Line], box: Callable[[Shape, Shape], Box]) -> BoxTable:
     """Make a table. `box` takes a row's and a column's parts of the index."""
     boxes = [[box(row[1], column[1]) if row and column else None for column in columns] for row in rows]
-    return Table(_headings(rows), _headings(columns), boxes)
+    return BoxTable(_headings(rows), _headings(columns), boxes)
 
 
 def _headings(lines: list[Line]) -> list[Heading | None]:

@@ -9,7 +9,7 @@ import typer
 
 from convcli.display.document import Matrix, Section
 from convcli.display.terminal import has_colour, show
-from convcli.figures.description import Box, Figure, Heading, Key, Panel, Step, Table, spoken
+from convcli.figures.description import AnimationStep, Box, BoxKey, BoxTable, Figure, Heading, Panel, plain_text
 
 _ROLE_STYLES = {"input": "color(32)", "weights": "color(172)", "result": "color(36)", "gradient": "color(99)"}
 _MAX_BOXES_PER_AXIS = 10
@@ -67,7 +67,9 @@ def _index_after_key(key: str, index: int, last: int) -> int:
     return index
 
 
-def _render_screen(figure: Figure, index: int, step: Step, box_texts: Mapping[Key, str], colour: bool) -> str:
+def _render_screen(
+    figure: Figure, index: int, step: AnimationStep, box_texts: Mapping[BoxKey, str], colour: bool
+) -> str:
     """Render one frame, followed by a line of help. A frame that does not fit the terminal gets its short form."""
 
     def render(in_full: bool) -> list[str]:
@@ -85,7 +87,7 @@ def _render_screen(figure: Figure, index: int, step: Step, box_texts: Mapping[Ke
 
 
 def _frame_sections(
-    figure: Figure, index: int, step: Step, box_texts: Mapping[Key, str], in_full: bool
+    figure: Figure, index: int, step: AnimationStep, box_texts: Mapping[BoxKey, str], in_full: bool
 ) -> Iterator[Section]:
     """Describe one frame. Its short form has only the first equation, and the arithmetic as sentences.
 
@@ -100,10 +102,10 @@ def _frame_sections(
     if in_full and step.tables:
         yield from step.tables
     else:
-        yield Section(lines=[spoken(sentence) for sentence in step.working])
+        yield Section(lines=[plain_text(sentence) for sentence in step.working])
 
 
-def _panel_matrix(panel: Panel, step: Step, box_texts: Mapping[Key, str]) -> Matrix:
+def _panel_matrix(panel: Panel, step: AnimationStep, box_texts: Mapping[BoxKey, str]) -> Matrix:
     """Show the part of a panel in which a step begins. Brackets mark the highlighted boxes."""
     lit = step.lit
     table = max(panel.pages, key=lambda page: sum(box.key in lit for box in page.every_box()))
@@ -146,7 +148,7 @@ def _with_markers(box: Box, text: str, is_winner: bool) -> str:
     return text or "."
 
 
-def _first_lit_box(table: Table, lit: set[Key]) -> tuple[int, int]:
+def _first_lit_box(table: BoxTable, lit: set[BoxKey]) -> tuple[int, int]:
     """Return the row and column of the first highlighted box or, if there is none, of the first box."""
     boxes = [(row, column, box) for row, line in enumerate(table.boxes) for column, box in enumerate(line) if box]
     for row, column, box in boxes:

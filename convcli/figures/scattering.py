@@ -17,7 +17,7 @@ from convcli.explain.excerpt import Excerpt
 from convcli.explain.matrices import is_padding
 from convcli.explain.worked_sum import TermGroup, WorkedSum, total_of
 from convcli.figures import sentences
-from convcli.figures.description import Key, Panel, Phrase, Sentence, Step, short
+from convcli.figures.description import AnimationStep, BoxKey, Panel, Phrase, Sentence, short
 from convcli.figures.panels import Panels, window_key
 from convcli.figures.sentences import ROLES, operand, plain
 from convcli.geometry import Shape
@@ -31,10 +31,10 @@ _ROUNDING_ERROR = 1e-5  # What float32 may leave over, relative to the sizes of 
 class DrawnTerm(NamedTuple):
     """A term of a sum, with its place in the figure."""
 
-    target: Key
+    target: BoxKey
     """The box of the sum that it is added to."""
     term: TermGroup
-    boxes: list[list[Key]]
+    boxes: list[list[BoxKey]]
     """The boxes that it ties together, as in `Step.terms`."""
 
 
@@ -54,30 +54,30 @@ class SumAnimation:
         self,
         layer: Layer,
         terms_by_position: dict[Shape, list[DrawnTerm]],
-        values: dict[Key, float],
-        user_index: Callable[[Key], Shape],
+        values: dict[BoxKey, float],
+        user_index: Callable[[BoxKey], Shape],
     ) -> None:
         """`values` has the final value of each sum that is shown, and `user_index` gives the index to name it by."""
         self._terms_by_position = terms_by_position
-        self._terms_by_target: dict[Key, list[DrawnTerm]] = defaultdict(list)
+        self._terms_by_target: dict[BoxKey, list[DrawnTerm]] = defaultdict(list)
         for drawn_terms in terms_by_position.values():
             for drawn in drawn_terms:
                 self._terms_by_target[drawn.target].append(drawn)
-        self._sums: dict[Key, WorkedSum] = {}
+        self._sums: dict[BoxKey, WorkedSum] = {}
         for key, value in values.items():
             groups = [drawn.term for drawn in self._terms_by_target[key]]
             self._sums[key] = WorkedSum(layer, key[0], user_index(key), groups, total_of(groups), value)
 
-    def answers(self) -> dict[Key, Step]:
+    def answers(self) -> dict[BoxKey, AnimationStep]:
         """Work out each finished sum."""
         answers = {}
         for key, worked in self._sums.items():
             terms = sentences.joined(map(sentences.term, worked.groups), has_more=bool(_not_drawn(worked)))
             boxes = _boxes_of(self._terms_by_target[key]) or [[key]]
-            answers[key] = Step(boxes, [sentences.equation(worked, terms)])
+            answers[key] = AnimationStep(boxes, [sentences.equation(worked, terms)])
         return answers
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[AnimationStep]:
         """Make a step for each position. Its working shows how one of the sums grows, as an example."""
         running_totals = {key: _not_drawn(worked) for key, worked in self._sums.items()}
         terms_left = {key: len(worked.groups) for key, worked in self._sums.items()}
@@ -94,7 +94,7 @@ class SumAnimation:
                 writes[key] = short(after)
                 additions.append(_Addition(worked, before, term, after))
             working = [max(additions, key=_Addition.interest).sentence()] if additions else []
-            yield Step(_boxes_of(drawn_terms), working, writes)
+            yield AnimationStep(_boxes_of(drawn_terms), working, writes)
 
 
 class Stamps(NamedTuple):
@@ -125,7 +125,7 @@ class Stamps(NamedTuple):
     def animation(self, target_value: Callable[[int, Shape], float]) -> SumAnimation:
         """Show the target's cells growing to their final values, which `target_value` reads."""
         excerpt = self.excerpt
-        values: dict[Key, float] = {
+        values: dict[BoxKey, float] = {
             (self.target, channel, *cell): target_value(channel, cell)
             for channel, cell in product(excerpt.channels, excerpt.every_cell())
             if not is_padding(excerpt.geometry, cell)
@@ -177,16 +177,16 @@ class Stamps(NamedTuple):
             yield DrawnTerm(target, term, boxes)
 
 
-def fullest(answers: dict[Key, Step], tensor_name: str) -> Step:
+def fullest(answers: dict[BoxKey, AnimationStep], tensor_name: str) -> AnimationStep:
     """Choose the sum of this tensor where most stamps overlap. It suits a still picture, whose sums are finished."""
     candidates = [step for key, step in answers.items() if key[0] == tensor_name]
-    nothing = Step([], [[plain("These windows hold only padding.")]])
+    nothing = AnimationStep([], [[plain("These windows hold only padding.")]])
     return max(candidates, key=lambda step: len(step.terms), default=nothing)
 
 
-def merged(first_line: Sentence, steps: Sequence[Step]) -> Step:
+def merged(first_line: Sentence, steps: Sequence[AnimationStep]) -> AnimationStep:
     """Make one step that does all of these steps."""
-    return Step(
+    return AnimationStep(
         [term for step in steps for term in step.terms],
         [first_line, *(sentence for step in steps for sentence in step.working)],
         {key: text for step in steps for key, text in step.writes.items()},
@@ -218,5 +218,5 @@ def _not_drawn(worked: WorkedSum) -> float:
     return 0 if is_rounding_error or not isfinite(remainder) else remainder
 
 
-def _boxes_of(drawn_terms: list[DrawnTerm]) -> list[list[Key]]:
+def _boxes_of(drawn_terms: list[DrawnTerm]) -> list[list[BoxKey]]:
     return [boxes for drawn in drawn_terms for boxes in drawn.boxes]

@@ -6,7 +6,7 @@ from convcli.errors import ConvError
 from convcli.explain.excerpt import Excerpt, Focus, weight_in_focus
 from convcli.explain.worked_sum import parse_index
 from convcli.figures import forward, gradients
-from convcli.figures.description import Figure, Key, Thumbnail
+from convcli.figures.description import BoxKey, Figure, Thumbnail
 from convcli.figures.panels import Panels
 from convcli.geometry import WindowGeometry
 from convcli.layers.conv import weights_of
@@ -68,7 +68,7 @@ def _untitled_figure(network: Network, panels: Panels, backward: Backward | None
     return draw(network, panels, backward.tensors[-1], backward.layers[0])
 
 
-def _focus(network: Network, layer: Layer, stage: str, index_text: str) -> tuple[Focus, Key]:
+def _focus(network: Network, layer: Layer, stage: str, index_text: str) -> tuple[Focus, BoxKey]:
     """Find what must be shown to explain one value, and the key of that value's box."""
     is_transposed = layer.description.transposed
     if stage == "dW":

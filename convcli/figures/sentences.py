@@ -7,7 +7,7 @@ import numpy as np
 from convcli.display.worked import after_the_sum, origin
 from convcli.explain.excerpt import Excerpt
 from convcli.explain.worked_sum import TermGroup, WorkedSum
-from convcli.figures.description import Phrase, Role, Sentence, short, spoken
+from convcli.figures.description import Phrase, Role, Sentence, plain_text, short
 from convcli.figures.panels import with_gaps
 from convcli.geometry import Shape
 
@@ -46,7 +46,7 @@ def joined(terms: Iterable[Sentence], separator: str = " + ", has_more: bool = F
     """Join as many terms as a line has room for. Dots follow if some are left out, or if `has_more` is set."""
     sentence: Sentence = []
     for phrases in terms:
-        if len(spoken([*sentence, *phrases])) > _LINE_LENGTH:
+        if len(plain_text([*sentence, *phrases])) > _LINE_LENGTH:
             has_more = True
             break
         sentence += [plain(separator), *phrases]

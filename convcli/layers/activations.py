@@ -15,9 +15,9 @@ from convcli.errors import ConvError
 from convcli.layers.named import resolve
 
 Function = Callable[[Array], Array]
-Backward = Callable[[Array, Array], Array]
+Derivative = Callable[[Array, Array], Array]
 """A function from the input `z` and the output's gradient to the gradient of `z`."""
-Reach = Callable[[Array, Array], tuple[Array, Array]]
+OutputRange = Callable[[Array, Array], tuple[Array, Array]]
 """A function from lower and upper bounds on the input to lower and upper bounds on the output."""
 
 SOFTPLUS_TURNS_LINEAR = 20
@@ -30,7 +30,7 @@ class Activation(NamedTuple):
     """An activation function, with its derivative and what is needed to bound its rounding errors."""
 
     forward: Function
-    backward: Backward
+    backward: Derivative
     keeps_integers: bool = False
     """It maps integers to integers, so an exact layer stays exact."""
     mixes_channels: bool = False
@@ -39,12 +39,12 @@ class Activation(NamedTuple):
     name: str = "linear"
     cancelled: Function = np.zeros_like
     """For each `z`, the size of the terms that cancel in the usual formula. Their rounding errors stay behind."""
-    custom_reach: Reach | None = None
+    custom_reach: OutputRange | None = None
     """This replaces the default `reach`, which is right only for a monotonic function."""
     clamp: tuple[float, float] | None = None
     """The lower and the upper limit, if the activation does nothing but clamp."""
 
-    def overwriting(self, z: Array) -> Array:
+    def forward_in_place(self, z: Array) -> Array:
         """Compute `forward`, in place where that is possible. The caller must not use `z` afterwards."""
         if self.clamp is None or z.dtype.kind != "f":
             return self.forward(z)
@@ -94,7 +94,7 @@ def _gated(gate: Function, gate_slope: Function) -> Activation:
 
 
 def _across_channels(
-    forward: Function, backward: Backward, reach: Reach, cancelled: Function = np.zeros_like
+    forward: Function, backward: Derivative, reach: OutputRange, cancelled: Function = np.zeros_like
 ) -> Activation:
     """Make an activation whose result depends on all channels, such as softmax."""
     return Activation(

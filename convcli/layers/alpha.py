@@ -13,11 +13,11 @@ from convcli.geometry import Axis
 from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.conv import kernels_of
 from convcli.layers.dtypes import Types, is_integer_valued
-from convcli.layers.kinds import kind_of
+from convcli.layers.kinds import layer_class_of
 from convcli.layers.layer import Layer, Step
 from convcli.layers.records import ArrayInfo, Gradients
 from convcli.layers.settings import Description
-from convcli.layers.weights import input_meant
+from convcli.layers.weights import choose_input
 
 
 class Alpha(NamedTuple):
@@ -40,7 +40,7 @@ class Alpha(NamedTuple):
         return cls(highest if is_float else top)
 
     def bind(self, description: Description, inputs: list[ArrayInfo]) -> Layer:
-        kind, x = kind_of(description), inputs[0]
+        kind, x = layer_class_of(description), inputs[0]
         if description.kind in ("pool", "edges"):
             return _beside_alpha(kind(description, [x]))
         if description.kind == "conv":
@@ -187,7 +187,9 @@ def _step_for(layer: Layer) -> Step:
 def _weights_include_alpha(description: Description, colours: ArrayInfo, x: ArrayInfo) -> bool:
     """Weights that have one channel more than the colours are meant for alpha too."""
     kernel = description.kernel
-    return kernel is not None and kernel.ndim - x.rank in (1, 2) and input_meant(kernel, description, [colours, x]) is x
+    return (
+        kernel is not None and kernel.ndim - x.rank in (1, 2) and choose_input(kernel, description, [colours, x]) is x
+    )
 
 
 def _on_colours(activation: Activation) -> Activation:

@@ -25,13 +25,13 @@ from convcli.layers.settings import Description, settings_of
 from convcli.layers.sliding import Sliding
 from convcli.layers.weights import (
     Weights,
-    exchanged,
     flipped_axes,
-    order_to_make,
+    initializer_order,
     read_weights,
     spelled,
-    turned,
-    turned_back,
+    swap_channel_axes,
+    to_applied_form,
+    to_user_form,
     usual_orders,
 )
 from convcli.layout import is_flat, reorder
@@ -49,7 +49,7 @@ class Conv(Sliding):
         weights = self._read_weights()
         if description.normalize_kernel:
             weights = weights.normalized()
-        kernels = _minus_kernel_zero(turned(weights, description), description)
+        kernels = _minus_kernel_zero(to_applied_form(weights, description), description)
         groups = channels if weights.is_one_kernel or description.depthwise else description.groups
         filters = groups if weights.is_one_kernel else len(kernels)
         _check_sizes(description, self.input, weights, filters, groups)
@@ -108,7 +108,7 @@ class Conv(Sliding):
     def with_weights(self, values: Array) -> Self:
         weights = weights_of(self)
         weights = weights._replace(values=values.reshape(weights.values.shape))
-        kernels = _minus_kernel_zero(turned(weights, self.description), self.description)
+        kernels = _minus_kernel_zero(to_applied_form(weights, self.description), self.description)
         return self.replace(parameters=self.parameters._replace(weights=weights, kernels=kernels))
 
     def _backend(self, xs: list[Readable], region: Tile) -> Backend:
@@ -157,7 +157,7 @@ class Conv(Sliding):
     def _like_given_weights(self, dW: Array) -> Array:
         if self.parameters.is_per_channel:
             dW = dW.sum(0, keepdims=True)
-        return turned_back(dW, weights_of(self), self.description)
+        return to_user_form(dW, weights_of(self), self.description)
 
     def _gradient_growth(self, dout: Readable) -> int:
         # Each output adds to a gradient at most once per weight that it reads, or once per input cell.
@@ -237,7 +237,7 @@ class Conv(Sliding):
         limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
 
         keras_axes = usual_orders(description, len(size))[1]
-        axes = order_to_make(description, self.input)
+        axes = initializer_order(description, self.input)
         counts_all_channels = description.transposed or (description.depthwise and axes == keras_axes)
         inputs, outputs = (channels, filters // groups) if counts_all_channels else (channels // groups, filters)
         shape = (*size, outputs, inputs) if description.transposed else (*size, inputs, outputs)
@@ -450,7 +450,7 @@ def for_engine(layer: Layer, kernels: Array) -> Array:
     Doing this twice changes nothing, so it also leads back.
     """
     if layer.description.transposed and not layer.parameters.is_per_channel:
-        return exchanged(kernels, layer.parameters.groups)
+        return swap_channel_axes(kernels, layer.parameters.groups)
     return kernels
 
 
@@ -467,9 +467,9 @@ def engine_filters(layer: Layer, dtype: np.dtype, exact: bool = False) -> Filter
 def _minus_kernel_zero(kernels: Array, description: Description) -> Array:
     if description.kernel_zero is None or not is_integer_valued(kernels):
         return kernels
-    zeros = quantizing.each_of(description, "kernel_zero", len(kernels), "filter")
+    zeros = quantizing.broadcast_setting(description, "kernel_zero", len(kernels), "filter")
     if kernels.dtype.kind != "f":
-        quantizing.require_inside(WordType.of(kernels.dtype), "kernel_zero", zeros, "the kernel's type")
+        quantizing.require_zero_points_fit(WordType.of(kernels.dtype), "kernel_zero", zeros, "the kernel's type")
     largest = int(max(map(abs, extent(kernels))))
     if largest + int(np.abs(zeros).max()) >= 2**63:
         raise ConvError(f"the weights less {setting('kernel_zero')} are past int64")

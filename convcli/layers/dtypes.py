@@ -73,9 +73,9 @@ class Types(NamedTuple):
             if self.overflow == "saturate":
                 values.clip(-(2.0**65), 2.0**65, out=values)  # Infinity saturates too.
             values = ROUNDINGS[self.rounding].of_floats(values)
-        return self.in_word(values, seen)
+        return self.apply_overflow(values, seen)
 
-    def in_word(self, values: Array, seen: list[TileStatistics]) -> Array:
+    def apply_overflow(self, values: Array, seen: list[TileStatistics]) -> Array:
         """Apply the overflow rule to integer values of any type. The number of overflows is appended to `seen`."""
         low, high = self.word.extent
         if low <= values.min() and values.max() < high + 1:
@@ -146,7 +146,7 @@ def magnitude(x: Readable) -> int:
     return max(-low, high)
 
 
-def result_word(name: DTypeLike) -> WordType:
+def parse_result_type(name: DTypeLike) -> WordType:
     """Parse the type that a user wants for a result, such as int4 or `np.float32`."""
     text = name.lower() if isinstance(name, str) else np.dtype(name).name
     word = WordType.named(text)

@@ -189,7 +189,7 @@ class Multiply(Elementwise):
     def _factor(self, channels: int) -> ScaleFactor:
         assert self._scales is not None and self.description.output_scale is not None
         first, second = np.broadcast_to(self._scales[:, None], (2, channels))
-        return quantizing.of_scales(first, second, self.description.output_scale[0])
+        return quantizing.factor_of_scales(first, second, self.description.output_scale[0])
 
 
 class ThroughFloats(Elementwise):
@@ -261,7 +261,7 @@ def input_factor(layer: Layer) -> ScaleFactor | None:
     if layer.description.kind != "add" or layer.reduction.length < 2:
         return None
     scales = quantizing.input_scales(layer.description, layer.reduction.length)
-    return None if scales is None else quantizing.of_scales(scales, 0.5, scales.max())
+    return None if scales is None else quantizing.factor_of_scales(scales, 0.5, scales.max())
 
 
 def common_type(inputs: list[ArrayInfo]) -> np.dtype:

@@ -78,7 +78,7 @@ class Epilogue(NamedTuple):
         """
         rule = self.requantization
         if rule is None:
-            return self.types.checked(self.activation.overwriting(self.add_bias(sums, tile, cache)), seen)
+            return self.types.checked(self.activation.forward_in_place(self.add_bias(sums, tile, cache)), seen)
         values = None if divisors else self._requantize_compiled(rule, sums, tile, seen, job_size, cache)
         if values is not None:
             return values
@@ -87,7 +87,7 @@ class Epilogue(NamedTuple):
             totals = self.accumulators(sums[part.within(tile)], part, cache)
             seen.append(TileStatistics(0, (int(totals.min()), int(totals.max()))))
             activated = rule.activated(totals, part.slices[1], divisors(part) if divisors else None)
-            values[part.within(tile)] = self.types.in_word(activated, seen)
+            values[part.within(tile)] = self.types.apply_overflow(activated, seen)
         return values
 
     def _requantize_compiled(

@@ -29,7 +29,7 @@ KINDS: dict[str, type[Layer]] = {
 }
 
 
-def kind_of(description: Description) -> type[Layer]:
+def layer_class_of(description: Description) -> type[Layer]:
     """Return the class that implements a description. Call it with the description and its inputs to bind a layer."""
     layer_class = KINDS[one_of("layer", description.kind, KINDS)]
     if description.in_floats:

@@ -20,7 +20,7 @@ from convcli.layers.settings import QUANTIZING, Description
 from convcli.notation import counted
 
 SCALES = ("input_scale", "kernel_scale", "output_scale")
-STORING = frozenset({"rounding", "overflow"})
+STORAGE_SETTINGS = frozenset({"rounding", "overflow"})
 """The settings that say how a value is stored as an integer. They do not make a layer a quantised one."""
 
 _FACTOR_FORMS = (SCALES, ("multiplier", "shift"), ("right_shift",))
@@ -33,7 +33,7 @@ _DEFAULT_RULES = {
 _CLAMPS_IN_REAL_UNITS = ("relu6", "hard_tanh")
 
 
-def each_of(description: Description, name: str, count: int, noun: str, default: float = 0) -> Array:
+def broadcast_setting(description: Description, name: str, count: int, noun: str, default: float = 0) -> Array:
     """Return a setting with one value for each of `count` things. The user may have given one value for all."""
     values: Array | None = getattr(description, name)
     if values is not None and len(values) not in (1, count):
@@ -51,14 +51,14 @@ def input_zeros(description: Description, words: list[WordType]) -> list[int]:
         raise ConvError(
             f"{_first_quantizing_setting(description)} is for integers, and the input is {float_words[0]}", remedy
         )
-    zeros = each_of(description, "input_zero", len(words), "input").tolist()
+    zeros = broadcast_setting(description, "input_zero", len(words), "input").tolist()
     for word, zero in zip(words, zeros, strict=True):
-        require_inside(word, "input_zero", zero, "the input's type")
+        require_zero_points_fit(word, "input_zero", zero, "the input's type")
     return zeros
 
 
 def input_scales(description: Description, count: int) -> Array | None:
-    return None if description.input_scale is None else each_of(description, "input_scale", count, "input")
+    return None if description.input_scale is None else broadcast_setting(description, "input_scale", count, "input")
 
 
 def minus_zero_point(values: Array, zero: Array | int, magnitude: int) -> Array:
@@ -72,7 +72,7 @@ def centred_type(zero: Array | int, magnitude: int) -> np.dtype:
     return np.dtype(np.int16) if bound < 2**15 else integer_type(bound)
 
 
-def require_inside(word: WordType, name: str, zeros: Any, what: str) -> None:
+def require_zero_points_fit(word: WordType, name: str, zeros: Any, what: str) -> None:
     """Refuse zero points that the type `word` cannot hold. `name` is their setting, and `what` describes the type."""
     low, high = word.extent
     if outside := [zero for zero in np.ravel(zeros).tolist() if not low <= zero <= high]:
@@ -109,17 +109,17 @@ def factor_of(description: Description, channels: int, input_scale: float | None
     """
 
     def per_channel(name: str, default: float = 0) -> Array:
-        return each_of(description, name, channels, "output channel", default)
+        return broadcast_setting(description, name, channels, "output channel", default)
 
     if input_scale is not None and description.output_scale is not None:
-        return of_scales(input_scale, per_channel("kernel_scale", 1), description.output_scale[0])
+        return factor_of_scales(input_scale, per_channel("kernel_scale", 1), description.output_scale[0])
     if description.multiplier is not None:
         return ScaleFactor.of_multiplier(per_channel("multiplier"), per_channel("shift"))
     # The multiplier 2^30 stands for 1/2, so one more left shift makes it 1.
     return ScaleFactor.of_multiplier(np.array(2**30), 1 - per_channel("right_shift"))
 
 
-def of_scales(input: Any, kernel: Any, output: Any) -> ScaleFactor:
+def factor_of_scales(input: Any, kernel: Any, output: Any) -> ScaleFactor:
     """Return the factor `input * kernel / output`. It is computed in both float types, as runtimes differ."""
     with np.errstate(all="ignore"):
         in_float32, in_float64 = (
@@ -158,9 +158,9 @@ def stored_types(types: Types, description: Description, form: tuple[str, ...], 
 
 def requantization(description: Description, types: Types, factor: ScaleFactor, has_factor: bool) -> Requantization:
     """Return the rule that turns a layer's accumulators into its output, with the activation as a clamp."""
-    zero = each_of(description, "output_zero", 1, "output").item()
+    zero = broadcast_setting(description, "output_zero", 1, "output").item()
     if description.kind != "mean":  # For a mean, a runtime may fold the input's zero point into the output's.
-        require_inside(types.word, "output_zero", zero, "the result's type")
+        require_zero_points_fit(types.word, "output_zero", zero, "the result's type")
     clamp = _stored_clamp(description.activation, description, zero, has_factor)
     # Without a factor, a rounding that goes through floats would only spoil large sums.
     rounding = types.rounding if has_factor else RULES[types.rounding].last
@@ -196,11 +196,11 @@ class FloatForm(NamedTuple):
     @classmethod
     def of(cls, description: Description, operands: int) -> Self:
         return cls(
-            zeros=each_of(description, "input_zero", operands, "input").astype(FLOAT32),
-            scales=each_of(description, "input_scale", operands, "input", 1).astype(FLOAT32),
+            zeros=broadcast_setting(description, "input_zero", operands, "input").astype(FLOAT32),
+            scales=broadcast_setting(description, "input_scale", operands, "input", 1).astype(FLOAT32),
             is_product=description.kind == "multiply",
             function=description.activation,
-            output_zero=each_of(description, "output_zero", 1, "output").astype(FLOAT32)[0],
+            output_zero=broadcast_setting(description, "output_zero", 1, "output").astype(FLOAT32)[0],
             output_scale=None if description.output_scale is None else description.output_scale[0],
             order=description.in_floats,
             rounding=description.rounding or "half-even",
@@ -233,7 +233,7 @@ class FloatForm(NamedTuple):
 
 
 def _refuse_contradictions(types: Types, description: Description) -> None:
-    integer_settings = [name for name in description.given if name in QUANTIZING | STORING]
+    integer_settings = [name for name in description.given if name in QUANTIZING | STORAGE_SETTINGS]
     if not types.exact and QUANTIZING.intersection(integer_settings):
         raise ConvError(
             f"{_first_quantizing_setting(description)} is for whole weights, biases and pad values",

@@ -192,9 +192,9 @@ def _scales(name: str, value: Any) -> Array:
 
 
 def _word_type(name: str, value: Any) -> WordType:
-    from convcli.layers.dtypes import result_word
+    from convcli.layers.dtypes import parse_result_type
 
-    return result_word(value)
+    return parse_result_type(value)
 
 
 def _rounding(name: str, value: Any) -> str:

@@ -47,12 +47,12 @@ class Weights(NamedTuple):
     def standard(self) -> Array:
         """The weights in the standard form: (filters, the channels that each filter reads, window...)."""
         weights = reorder(self.values, self.axes, self.standard_axes)
-        return exchanged(weights.swapaxes(0, 1), self.groups) if self.groups > 1 else weights
+        return swap_channel_axes(weights.swapaxes(0, 1), self.groups) if self.groups > 1 else weights
 
     def like(self, standard: Array) -> Array:
         """Convert an array from the standard form to the form of `values`. This is the inverse of `standard`."""
         if self.groups > 1:
-            standard = exchanged(standard, self.groups).swapaxes(0, 1)
+            standard = swap_channel_axes(standard, self.groups).swapaxes(0, 1)
         return reorder(standard, self.standard_axes, self.axes)
 
     def normalized(self) -> Weights:
@@ -68,7 +68,7 @@ class Weights(NamedTuple):
         return self._replace(values=self.like(standard / totals))
 
 
-def exchanged(weights: Array, groups: int) -> Array:
+def swap_channel_axes(weights: Array, groups: int) -> Array:
     """Swap the two channel axes within each group: (A, B / groups, window...) becomes (B, A / groups, window...).
 
     Doing it twice changes nothing.
@@ -99,7 +99,7 @@ def flipped(standard: Array, letters: Iterable[str]) -> Array:
     return np.flip(standard, axes) if axes else standard
 
 
-def turned(weights: Weights, description: Description) -> Array:
+def to_applied_form(weights: Weights, description: Description) -> Array:
     """Return the standard form of the weights after the description's `reflatten`, `transpose_kernel` and `flip`."""
     standard = weights.standard
     if description.reflatten:
@@ -108,8 +108,8 @@ def turned(weights: Weights, description: Description) -> Array:
     return _apply_flip(_apply_transpose(standard, description), description)
 
 
-def turned_back(standard: Array, weights: Weights, description: Description) -> Array:
-    """Undo `turned`. This brings an array such as a gradient into the form of the user's `weights`."""
+def to_user_form(standard: Array, weights: Weights, description: Description) -> Array:
+    """Undo `to_applied_form`. This brings an array such as a gradient into the form of the user's `weights`."""
     standard = _apply_transpose(_apply_flip(standard, description), description)
     if description.reflatten:
         written_order, read_order = description.reflatten
@@ -152,7 +152,7 @@ def usual_orders(description: Description, rank: int) -> tuple[str, str]:
     return f"oi{window}", f"{window}io"
 
 
-def order_to_make(description: Description, x: ArrayInfo) -> str:
+def initializer_order(description: Description, x: ArrayInfo) -> str:
     """Return the order for weights that come from an initializer: the user's, or else the one that suits the input."""
     if user_order := _user_order(description, x.rank):
         return user_order
@@ -168,7 +168,7 @@ def read_weights(kernel: Array, description: Description, x: ArrayInfo) -> Weigh
     return _choose(candidates, description, x)
 
 
-def weights_alone(kernel: Array, order: str | None) -> Weights:
+def weights_without_input(kernel: Array, order: str | None) -> Weights:
     """Interpret weights that are only to be shown, so that there is no input to fit.
 
     Without an `order`, the one with the smallest square window is taken, and PyTorch's if that does not decide.
@@ -186,7 +186,7 @@ def weights_alone(kernel: Array, order: str | None) -> Weights:
     return min(square, key=lambda weights: weights.standard.shape[2], default=candidates[0])
 
 
-def input_meant(kernel: Array, description: Description, inputs: list[ArrayInfo]) -> ArrayInfo:
+def choose_input(kernel: Array, description: Description, inputs: list[ArrayInfo]) -> ArrayInfo:
     """Return the one of `inputs` that the weights are meant for. They are forms of one input, such as with alpha.
 
     An order that fits several of them counts for the earliest.

@@ -25,7 +25,7 @@ from convcli.notation import counted, up_to
 EXTENSIONS = (".tflite", ".onnx")
 
 
-class Contents(NamedTuple):
+class ModelContents(NamedTuple):
     """What a model computes from an input of one shape."""
 
     layers: list[ModelLayer]
@@ -37,7 +37,7 @@ class Contents(NamedTuple):
         return all(layer.description for layer in self.layers)
 
     @property
-    def input_steps(self) -> tuple[float, int] | None:
+    def input_quantization(self) -> tuple[float, int] | None:
         """The scale and the zero point of a quantised input, where the first layer states them."""
         first = self.layers[0].description
         if first is None or first.input_scale is None:
@@ -82,7 +82,7 @@ class ModelFile:
         """The model's input in words, such as `(any, 3, 224, 224) float32`."""
         return f"({', '.join(str(size or 'any') for size in self.shape)}) {self.dtype}"
 
-    def read(self, shape: Shape, runtime: str | None = None, until: int | None = None) -> Contents:
+    def read(self, shape: Shape, runtime: str | None = None, until: int | None = None) -> ModelContents:
         """Read the layers up to the last output, or up to layer `until`, for an input of this shape."""
         runtime = one_of("runtime", runtime or self._file.runtime, RUNTIMES)
         with about(str(self.path)), decoding("model"):
@@ -92,7 +92,7 @@ class ModelFile:
             if not outputs:
                 raise ConvError("it has no layers that lead to its output")
         layers = builder.layers[: max(outputs.values())]
-        return Contents(layers, outputs) if until is None else Contents(up_to(layers, until), {})
+        return ModelContents(layers, outputs) if until is None else ModelContents(up_to(layers, until), {})
 
     def fitted(self, input: Input) -> Input:
         """Convert `input` to the model's axes and type. It is an error if the model cannot take it."""
@@ -160,7 +160,7 @@ class ModelFile:
         if input.is_picture and input_dtype.kind != "f" and self.dtype.itemsize == 1:
             options = f"{setting('kernel', 'identity')} {setting('bits', 8)}"
             return f"Make it a picture of 8 bits first: convcli filter PICTURE {options} -o NEW.png"
-        quantization = self.read(shape).input_steps
+        quantization = self.read(shape).input_quantization
         if quantization is None:
             return ""
         scale, zero = quantization

@@ -18,7 +18,7 @@ from convcli.engine.rounding import RUNTIMES
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.geometry import Shape
-from convcli.layers.kinds import kind_of
+from convcli.layers.kinds import layer_class_of
 from convcli.layers.records import ArrayInfo
 from convcli.layers.settings import Description
 from convcli.layout import Layout
@@ -112,7 +112,7 @@ class LayerListBuilder:
             self.reserve(np.shape(description.constant))
         sources = tuple(int(source) for source in (description.from_ or 0, *description.with_))
         by_number = {operand.number: operand for operand in node.operands}
-        layer_class = kind_of(description)
+        layer_class = layer_class_of(description)
         layer = layer_class(description, [self._array_info(by_number[number]) for number in sources])
         self._require_as_declared(layer.output, node.result)
         costs = layer.costs._replace(sources=sources, name=description.name)

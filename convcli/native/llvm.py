@@ -73,7 +73,7 @@ class Value:
         self._build = code.build
         self.raw = raw
 
-    def _apply(self, for_integers: str, for_floats: str, other: Operand, *predicate: str) -> Value:
+    def _apply(self, for_integers: str, for_floats: str, other: KernelOperand, *predicate: str) -> Value:
         """Emit a binary instruction, given the names of its integer and float forms."""
         operation = getattr(self._build, for_floats if _is_float(self.raw.type) else for_integers)
         raw = _raw(other, self.raw.type)
@@ -81,25 +81,25 @@ class Value:
             raw = self._build.zext(raw, self.raw.type)
         return Value(self._code, operation(*predicate, self.raw, raw))
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: KernelOperand) -> Value:
         return self._apply("add", "fadd", other)
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: KernelOperand) -> Value:
         return self._apply("sub", "fsub", other)
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: KernelOperand) -> Value:
         return self._apply("mul", "fmul", other)
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: KernelOperand) -> Value:
         return self._apply("and_", "", other)
 
-    def __rshift__(self, other: Operand) -> Value:
+    def __rshift__(self, other: KernelOperand) -> Value:
         return self._apply("ashr", "", other)
 
     def __rlshift__(self, other: int) -> Value:
         return Value(self._code, self.raw.type(other))._apply("shl", "", self)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: KernelOperand) -> Value:
         return self._apply("icmp_signed", "fcmp_ordered", other, "<")
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Value) -> Value:
@@ -155,11 +155,11 @@ class Value:
     def is_nan(self) -> Value:
         return Value(self._code, self._build.fcmp_unordered("uno", self.raw, self.raw))
 
-    def choose(self, if_true: Value, if_false: Operand) -> Value:
+    def choose(self, if_true: Value, if_false: KernelOperand) -> Value:
         """Select between two values, like `np.where` with this value as the condition."""
         return Value(self._code, self._build.select(self.raw, if_true.raw, _raw(if_false, if_true.raw.type)))
 
-    def min(self, other: Operand) -> Value:
+    def min(self, other: KernelOperand) -> Value:
         """Return the smaller value, or `other` if either is NaN."""
         return (self < other).choose(self, other)
 
@@ -173,7 +173,7 @@ class Value:
         return Value(self._code, self._build.shuffle_vector(self.raw, (following or self).raw, numbers))
 
 
-Operand = Value | float
+KernelOperand = Value | float
 
 
 class Memory:
@@ -187,17 +187,17 @@ class Memory:
         self._cell = _llvm_type(dtype)
         self.cache_line = 64 // dtype.itemsize
 
-    def _at(self, index: Operand) -> Any:
+    def _at(self, index: KernelOperand) -> Any:
         is_here = isinstance(index, int) and index == 0
         return self.raw if is_here else self._build.gep(self.raw, [_raw(index)], source_etype=self._cell)
 
-    def __add__(self, index: Operand) -> Memory:
+    def __add__(self, index: KernelOperand) -> Memory:
         return Memory(self._code, self._at(index), self._dtype)
 
-    def vector(self, index: Operand = 0, mask: Value | None = None, lanes: int = 0) -> Value:
+    def vector(self, index: KernelOperand = 0, mask: Value | None = None, lanes: int = 0) -> Value:
         return self.load(index, mask, lanes).astype(self._code.dtype, is_signed=self._dtype.kind != "u")
 
-    def load(self, index: Operand, mask: Value | None = None, lanes: int = 0) -> Value:
+    def load(self, index: KernelOperand, mask: Value | None = None, lanes: int = 0) -> Value:
         """Load a vector in the array's own type. Lanes outside the mask are not read, and hold 0."""
         vector_type = ir.VectorType(self._cell, lanes or self._code.lanes)
         if mask is None:
@@ -207,11 +207,11 @@ class Memory:
             raw = self._code.call(name, vector_type, self._at(index), _LANE(1), mask.raw, vector_type(None))
         return Value(self._code, raw)
 
-    def splat(self, index: Operand = 0) -> Value:
+    def splat(self, index: KernelOperand = 0) -> Value:
         """Load one cell into every lane."""
         return self._code.splat(self._build.load(self._at(index), typ=self._cell))
 
-    def store(self, index: Operand, vector: Value, mask: Value | None = None) -> None:
+    def store(self, index: KernelOperand, vector: Value, mask: Value | None = None) -> None:
         vector = vector.astype(self._dtype)
         if mask is None:
             self._build.store(vector.raw, self._at(index), align=1)
@@ -219,7 +219,7 @@ class Memory:
             name = f"masked.store.{_intrinsic_suffix(vector.raw.type)}.p0"
             self._code.call(name, ir.VoidType(), vector.raw, self._at(index), _LANE(1), mask.raw)
 
-    def prefetch(self, index: Operand) -> None:
+    def prefetch(self, index: KernelOperand) -> None:
         """Ask for a cache line to be fetched. The index may lie outside the array, because nothing is read."""
         self._code.call("prefetch.p0", ir.VoidType(), self._at(index), _LANE(0), _LANE(2), _LANE(1))
 
@@ -233,7 +233,7 @@ class TableRows:
         self._columns = columns
         self.count = self._cell(-1)
 
-    def _cell(self, index: Operand) -> Value:
+    def _cell(self, index: KernelOperand) -> Value:
         build = self._code.build
         return Value(self._code, build.load(build.gep(self._raw, [_raw(index)], source_etype=_INDEX), typ=_INDEX))
 
@@ -270,7 +270,11 @@ class Code:
         return Value(self, self.build.shuffle_vector(first, blank, ir.VectorType(_LANE, self.lanes)(None)))
 
     def loop(
-        self, start: Operand, stop: Operand, step: Operand = 1, carrying: dict[Any, Value] | None = None
+        self,
+        start: KernelOperand,
+        stop: KernelOperand,
+        step: KernelOperand = 1,
+        carrying: dict[Any, Value] | None = None,
     ) -> Iterator[Value]:
         """Emit a loop, like `range`. The body of the Python `for` statement runs once, and emits the loop's body.
 
@@ -438,5 +442,5 @@ def _is_float(kind: Any) -> bool:
     return not isinstance(getattr(kind, "element", kind), ir.IntType)
 
 
-def _raw(value: Operand, kind: Any = _INDEX) -> Any:
+def _raw(value: KernelOperand, kind: Any = _INDEX) -> Any:
     return value.raw if isinstance(value, Value) else kind(value)

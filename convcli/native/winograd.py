@@ -34,7 +34,7 @@ _MAX_MAGNITUDE = 1e18  # The product of two such numbers still fits a float32.
 _FAINT = 2.0**-20  # A weight this far below its kernel's largest counts as nearly 0.
 _MAX_SHARE = 1 / 8  # A cell dwarfs the others if it has more than this share of its window's summed magnitudes.
 
-Matrix = list[list[Value]]
+TransformMatrix = list[list[Value]]
 """A small square matrix of vectors, as a list of rows."""
 
 
@@ -175,14 +175,14 @@ def _winograd_tile_table(shape: Shape, x_strides: Shape, out_strides: Shape) -> 
 # The compiled code: the three transforms, and the 16 matrix products between them.
 
 
-def _along_both_axes(transform: Callable[..., list[Value]], matrix: Matrix) -> list[Value]:
+def _along_both_axes(transform: Callable[..., list[Value]], matrix: TransformMatrix) -> list[Value]:
     """Apply a 1-D transform to the rows of a matrix and then to its columns. Return the values in row-major order."""
     across = [transform(*row) for row in matrix]
     down = [transform(*column) for column in zip(*across, strict=True)]
     return [value for row in zip(*down, strict=True) for value in row]
 
 
-def _transform_operand(code: Code, transform: Callable[..., list[Value]], matrix: Matrix) -> list[Value]:
+def _transform_operand(code: Code, transform: Callable[..., list[Value]], matrix: TransformMatrix) -> list[Value]:
     """Transform inputs or weights along both axes. The two halves of a packed int16 are transformed separately."""
     lane_type = code.dtype if code.dtype.kind == "f" else "int16"
     unpacked = [[cell.view(lane_type) for cell in row] for row in matrix]

@@ -12,7 +12,7 @@ import numpy as np
 from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Shape
 from convcli.layers.dtypes import magnitude
-from convcli.layers.quantizing import STORING
+from convcli.layers.quantizing import STORAGE_SETTINGS
 from convcli.layers.settings import QUANTIZING, Description
 from convcli.layout import Layout, layout_name, window_rank
 from convcli.network.inputs import Input
@@ -55,7 +55,7 @@ def bind(
 def bind_shape(shape: Shape, descriptions: Sequence[Description], channels_last: bool | None) -> Network:
     """Bind layers to an input of shape (N, C, ...) for their sizes and costs alone, so no weights are drawn."""
     # These settings change no size, and some of them would need an input of integers.
-    unset: dict[str, Any] = dict.fromkeys(QUANTIZING | STORING)
+    unset: dict[str, Any] = dict.fromkeys(QUANTIZING | STORAGE_SETTINGS)
     weightless = []
     for description in descriptions:
         if description.kind in ("conv", "dense"):

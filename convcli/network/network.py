@@ -28,7 +28,7 @@ from convcli.engine.tiles import Tile, interleaved
 from convcli.errors import ConvError
 from convcli.geometry import Shape, ceil_div
 from convcli.layers.dtypes import FLOAT64, magnitude, real_array
-from convcli.layers.kinds import kind_of
+from convcli.layers.kinds import layer_class_of
 from convcli.layers.layer import Layer, backward, forward, plan_forward, wanted_dtype
 from convcli.layers.records import ArrayInfo, Gradients
 from convcli.layers.settings import Description
@@ -247,7 +247,7 @@ class Network:
         for info in inputs:
             if info.extra:
                 return info.extra.bind(description, inputs)
-        return kind_of(description)(description, inputs)
+        return layer_class_of(description)(description, inputs)
 
     def _input_info(self) -> ArrayInfo:
         input, layout, x = self.input, self.layout, self.x
@@ -331,7 +331,7 @@ def _can_fuse(first: Layer, second: Layer) -> bool:
 
 
 def _activate(layer: Layer, values: Array, tile: Tile) -> Array:
-    return layer.epilogue.activation.overwriting(values)
+    return layer.epilogue.activation.forward_in_place(values)
 
 
 def _added(a: Readable, b: Readable, allocate: Allocate) -> Array:

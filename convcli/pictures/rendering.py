@@ -8,11 +8,11 @@ from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
 from convcli.geometry import ceil_div
 from convcli.layers.alpha import opaque_level
-from convcli.layers.kinds import kind_of
+from convcli.layers.kinds import layer_class_of
 from convcli.layers.settings import Description
 from convcli.network.network import Network
 from convcli.pictures.metadata import PictureChange
-from convcli.pictures.tones import Tone, choose_tone, filters_each_channel
+from convcli.pictures.tones import ToneMapping, choose_tone, filters_each_channel
 from convcli.pictures.writing import PictureFile, is_grid, max_sample_bits
 
 
@@ -25,7 +25,7 @@ def as_frames(x: Array) -> Array:
 
 def plan_picture(
     network: Network, source: PictureInfo | None, format_name: str, style: PictureStyle
-) -> tuple[PictureFile, Tone]:
+) -> tuple[PictureFile, ToneMapping]:
     """Decide how the network's output will be written as a picture, before any of it is computed.
 
     `source` is what the input's file said about its pixels, if the input was a picture.
@@ -73,7 +73,7 @@ def _shrink(network: Network, image: int, max_rows: int, max_columns: int) -> Ar
     )
     info = network.infos[0]._replace(shape=one_image.shape)
     average = Description("pool", mode="avg", size=[min(factor, height), min(factor, width)], ceil=True)
-    layer = info.extra.bind(average, [info]) if info.extra else kind_of(average)(average, [info])
+    layer = info.extra.bind(average, [info]) if info.extra else layer_class_of(average)(average, [info])
     return layer.sums([one_image], Tile.whole(layer.output.shape))[0]
 
 

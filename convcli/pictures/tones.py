@@ -19,7 +19,7 @@ from convcli.network.network import Network
 _ROUNDING_ERROR = 1e-6  # as a fraction of the largest possible result
 
 
-class Tone(NamedTuple):
+class ToneMapping(NamedTuple):
     """A mapping from results to pixel levels: `low` becomes the lowest level of `dtype`, and `high` the highest.
 
     The `rule` says where that range comes from:
@@ -49,7 +49,7 @@ class Tone(NamedTuple):
     def needs_result(self) -> bool:
         return self.rule in ("stretch", "each", "spread")
 
-    def fitted(self, result: Readable) -> Tone:
+    def fitted(self, result: Readable) -> ToneMapping:
         """Return the tone with its range measured from the whole result, if its rule needs that."""
         if not self.needs_result:
             return self
@@ -118,7 +118,7 @@ class Tone(NamedTuple):
             text += f", then scaled to {levels}"
         return f"{text} ({setting('range')} changes this)"
 
-    def _fit_spread(self, low: float, high: float) -> Tone:
+    def _fit_spread(self, low: float, high: float) -> ToneMapping:
         """Fit the `spread` rule to a result whose values lie in low..high."""
         knows_possible_range = self.high > self.low
         if knows_possible_range and high - low <= _ROUNDING_ERROR * max(-self.low, self.high):
@@ -129,7 +129,7 @@ class Tone(NamedTuple):
         return self._replace(low=low, high=high)
 
 
-def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> Tone:
+def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> ToneMapping:
     """Choose how the network's output becomes pixels, in a format that holds up to `max_bits` per sample."""
     input_dtype = network.input.array.dtype.newbyteorder("=")
     is_8_or_16_bit = input_dtype.kind == "u" and input_dtype.itemsize <= 2
@@ -137,7 +137,7 @@ def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> Tone:
     writes_16_bits = style.bits == 16 or (white > 255 and max_bits >= 16)
     pixel_dtype = np.dtype(np.uint16 if writes_16_bits else np.uint8)
     opaque = opaque_level(network.output)
-    clipped = Tone("clip", pixel_dtype, 0, white, opaque)
+    clipped = ToneMapping("clip", pixel_dtype, 0, white, opaque)
     if style.range != "auto":
         return clipped._replace(rule=style.range)
 
@@ -155,15 +155,15 @@ def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> Tone:
     if max_bits > 16:
         type_is_chosen = any(layer.description.dtype is not None for layer in network.layers)
         if not keeps_brightness or type_is_chosen or network.output.dtype == input_dtype:
-            return Tone("exact", network.output.dtype)
-        return Tone("clip", input_dtype, *type_extent(input_dtype), opaque)
+            return ToneMapping("exact", network.output.dtype)
+        return ToneMapping("clip", input_dtype, *type_extent(input_dtype), opaque)
     if not filters_ordinary_pixels:
         centres_zero = style.is_editor and not all(map(_keeps_brightness, filters))
-        return Tone("spread" if centres_zero else "stretch", pixel_dtype, opaque=opaque)
+        return ToneMapping("spread" if centres_zero else "stretch", pixel_dtype, opaque=opaque)
     if keeps_brightness:
         return clipped
     low, high = _possible_range(filters, white)
-    return Tone("kernel" if np.isfinite(high - low) else "stretch", pixel_dtype, low, high, opaque)
+    return ToneMapping("kernel" if np.isfinite(high - low) else "stretch", pixel_dtype, low, high, opaque)
 
 
 def filters_each_channel(layer: Layer) -> bool:
@@ -187,7 +187,7 @@ def _is_chain_of_picture_filters(network: Network) -> bool:
     )
 
 
-def _editor_tone(network: Network, filters: list[Layer], clipped: Tone) -> Tone:
+def _editor_tone(network: Network, filters: list[Layer], clipped: ToneMapping) -> ToneMapping:
     """Choose the tone that a picture editor's user expects. It depends on the gain of all the kernels together."""
     gains = [float(kernels_of(layer).sum(dtype=np.float64)) if _is_convolution(layer) else 0 for layer in filters]
     has_bias = any(layer.epilogue.has_bias for layer in filters)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from convcli import conv_steps, pool_steps
-from convcli.figures.description import short, spoken
-from convcli.figures.drawing import COLOURS, Tile
+from convcli.figures.description import plain_text, short
+from convcli.figures.drawing import COLOURS, PlacedBox
 from convcli.figures.layout import Sheet
 from tests import cases, reference
 
@@ -40,18 +40,18 @@ def assert_shows(figure, image, tensors, weights):
     final = {box.key: box.text for box in boxes(figure)}
     assert all(final.get(key, text) == text for key, text in list(figure.frames())[-1][1].items())
     for step in [*figure.steps, *figure.answers.values()]:
-        for sentence in map(spoken, step.working):
+        for sentence in map(plain_text, step.working):
             if match := re.search(r"(?:= |: |becomes )((?:max)?[-\d(][-\d.,()+×/ ]*) = (\S+)$", sentence):
                 value = eval(match[1].replace("×", "*"), {"max": lambda *values: max(values)})
                 assert value == pytest.approx(float(match[2]), rel=0.02, abs=0.02), sentence
-    tiles = [(page, mark.rectangle) for page, mark in Sheet(figure).marks if isinstance(mark, Tile)]
+    tiles = [(page, mark.rectangle) for page, mark in Sheet(figure).marks if isinstance(mark, PlacedBox)]
     corners = np.array([(box.x, box.y, box.x + box.width, box.y + box.height) for page, box in tiles if not page])
     overlap = ((corners[:, None, :2] < corners[:, 2:]) & (corners[:, :2] < corners[:, None, 2:])).all(2)
     assert overlap.sum() == len(corners)
 
 
 def assert_answers(figure, stage, place, x, w, dout, results):
-    assert spoken(figure.still.working[-1]).endswith(f" = {int(results[stage][place])}")
+    assert plain_text(figure.still.working[-1]).endswith(f" = {int(results[stage][place])}")
     if stage == "out":
         assert_shows(figure, place[0], {"input": x, "output": results["out"]}, {"kernel": w})
     else:
@@ -84,7 +84,7 @@ def test_a_convolution_and_its_gradients(case, groups, channels, stage, random):
     results = {"out": out, "dx": dx, "dW": dw, "db": db}
     place, explain = asked(random, stage, results[stage])
     figure = conv_steps(x, w, groups=groups, dout=dout, explain=explain, **cases.our_settings(window))._figure()
-    assert spoken(figure.still.working[-1]).startswith(f"{stage.replace('out', 'output')}{list(place)} = ")
+    assert plain_text(figure.still.working[-1]).startswith(f"{stage.replace('out', 'output')}{list(place)} = ")
     assert_answers(figure, stage, place, x, w, dout, results)
 
 

@@ -47,7 +47,7 @@ def some_factor(random, channels, has_kernel=True):
             2 ** random.uniform(-4, 0),
         )
         ours = {"input_scale": input, "output_scale": output} | ({"kernel_scale": kernel} if has_kernel else {})
-        factors = [Factor.of_scales(input, each if has_kernel else 1, output) for each in kernel]
+        factors = [Factor.factor_of_scales(input, each if has_kernel else 1, output) for each in kernel]
     elif form == 1:
         ours = {"multiplier": random.choice([2**30, 3 * 2**29, 2**31 - 1, 1518500250], count)}
         ours["shift"] = random.integers(-12, 3, count)

@@ -28,7 +28,7 @@ from convcli.layers import sliding
 from convcli.layers.kernels import PURPOSES
 from convcli.layers.layer import Layer, notes
 from convcli.layers.sliding import describe_window, padded_input
-from convcli.layers.weights import Weights, weights_alone
+from convcli.layers.weights import Weights, weights_without_input
 from convcli.loading import file_of
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
@@ -188,7 +188,7 @@ def show_kernel(name: str, kernel_layout: str | None, figure_file: str | None, a
     kernel = read_kernel(name).array
     facts = {"name": name, "shape": kernel.shape}
     if figure_file is not None:
-        _draw_kernel(name, weights_alone(kernel, kernel_layout), Path(figure_file))
+        _draw_kernel(name, weights_without_input(kernel, kernel_layout), Path(figure_file))
         if as_json:
             show_json(facts | {"figure": figure_file}, sys.stdout)
         else:
@@ -196,7 +196,7 @@ def show_kernel(name: str, kernel_layout: str | None, figure_file: str | None, a
     elif as_json:
         show_json(facts | {"kernel": jsonable(kernel)}, sys.stdout)
     else:
-        show([matrices.weights_section(name, weights_alone(kernel, kernel_layout))], sys.stdout)
+        show([matrices.weights_section(name, weights_without_input(kernel, kernel_layout))], sys.stdout)
 
 
 def _draw_kernel(name: str, weights: Weights, path: Path) -> None:
@@ -221,7 +221,7 @@ def _looks_like_filters(network: Network) -> bool:
 def _titled_by_index(values: Section, network: Network) -> Section:
     """Title the matrices like [0, 1], because without a layout the leading axes have no names."""
     leading_axes = network.layout.ndim - 2
-    places = (trace.place_of(index, network.x.shape[1:-2])[-leading_axes:] for index in range(4))
+    places = (trace.unravel(index, network.x.shape[1:-2])[-leading_axes:] for index in range(4))
     titled = [matrix._replace(title=str(list(place))) for matrix, place in zip(values.matrices, places, strict=False)]
     return values._replace(note="the last two axes; --layout would name them", matrices=titled)
 

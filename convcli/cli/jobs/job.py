@@ -18,7 +18,7 @@ from convcli.cli.main import end_cleanly_on_bus_error
 from convcli.cli.options import InputOptions, OutputOptions
 from convcli.display import summary
 from convcli.display.document import Section
-from convcli.display.terminal import ProgressBar, complain, show, show_json
+from convcli.display.terminal import ProgressBar, show, show_error, show_json
 from convcli.engine import policy, workers
 from convcli.engine.arrays import Scratch
 from convcli.engine.tiles import Tile
@@ -143,7 +143,7 @@ class Job(ABC):
 
     def fail(self, name: str, error: ConvError) -> None:
         """Report that one input has failed."""
-        complain(error)
+        show_error(error)
         self.failed += 1
 
     def tally(self) -> str:

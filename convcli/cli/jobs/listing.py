@@ -12,13 +12,13 @@ from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
 from convcli.files import binary
 from convcli.geometry import Shape
-from convcli.models import EXTENSIONS, Contents, ModelFile
+from convcli.models import EXTENSIONS, ModelContents, ModelFile
 from convcli.notation import counted, times
 
 
 def read_model_layers(
     model: ModelFile, images: int = 1, sides: Shape = (), runtime: str | None = None, until: int | None = None
-) -> tuple[Contents, Shape]:
+) -> tuple[ModelContents, Shape]:
     """Return a model's layers, and the shape of its input as (N, C, ...).
 
     `images` and `sides` fill in the sizes that the model leaves open.
@@ -73,8 +73,8 @@ def _list_model(path: Path) -> tuple[dict[str, Any], Section]:
         if costs.refusal:
             refusals.append(f"Layer {number}: {costs.refusal}.")
     quantization = []
-    if contents.input_steps:
-        scale, zero_point = contents.input_steps
+    if contents.input_quantization:
+        scale, zero_point = contents.input_quantization
         quantization.append(("input", f"scale {scale:.9g}, zero point {zero_point}"))
     listing = Listing(["layer", "tensor", "type", "shape"], rows, left_aligned=3)
     section = Section(str(path), f"takes {model.takes}", facts=quantization, listing=listing, lines=refusals)

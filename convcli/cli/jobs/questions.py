@@ -16,7 +16,7 @@ from convcli.errors import about
 from convcli.explain.stages import find_stage
 from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
-from convcli.layers.dtypes import result_word
+from convcli.layers.dtypes import parse_result_type
 from convcli.loading import InputWatch
 from convcli.network.network import Network
 from convcli.network.run import Run
@@ -70,7 +70,7 @@ def _check_file(
     watch.add(file_name)
     with about("--check"):
         stage = find_stage(run, stage_name)
-        dump_type = result_word(inspect.check_type) if inspect.check_type else stage.type
+        dump_type = parse_result_type(inspect.check_type) if inspect.check_type else stage.type
         actual = loading.read(file_name, dump_type=dump_type)
     verdict = check(run, actual, Rules(inspect.rtol, inspect.atol, style, source), stage.name)
     watch.require_unchanged()
@@ -91,14 +91,14 @@ def _explain_hint(verdict: Verdict, stage_name: str) -> str:
     can_explain = stage_name == "out" or comparison.stage.is_gradient
     if not (can_explain and verdict.differences and verdict.differences.worst):
         return ""
-    index = commas(comparison.own(verdict.differences.worst[0].place))
+    index = commas(comparison.to_user_axes(verdict.differences.worst[0].place))
     prefix = "" if stage_name == "out" else f"{stage_name}:"
     return f"--explain {prefix}{index} works out one of ours by hand."
 
 
 def _check_folder(run: Run, folder: Path, inspect: InspectOptions, networks_by_runtime: NetworksByRuntime) -> Report:
     from convcli.check.comparison import Rules
-    from convcli.check.folder import TENSORS, check_folder, read_folder
+    from convcli.check.folder import TENSOR_STAGES, check_folder, read_folder
     from convcli.display.verdict import folder_facts, folder_sections
 
     network = run.network
@@ -108,11 +108,11 @@ def _check_folder(run: Run, folder: Path, inspect: InspectOptions, networks_by_r
     checks = check_folder(run, files, rules)
 
     # Runtimes differ only in how they round outputs, so a matching file of any other stage need not be checked again.
-    settled = {check.path for check in checks if check.verdict.match and check.stage not in TENSORS}
+    settled = {check.path for check in checks if check.verdict.match and check.stage not in TENSOR_STAGES}
     unsettled = [file for file in files if file.path not in settled]
 
     def matches(variant: Network) -> bool:
-        variant_checks = check_folder(Run(variant, run.dout), unsettled, rules, diagnoses=False)
+        variant_checks = check_folder(Run(variant, run.dout), unsettled, rules, diagnose=False)
         return all(check.verdict.match for check in variant_checks)
 
     runtimes = None
