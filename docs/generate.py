@@ -10,7 +10,7 @@ from PIL import Image
 from convcli.cli.app import COMMANDS, build
 from convcli.cli.groups import parser
 from convcli.cli.help import RULES, TOPICS, meaning, options_of, options_on, purpose_and_examples, spelling
-from convcli.layers.settings import GROUPS_OF_KIND
+from convcli.layers.settings import SETTINGS_OF_KIND
 
 DOCS = Path(__file__).parent
 INTRODUCTION = f"""# Commands
@@ -44,7 +44,7 @@ def reference():
             lines += [f"From the topics below: {', '.join(shared)}.\n"]
     for topic, introduction in TOPICS.items():
         lines += [f"## Topic: {topic}\n", f"{introduction}\n"]
-        lines += option_table(options_on(topic, [*commands.values(), *map(parser, GROUPS_OF_KIND)]))
+        lines += option_table(options_on(topic, [*commands.values(), *map(parser, SETTINGS_OF_KIND)]))
     return "\n".join(lines)
 
 

@@ -36,7 +36,7 @@ from convcli.cli.options import (
 )
 from convcli.display import terminal
 from convcli.errors import ConvError, one_of
-from convcli.layers.settings import GROUPS_OF_KIND
+from convcli.layers.settings import SETTINGS_OF_KIND
 from convcli.notation import up_to
 
 _PICTURES_HELP = "A picture, a folder of them, or - for standard input."
@@ -290,7 +290,7 @@ def help(context: typer.Context, topic: TopicArgument = "help") -> None:
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
     name = one_of("topic", _TOPIC_ALIASES.get(topic, topic), [*TOPICS, *commands])
     if name in TOPICS:
-        terminal.show(topic_sections(name, [*commands.values(), *map(parser, GROUPS_OF_KIND)]), sys.stdout)
+        terminal.show(topic_sections(name, [*commands.values(), *map(parser, SETTINGS_OF_KIND)]), sys.stdout)
     else:
         terminal.show(command_sections(commands[name], f"convcli {name}", in_full=True), sys.stdout)
 

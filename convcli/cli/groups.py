@@ -11,7 +11,7 @@ import typer
 
 from convcli.cli.flags import hint_for_flag
 from convcli.errors import ConvError
-from convcli.layers.settings import GROUPS_OF_KIND, SETTINGS, settings_in
+from convcli.layers.settings import SETTINGS, SETTINGS_OF_KIND, Family, settings_in
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
@@ -27,9 +27,9 @@ def switch(topic: str, name: str, help: str, short: str = "") -> Any:
 
 
 class LayerFlags(NamedTuple):
-    """In a command's annotation, it stands for a flag for each setting in these groups of the table of settings."""
+    """In a command's annotation, it stands for a flag for each setting in these families of the table of settings."""
 
-    groups: Sequence[str]
+    families: Sequence[Family | str]
 
 
 def flag_of(name: str) -> Any:
@@ -52,7 +52,7 @@ def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
     for name, parameter in inspect.signature(function).parameters.items():
         marker = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(marker, LayerFlags):
-            members = _layer_parameters(marker.groups)
+            members = _layer_parameters(marker.families)
             gather = _without_none
         elif is_dataclass(parameter.annotation):
             members = _dataclass_parameters(parameter.annotation)
@@ -105,15 +105,15 @@ def usage_errors(help_command: str) -> Iterator[None]:
 def parser(kind: str) -> Any:
     """Make a typer command that takes the flags of one kind of layer."""
     app = typer.Typer(add_completion=False)
-    parameters = _layer_parameters(GROUPS_OF_KIND[kind])
+    parameters = _layer_parameters(SETTINGS_OF_KIND[kind])
     app.command(add_help_option=False)(_with_signature(lambda **values: None, parameters, None))
     return typer.main.get_command(app)
 
 
-def _layer_parameters(groups: Sequence[str]) -> list[inspect.Parameter]:
+def _layer_parameters(families: Sequence[Family | str]) -> list[inspect.Parameter]:
     """Make a parameter for each flag in these groups. Its default is None, but a switch has its setting's."""
     parameters = []
-    for name in settings_in(*groups):
+    for name in settings_in(*families):
         if flag := SETTINGS[name].flag:
             default = SETTINGS[name].default if flag.type is bool else None
             annotation = Annotated[flag.type if default is not None else flag.type | None, flag_of(name)]  # type: ignore[valid-type]

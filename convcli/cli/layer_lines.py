@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from convcli.cli.groups import parse_layer_flags
 from convcli.errors import ConvError, about, one_of
-from convcli.layers.settings import GROUPS_OF_KIND
+from convcli.layers.settings import SETTINGS_OF_KIND
 
 _NETWORK_FLAGS = {
     "--layout",
@@ -41,7 +41,7 @@ class LayerLine(NamedTuple):
         if misplaced := _NETWORK_FLAGS.intersection(words):
             message = f"{misplaced.pop()} concerns the whole network"
             raise ConvError(message, "Move it out of the layer, to the command line.")
-        kind = self.kind if self.kind in GROUPS_OF_KIND else "activation"  # A model has further kinds.
+        kind = self.kind if self.kind in SETTINGS_OF_KIND else "activation"  # A model has further kinds.
         return self._replace(settings=self.settings | parse_layer_flags(kind, tuple(words), "help layers"))
 
 
@@ -84,7 +84,7 @@ def _all_amended(lines: list[LayerLine], words: list[str]) -> list[LayerLine]:
 def _parse_line(words: list[str], folder: Path) -> LayerLine:
     if words[0].partition("(")[0] in _BARE_ACTIVATIONS:
         words = ["activation", *words]
-    kind = one_of("layer", words[0], GROUPS_OF_KIND)
+    kind = one_of("layer", words[0], SETTINGS_OF_KIND)
     flags = words[1:]
     if kind == "activation" and flags and not flags[0].startswith("-"):
         flags = ["--activation", *flags]

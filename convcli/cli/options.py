@@ -9,7 +9,7 @@ import typer
 
 from convcli.cli.groups import LayerFlags, flag_of, option, switch
 from convcli.errors import ConvError, about
-from convcli.layers.settings import GROUPS_OF_KIND
+from convcli.layers.settings import SETTINGS_OF_KIND, Family
 from convcli.layout import layout_name
 
 LAYOUT_VARIABLE = "CONVCLI_LAYOUT"
@@ -45,10 +45,14 @@ UseBiasOption = Annotated[bool, flag_of("use_bias")]
 
 # A layer's flags come from the table of settings. A command gets those that were typed, in one dictionary.
 
-ConvFlags = Annotated[dict[str, Any], LayerFlags([group for group in GROUPS_OF_KIND["conv"] if group != "source"])]
-PoolFlags = Annotated[dict[str, Any], LayerFlags([group for group in GROUPS_OF_KIND["pool"] if group != "source"])]
-WindowFlags = Annotated[dict[str, Any], LayerFlags(["window"])]
-FilterAndWindowFlags = Annotated[dict[str, Any], LayerFlags(["filters", "window"])]
+ConvFlags = Annotated[
+    dict[str, Any], LayerFlags([family for family in SETTINGS_OF_KIND["conv"] if family != Family.SOURCE])
+]
+PoolFlags = Annotated[
+    dict[str, Any], LayerFlags([family for family in SETTINGS_OF_KIND["pool"] if family != Family.SOURCE])
+]
+WindowFlags = Annotated[dict[str, Any], LayerFlags([Family.WINDOW])]
+FilterAndWindowFlags = Annotated[dict[str, Any], LayerFlags([Family.FILTERS, Family.WINDOW])]
 
 
 @dataclass(eq=False, repr=False)

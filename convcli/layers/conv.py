@@ -1,4 +1,11 @@
-"""Convolution, and the two layers that are built from it: the transposed convolution and the dense layer."""
+"""Convolution, and the two layers that are built from it: the transposed convolution and the dense layer.
+
+One array of numbers has three forms here:
+
+- `weights` are as the user holds them, in any order of axes. `dW` has this form.
+- `kernels` are as they are applied: (filters, channels / groups, window...), flipped if that was asked for.
+- `filters` are the kernels in the type that the engine works in, with what it has prepared from them.
+"""
 
 from collections.abc import Iterator
 from math import gcd, prod
@@ -47,9 +54,9 @@ class Conv(Sliding):
         super().__init__(description, inputs)
         channels = self.input.shape[1]
         weights = self._read_weights()
-        if description.normalize_kernel:
+        if description.normalize_kernel:  # This comes first, so dW is the gradient of the normalised weights.
             weights = weights.normalized()
-        kernels = _minus_kernel_zero(to_applied_form(weights, description), description)
+        kernels = self._kernels_from(weights)
         groups = channels if weights.is_one_kernel or description.depthwise else description.groups
         filters = groups if weights.is_one_kernel else len(kernels)
         _check_sizes(description, self.input, weights, filters, groups)
@@ -108,12 +115,11 @@ class Conv(Sliding):
     def with_weights(self, values: Array) -> Self:
         weights = weights_of(self)
         weights = weights._replace(values=values.reshape(weights.values.shape))
-        kernels = _minus_kernel_zero(to_applied_form(weights, self.description), self.description)
-        return self.replace(parameters=self.parameters._replace(weights=weights, kernels=kernels))
+        return self.replace(parameters=self.parameters._replace(weights=weights, kernels=self._kernels_from(weights)))
 
     def _backend(self, xs: list[Readable], region: Tile) -> Backend:
         source = sliding.padded(self, xs[0])
-        if once(self.cache, "fits packed int16", lambda: self._fits_packed_int16(1, 1, 1)):
+        if once(self.cache, "fits packed int16", self._fits_packed_int16):
             backend = self._packed_backend(source, engine_filters(self, kernels_of(self).dtype), region)
             if backend:
                 return backend
@@ -124,15 +130,17 @@ class Conv(Sliding):
             lambda source: self._choose_backend(source, filters, region),
             source,
             lambda tile: self._needs(tile)[0],
-            self._gain,
+            self._largest_amplification,
         )
 
     def _choose_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend:
         return backends.forward(source, filters, region)
 
     def _packed_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
-        fits_winograd = once(self.cache, "fits integer winograd", lambda: self._fits_packed_int16(4, 9, 4))
-        return backends.forward_packed_int16(source, filters, region, fits_winograd)
+        def fits_winograd() -> bool:
+            return self._fits_packed_int16(input_growth=4, weight_growth=9, sum_growth=4)
+
+        return backends.forward_packed_int16(source, filters, region, once(self.cache, "fits winograd", fits_winograd))
 
     def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
         filters = engine_filters(self, self._widest_type())
@@ -152,9 +160,14 @@ class Conv(Sliding):
         filters = engine_filters(self, types.work, types.exact)
         dx = empty_in_order(source.x.shape, types.result, memory_order(source.x), allocate)
         backends.input_gradient(dsums, filters, self.geometry, self.padding.mode, dx)
-        return Gradients([dx], self._like_given_weights(backends.weights_gradient(source, dsums, filters)))
+        return Gradients([dx], self._weights_gradient(backends.weights_gradient(source, dsums, filters)))
 
-    def _like_given_weights(self, dW: Array) -> Array:
+    def _kernels_from(self, weights: Weights) -> Array:
+        """Turn the user's weights into the kernels that are applied. `_weights_gradient` must mirror every step."""
+        return _minus_kernel_zero(to_applied_form(weights, self.description), self.description)
+
+    def _weights_gradient(self, dW: Array) -> Array:
+        """The chain rule for `_kernels_from`: turn the kernels' gradient into that of the user's weights."""
         if self.parameters.is_per_channel:
             dW = dW.sum(0, keepdims=True)
         return to_user_form(dW, weights_of(self), self.description)
@@ -265,12 +278,12 @@ class Conv(Sliding):
             return None
         return self._largest_input() * max(largest_sum(kernels_of(self)), 1) + largest_sum(bias[:, None])
 
-    def _gain(self) -> float:
+    def _largest_amplification(self) -> float:
         """No sum is more than this many times the largest input."""
         kernels = kernels_of(self)
         return float(np.abs(kernels, dtype=FLOAT64).reshape(len(kernels), -1).sum(1).max())
 
-    def _fits_packed_int16(self, input_growth: int, weight_growth: int, sum_growth: int) -> bool:
+    def _fits_packed_int16(self, input_growth: int = 1, weight_growth: int = 1, sum_growth: int = 1) -> bool:
         """Whether inputs and weights fit 16 bits, and their exact sums 32, if each grows by such a factor."""
         if self.types.bound is None or self.types.bound * sum_growth >= 2**31:
             return False
@@ -339,7 +352,7 @@ class Transposed(Conv):
         dx = empty_in_order(x.shape, types.result, memory_order(x), allocate)
         fill(dx, Tile.whole(x.shape), backends.forward(source, filters, Tile.whole(x.shape)))
         dW = backends.weights_gradient(source, x, filters)
-        return Gradients([dx], self._like_given_weights(for_engine(self, dW)))
+        return Gradients([dx], self._weights_gradient(for_engine(self, dW)))
 
     def _col(self, x: Readable, allocate: Allocate) -> Array:
         """A row for each input position, which holds its stamp. The sums are the col2im of this."""

@@ -18,7 +18,7 @@ from convcli.layers.dtypes import FLOAT64, Types
 from convcli.layers.kernels import named
 from convcli.layers.layer import Layer, types_for_sums
 from convcli.layers.records import ArrayInfo, Gradients, Parameters, Reduction, Terms
-from convcli.layers.settings import Description, settings_in
+from convcli.layers.settings import Description, Family, settings_in
 from convcli.layers.sliding import Sliding
 from convcli.notation import counted
 
@@ -28,7 +28,9 @@ _CELLS_IN_CACHE = 2**19
 class Edges(Sliding):
     """It has two kernels: the one for x, then the one for y."""
 
-    settings = frozenset(settings_in("edges", "window", "activation", "types", "source")) - {"size"} | {"algorithm"}
+    settings = frozenset(
+        settings_in(Family.EDGES, Family.WINDOW, Family.ACTIVATION, Family.TYPES, Family.SOURCE, "algorithm")
+    ) - {"size"}
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)

@@ -45,8 +45,13 @@ _HELD_GRADIENT_BYTES = 2**26  # A larger gradient of the sums is worked out agai
 class Layer(ABC):
     """A description that is bound to the shapes and types of its inputs. Making one checks everything.
 
-    To write a kind of layer, subclass this. Its `__init__` sets those of the attributes below that apply, and ends with
-    `_set_output`. Then it implements `describe`, `_backend`, `_terms` and `_gradients`.
+    To write a kind of layer, subclass this, as `Concat` does:
+
+    - `settings` names the settings that it accepts, usually as `settings_of(kind)`.
+    - `__init__` sets those of the attributes below that apply, and ends with `_set_output`. Its types come from
+      `types_for_sums` or `types_for_moving`. An input of the wrong shape is a `MisfitError`, which tells `bind` to try
+      another layout.
+    - Implement `describe`, `_backend`, `_terms` and `_gradients`, and `_needs` unless its default is right.
     """
 
     settings: ClassVar[frozenset[str]]
@@ -133,16 +138,20 @@ class Layer(ABC):
     # What a kind of layer implements. These methods get their inputs after the steps.
 
     def _needs(self, region: Tile) -> list[Tile]:
+        """The block of each input that `region` depends on. By default, the same positions with all their channels."""
         return [region.with_channels(range(info.shape[1])) for info in self.inputs]
 
     @abstractmethod
-    def _backend(self, xs: list[Readable], region: Tile) -> Backend: ...
+    def _backend(self, xs: list[Readable], region: Tile) -> Backend:
+        """Say how to compute any tile of the sums. `elementwise_backend` makes that from a function of the tile."""
 
     @abstractmethod
-    def _terms(self, xs: list[Readable], cell: Tile) -> Terms: ...
+    def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
+        """List the values that go into the sum for one output cell, so that it can be explained."""
 
     @abstractmethod
-    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients: ...
+    def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
+        """Give a gradient for each input, and dW if there are weights. `stored` turns `dsums` into a plain array."""
 
     def _gradient_growth(self, dout: Readable) -> int:
         """For exact work, no gradient is more than this many times the largest value of `dout`."""

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum, auto
 from math import inf
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -24,6 +25,26 @@ type Parser[Value] = Callable[[str, Any], Value]
 """From a setting's name and what the user gave to the value that layers use. It raises a `ConvError` for bad input."""
 
 
+class Family(Enum):
+    """Settings that go together. A kind of layer usually takes whole families."""
+
+    WEIGHTS = auto()
+    FILTERS = auto()
+    WINDOW = auto()
+    KERNEL_CHANGES = auto()
+    POOLING = auto()
+    ACTIVATION = auto()
+    TYPES = auto()
+    QUANTIZING = auto()
+    QUANTIZED_KERNEL = auto()
+    SOURCE = auto()
+    MERGING = auto()
+    DENSE = auto()
+    NORM = auto()
+    EDGES = auto()
+    MODEL = auto()
+
+
 class Flag(NamedTuple):
     """How a setting appears on the command line."""
 
@@ -38,8 +59,8 @@ class Flag(NamedTuple):
 class Setting[Value]:
     """One row of the table. Reading it from a `Description` parses the user's value, once."""
 
-    def __init__(self, group: str, parse: Parser[Value], default: object, flag: Flag | None) -> None:
-        self.group = group
+    def __init__(self, family: Family, parse: Parser[Value], default: object, flag: Flag | None) -> None:
+        self.family = family
         self.parse = parse
         self.default = default
         self.flag = flag
@@ -66,17 +87,17 @@ class Setting[Value]:
         return isinstance(value, int | str | tuple) and value == self.default
 
 
-def option[Value](group: str, parse: Parser[Value], default: object, flag: Flag | None = None) -> Setting[Value]:
-    return Setting(group, parse, default, flag)
+def option[Value](family: Family, parse: Parser[Value], default: object, flag: Flag | None = None) -> Setting[Value]:
+    return Setting(family, parse, default, flag)
 
 
-def optional[Value](group: str, parse: Parser[Value], flag: Flag | None = None) -> Setting[Value | None]:
+def optional[Value](family: Family, parse: Parser[Value], flag: Flag | None = None) -> Setting[Value | None]:
     """A setting that is None unless it is given."""
-    return Setting(group, parse, None, flag)
+    return Setting(family, parse, None, flag)
 
 
-def switch(group: str, topic: str, help: str, default: bool = False) -> Setting[bool]:
-    return Setting(group, _boolean, default, Flag(topic, "", help, bool))
+def switch(family: Family, topic: str, help: str, default: bool = False) -> Setting[bool]:
+    return Setting(family, _boolean, default, Flag(topic, "", help, bool))
 
 
 # The parsers.
@@ -230,115 +251,129 @@ def _constraint(name: str, value: Any) -> Constraint | None:
 class Description:
     """A layer as its user describes it, before anything is known of its input: its kind and its settings.
 
-    `Description("conv", stride="2,1").stride` is `(2, 1)`. The first argument of each row is the setting's group, and
-    `GROUPS_OF_KIND` says which kinds of layer take which groups.
+    `Description("conv", stride="2,1").stride` is `(2, 1)`. The first argument of each row is the setting's family, and
+    `SETTINGS_OF_KIND` says which kinds of layer take which families.
     """
 
     kernel = optional(
-        "weights",
+        Family.WEIGHTS,
         _array,
         Flag("kernels", "KERNEL", "A name (see 'convcli kernels'), a matrix or a file.", aliases="-k"),
     )
     kernel_layout = optional(
-        "weights", _weight_axes, Flag("kernels", "ORDER", "The weights' axes, such as oihw, hwio, ohwi, oiw or dhwio.")
+        Family.WEIGHTS,
+        _weight_axes,
+        Flag("kernels", "ORDER", "The weights' axes, such as oihw, hwio, ohwi, oiw or dhwio."),
     )
     reflatten = optional(
-        "weights",
+        Family.WEIGHTS,
         _two_weight_orders,
         Flag("kernels", "FROM:TO", "Flatten in one order, read back in another: hwio:oihw."),
     )
-    bias = optional("weights", _array, Flag("kernels", "B", "A number, one per filter, or a file."))
-    use_bias = switch("weights", "kernels", "On by default; --no-use-bias drops any bias.", default=True)
+    bias = optional(Family.WEIGHTS, _array, Flag("kernels", "B", "A number, one per filter, or a file."))
+    use_bias = switch(Family.WEIGHTS, "kernels", "On by default; --no-use-bias drops any bias.", default=True)
     kernel_initializer = option(
-        "weights",
+        Family.WEIGHTS,
         _initializer,
         "glorot_uniform",
         Flag("training", "NAME", "Such as ones or he_normal. Default: glorot_uniform."),
     )
     bias_initializer = option(
-        "weights", _initializer, "zeros", Flag("training", "NAME", "Such as 'constant(0.1)'. Default: zeros.")
+        Family.WEIGHTS, _initializer, "zeros", Flag("training", "NAME", "Such as 'constant(0.1)'. Default: zeros.")
     )
     seed: Setting[int | None] = option(
-        "weights", _count, 0, Flag("training", "N", "For the initializers. Default: 0.", int)
+        Family.WEIGHTS, _count, 0, Flag("training", "N", "For the initializers. Default: 0.", int)
     )
     kernel_regularizer = optional(
-        "weights", _regularizer, Flag("training", "NAME", "l1, l2 or l1_l2, such as 'l2(0.01)'.")
+        Family.WEIGHTS, _regularizer, Flag("training", "NAME", "l1, l2 or l1_l2, such as 'l2(0.01)'.")
     )
-    bias_regularizer = optional("weights", _regularizer, Flag("training", "NAME", "The same for the bias."))
-    activity_regularizer = optional("weights", _regularizer, Flag("training", "NAME", "The same for the output."))
+    bias_regularizer = optional(Family.WEIGHTS, _regularizer, Flag("training", "NAME", "The same for the bias."))
+    activity_regularizer = optional(Family.WEIGHTS, _regularizer, Flag("training", "NAME", "The same for the output."))
     kernel_constraint = optional(
-        "weights", _constraint, Flag("training", "NAME", "max_norm, min_max_norm, non_neg or unit_norm, after --lr.")
+        Family.WEIGHTS,
+        _constraint,
+        Flag("training", "NAME", "max_norm, min_max_norm, non_neg or unit_norm, after --lr."),
     )
-    bias_constraint = optional("weights", _constraint, Flag("training", "NAME", "The same for the bias."))
+    bias_constraint = optional(Family.WEIGHTS, _constraint, Flag("training", "NAME", "The same for the bias."))
 
-    filters = optional("filters", _count, Flag("kernels", "N", "Make a layer of N filters that sum channels.", int))
-    groups = option("filters", _count, 1, Flag("kernels", "G", "Split channels and filters into G groups.", int))
-    depthwise = switch("filters", "kernels", "Give each channel filters of its own.")
-    transposed = switch("filters", "windows", "The adjoint, which enlarges: ConvTranspose.")
+    filters = optional(
+        Family.FILTERS, _count, Flag("kernels", "N", "Make a layer of N filters that sum channels.", int)
+    )
+    groups = option(Family.FILTERS, _count, 1, Flag("kernels", "G", "Split channels and filters into G groups.", int))
+    depthwise = switch(Family.FILTERS, "kernels", "Give each channel filters of its own.")
+    transposed = switch(Family.FILTERS, "windows", "The adjoint, which enlarges: ConvTranspose.")
     output_padding = option(
-        "filters", _output_padding, 0, Flag("windows", "P", "Further cells at the end of a transposed layer's output.")
+        Family.FILTERS,
+        _output_padding,
+        0,
+        Flag("windows", "P", "Further cells at the end of a transposed layer's output."),
     )
 
     size = optional(
-        "window",
+        Family.WINDOW,
         _sizes,
         Flag("windows", "K", "The window: 3, or 2,3 with the height first.", aliases="--kernel-size --pool-size"),
     )
     stride = optional(
-        "window", _sizes, Flag("windows", "S", "The step: 1, or pool's size, unless given.", aliases="--strides")
+        Family.WINDOW, _sizes, Flag("windows", "S", "The step: 1, or pool's size, unless given.", aliases="--strides")
     )
     pad = option(
-        "window",
+        Family.WINDOW,
         _padding,
         0,
         Flag("windows", "P", "Numbers, valid (none), same, same-lower, full or causal.", aliases="--padding"),
     )
     pad_mode = option(
-        "window",
+        Family.WINDOW,
         _choice("pad mode", PAD_MODES),
         "zeros",
         Flag("windows", "MODE", "zeros, edge, reflect, symmetric or wrap."),
     )
-    pad_value = optional("window", _number, Flag("windows", "V", "Pad with this constant.", float))
+    pad_value = optional(Family.WINDOW, _number, Flag("windows", "V", "Pad with this constant.", float))
     dilation = option(
-        "window", _sizes, 1, Flag("windows", "D", "The distance between the window's cells.", aliases="--dilation-rate")
+        Family.WINDOW,
+        _sizes,
+        1,
+        Flag("windows", "D", "The distance between the window's cells.", aliases="--dilation-rate"),
     )
 
-    flip = switch("kernel", "kernels", "Turn the kernel by 180 degrees: true convolution.")
+    flip = switch(Family.KERNEL_CHANGES, "kernels", "Turn the kernel by 180 degrees: true convolution.")
     flip_axis = option(
-        "kernel",
+        Family.KERNEL_CHANGES,
         _choice("axis", ("d", "h", "w", "none")),
         "none",
         Flag("kernels", "d|h|w|none", "Flip along this axis only."),
     )
-    transpose_kernel = switch("kernel", "kernels", "Swap its rows and columns.")
-    normalize_kernel = switch("kernel", "kernels", "Make each filter sum to 1.")
+    transpose_kernel = switch(Family.KERNEL_CHANGES, "kernels", "Swap its rows and columns.")
+    normalize_kernel = switch(Family.KERNEL_CHANGES, "kernels", "Make each filter sum to 1.")
     algorithm = option(
-        "kernel",
+        Family.KERNEL_CHANGES,
         _choice("algorithm", ("auto", "im2col")),
         "auto",
         Flag("kernels", "auto|im2col", "im2col turns faster paths off."),
     )
 
     mode = option(
-        "pooling",
+        Family.POOLING,
         _choice("mode", ("max", "avg", "average")),
         "max",
         Flag("pooling", "max|avg", "What to take of each window. Default: max."),
     )
-    global_ = switch("pooling", "pooling", "Take each whole map.")
-    ceil = switch("pooling", "pooling", "Round the output's size up, by PyTorch's rule.")
-    count_pad = optional("pooling", _boolean, Flag("pooling", "", "Count the padding in an average.", bool))
+    global_ = switch(Family.POOLING, "pooling", "Take each whole map.")
+    ceil = switch(Family.POOLING, "pooling", "Round the output's size up, by PyTorch's rule.")
+    count_pad = optional(Family.POOLING, _boolean, Flag("pooling", "", "Count the padding in an average.", bool))
 
     activation = option(
-        "activation", _activation, "linear", Flag("kernels", "NAME", "Such as relu or 'leaky_relu(0.1)'.")
+        Family.ACTIVATION, _activation, "linear", Flag("kernels", "NAME", "Such as relu or 'leaky_relu(0.1)'.")
     )
 
     dtype = optional(
-        "types", _word_type, Flag("integers", "TYPE", "The result's type: intN or uintN of 2 to 64 bits, or a float.")
+        Family.TYPES,
+        _word_type,
+        Flag("integers", "TYPE", "The result's type: intN or uintN of 2 to 64 bits, or a float."),
     )
     rounding = optional(
-        "types",
+        Family.TYPES,
         _rounding,
         Flag(
             "integers",
@@ -348,59 +383,61 @@ class Description:
         ),
     )
     overflow = optional(
-        "types",
+        Family.TYPES,
         _choice("overflow", ("error", "saturate", "wrap")),
         Flag("integers", "RULE", "error, saturate or wrap."),
     )
 
     input_zero = optional(
-        "quantizing", _integers(), Flag("integers", "Z", "The input's zero point, which padding holds.")
+        Family.QUANTIZING, _integers(), Flag("integers", "Z", "The input's zero point, which padding holds.")
     )
-    kernel_zero = optional("quantized kernel", _integers(), Flag("integers", "Z", "The weights' zero point."))
+    kernel_zero = optional(Family.QUANTIZED_KERNEL, _integers(), Flag("integers", "Z", "The weights' zero point."))
     output_zero = optional(
-        "quantizing", _integers(), Flag("integers", "Z", "The output's zero point, where relu clamps.")
+        Family.QUANTIZING, _integers(), Flag("integers", "Z", "The output's zero point, where relu clamps.")
     )
-    input_scale = optional("quantizing", _scales, Flag("integers", "S", "The factor is input * kernel / output."))
-    kernel_scale = optional("quantized kernel", _scales, Flag("integers", "S", "The weights' scale."))
-    output_scale = optional("quantizing", _scales, Flag("integers", "S", "See --input-scale."))
+    input_scale = optional(Family.QUANTIZING, _scales, Flag("integers", "S", "The factor is input * kernel / output."))
+    kernel_scale = optional(Family.QUANTIZED_KERNEL, _scales, Flag("integers", "S", "The weights' scale."))
+    output_scale = optional(Family.QUANTIZING, _scales, Flag("integers", "S", "See --input-scale."))
     multiplier = optional(
-        "quantizing", _integers(0, 2**31 - 1), Flag("integers", "M", "The factor is M * 2^(S-31), as in TFLite.")
+        Family.QUANTIZING, _integers(0, 2**31 - 1), Flag("integers", "M", "The factor is M * 2^(S-31), as in TFLite.")
     )
     shift = optional(
-        "quantizing", _integers(-128, 31), Flag("integers", "S", "See --multiplier. A negative one shifts right.")
+        Family.QUANTIZING, _integers(-128, 31), Flag("integers", "S", "See --multiplier. A negative one shifts right.")
     )
-    right_shift = optional("quantizing", _integers(0, 128), Flag("integers", "N", "The factor is 2^-N."))
+    right_shift = optional(Family.QUANTIZING, _integers(0, 128), Flag("integers", "N", "The factor is 2^-N."))
 
-    from_ = optional("source", _tensor, Flag("layers", "N", "In a layer: read layer N, or 0 for the input.", int))
-    with_ = option("merging", _tensors, (), Flag("layers", "N", "For add and concat: the other layers.", list[str]))
-    units = optional("dense", _count, Flag("layers", "N", "For dense: the number of outputs.", int))
+    from_ = optional(Family.SOURCE, _tensor, Flag("layers", "N", "In a layer: read layer N, or 0 for the input.", int))
+    with_ = option(
+        Family.MERGING, _tensors, (), Flag("layers", "N", "For add and concat: the other layers.", list[str])
+    )
+    units = optional(Family.DENSE, _count, Flag("layers", "N", "For dense: the number of outputs.", int))
     weights = optional(
-        "norm",
+        Family.NORM,
         _named_arrays,
         Flag("layers", "FILE:PREFIX", "For batchnorm: its arrays in an .npz or .safetensors file."),
     )
     epsilon = optional(
-        "norm", _epsilon, Flag("layers", "E", "For batchnorm. Default: 1e-5, or 1e-3 for Keras's arrays.", float)
+        Family.NORM, _epsilon, Flag("layers", "E", "For batchnorm. Default: 1e-5, or 1e-3 for Keras's arrays.", float)
     )
 
-    operator = option("edges", _text, "")
+    operator = option(Family.EDGES, _text, "")
     """What an `edges` layer was given as its kernel, such as sobel."""
 
     # The rest have no flags: the readers of model files set them.
-    name = option("source", _text, "")
+    name = option(Family.SOURCE, _text, "")
     """The name of the layer's output tensor."""
-    may_use_floats = option("types", _boolean, False)
+    may_use_floats = option(Family.TYPES, _boolean, False)
     """The model's runtime may compute this integer layer in floats, so that near ties can round either way."""
-    arrangement = option("model", _tuple, ())
+    arrangement = option(Family.MODEL, _tuple, ())
     """For reshape, a shape; for transpose, an order of axes; for pad, the cells on each side; for upsample, factors."""
-    flattens = option("model", _boolean, False)
+    flattens = option(Family.MODEL, _boolean, False)
     """A dense layer flattens its input, and a mean drops the axes that it averages."""
-    constant = optional("model", _array)
+    constant = optional(Family.MODEL, _array)
     """One more operand of add or multiply, or the values of a `given` layer."""
-    broadcasts = option("model", _boolean, False)
-    gains = option("model", _tuple, ())
+    broadcasts = option(Family.MODEL, _boolean, False)
+    gains = option(Family.MODEL, _tuple, ())
     """An integer multiplier for each input of a quantised add."""
-    in_floats = option("model", _text, "")
+    in_floats = option(Family.MODEL, _text, "")
     """How a quantised layer goes through float32. See `ThroughFloats`."""
 
     def __init__(self, kind: str, **settings: Any) -> None:
@@ -436,27 +473,36 @@ class Description:
 SETTINGS: dict[str, Setting[Any]] = {name: row for name, row in vars(Description).items() if isinstance(row, Setting)}
 _POSITIONS = {name: position for position, name in enumerate(SETTINGS)}
 
-_COMMON = ("types", "source")
-GROUPS_OF_KIND = {
-    "conv": ("weights", "filters", "window", "kernel", "activation", "quantizing", "quantized kernel", *_COMMON),
-    "pool": ("window", "pooling", "quantizing", *_COMMON),
-    "dense": ("dense", "weights", "activation", "quantizing", "quantized kernel", *_COMMON),
+_COMMON = (Family.TYPES, Family.SOURCE)
+SETTINGS_OF_KIND: dict[str, tuple[Family | str, ...]] = {
+    "conv": (
+        Family.WEIGHTS,
+        Family.FILTERS,
+        Family.WINDOW,
+        Family.KERNEL_CHANGES,
+        Family.ACTIVATION,
+        Family.QUANTIZING,
+        Family.QUANTIZED_KERNEL,
+        *_COMMON,
+    ),
+    "pool": (Family.WINDOW, Family.POOLING, Family.QUANTIZING, *_COMMON),
+    "dense": (Family.DENSE, Family.WEIGHTS, Family.ACTIVATION, Family.QUANTIZING, Family.QUANTIZED_KERNEL, *_COMMON),
     "flatten": _COMMON,
-    "batchnorm": ("norm", "activation", *_COMMON),
-    "activation": ("activation", "quantizing", *_COMMON),
-    "add": ("merging", "activation", "quantizing", *_COMMON),
-    "concat": ("merging", "activation", *_COMMON),
+    "batchnorm": (Family.NORM, Family.ACTIVATION, *_COMMON),
+    "activation": (Family.ACTIVATION, Family.QUANTIZING, *_COMMON),
+    "add": (Family.MERGING, Family.ACTIVATION, Family.QUANTIZING, *_COMMON),
+    "concat": (Family.MERGING, Family.ACTIVATION, *_COMMON),
 }
-"""The kinds of layer that users can write, and the groups of settings that each takes."""
+"""The kinds of layer that users can write, and what each takes: families of settings, or single ones by name."""
 
 
-def settings_in(*groups: str) -> tuple[str, ...]:
-    """The names of these groups' settings, group after group."""
-    return tuple(name for group in groups for name, row in SETTINGS.items() if row.group == group)
+def settings_in(*entries: Family | str) -> tuple[str, ...]:
+    """The names of the settings in these families, one family after another. A name stands for that setting alone."""
+    return tuple(name for entry in entries for name, row in SETTINGS.items() if entry in (row.family, name))
 
 
 def settings_of(kind: str) -> frozenset[str]:
-    return frozenset(settings_in(*GROUPS_OF_KIND[kind]))
+    return frozenset(settings_in(*SETTINGS_OF_KIND[kind]))
 
 
-QUANTIZING = frozenset(settings_in("quantizing", "quantized kernel"))
+QUANTIZING = frozenset(settings_in(Family.QUANTIZING, Family.QUANTIZED_KERNEL))

@@ -100,7 +100,10 @@ def flipped(standard: Array, letters: Iterable[str]) -> Array:
 
 
 def to_applied_form(weights: Weights, description: Description) -> Array:
-    """Return the standard form of the weights after the description's `reflatten`, `transpose_kernel` and `flip`."""
+    """Return the standard form of the weights after the description's `reflatten`, `transpose_kernel` and `flip`.
+
+    It only moves cells and never changes a value, as it is also used on gradients, indices and masks.
+    """
     standard = weights.standard
     if description.reflatten:
         written_order, read_order = description.reflatten

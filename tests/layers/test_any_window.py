@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import convcli
 from convcli import ConvError, Convolution, Pooling, avg_pool, conv, conv2d, conv_transpose, max_pool
+from convcli.layers.settings import SETTINGS_OF_KIND
 from tests import reference
 
 
@@ -302,6 +303,11 @@ def test_only_the_command_line_knows_flags():
     others = [path for path in package.rglob("*.py") if package / "cli" not in path.parents]
     others.remove(package / "layers/settings.py")  # Its table holds the help of each setting's flag.
     assert [path.name for path in others if re.search(r"(?<!-)--[a-z]", " ".join(strings_in(path)))] == []
+
+
+@pytest.mark.parametrize("command", ["run --help", "help layers"])
+def test_the_help_names_every_kind_of_layer(cli, command):
+    assert set(SETTINGS_OF_KIND) <= set(re.findall(r"\w+", cli.ok(command)))
 
 
 def test_help_is_short_and_its_topics_hold_every_flag(cli):
