@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from convcli.api.running import gradients, one_layer
 from convcli.engine.tiles import Tile
 from convcli.layers.activations import ACTIVATIONS
+from convcli.network.run import Run
 
 ACTIVATION_NAMES = [name.replace("threshold", "threshold(0.3, -2)") for name in ACTIVATIONS]
 MODES = ["zeros", "edge", "reflect", "symmetric", "wrap"]
@@ -81,7 +82,7 @@ def backend_name_of(x, layout="channels_first", kind="conv", **settings):
 
 def forward(network):
     """As (N, C, ...)."""
-    return network.output_layout.to_engine(network.result())
+    return network.output_layout.to_engine(Run(network).compute())
 
 
 def backward(network, dout):

@@ -372,7 +372,7 @@ class OutputComparison(Comparison):
         network = self.network
         if len(network.layers) == 1 and not self.is_stretched:
             return network.lazily()[-1]
-        return network.output_layout.to_engine(network.result(allocate_anywhere))
+        return network.output_layout.to_engine(Run(network, allocate=allocate_anywhere).compute())
 
     @cached_property
     def _fitted_tone(self) -> ToneMapping:

@@ -168,12 +168,6 @@ class Network:
         self.graph.sweep(range(1, last + 1), self.inputs, compute, wanted=())
         return done
 
-    def result(self, allocate: Allocate = in_memory) -> Array:
-        """Compute the last layer's output, in the user's layout."""
-        out = allocate(self.output_shape, self.output.dtype)
-        self.forward(self.output_layout.to_engine(out), allocate)
-        return out
-
     def results(self, allocate: Allocate = in_memory) -> dict[str, Array]:
         """Compute each of the graph's outputs, in the input's layout and under its name."""
         last = self._empty(self.graph.last, Tile.whole(self.output.shape), allocate)
@@ -337,7 +331,8 @@ def _activate(layer: Layer, values: Array, tile: Tile) -> Array:
 def _added(a: Readable, b: Readable, allocate: Allocate) -> Array:
     """The gradient of a tensor that two layers read."""
     dtype = np.promote_types(a.dtype, b.dtype)
-    if dtype.kind != "f" and (bound := magnitude(a) + magnitude(b)) > np.iinfo(dtype).max:
+    bound = magnitude(a) + magnitude(b)
+    if dtype.kind != "f" and bound > np.iinfo(dtype).max:
         dtype = np.dtype(np.int64) if bound < 2**63 else FLOAT64
     total = by_tile(a.shape, dtype, memory_order(b), lambda tile: np.add(a[tile.slices], b[tile.slices], dtype=dtype))
     return stored(total, allocate)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from convcli import ConvError, conv, conv2d, conv_transpose
 from convcli.engine import workers
 from convcli.engine.tiles import Tile
+from convcli.network.run import Run
 from tests import reference
 from tests.cases import (
     MODES,
@@ -61,7 +62,7 @@ def test_prepared_layers_match_the_loops_on_each_new_input(case):
 def test_forward_matches_the_loops(case, layout, tiny):
     x, options, arguments = case
     with tiny_tiles(tiny):
-        out = network_of("conv", x, layout, **options).result()
+        out = Run(network_of("conv", x, layout, **options)).compute()
     assert_array_equal(from_layout(out, layout), reference.conv(x, options["kernel"], options["bias"], **arguments))
     assert out.dtype == {"u": "int32", "i": "int32"}.get(x.dtype.kind, "float64" if x.itemsize == 8 else "float32")
     assert out.flags.c_contiguous

@@ -12,6 +12,7 @@ from convcli import ConvError, Convolution, avg_pool, conv, conv2d, max_pool
 from convcli.layers.settings import Description
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
+from convcli.network.run import Run
 from tests import integer_reference as exact
 from tests import reference
 from tests.cases import (
@@ -124,7 +125,7 @@ def test_dense_layers(rounding, random):
     storing = some_storing(random, rounding, "int8", "saturate")
     dense = Description("dense", kernel=w, kernel_layout="oi", bias=bias, input_zero=4, **factor, **storing)
     totals = (x.astype(int) - 4) @ w.T.astype(int) + bias
-    assert bind(Input(x), [dense]).result().tolist() == exact.finish(totals, factors, **storing)
+    assert Run(bind(Input(x), [dense])).compute().tolist() == exact.finish(totals, factors, **storing)
 
 
 @settings(max_examples=100)
@@ -166,7 +167,9 @@ def test_add(rounding, dtype, random):
     scales = (2 ** random.uniform(-6, 0, 3)).tolist()
     reverse = Description("conv", kernel=np.eye(2, dtype=int)[::-1, :, None], dtype=dtype, kernel_layout="oiw")
     quantized = {"input_zero": zeros[:2], "input_scale": scales[:2], "output_zero": zeros[2], "output_scale": scales[2]}
-    out = bind(Input(x, "ncw"), [reverse, Description("add", with_=(0,), rounding=rounding, **quantized)]).result()
+    out = Run(
+        bind(Input(x, "ncw"), [reverse, Description("add", with_=(0,), rounding=rounding, **quantized)])
+    ).compute()
     spare_bits = 15 if dtype == "int16" else 20
     pairs = zip(x[:, ::-1].flat, x.flat, strict=True)
     sums = [exact.added(pair, zeros[:2], scales[:2], scales[2], rounding, spare_bits) for pair in pairs]

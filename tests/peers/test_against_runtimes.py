@@ -9,6 +9,7 @@ from convcli.engine.rounding import RUNTIMES
 from convcli.layers.settings import Description
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
+from convcli.network.run import Run
 from tests.runtimes import RESOLVERS, Quantized, litert, onnx_runtime
 
 pytestmark = pytest.mark.peers
@@ -65,7 +66,9 @@ def test_dense_layers(runtime, seed):
     w, b = w._replace(scale=w.scale[:1]), b._replace(scale=b.scale[:1])
     theirs = litert(runtime, "FULLY_CONNECTED", ("FullyConnectedOptions", {}), [x], [w, b], y)()
     ours = {"kernel": w.values, "bias": b.values, "kernel_layout": "oi", "rounding": RUNTIMES[runtime]["dense"]}
-    assert_array_equal(bind(Input(x.values), [Description("dense", **ours, **quantization(x, w, y))]).result(), theirs)
+    assert_array_equal(
+        Run(bind(Input(x.values), [Description("dense", **ours, **quantization(x, w, y))])).compute(), theirs
+    )
 
 
 @seeds
@@ -77,7 +80,7 @@ def test_add(seed):
     reverse = Description("conv", kernel=[[[[0, 1], [1, 0]]]], dtype="int8", kernel_layout="hwio")
     inputs = {"input_scale": [b.scale, a.scale], "input_zero": [b.zero, a.zero]}
     add = Description("add", with_=(0,), output_scale=y.scale, output_zero=y.zero, **inputs)
-    assert_array_equal(bind(Input(a.values, "nhwc"), [reverse, add]).result(), theirs)
+    assert_array_equal(Run(bind(Input(a.values, "nhwc"), [reverse, add])).compute(), theirs)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
