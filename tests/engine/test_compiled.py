@@ -24,6 +24,7 @@ from convcli.geometry import ceil_div
 from convcli.layers.kernels import named
 from convcli.native import llvm, transpose
 from convcli.native.tables import check_bounds, reach_of
+from convcli.network.run import Run
 from tests import integer_reference, reference
 from tests.cases import (
     always_compiled,
@@ -90,7 +91,7 @@ def guarded_result(kind, x, layout, **options):
     """The network, and its result as (N, C, ...)."""
     x = from_layout(at_a_guard(to_layout(x, layout)), layout)
     network = network_of(kind, x, layout, **options)
-    return network, network.output_layout.to_engine(network.result(guarded))
+    return network, network.output_layout.to_engine(Run(network, allocate=guarded).compute())
 
 
 @every_processor
