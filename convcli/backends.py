@@ -67,7 +67,7 @@ def forward(source: PaddedInput, filters: Filters, region: Tile) -> Backend:
         # BLAS can give identical windows slightly different sums. From float64, that difference is rounded away.
         wide_filters = filters._replace(weights=filters.weights.astype(np.float64))
         backend = convolution.forward(source._replace(dtype=wide_filters.weights.dtype), wide_filters, region)
-        return _with_epilogue(backend, lambda sums, tile: sums.astype(np.float32))._replace(dtype=source.dtype)
+        return _with_transform(backend, lambda sums, tile: sums.astype(np.float32))._replace(dtype=source.dtype)
     return convolution.forward(source, filters, region)
 
 
@@ -188,7 +188,7 @@ def pool(pooled: pooling.PoolingInput, region: Tile, whole_channels: bool) -> Ba
     if backend is None:
         return pooling.forward(pooled, region, whole_channels)
     if pooled.average and pooled.divides:
-        return _with_epilogue(backend, lambda sums, tile: np.divide(sums, pooled.divisors(tile, sums.dtype), out=sums))
+        return _with_transform(backend, lambda sums, tile: np.divide(sums, pooled.divisors(tile, sums.dtype), out=sums))
     return backend
 
 
@@ -287,11 +287,11 @@ def _if_memory_allows(backend: Backend | None) -> Backend | None:
     return backend if backend and backend.worker_bytes <= MAX_WORKER_BYTES else None
 
 
-def _with_epilogue(backend: Backend, epilogue: TileTransform) -> Backend:
-    """Extend a backend so that it applies `epilogue` to each tile."""
+def _with_transform(backend: Backend, transform: TileTransform) -> Backend:
+    """Extend a backend so that it applies `transform` to each tile."""
 
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        return epilogue(backend.compute(tile, scratch, target), tile)
+        return transform(backend.compute(tile, scratch, target), tile)
 
     return backend._replace(compute=compute)
 

@@ -24,7 +24,6 @@ from convcli.layers.activations import LINEAR, SOFTPLUS_TURNS_LINEAR, Function
 from convcli.layers.dtypes import FLOAT64, is_integer_valued
 from convcli.layers.layer import Layer, backward, in_float64
 from convcli.layers.records import Gradients
-from convcli.layers.training import Training
 from convcli.network.network import Network
 from convcli.network.run import Run
 
@@ -133,7 +132,7 @@ class _BackwardPass:
         """Turn the gradient of a layer's output into that of its sums."""
         layer = self.network.layers[number - 1]
         activation = layer.epilogue.activation
-        regularizer = Training.of(layer.description).activity
+        regularizer = layer.description.activity_regularizer
         if activation is LINEAR and not regularizer:
             return dout
         z = noise.add(*self._sums_and_radius(number))

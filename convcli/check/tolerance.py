@@ -24,7 +24,7 @@ from convcli.layers.activations import LINEAR, Activation, Function
 from convcli.layers.conv import engine_filters
 from convcli.layers.dtypes import FLOAT32, FLOAT64, is_integer_valued
 from convcli.layers.elementwise import operands, product_slopes
-from convcli.layers.layer import Layer, forward, in_float64
+from convcli.layers.layer import Layer, accumulators, forward, in_float64
 from convcli.layers.pool import pooled_input
 from convcli.layers.quantizing import FloatForm
 from convcli.layers.records import ArrayInfo
@@ -358,9 +358,9 @@ def _extremes_in_float32(layer: Layer, inputs: list[Bounded], tile: Tile) -> lis
         zero_point = int(form.output_zero)
     else:
         assert epilogue.requantization is not None
-        accumulators = epilogue.accumulators(layer.sums(xs, tile), tile)
-        factor = along_channels(epilogue.requantization.factor.float64[tile.slices[1]], accumulators)
-        unrounded = accumulators * factor
+        totals = accumulators(layer, xs, tile)
+        factor = along_channels(epilogue.requantization.factor.float64[tile.slices[1]], totals)
+        unrounded = totals * factor
         zero_point = epilogue.requantization.zero
         if layer.parameters.weights is not None:
             abs_x = mapped(xs[0], lambda cells: np.abs(cells.astype(FLOAT64) - layer.input_zeros[0]), FLOAT64)
@@ -372,12 +372,11 @@ def _extremes_in_float32(layer: Layer, inputs: list[Bounded], tile: Tile) -> lis
 def _extremes_of_weighted_sums(
     layer: Layer, requantization: Requantization, inputs: list[Bounded], tile: Tile
 ) -> list[Array]:
-    sums = layer.sums(_in_input_types(layer, [inputs[0].values]), tile)
-    accumulators = layer.epilogue.accumulators(sums, tile)
+    totals = accumulators(layer, _in_input_types(layer, [inputs[0].values]), tile)
     radius = np.ceil(_inherited_error(layer.replace(input_zeros=[0]), inputs, tile)).astype(np.int64)
     return [
         requantization.activated(bound, tile.slices[1], None).clip(*requantization.word.extent).astype(FLOAT64)
-        for bound in (accumulators - radius, accumulators + radius)
+        for bound in (totals - radius, totals + radius)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Options that are declared once, as the fields of a dataclass, and shared among commands and layers."""
+"""Turning options that are declared once, in a dataclass or in the table of settings, into typer's parameters."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -111,7 +111,7 @@ def parser(kind: str) -> Any:
 
 
 def _layer_parameters(families: Sequence[Family | str]) -> list[inspect.Parameter]:
-    """Make a parameter for each flag in these groups. Its default is None, but a switch has its setting's."""
+    """Make a parameter for each flag in these families. Its default is None, but a switch has its setting's."""
     parameters = []
     for name in settings_in(*families):
         if flag := SETTINGS[name].flag:

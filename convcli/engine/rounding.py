@@ -95,7 +95,7 @@ RUNTIMES = {
     "onnxruntime": _TFLITE | _IN_FLOAT32 | {"add": "half-even", "multiply": "half-even", "order": "divide"},
 }
 """For each runtime, the rule that it uses in each kind of operator. The two "order" entries say whether it divides
-by a scale or multiplies by the inverse, in the layers of layers/through_floats.py."""
+by a scale or multiplies by the inverse, in a `FloatForm`."""
 
 OVERFLOWS: dict[str, Callable[[Numbers, Numbers, Numbers], Numbers]] = {
     "error": lambda values, low, high: values,

@@ -24,7 +24,7 @@ from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.conv import weights_of
 from convcli.layers.dtypes import FLOAT64
 from convcli.layers.elementwise import operands, product_slopes
-from convcli.layers.layer import Layer, forward, in_float64
+from convcli.layers.layer import Layer, accumulators, forward, in_float64
 from convcli.layers.pool import pooled_input
 from convcli.layers.records import Terms
 from convcli.layers.training import Training
@@ -234,19 +234,19 @@ def requantizing_steps(layer: Layer, xs: list[Readable], position: Tile) -> Requ
     requantization = layer.epilogue.requantization
     assert requantization is not None
     channels = position.slices[1]
-    accumulators = layer.epilogue.accumulators(layer.sums(xs, position), position)
+    totals = accumulators(layer, xs, position)
     divisors = layer.divisors(position)
     rule = RULES[requantization.rounding]
 
-    sums = accumulators.ravel()
+    sums = totals.ravel()
     multiplier, bits = requantization.operands(channels)
     if not rule.floats:  # Python's integers keep every step exact.
         sums, multiplier, bits = (array.astype(object) for array in (sums, multiplier, bits))
     divisor = None if divisors is None else divisors.ravel().astype(object)
     roundings = list(rounding.steps(sums, multiplier, bits, rule, divisor))
-    activated = requantization.activated(accumulators, channels, divisors).ravel()
+    activated = requantization.activated(totals, channels, divisors).ravel()
     return RequantizingSteps(
-        accumulators=accumulators.ravel(),
+        accumulators=totals.ravel(),
         divisor=None if divisor is None else divisor.item(),
         roundings=roundings,
         with_zero_point=rounding.as_integers(roundings[-1].result).astype(object) + requantization.zero,

@@ -224,6 +224,12 @@ def _rounding(name: str, value: Any) -> str:
     return one_of("rounding", "half-up" if value == "single" else value, RULES)
 
 
+def _overflow(name: str, value: Any) -> str:
+    from convcli.engine.rounding import OVERFLOWS
+
+    return one_of("overflow", value, OVERFLOWS)
+
+
 def _activation(name: str, value: Any) -> Activation:
     from convcli.layers.activations import activation
 
@@ -384,7 +390,7 @@ class Description:
     )
     overflow = optional(
         Family.TYPES,
-        _choice("overflow", ("error", "saturate", "wrap")),
+        _overflow,
         Flag("integers", "RULE", "error, saturate or wrap."),
     )
 
