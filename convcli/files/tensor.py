@@ -117,6 +117,8 @@ class PictureInfo(NamedTuple):
     """What the decoder skipped or decided."""
     source: str | int | None = None
     """The file that the picture was read from: a path, or 0 for standard input."""
+    no_data: float | None = None
+    """The value that marks a missing sample, as a TIFF declares it for GDAL. An integer is an `int`, so it is exact."""
 
     def with_unsupported(self, name: str) -> PictureInfo:
         """Return a copy that records one more thing that the file holds and that cannot be written."""

@@ -80,8 +80,11 @@ _UNIMPORTANT_RESOURCES = (0x3ED, 0x409, 0x40C, 0x425)  # the resolution, two pre
 # Reading EXIF.
 
 
-def with_exif(metadata: Metadata, source: bytes | BinaryIO) -> Metadata:
-    """Return `metadata` with the fields of an EXIF block, or of a TIFF file. Damaged parts are skipped."""
+def with_exif(metadata: Metadata, source: bytes | BinaryIO, handled_tags: Collection[int] = ()) -> Metadata:
+    """Return `metadata` with the fields of an EXIF block, or of a TIFF file. Damaged parts are skipped.
+
+    Private tags are noted as unsupported, except for the `handled_tags`, which the caller has read itself.
+    """
     file = io.BytesIO(source.removeprefix(b"Exif\0\0")) if isinstance(source, bytes) else source
     try:
         exif = _read_exif(file)
@@ -89,7 +92,8 @@ def with_exif(metadata: Metadata, source: bytes | BinaryIO) -> Metadata:
         return metadata.with_unsupported("damaged EXIF")
     if isinstance(source, bytes) and JPEG_START in source:
         metadata = metadata.with_unsupported(PREVIEW)
-    return metadata._replace(exif=exif).with_unsupported(*names_of_private_tags(exif.directories["main"]))
+    other_tags = [tag for tag in exif.directories["main"] if tag not in handled_tags]
+    return metadata._replace(exif=exif).with_unsupported(*names_of_private_tags(other_tags))
 
 
 def names_of_private_tags(tags: Collection[int]) -> list[str]:

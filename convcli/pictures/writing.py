@@ -79,6 +79,8 @@ class PictureFile:
         self.grid = is_grid(format_name, change, style)
         picture, self._notes = self._describe_in_format(source, change)
         metadata, self.dropped = choose_metadata(source.metadata, style.metadata or "none", format_name)
+        if source.no_data is not None and (format_name != "tif" or self.grid):
+            self.dropped.append("the no-data value")
         storage = source.storage._replace(compression=style.compression or source.storage.compression)
         self.picture = picture._replace(metadata=metadata, storage=storage)
         self._require_writable(shape, change.colours)

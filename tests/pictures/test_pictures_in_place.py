@@ -95,7 +95,7 @@ def with_webp_chunk():
         (lambda: with_pages({"description": "one"}, {"description": "two"}), "later pages"),
         (lambda: with_pages({}, {"datetime": "2020:01:02 03:04:05"}), "later pages"),
         (lambda: with_pages({"metadata": {"note": "x"}}), "notes"),
-        (lambda: with_pages({"extratags": [(42113, "s", 0, "-9999", True)]}), "private tags"),
+        (lambda: with_pages({"extratags": [(42113, "s", 0, "unknown", True)]}), "private tags"),
         (lambda: with_segment(0xED, b"Photoshop 3.0\0" + resource(0x7D0, b"a path")), "paths"),
         (lambda: with_segment(0xE3, b"a camera's own"), "APP3"),
         (lambda: Path("x.pgm").write_bytes(b"P5\n# dish 7\n4 4\n255\n" + bytes(16)), "comments"),

@@ -41,6 +41,7 @@ _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _SOFTWARE_TAG = 305
 _XMP_TAG = 700
 _IPTC_TAG = 33723
+_NO_DATA_TAG = 42113  # GDAL_NODATA
 _DESCRIPTIVE_TAGS = {*exif.DESCRIPTIVE, _XMP_TAG, _IPTC_TAG, exif.POINTERS["photo"][1], exif.POINTERS["gps"][1]}
 _BYTE_TYPE = 1
 _UNDEFINED_TYPE = 7
@@ -91,6 +92,8 @@ def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> 
     is_ome = any(stack.kind == "OME" for stack in picture.stacks)
     options = _pixel_options(pixels, picture) | _storage_options(pixels, picture.storage)
     options |= _tag_options(picture.metadata, inner_directories)
+    if picture.no_data is not None:  # GDAL takes each page as a picture of its own, so every page gets this tag.
+        options["extratags"].append((_NO_DATA_TAG, exif.ASCII, 0, str(picture.no_data), False))
     handle = tifffile.FileHandle(file, "wb", name="picture.tif")
     with tifffile.TiffWriter(handle, bigtiff=is_bigtiff, byteorder=byte_order, ome=is_ome) as writer:
         pages = pixels if pixels.shape[3] > 1 else pixels[..., 0]
@@ -166,7 +169,7 @@ def _to_grey_or_rgb(pixels: Array, page: Any) -> Array:
     _require_known_colours(page)
     if page.photometric == PHOTOMETRIC.PALETTE:
         return _from_palette(pixels, page)
-    if isinstance(page.bitspersample, int) and page.bitspersample < 16 and pixels.dtype.kind in "ub":
+    if _has_fewer_bits(page):
         pixels = to_full_scale(pixels, 2**page.bitspersample - 1)
     if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
         pixels[..., 0] = ~pixels[..., 0]
@@ -181,6 +184,22 @@ def _to_grey_or_rgb(pixels: Array, page: Any) -> Array:
     if page.photometric == PHOTOMETRIC.SEPARATED:
         return np.concatenate([cmyk_to_rgb(pixels[..., :4], page.iccprofile), pixels[..., 4:]], axis=3)
     return pixels
+
+
+def _changes_levels(page: Any) -> bool:
+    """Return whether `_to_grey_or_rgb` gives other levels than the page stores."""
+    return (
+        page.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED)
+        or (page.photometric == PHOTOMETRIC.MINISWHITE and page.dtype.kind == "u")
+        or _has_fewer_bits(page)
+        or EXTRASAMPLE.ASSOCALPHA in page.extrasamples
+    )
+
+
+def _has_fewer_bits(page: Any) -> bool:
+    """Return whether the samples are levels that do not fill 8 or 16 bits."""
+    bits = page.bitspersample
+    return isinstance(bits, int) and bits < 16 and bits != 8 and page.dtype.kind in "ub"
 
 
 def _require_known_colours(page: Any) -> None:
@@ -243,7 +262,9 @@ def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Pict
 
     xmp = _tag_bytes_or_empty(file, tags, _XMP_TAG)
     iptc = _tag_bytes_or_empty(file, tags, _IPTC_TAG)
-    metadata = exif.with_exif(Metadata(xmp=xmp, iptc=iptc, unsupported=unsupported), file)
+    no_data = None if _changes_levels(page) else _as_number(_tag_bytes_or_empty(file, tags, _NO_DATA_TAG))
+    handled_tags = [] if no_data is None else [_NO_DATA_TAG]
+    metadata = exif.with_exif(Metadata(xmp=xmp, iptc=iptc, unsupported=unsupported), file, handled_tags)
     if metadata.exif:
         fields = metadata.exif.directories["main"]
         fields.pop(exif.DESCRIPTION, None)
@@ -263,7 +284,17 @@ def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Pict
         metadata=metadata,
         storage=_storage(page)._replace(end=_end_of(tiff, [*blocks, *unread_pages])),
         notes=("alpha was moved behind the other extra channels",) if is_alpha_moved else (),
+        no_data=no_data,
     )
+
+
+def _as_number(text: bytes) -> float | None:
+    """Return the number that a tag's text states, if it is one. An integer of up to 64 bits stays exact."""
+    text = text.strip(b"\0 ")
+    try:
+        return int(text) if re.fullmatch(rb"[+-]?\d{1,20}", text) else float(text)
+    except ValueError:
+        return None
 
 
 def _storage(page: Any) -> Storage:
