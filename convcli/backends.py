@@ -168,6 +168,8 @@ def weights_gradient(source: PaddedInput, dout: Readable, filters: Filters) -> A
 
 def pool(pooled: pooling.PoolingInput, region: Tile, whole_channels: bool) -> Backend:
     """Choose the backend for `region` of a pooling layer's output."""
+    if pooled.sorts:
+        return pooling.by_sorting(pooled, region, whole_channels)
     source = pooled.source
     geometry = source.geometry
     backend = None

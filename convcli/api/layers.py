@@ -173,7 +173,7 @@ class Pooling(_Layer):
         if self._network is None:
             return None
         layer = self._network.layers[0]
-        if layer.reduction.operation != "max":
+        if not layer.reduction.picks:
             return None
         with working(self.threads):
             winners = pooling.winners(pooled_input(layer, self._network.x), Tile.whole(layer.output.shape), Scratch())

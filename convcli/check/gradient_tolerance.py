@@ -197,20 +197,20 @@ def _without_activation(layer: Layer, change_numbers: Function) -> Layer:
 
 
 def _with_ties(network: Network, tensors: list[_ForwardTensor], arithmetic: Arithmetic) -> list[_ForwardTensor]:
-    """Mark the exact ties in each tensor that a max pooling reads.
+    """Mark the exact ties in each tensor that a max or median pooling reads.
 
     Equal values are not enough: different sums that happen to be equal may still round differently. So the network runs
     once more with slightly changed weights, after which only values from identical windows are still equal. The values
     of that run are the fingerprints.
     """
-    max_pooled = {
+    picked_from = {
         sources[0]
         for layer, sources in zip(network.layers, network.sources, strict=True)
-        if layer.reduction.operation == "max" and tensors[sources[0]].radius is not None
+        if layer.reduction.picks and tensors[sources[0]].radius is not None
     }
     random = np.random.default_rng(0)
     fingerprints = [tensors[0].values]
-    for layer, sources in zip(network.layers[: max(max_pooled, default=0)], network.sources, strict=False):
+    for layer, sources in zip(network.layers[: max(picked_from, default=0)], network.sources, strict=False):
         xs = [fingerprints[source] for source in sources]
         weights = layer.parameters.weights
         is_exact = all(map(is_integer_valued, xs)) and (weights is None or is_integer_valued(weights.values))
@@ -220,7 +220,7 @@ def _with_ties(network: Network, tensors: list[_ForwardTensor], arithmetic: Arit
         fingerprints.append(layer.epilogue.activation.forward(sums))
     closeness = 4 * epsilon_of(FLOAT64) / arithmetic.epsilon
     return [
-        tensor._replace(ties=_find_ties(tensor, fingerprints[number], closeness)) if number in max_pooled else tensor
+        tensor._replace(ties=_find_ties(tensor, fingerprints[number], closeness)) if number in picked_from else tensor
         for number, tensor in enumerate(tensors)
     ]
 

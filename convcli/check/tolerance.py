@@ -282,6 +282,8 @@ def _inherited_error(layer: Layer, inputs: list[Bounded], tile: Tile) -> Array |
         slopes = product_slopes(layer, [tensor.values for tensor in inputs], tile)
         error = sum(np.abs(slope) * radius for slope, radius in zip(slopes, radii, strict=False))
         return finite_abs(np.asarray(error))
+    if layer.reduction.operation == "median":  # No cell's error can move it further than the largest does.
+        layer = layer.replace(reduction=layer.reduction._replace(operation="max"))
     variances: list[Readable] = [
         np.broadcast_to(0.0, values.shape) if radius is None else mapped(radius, np.square, FLOAT64)
         for values, radius in inputs

@@ -16,9 +16,8 @@ from convcli.errors import setting
 from convcli.explain import matrices as grids
 from convcli.explain.matrices import Grid
 from convcli.explain.stages import gradient_stages, prefix
-from convcli.layers.alpha import is_weighted
 from convcli.layers.conv import kernels_of, weights_of
-from convcli.layers.layer import Layer, after_steps
+from convcli.layers.layer import Layer, after_steps, input_changes, sums_changes
 from convcli.layers.records import Gradients
 from convcli.layers.sliding import padded_input
 from convcli.layers.training import Training
@@ -107,7 +106,7 @@ def _layer_forward(layer: Layer, tensors: _LayerTensors) -> Iterator[Section]:
             return _convolution_forward(layer, tensors)
         case "hypot":
             return _edges_forward(layer, tensors)
-        case "max" | "average":
+        case "max" | "median" | "average":
             return _pooling_forward(layer, tensors)
         case _:
             return _output(layer, tensors, [layer.description.kind, layer.describe()])
@@ -119,7 +118,7 @@ def _layer_backward(layer: Layer, tensors: _LayerTensors, dout: Readable, grads:
             return _transposed_backward(layer, tensors, dout, grads)
         case "dot":
             return _convolution_backward(layer, tensors, dout, grads)
-        case "max" | "average":
+        case "max" | "median" | "average":
             return _pooling_backward(layer, tensors, dout, grads)
         case _:
             return _other_backward(layer, tensors, grads)
@@ -146,10 +145,7 @@ def _convolution_forward(layer: Layer, tensors: _LayerTensors) -> Iterator[Secti
         yield Section("input @ col_W", f"{product.shape}: each row times each filter, summed", matrices=[product])
     yield from _bias(layer, "added to every row")
 
-    steps = ["the product"]
-    if is_weighted(layer):
-        steps.append("divided by alpha")
-    steps += _epilogue_steps(layer)
+    steps = ["the product", *sums_changes(layer), *_epilogue_steps(layer)]
     if layer.geometry:
         steps.append("folded back into rows and columns")
     yield from _output(layer, tensors, steps)
@@ -218,8 +214,11 @@ def _pooling_forward(layer: Layer, tensors: _LayerTensors) -> Iterator[Section]:
     yield _padded_input(layer, tensors, grids.shown_input(layer, tensors.x))
     col = _by_window(layer, grids.pooling_col(layer, tensors.x))
     yield Section("col", f"{col.shape}: one row per output value, holding its window", matrices=[col])
-    result = "average" if layer.reduction.is_average else "maximum"
-    yield from _output(layer, tensors, [f"each row's {result}", "folded back into rows and columns"])
+    yield from _output(
+        layer,
+        tensors,
+        [f"each row's {layer.reduction.noun}", *sums_changes(layer), "folded back into rows and columns"],
+    )
 
 
 def _pooling_backward(layer: Layer, tensors: _LayerTensors, dout: Readable, grads: Gradients) -> Iterator[Section]:
@@ -251,8 +250,7 @@ def _padded_input(layer: Layer, tensors: _LayerTensors, source: PaddedInput) -> 
     note = _user_shape(tensors.x, tensors.layout)
     if any(source.geometry.pad):
         note += ", with its padding"
-    if is_weighted(layer):
-        note += ", colour times alpha"
+    note = ", ".join([note, *input_changes(layer)])
     return matrices.planes("input", note, source.x, source)._replace(lines=integers.zero_point_notes(layer))
 
 

@@ -13,6 +13,7 @@ from convcli.explain.worked_sum import TermGroup, WorkedSum, parse_index, work_o
 from convcli.files.vectors import jsonable
 from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
+from convcli.layers.layer import input_changes, sums_changes
 from convcli.network.run import Run
 from convcli.notation import commas, counted
 
@@ -43,8 +44,11 @@ def sum_sections(worked: WorkedSum) -> Iterator[Section]:
     if worked.gradient:
         yield Section(worked.name, f"sums the gradient of {_GRADIENT_ORIGINS[worked.gradient]}")
     else:
-        yield Section(worked.name, f"comes from {origin(worked)}", lines=integers.zero_point_notes(worked.layer))
-    if worked.alpha == "copied":
+        notes = [f"the window shows {change}" for change in input_changes(worked.layer)]
+        yield Section(
+            worked.name, f"comes from {origin(worked)}", lines=[*notes, *integers.zero_point_notes(worked.layer)]
+        )
+    if worked.is_copied_alpha:
         yield Section(facts=[("alpha", "is copied from the window's centre"), ("value", figure(worked.value))])
         return
     yield from _term_sections(worked)
@@ -73,10 +77,10 @@ def spans(cells: Sequence[Sequence[int]]) -> str:
 
 def after_the_sum(worked: WorkedSum, write: Callable[[float], str] = figure) -> Iterator[tuple[str, str]]:
     """Give a labelled line for each step from the total to the value. `write` formats a number."""
-    if worked.alpha == "weighted":
-        yield "alpha", "colours above are times alpha, and their result is divided by the window's alpha"
+    if worked.adjusted is not None:
+        yield "then", f"{', '.join(sums_changes(worked.layer))}: {write(worked.adjusted)}"
     if worked.bias is not None:
-        yield "bias", _addition([worked.total, worked.bias], worked.before_activation, write)
+        yield "bias", _addition([worked.before_bias, worked.bias], worked.before_activation, write)
     activation = worked.activation
     if worked.requantizing:
         yield from integers.requantizing_facts(worked.layer, worked.requantizing, worked.channel)
@@ -190,6 +194,10 @@ def _combining(worked: WorkedSum) -> Iterator[tuple[str, str]]:
         yield "sum", "has no terms: no output depends on this cell"
     elif worked.operation == "max":
         yield "maximum", f"the first of the largest, at cell {commas(worked.winning_tap)} of the window"
+    elif worked.operation == "median":
+        yield "sorted", _around_the_middle(_in_order(worked))
+        middle = "middle" if len(_in_order(worked)) % 2 else "upper middle"
+        yield "median", f"the {middle} value, at cell {commas(worked.winning_tap)} of the window"
     elif worked.operation == "average":
         yield "sum", _group_addition(groups[0])
         if not worked.requantizing:
@@ -198,6 +206,26 @@ def _combining(worked: WorkedSum) -> Iterator[tuple[str, str]]:
         yield "length", f"hypot({', '.join(map(figure, worked.subtotals))}) = {figure(worked.total)}"
     elif len(groups) > 1:
         yield _adding_groups(worked)
+
+
+def _in_order(worked: WorkedSum) -> list[float]:
+    """List the values among which a pooling picks, from the smallest to the largest."""
+    values = np.sort(worked.groups[0].terms)
+    return (values[~np.isnan(values)] if worked.layer.input.missing else values).tolist()
+
+
+def _around_the_middle(values: list[float]) -> str:
+    """Write sorted values with the median in brackets, as in "1, 3, [4], 9". Dots stand for those far from it."""
+    if not values:
+        return "no values"
+    middle = len(values) // 2
+    shown = range(max(0, middle - _TERMS_SHOWN // 2), min(len(values), middle + _TERMS_SHOWN // 2 + 1))
+    texts = [f"[{figure(values[place])}]" if place == middle else figure(values[place]) for place in shown]
+    if shown.start > 0:
+        texts.insert(0, "...")
+    if shown.stop < len(values):
+        texts.append("...")
+    return ", ".join(texts)
 
 
 def _adding_groups(worked: WorkedSum) -> tuple[str, str]:

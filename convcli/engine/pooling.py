@@ -1,11 +1,12 @@
-"""Max and average pooling in NumPy, forward and backward."""
+"""Max, average and median pooling in NumPy, forward and backward."""
 
 from functools import lru_cache, partial, reduce
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from convcli import limits
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Readable, Scratch, memory_order
 from convcli.engine.backend import Backend
@@ -17,6 +18,9 @@ from convcli.im2col import col2im, windows
 _PATCH_BYTES = 2**22
 _MOST_TAPS = 2**20  # Larger windows are read in blocks of taps, which bounds the memory.
 _BACKWARD_CELLS = 2**18
+_SORTED_CELLS = 2**20
+
+Operation = Literal["max", "average", "median"]
 
 
 def lowest(dtype: np.dtype) -> float:
@@ -41,11 +45,22 @@ class PoolingInput(NamedTuple):
 
     source: PaddedInput
     """Unless `padding_counts` is set, the source's `fill` must be a value that does not change the result."""
-    average: bool
+    operation: Operation
     padding_counts: bool
     """Whether the padding takes part, like PyTorch's `count_include_pad`."""
     divides: bool = True
     """If this is False, average pooling returns the sums, and the caller divides."""
+    skips_nan: bool = False
+    """Whether a maximum or a median leaves NaN out. Otherwise one NaN makes the result NaN."""
+
+    @property
+    def average(self) -> bool:
+        return self.operation == "average"
+
+    @property
+    def sorts(self) -> bool:
+        """Whether the result is picked from each window's sorted cells."""
+        return self.operation == "median" or self.skips_nan
 
     def counted(self, axis: Axis) -> range:
         """Return the cells that take part along one axis. Those that `ceil` adds past the padding never do."""
@@ -121,11 +136,78 @@ def forward(pooled: PoolingInput, region: Tile, whole_channels: bool = False) ->
     return Backend("axis by axis", dtype, compute, max_tile, worker_bytes)
 
 
-def winners(pooled: PoolingInput, tile: Tile, scratch: Scratch) -> Array:
-    """Return the argmax of each window, as a tap's number in row-major order.
+def by_sorting(pooled: PoolingInput, region: Tile, whole_channels: bool = False) -> Backend:
+    """Return a backend that sorts each row of `col` and picks one of its cells."""
+    dtype = pooled.source.dtype
+    taps = pooled.source.geometry.taps
 
-    The winner is the first maximum. If the window holds NaN, it is the last NaN, as in PyTorch.
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        return _pick(pooled, *_col_of_tile(pooled, tile, scratch)).astype(dtype, copy=False)
+
+    max_tile = tile_shape(region.shape, _SORTED_CELLS // taps, least=(1, len(region.channels) if whole_channels else 1))
+    worker_bytes = 4 * prod(max_tile) * taps * max(4, dtype.itemsize)
+    limits.require_memory(worker_bytes, f"sorting windows of {taps:,} cells")
+    return Backend("sorted windows", dtype, compute, max_tile, worker_bytes)
+
+
+def winners(pooled: PoolingInput, tile: Tile, scratch: Scratch) -> Array:
+    """Return the tap that holds each window's maximum or median, by its number in row-major order.
+
+    The winner is the first tap with that value. If the value is NaN, it is the last NaN, as in PyTorch.
     """
+    if not pooled.sorts:
+        return _argmax(pooled, tile, scratch)
+    col, takes_part = _col_of_tile(pooled, tile, scratch)
+    picked = _pick(pooled, col.copy(), takes_part)
+    first = ((col == picked[..., None]) & takes_part).argmax(-1)
+    last_nan = col.shape[-1] - 1 - np.flip(np.isnan(col) & takes_part, -1).argmax(-1)
+    return np.where(np.isnan(picked), last_nan, first)
+
+
+def _col_of_tile(pooled: PoolingInput, tile: Tile, scratch: Scratch) -> tuple[Array, Array]:
+    """Copy a tile's windows to (N, C, positions..., taps), and return a mask of the taps that take part with them."""
+    size = pooled.source.geometry.size
+    all_taps = Tile.whole(size)
+    patch, geometry = pooled.patch(tile, all_taps, scratch, planar(len(tile)))
+    # NumPy sorts with vector instructions only from 32 bits on, on most processors.
+    dtype = patch.dtype if patch.itemsize >= 4 else np.int32
+    col = scratch.array("col", (*tile.shape, *size), dtype)
+    col[...] = np.moveaxis(windows(patch, geometry), len(size) + 1, 1)
+    takes_part = pooled.takes_part(tile, all_taps)
+    if takes_part.ndim:
+        by_tap = np.broadcast_to(takes_part, (*size, *tile.shape[2:])).reshape(-1, *tile.shape[2:])
+        takes_part = np.moveaxis(by_tap, 0, -1)
+    return col.reshape(*tile.shape, -1), takes_part
+
+
+def _pick(pooled: PoolingInput, col: Array, takes_part: Array) -> Array:
+    """Sort the rows of `col` in place, and return each one's median or maximum.
+
+    Of an even number of cells, the median is the upper middle one.
+    """
+    is_float = col.dtype.kind == "f"
+    cells: Array = np.array(col.shape[-1])
+    if takes_part.ndim:  # The other taps get a value that is sorted to the end.
+        np.copyto(col, np.nan if is_float else np.iinfo(col.dtype).max, where=~takes_part)
+        cells = takes_part.sum(-1)
+    col.sort(-1)
+
+    def at(place: Array) -> Array:
+        if not place.ndim:
+            return col[..., place].copy()
+        return np.take_along_axis(col, np.broadcast_to(place, col.shape[:-1])[..., None], -1)[..., 0]
+
+    if pooled.skips_nan:
+        cells = np.maximum(1, np.count_nonzero(~np.isnan(col), -1))
+    last = cells - 1
+    picked = at(cells // 2 if pooled.operation == "median" else last)
+    if is_float:
+        picked[np.isnan(at(last))] = np.nan
+    return picked
+
+
+def _argmax(pooled: PoolingInput, tile: Tile, scratch: Scratch) -> Array:
+    """Find the winners of a max pooling, a block of taps at a time."""
     best_value = np.zeros(tile.shape, pooled.source.dtype)
     best_tap = np.full(tile.shape, -1)
     planes = tile.shape[:2]
@@ -158,7 +240,7 @@ def winners(pooled: PoolingInput, tile: Tile, scratch: Scratch) -> Array:
 def shares(pooled: PoolingInput, tile: Tile, taps: Tile, dout: Array, won: Array | None) -> Array:
     """Distribute each output's gradient among some taps of its window. The result is (N, C, taps..., positions...).
 
-    For max pooling, `won` is the result of `winners`. For average pooling, it is None.
+    `won` is the result of `winners`. For average pooling, it is None.
     """
     add_tap_axes = (slice(None), slice(None), *[None] * len(taps))
     if won is None:

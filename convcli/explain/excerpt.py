@@ -157,7 +157,7 @@ class Excerpt:
         return shares.reshape(1, *self.geometry.size)
 
     def winning_tap(self, x: Readable, position: Shape) -> Shape:
-        """The tap that holds the maximum of the window at a position."""
+        """The tap that holds the maximum or the median of the window at a position."""
         output = Tile.at((self.image, self.filter, *position))
         winner = pooling.winners(pooled_input(self.layer, x), output, Scratch()).item()
         return unravel(winner, self.geometry.size)[1:]

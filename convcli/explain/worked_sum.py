@@ -24,15 +24,14 @@ from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.conv import weights_of
 from convcli.layers.dtypes import FLOAT64
 from convcli.layers.elementwise import operands, product_slopes
-from convcli.layers.layer import Layer, accumulators, forward, in_float64
+from convcli.layers.layer import Layer, accumulators, forward, in_float64, sums_changes
 from convcli.layers.pool import pooled_input
 from convcli.layers.records import Terms
 from convcli.layers.training import Training
 from convcli.network.network import Network
 from convcli.network.run import Run
 
-Operation = Literal["sum", "hypot", "max", "average"]
-AlphaRule = Literal["", "weighted", "copied"]
+Operation = Literal["sum", "hypot", "max", "median", "average"]
 
 # What dout is multiplied by in each gradient. For the bias, that is always 1, and it is not shown.
 _GRADIENT_FACTORS = {"dx": "weight", "dW": "input", "db": ""}
@@ -113,7 +112,7 @@ class WorkedSum(NamedTuple):
     # How the terms are combined.
     operation: Operation = "sum"
     winner: int | None = None
-    """For a maximum, the flat index of the term that won."""
+    """For a maximum or a median, the flat index of the term that won."""
     divisor: int | None = None
     """For an average, the number of terms that count."""
 
@@ -122,8 +121,10 @@ class WorkedSum(NamedTuple):
     col_row: int | None = None
 
     # What follows the total.
-    alpha: AlphaRule = ""
-    """Whether the value is weighted by a picture's alpha, or is itself alpha that is copied from the input."""
+    is_copied_alpha: bool = False
+    """Whether the value is a picture's alpha that is copied from the input, so that the terms play no part."""
+    adjusted: float | None = None
+    """What the layer's steps make of the total, if they change it, as by dividing it by the window's alpha."""
     bias: float | None = None
     activation: Activation = LINEAR
     requantizing: RequantizingSteps | None = None
@@ -151,13 +152,17 @@ class WorkedSum(NamedTuple):
 
     @property
     def winning_tap(self) -> Shape:
-        """For a maximum, the place in the window of the term that won."""
+        """For a maximum or a median, the place in the window of the term that won."""
         assert self.winner is not None
         return unravel(self.winner, self.groups[0].values.shape)[1:]
 
     @property
+    def before_bias(self) -> float:
+        return self.total if self.adjusted is None else self.adjusted
+
+    @property
     def before_activation(self) -> float:
-        return self.total + (self.bias or 0)
+        return self.before_bias + (self.bias or 0)
 
     @property
     def remainder(self) -> float:
@@ -204,7 +209,7 @@ def work_out_output(network: Network, index: Shape) -> WorkedSum:
     forward(layer, xs, out, position)
 
     groups = _term_groups(terms)
-    operation = _operation(terms)
+    operation = _operation(layer, terms)
     epilogue = layer.epilogue
     bias = None
     if epilogue.bias is not None and epilogue.has_bias:
@@ -221,7 +226,8 @@ def work_out_output(network: Network, index: Shape) -> WorkedSum:
         divisor=terms.divisor,
         channel=channel,
         col_row=terms.col_row,
-        alpha=_alpha_rule(layer, channel),
+        is_copied_alpha=alpha.is_copied(layer, channel),
+        adjusted=layer.sums(xs, position)[0, channel].item() if sums_changes(layer) else None,
         bias=bias,
         activation=epilogue.activation,
         requantizing=requantizing_steps(layer, xs, position) if epilogue.requantization else None,
@@ -263,18 +269,12 @@ def _term_groups(terms: Terms) -> list[TermGroup]:
     ]
 
 
-def _operation(terms: Terms) -> Operation:
+def _operation(layer: Layer, terms: Terms) -> Operation:
     if terms.winner is not None:
-        return "max"
+        return "median" if layer.reduction.operation == "median" else "max"
     if terms.divisor is not None:
         return "average"
     return "hypot" if terms.is_length else "sum"
-
-
-def _alpha_rule(layer: Layer, channel: int) -> AlphaRule:
-    if alpha.is_copied(layer, channel):
-        return "copied"
-    return "weighted" if alpha.is_weighted(layer) else ""
 
 
 # A value of a gradient. It is the sum, over all outputs, of their gradient times their slope against this one cell.
@@ -373,10 +373,10 @@ def _slopes(network: Network, number: int, xs: list[Readable], gradient: str, in
 
 
 def _input_slopes(layer: Layer, xs: list[Readable], one_hots: list[Readable]) -> Array:
-    """A maximum and a product are not linear, so their slopes depend on the real inputs, `xs`."""
+    """A maximum, a median and a product are not linear, so their slopes depend on the real inputs, `xs`."""
     linear_layer = in_float64(layer, np.asarray, np.zeros_like)
     everything = Tile.whole(layer.output.shape)
-    if layer.reduction.operation == "max":
+    if layer.reduction.picks:
         winners = np.moveaxis(pooling.winners(pooled_input(layer, xs[0]), everything, Scratch()), 1, -1)
         col = np.asarray(linear_layer.matrices()["col"].make(one_hots[0], in_memory))
         picked = np.take_along_axis(col, winners.reshape(-1, 1), 1)

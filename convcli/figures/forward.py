@@ -50,7 +50,7 @@ def sliding_figure(network: Network, panels: Panels) -> Figure:
     col = panels.of_windows("col", "input", window_reader(excerpt, input_value))
     equations: list[Equation]
     if layer.reduction.is_pooling:
-        title = "average" if layer.reduction.is_average else "maximum"
+        title = layer.reduction.noun
         equations = [[x, "→", out], [col, "→", panels.of_rows(title, "output", "result", output_value)]]
     else:
         sums = panels.of_rows("col @ col_W", "sums", "result", lambda filter, position: worked(filter, position).total)
@@ -141,7 +141,7 @@ def _window_step(panels: Panels, position: Shape, worked: WorkedSum) -> Animatio
     if panels.bare:
         return AnimationStep(terms, sentences.of_origin(worked))
     winner = []
-    if worked.operation == "max":
+    if worked.winner is not None:
         tap = worked.winning_tap
         winner = [("input", filter, *excerpt.cell(position, tap)), window_key("col", position, filter, tap)]
     writes: dict[BoxKey, str] = {output_key: panels.text(worked.value), sum_key: panels.text(worked.total)}

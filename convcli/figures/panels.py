@@ -16,8 +16,8 @@ from convcli.explain.excerpt import Excerpt
 from convcli.explain.matrices import col_w, is_padding, padded_value_at, value_at
 from convcli.figures.description import Box, BoxKey, BoxTable, Heading, Panel, Role, short
 from convcli.geometry import Shape, ceil_div
-from convcli.layers.alpha import is_weighted
 from convcli.layers.conv import weights_of
+from convcli.layers.layer import input_changes
 from convcli.layers.weights import flipped_axes
 from convcli.network.network import Network
 from convcli.notation import commas
@@ -178,8 +178,7 @@ def input_panel(network: Network, panels: Panels, read: Reader) -> Panel:
     note = shape_note(network.input_shape, panels.excerpt)
     if layer.input_zeros[0]:
         note += ", less its zero point"
-    if is_weighted(layer):
-        note += ", times alpha"
+    note = ", ".join([note, *input_changes(layer)])
     if layer.description.transposed:
         return panels.of_positions("input", note, "input", read)
     return panels.of_cells("input", note, "input", read)

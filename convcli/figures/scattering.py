@@ -147,7 +147,7 @@ class Stamps(NamedTuple):
         match excerpt.layer.reduction.operation:
             case "average":
                 return [*start, plain(" is shared evenly among "), window]
-            case "max":
+            case "max" | "median":
                 return [*start, plain(" goes to the winner in "), window]
             case _:
                 return [*start, plain(" times "), ("the kernel", "weights"), plain(" is added to "), window]

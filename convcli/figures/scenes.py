@@ -32,7 +32,7 @@ def figure_of(
     It shows the backward pass if there is one, unless `explain` asks for an output. A `bare` figure has no numbers.
     """
     (layer,) = network.layers
-    if layer.reduction.operation not in ("dot", "max", "average"):
+    if layer.reduction.operation != "dot" and not layer.reduction.is_pooling:
         raise ConvError("a figure shows one kernel, and edge strength has two", "Draw one, such as sobel-x.")
     focus = Focus()
     explained_key = None
@@ -92,7 +92,7 @@ def _focus(network: Network, layer: Layer, stage: str, index_text: str) -> tuple
 
 def _title(layer: Layer) -> str:
     if layer.reduction.is_pooling:
-        return "Average pooling" if layer.reduction.is_average else "Max pooling"
+        return f"{layer.reduction.operation.capitalize()} pooling"
     return "Transposed convolution" if layer.description.transposed else "Convolution"
 
 

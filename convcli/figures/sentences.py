@@ -74,9 +74,9 @@ def of_origin(worked: WorkedSum) -> list[Sentence]:
 
 def of_output(worked: WorkedSum, excerpt: Excerpt) -> list[Sentence]:
     """Work out the output of one window."""
-    if worked.alpha == "copied":
+    if worked.is_copied_alpha:
         return [equation(worked, [plain("the alpha at the window's centre")])]
-    is_pooling = worked.operation in ("max", "average")
+    is_pooling = worked.layer.reduction.is_pooling
     channel_lines = []
     total = worked.total
     if is_pooling:
@@ -114,10 +114,10 @@ def _channel_sums(worked: WorkedSum, excerpt: Excerpt) -> Iterator[Sentence]:
 
 
 def _pooling(worked: WorkedSum) -> tuple[Sentence, float]:
-    """Write the maximum or the average of a window, and give its result too."""
+    """Write the maximum, the median or the average of a window, and give its result too."""
     (group,) = worked.groups
     if worked.divisor is None:
         listed = joined(([(short(value.item()), "input")] for value in group.terms), ", ")
-        return [plain("max("), *listed, plain(")")], group.values.item(worked.winning_tap)
+        return [plain(f"{worked.operation}("), *listed, plain(")")], group.values.item(worked.winning_tap)
     added = joined([operand(value.item(), "input")] for value in group.terms)
     return [plain("("), *added, plain(f") / {worked.divisor}")], worked.total / worked.divisor

@@ -88,6 +88,9 @@ class _MoveAlpha(Step):
 class _WeightByAlpha(_MoveAlpha):
     """For a blur: multiply the colours by alpha, filter them, and divide by the filtered alpha."""
 
+    input_words = "colour times alpha"
+    sums_words = "divided by the window's alpha"
+
     def __init__(self, opaque: float, gain: float) -> None:
         self.opaque = opaque
         self.gain = gain
@@ -141,11 +144,6 @@ class _KeepAlpha(_MoveAlpha):
 def opaque_level(x: ArrayInfo) -> float:
     """The alpha value that means opaque, or 0 if there is no alpha."""
     return x.extra.opaque if isinstance(x.extra, Alpha) else 0
-
-
-def is_weighted(layer: Layer) -> bool:
-    """Whether the layer weights its colours by alpha."""
-    return any(isinstance(step, _WeightByAlpha) for step in layer.steps)
 
 
 def is_copied(layer: Layer, channel: int) -> bool:

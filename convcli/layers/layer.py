@@ -219,6 +219,10 @@ class Step:
 
     note: tuple[str, str] | None = None
     """A line for the summary, with its label."""
+    input_words = ""
+    """How `before` changes the input, for the title of its table, such as "colour times alpha"."""
+    sums_words = ""
+    """How the step changes the sums, for a worked example, such as "divided by the window's alpha"."""
 
     def before(self, layer: Layer, x: Readable) -> Readable:
         return x
@@ -337,6 +341,16 @@ def notes(layer: Layer) -> list[tuple[str, str]]:
     if unread := layer.costs.unread_note:
         lines.append(("note", unread))
     return lines
+
+
+def input_changes(layer: Layer) -> list[str]:
+    """Say how the steps change the input before the sums."""
+    return [step.input_words for step in layer.steps if step.input_words]
+
+
+def sums_changes(layer: Layer) -> list[str]:
+    """Say how the steps change the sums, in the order in which they do."""
+    return [step.sums_words for step in reversed(layer.steps) if step.sums_words]
 
 
 def in_float64[Kind: Layer](layer: Kind, change_factors: Function, change_offsets: Function) -> Kind:

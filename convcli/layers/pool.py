@@ -1,6 +1,7 @@
-"""Max and average pooling, and the mean of each whole map that model files have."""
+"""Max, average and median pooling, and the mean of each whole map that model files have."""
 
 from math import prod
+from typing import cast
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from convcli.notation import times
 
 _FLOAT32_TERMS = 256  # Longer sums are done in float64, which keeps them as accurate as the result's type.
 _EXACT_AVERAGES = 2**40  # The average of a smaller sum rounds from its float64 as it does from its true value.
+_OPERATIONS: dict[str, pooling.Operation] = {"max": "max", "avg": "average", "average": "average", "median": "median"}
 
 
 class Pool(Sliding):
@@ -32,16 +34,17 @@ class Pool(Sliding):
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
-        is_average = description.mode != "max"
+        operation = _OPERATIONS[description.mode]
+        is_average = operation == "average"
         self.geometry = sliding.place_windows(description, self.input, self._size())
         limits.enforce(self.geometry.taps, max(limits.KERNEL_CELLS, prod(self.input.shape[2:])), "window cells")
-        self.reduction = Reduction("average", self.geometry.taps) if is_average else Reduction("max", 0)
+        self.reduction = Reduction(operation, self.geometry.taps if is_average else 0)
         # Padding counts once it is given values of its own.
         counts = self.padding.mode != "zeros" or self.padding.value is not None
         if is_average and description.count_pad is not None:
             counts = description.count_pad
         self.padding = self.padding._replace(counts=counts)
-        types = self._average_types() if is_average else self._maximum_types()
+        types = self._average_types() if is_average else self._picking_types()
         self._set_output((*self.input.shape[:2], *self.geometry.outputs), types)
         self._refuse_empty_windows()
 
@@ -50,7 +53,7 @@ class Pool(Sliding):
         return Costs("pool", self.output.shape, self.geometry, (prod(self.output.shape), self.geometry.taps))
 
     def describe(self) -> str:
-        taken = "average" if self.reduction.is_average else "maximum"
+        taken = self.reduction.noun
         size = times(self.geometry.size)
         if self.description.global_:
             return f"{taken} of each whole {size} map"
@@ -143,7 +146,7 @@ class Pool(Sliding):
         needs_float64 = self.geometry.taps > _FLOAT32_TERMS or not fits(pad_value, types.work)
         return types._replace(work=FLOAT64) if needs_float64 else types
 
-    def _maximum_types(self) -> Types:
+    def _picking_types(self) -> Types:
         dtype, wanted = self.input.dtype, wanted_dtype(self.description)
         result = dtype if wanted is None else wanted
         if dtype.kind == "f":
@@ -185,7 +188,9 @@ def pooled_input(layer: Layer, x: Readable) -> pooling.PoolingInput:
 def _pooled(layer: Layer, x: Readable) -> pooling.PoolingInput:
     """Exact sums are not divided here, but while the epilogue rounds them."""
     source = sliding.padded(layer, x)
-    return pooling.PoolingInput(source, layer.reduction.is_average, layer.padding.counts, divides=not layer.types.exact)
+    operation = cast(pooling.Operation, layer.reduction.operation)
+    skips_nan = layer.reduction.picks and layer.input.missing is not None
+    return pooling.PoolingInput(source, operation, layer.padding.counts, not layer.types.exact, skips_nan)
 
 
 class Mean(Layer):

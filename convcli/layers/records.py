@@ -38,6 +38,10 @@ class ArrayInfo(NamedTuple):
     """The array was flattened with channels last only because no layout was given."""
     stated: WordType | None = None
     """The declared type, which may have fewer bits than `dtype`."""
+    signal_axis: int | None = None
+    """If the user's array is a single column or row, the window's axis along which it lies: 0 or 1."""
+    missing: str | None = None
+    """If the array has missing cells, which are NaN, and windows leave them out: "ignore" or "fill"."""
 
     @property
     def word(self) -> WordType:
@@ -62,7 +66,7 @@ class ArrayInfo(NamedTuple):
 class Reduction(NamedTuple):
     """How the terms of one output value are combined. Code outside `layers/` asks this, and not the layer's class."""
 
-    operation: Literal["dot", "hypot", "max", "average", "sum", "product", "copy"]
+    operation: Literal["dot", "hypot", "max", "median", "average", "sum", "product", "copy"]
     """`dot` is a row of `col` times a column of `col_W`, and `hypot` the length of a vector of such products."""
     length: int
     """How many terms each sum has. It is 0 if values are only moved or picked."""
@@ -75,7 +79,17 @@ class Reduction(NamedTuple):
 
     @property
     def is_pooling(self) -> bool:
-        return self.operation in ("max", "average")
+        return self.picks or self.is_average
+
+    @property
+    def picks(self) -> bool:
+        """Whether each output is one cell of its window, which is called the winner."""
+        return self.operation in ("max", "median")
+
+    @property
+    def noun(self) -> str:
+        """What a pooling takes of each window, in a sentence."""
+        return "maximum" if self.operation == "max" else self.operation
 
 
 class Parameters(NamedTuple):

@@ -361,9 +361,9 @@ class Description:
 
     mode = option(
         Family.POOLING,
-        _choice("mode", ("max", "avg", "average")),
+        _choice("mode", ("max", "avg", "average", "median")),
         "max",
-        Flag("pooling", "max|avg", "What to take of each window. Default: max."),
+        Flag("pooling", "max|avg|median", "What to take of each window. Default: max."),
     )
     global_ = switch(Family.POOLING, "pooling", "Take each whole map.")
     ceil = switch(Family.POOLING, "pooling", "Round the output's size up, by PyTorch's rule.")

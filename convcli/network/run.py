@@ -46,8 +46,8 @@ class Run:
 
     @property
     def has_ties(self) -> bool:
-        """Whether the gradients depend on which of several equal sums wins a max pooling."""
-        return self.dout is not None and any(layer.reduction.operation == "max" for layer in self.network.layers[1:])
+        """Whether the gradients depend on which of several equal sums wins a max or median pooling."""
+        return self.dout is not None and any(layer.reduction.picks for layer in self.network.layers[1:])
 
     def compute(self, allocate: Allocate | None = None, keep: bool = False) -> Array:
         """Run the forward pass, and give the output in the user's layout.

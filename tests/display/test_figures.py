@@ -187,7 +187,7 @@ def test_a_photo_gives_a_small_file(cli, random):
     for name in ("a.gif", "a.png", "a.svg", "a.html"):
         cli.ok(f"conv photo.png -k 'gaussian(3)' --pad same --figure {name}")
         assert os.path.getsize(name) < 1_000_000
-    assert "part of (600, 900, 4), times alpha" in svg_text("a.svg")
+    assert "part of (600, 900, 4), colour times alpha" in svg_text("a.svg")
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def _with_overwriting(
 
 def tied_maxima(layer: Layer) -> Iterator[Change]:
     """Other ways to share out the gradient of a window that has several equal maxima."""
-    if layer.reduction.is_average:
+    if layer.reduction.operation != "max":
         return
     variants: list[tuple[str, str, float, Callable[[Array], Array]]] = [
         ("every tied maximum gets the whole gradient", "a mask of x == max", COMMON, lambda is_max: is_max),

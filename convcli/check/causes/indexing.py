@@ -185,7 +185,7 @@ def _with_overhang_as_padding(layer: Layer) -> Layer:
 
 
 def maximum_from_zero(layer: Layer) -> Iterator[Change]:
-    if not layer.reduction.is_average:
+    if layer.reduction.operation == "max":
         bug = bug_in_sums(lambda layer, xs, tile: np.maximum(layer.sums(xs, tile), -layer.input_zeros[0]))
         yield Change("the maximum starts at 0", cost=0.95, bug=bug)
 

@@ -184,7 +184,8 @@ def padding_in_pooling(layer: Layer) -> Iterator[Change]:
         yield Change("the padding counts in the average", {"count_pad": True}, "PyTorch's default")
     elif not layer.padding.counts:
         tools = "the textbook's Pooling, ZeroPadding2D before a pool"
-        yield Change("the padding holds zeros, which beat negative values", {"pad_value": 0}, tools)
+        effect = "beat negative values" if layer.reduction.operation == "max" else "count in the median"
+        yield Change(f"the padding holds zeros, which {effect}", {"pad_value": 0}, tools)
 
 
 # The kernel.
@@ -304,10 +305,10 @@ def _gaussian_sigma(layer: Layer) -> float | None:
 
 
 def pooling_mode(layer: Layer) -> Iterator[Change]:
-    if layer.reduction.is_average:
-        yield Change("it takes each window's maximum, not the average", {"mode": "max"}, cost=RARE)
-    else:
-        yield Change("it takes each window's average, not the maximum", {"mode": "avg"}, cost=RARE)
+    present = layer.reduction.noun
+    for mode, noun in {"max": "maximum", "avg": "average", "median": "median"}.items():
+        if noun != present:
+            yield Change(f"it takes each window's {noun}, not the {present}", {"mode": mode}, cost=RARE)
 
 
 def missing_bias(layer: Layer) -> Iterator[Change]:
