@@ -5,6 +5,7 @@
     indirect GEMM  native/gemm.py          layers with many filters
     Winograd       native/winograd.py      large 3x3 layers
     stencil        native/stencil.py       one filter per channel or few filters, and pooling
+    separable      engine/separable.py     a product of lines, one axis at a time
     FFT            native/fft.py           large kernels, one per channel
 
 GEMM and Winograd can also work on packed int16: two channels of short integers in each 32-bit cell. The printed name of
@@ -18,7 +19,7 @@ from math import prod
 
 import numpy as np
 
-from convcli.engine import convolution, gathered, policy, pooling
+from convcli.engine import convolution, gathered, policy, pooling, separable
 from convcli.engine.arrays import Array, LazyArray, Readable, Scratch, memory_order
 from convcli.engine.backend import Backend, TileTransform, fill
 from convcli.engine.convolution import Filters
@@ -28,7 +29,7 @@ from convcli.engine.tiles import MAX_WORKER_BYTES, Index, Tile, interleaved, pla
 from convcli.geometry import Axis, Shape, WindowGeometry, ceil_div
 
 _SEPARABLE_TAPS = range(25, 400**2)  # Kernels of these sizes are tested for being separable.
-_MIN_UNSHARP_TAPS = 11**2  # From this size on, they are also tested for being separable except at the centre.
+_MIN_SEPARATED_MACS = 2**22  # A smaller volume is done sooner than its kernel is separated.
 _FFT_COST = 80  # in multiply-adds of whole vectors, per input cell
 _MAX_POOLED_TAPS = 32**2
 _COPIES_PER_REQUANTIZED = 10  # NumPy takes as long to requantise one value as to copy this many.
@@ -51,6 +52,8 @@ def forward(source: PaddedInput, filters: Filters, region: Tile) -> Backend:
     is_thin = _is_per_channel(filters) or (is_planar and filters.per_group <= _FEW_FILTERS)
     if is_thin and len(geometry) in (1, 2) and source.dtype.kind == "f" and not filters.plain:
         backend = _as_two_axes(source, region, lambda source, region: _stencil_or_fft(source, filters, region))
+    elif _is_per_channel(filters) and len(geometry) == 3 and source.dtype.kind == "f" and not filters.plain:
+        backend = _separable_volume(source, filters, region)
     elif filters.per_group > 1 and _gemm_is_worthwhile(geometry, filters, region.shape):
         from convcli.native import gemm, winograd
 
@@ -221,7 +224,7 @@ def _stencil_or_fft(source: PaddedInput, filters: Filters, region: Tile) -> Back
         return build("separable", two_passes, order) or build("separable", two_passes, planar(4))
 
     if len(kernels) == 1 and min(geometry.size) > 1 and geometry.taps in _SEPARABLE_TAPS:
-        backend = _separable_backend(source, kernels[0, 0], filters.exact, build_separable)
+        backend = separable.for_planes(source, kernels[0, 0], filters.exact, build_separable)
         if backend is not None:
             return backend
 
@@ -234,6 +237,28 @@ def _stencil_or_fft(source: PaddedInput, filters: Filters, region: Tile) -> Back
         direct = build("compiled lines", stencil, planar(4)) or convolution.forward(source, filters_2d, region)
         return fft.forward(source, kernels[:, 0], filters.exact, region, min_channels, direct)
     return build("compiled lines", stencil, order) or build("compiled lines", stencil, planar(4))
+
+
+def _separable_volume(source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
+    """Return a backend that filters a volume one axis at a time, or None if plain im2col should do it."""
+    kernels = filters.weights
+    macs = prod(region.shape) * kernels[0].size
+    is_shared = kernels.strides[0] == 0 or (kernels == kernels[0]).all()
+    if macs < _MIN_SEPARATED_MACS or not is_shared or policy.current().keeps_ties:
+        return None
+    # Each pass is a small job, so whether to compile is decided here, for all of them together.
+    depth, height, width = source.geometry.size
+    separated_macs = prod(region.shape) * (depth + height * width)
+    compiles = policy.current().compiles(separated_macs, separated_macs)
+    pass_policy = policy.current()._replace(files=0)
+
+    def convolve(planes: PaddedInput, weights: Array, region: Tile) -> Backend:
+        is_plain = not compiles or weights.ndim == 3
+        with policy.following(pass_policy):
+            return forward(planes, Filters(weights[None, None], exact=filters.exact, plain=is_plain), region)
+
+    min_channels = _min_channels(region, filters.whole_channels)
+    return separable.for_volumes(source, kernels[0, 0], filters.exact, min_channels, convolve)
 
 
 def _line_order(source: PaddedInput, region: Tile) -> Shape:
@@ -380,81 +405,3 @@ def _pack_channels(x: Readable) -> Readable:
 def _pack_source(source: PaddedInput) -> PaddedInput:
     packed_fill = _pack_int16(np.full(2, int(source.fill)), 0).item()
     return source._replace(x=_pack_channels(source.x), dtype=_PACKED_INT16, fill=packed_fill)
-
-
-# Separable kernels. A column times a row, such as a box or a Gaussian, can be applied in two 1-D passes.
-
-
-def _separable_backend(
-    source: PaddedInput, kernel: Array, exact: bool, build: Callable[[Array, Array], Backend | None]
-) -> Backend | None:
-    """Return the backend that `build(column, row)` makes, if `kernel` is separable or is an unsharp mask."""
-    column_and_row = _separate(kernel, exact)
-    backend = build(*column_and_row) if column_and_row else None
-    if backend is not None:
-        return backend
-    # Adding the centre separately could turn an infinity into a NaN, so the input must be of integers, which have none.
-    if kernel.size < _MIN_UNSHARP_TAPS or source.x.dtype.kind == "f" or exact:
-        return None
-    parts = _separate_unsharp(kernel)
-    if parts is None:
-        return None
-    column, row, centre_weight = parts
-    backend = build(column, row)
-    return None if backend is None else _plus_centre(backend, source, centre_weight)
-
-
-def _separate(kernel: Array, exact: bool) -> tuple[Array, Array] | None:
-    """Return a column and a row whose outer product is `kernel`, or None if there are none.
-
-    The product may differ from the kernel by its rounding error, unless `exact` asks for integers.
-    """
-    wide = kernel.astype(np.float64)
-    if not wide.any() or not np.isfinite(wide).all():
-        return None
-    top, left = np.unravel_index(np.abs(wide).argmax(), wide.shape)
-    column_scale = np.gcd.reduce(wide[:, left].astype(np.int64)) if exact else np.abs(wide[:, left]).sum()
-    column = wide[:, left] / column_scale
-    row = wide[top] / column[top]
-    tolerance = 0 if exact else 3 * np.finfo(kernel.dtype).eps
-    if (np.abs(np.outer(column, row) - wide) > tolerance * np.abs(wide)).any():
-        return None
-    return column.astype(kernel.dtype), row.astype(kernel.dtype)
-
-
-def _separate_unsharp(kernel: Array) -> tuple[Array, Array, float] | None:
-    """Split an unsharp mask into a column, a row, and the weight that its centre has beyond their product.
-
-    The result is None for any other kernel.
-    """
-    row, column = (side // 2 for side in kernel.shape)
-    diagonal_neighbour = float(kernel[row - 1, column - 1])
-    if not diagonal_neighbour:
-        return None
-    # In a separable kernel, the centre follows from three of its neighbours.
-    blur = kernel.copy()
-    blur[row, column] = float(kernel[row - 1, column]) * float(kernel[row, column - 1]) / diagonal_neighbour
-    column_and_row = _separate(blur, exact=False)
-    is_a_peak = abs(blur[row, column]) <= abs(kernel[row, column])  # Otherwise the two parts would cancel.
-    if column_and_row is None or not is_a_peak:
-        return None
-    return *column_and_row, float(kernel[row, column]) - float(blur[row, column])
-
-
-def _plus_centre(backend: Backend, source: PaddedInput, weight: float) -> Backend:
-    """Extend a backend so that it also adds `weight` times the cell at the centre of each window."""
-    centre_tap = tuple(range(size // 2, size // 2 + 1) for size in source.geometry.size)
-    dtype = source.x.dtype if source.fill == 0 else source.dtype
-    centres = source._replace(geometry=source.geometry.with_taps(centre_tap), dtype=dtype)
-
-    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        sums = backend.compute(tile, scratch, target)
-        order = memory_order(sums)
-        cells, _ = centres.patch(tile, scratch, order)
-        products = scratch.array("centres", sums.shape, sums.dtype, order)
-        sums += np.multiply(cells, weight, out=products, dtype=sums.dtype)
-        scratch.known_finite = False
-        return sums
-
-    extra_bytes = 2 * prod(backend.max_tile) * source.dtype.itemsize
-    return backend._replace(compute=compute, worker_bytes=backend.worker_bytes + extra_bytes)

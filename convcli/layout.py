@@ -44,12 +44,13 @@ def is_channels_last(name: str, rank: int = 0) -> bool:
 def suits_picture(name: str, shape: Shape) -> bool:
     """Tell whether a layout can name the axes of a picture of this shape.
 
-    A picture has a height and a width. Only a stack of pictures has a depth, and only a grey picture lacks channels.
+    A picture has a height and a width. Only a stack of pictures, or several, has a depth, and only a grey picture
+    lacks channels.
     """
     rank = window_rank(name) or 2
     if "c" not in name:
         return rank == len(shape) == 2
-    return rank == 2 or (rank == 3 and len(shape) == 4)
+    return rank == 2 or (rank == 3 and len(shape) >= 4)
 
 
 def order_name(channels_last: bool) -> str:
@@ -120,6 +121,8 @@ class Layout(NamedTuple):
             )
         if name in ("ncdhw", "ndhwc") and len(shape) == 4:
             name = name[1:]
+        if name in ("cdhw", "dhwc") and len(shape) == 5:
+            name = f"n{name}"
         return cls.named({"chw": "nchw", "hwc": "nhwc"}.get(name, name), shape)
 
     @property

@@ -124,7 +124,8 @@ def _bind(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) -
     input_settings = {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
     description = Description(kind, **settings)
     layout, rank = _layout_and_rank(input_settings.get("layout"), array.ndim, rank)
-    description = _with_named_kernel(description, settings.get("kernel"))
+    if isinstance(settings.get("kernel"), str):
+        description = kernels.with_kernel_name(description, settings["kernel"])
 
     has_open_order = description.kind == "conv" and description.kernel_layout is None
     if has_open_order and not (description.transposed or description.depthwise) and layout in ("nchw", "chw"):
@@ -151,15 +152,3 @@ def _layout_and_rank(user_layout: str | None, ndim: int, required_rank: int | No
         axes = notation.counted(required_rank, "axis")
         raise ConvError(f"layout {layout} is not for a window of {axes}", "Use conv or max_pool.")
     return layout, rank
-
-
-def _with_named_kernel(description: Description, kernel: Any) -> Description:
-    """Replace a kernel's name by its weights. A name such as "sobel" makes a layer of edge strength instead."""
-    if description.kind == "conv" and (operator := kernels.edge_operator(kernel)):
-        return description.replace(kind="edges", kernel=None, operator=operator)
-    if not isinstance(kernel, str):
-        return description
-    weights = kernels.named(kernel)
-    if weights is None:
-        raise kernels.unknown_kernel(kernel)
-    return description.replace(kernel=weights)

@@ -33,10 +33,11 @@ from convcli.layers.quantizing import STORAGE_SETTINGS
 from convcli.layers.settings import QUANTIZING
 from convcli.layers.weights import spelled
 from convcli.layout import Layout, reorder
+from convcli.network.inputs import is_no_data
 from convcli.network.network import Network
 from convcli.network.run import Run
 from convcli.pictures.reading import read_picture
-from convcli.pictures.rendering import as_frames, plan_picture
+from convcli.pictures.rendering import as_frames, frames_shape, from_frames, plan_picture
 from convcli.pictures.tones import ToneMapping
 
 _SETTINGS_AFTER_THE_SUMS = (QUANTIZING | STORAGE_SETTINGS | {"activation", "dtype"}) - {"input_zero", "kernel_zero"}
@@ -295,13 +296,22 @@ class OutputComparison(Comparison):
             self.is_stretched = self._planned_tone.needs_result
 
     def actual(self, changes: Sequence[Change] = ()) -> Actual | None:
+        actual = self._as_stored(changes)
+        picture = self.file.tensor.picture
+        no_data = picture.no_data if picture and picture.no_data is not None else self.network.input.no_data
+        marks_missing = self.picture is None or self._planned_tone.no_data is not None
+        if actual and no_data is not None and marks_missing and self.network.input.missing_cells:
+            return actual._replace(values=np.where(is_no_data(actual.values, no_data), np.nan, actual.values))
+        return actual
+
+    def _as_stored(self, changes: Sequence[Change]) -> Actual | None:
+        """The file's values along our axes, with any no-data value still in them."""
         if self.picture is None:
             return super().actual(changes)
         frames = _as_nhwc(self.file.tensor.array)
-        if frames.shape != as_frames(np.broadcast_to(0, self.shape)).shape:
+        if frames.shape != frames_shape(self.shape):
             return None
-        images, _, *sides = self.shape
-        return Actual(np.moveaxis(frames.reshape(images, *sides, -1), -1, 1))
+        return Actual(from_frames(frames, self.shape, self.rules.source))
 
     def values(self, region: Tile) -> Array:
         values = self.network.part(len(self.network.layers), region)
@@ -323,7 +333,12 @@ class OutputComparison(Comparison):
 
     def finish(self, interval: Interval, tile: Tile, changes: Sequence[Change]) -> Interval:
         interval = super().finish(interval, tile, changes)
-        return interval.mapped(np.rint) if self.tone else interval
+        if self.tone:
+            interval = interval.mapped(np.rint)
+        no_data = self._planned_tone.no_data if self.picture else None
+        if no_data is not None and self._planned_tone.dtype.kind != "f":  # A pixel with that value is moved by one.
+            interval = interval.widened(1.0 * ((interval.low <= no_data) & (no_data <= interval.high)))
+        return interval
 
     def differences_as_written(self) -> Differences | None:
         """Compare a lossy file or a grid with our own picture, encoded and decoded. None means another size."""
@@ -332,7 +347,7 @@ class OutputComparison(Comparison):
         out = self._whole_result[whole.slices]
         pixels = self._fitted_tone.pixels(out.copy(), whole).astype(self._planned_tone.dtype)
         encoded = io.BytesIO()
-        self.picture.encode(encoded, self.picture.arrange(as_frames(pixels))[0])
+        self.picture.encode(encoded, self.picture.arrange(as_frames(pixels, self.rules.source))[0])
         encoded.seek(0)
         decoded = read_picture(encoded, self.file.tensor.format).array
         expected = np.moveaxis(_as_nhwc(decoded), -1, 1)

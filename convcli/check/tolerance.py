@@ -206,7 +206,7 @@ def sums_interval(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: A
     xs = [tensor.values for tensor in inputs]
     epsilon = arithmetic.epsilon
     values = _float64_sums(layer, np.asarray, np.asarray, xs, tile)
-    abs_xs: list[Readable] = [mapped(x, finite_abs, FLOAT64) for x in xs]
+    abs_xs: list[Readable] = [mapped(x, _abs_or_missing if layer.input.missing else finite_abs, FLOAT64) for x in xs]
     abs_sums = finite_abs(_float64_sums(layer, np.abs, finite_abs, abs_xs, tile))
     if arithmetic.loop_order and has_long_sums(layer):
         values, _ = _loop_sums(layer, xs[0], tile, arithmetic.dtype, arithmetic.loop_order)
@@ -214,6 +214,8 @@ def sums_interval(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: A
     # Errors mostly cancel. Among similar terms they all lean one way, and the sum drifts.
     drift = min(epsilon * layer.reduction.length / 4, MAX_DRIFT)
     rounding_error = 2 * epsilon * abs_sums + drift * finite_abs(values)
+    if layer.input.missing:  # Two sums are divided, and each has its own error.
+        rounding_error *= 3
     if arithmetic.follows_loops and has_long_sums(layer):
         rounding_error += _loop_error(layer, xs[0], tile, values, arithmetic.dtype)
     output_epsilon = arithmetic.output_epsilon(layer)
@@ -223,6 +225,11 @@ def sums_interval(layer: Layer, inputs: list[Bounded], tile: Tile, arithmetic: A
         np.minimum(rounding_error, 0.25, out=rounding_error, where=abs_sums <= 2 / epsilon)
     radius = rounding_error + _inherited_error(layer, inputs, tile)
     return Interval(values, values - radius, values + radius, abs_sums), rounding_error
+
+
+def _abs_or_missing(values: Array) -> Array:
+    """Absolute values as `finite_abs` gives them, except that a missing cell stays missing."""
+    return np.where(np.isnan(values), np.nan, finite_abs(values))
 
 
 def _after_epilogue(layer: Layer, sums: Interval, arithmetic: Arithmetic) -> Interval:
@@ -415,7 +422,7 @@ def _bounds(tensor: Bounded, info: ArrayInfo) -> tuple[Readable, Readable]:
 def has_long_sums(layer: Layer) -> bool:
     """Whether the layer has so many float terms in a window that the order of adding them matters."""
     sums_windows = layer.reduction.operation in ("dot", "average") and not layer.description.transposed
-    is_plain = not layer.output.extra and not layer.epilogue.requantization
+    is_plain = not (layer.output.extra or layer.input.missing or layer.epilogue.requantization)
     return sums_windows and is_plain and layer.reduction.length > _SHORT_SUM
 
 

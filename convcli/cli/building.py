@@ -16,12 +16,12 @@ from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about, one_of, setting
 from convcli.files import binary
 from convcli.files.tensor import Tensor
-from convcli.layers.kernels import edge_operator, named, unknown_kernel
+from convcli.layers.kernels import is_name, named, unknown_kernel, with_kernel_name
 from convcli.layers.norm import VECTOR_NAMES
 from convcli.layers.settings import QUANTIZING, Description
-from convcli.layout import is_channels_last, layout_name, order_name, suits_picture
+from convcli.layout import is_channels_last, layout_name, order_name, suits_picture, window_rank
 from convcli.loading import InputWatch
-from convcli.network.inputs import Input
+from convcli.network.inputs import MISSING_RULES, Input
 
 
 class Builder:
@@ -55,6 +55,8 @@ class Builder:
             **{name: self.array(name, argument) for name, argument in scaling.items() if argument is not None},
             "bgr": options.bgr,
             "grey": options.grey,
+            "linear": options.linear,
+            "missing": options.missing and one_of("--missing", options.missing, MISSING_RULES),
         }
 
     def array(self, name: str, argument: str) -> Array:
@@ -62,12 +64,10 @@ class Builder:
         return self._tensor(name, argument, Path()).array
 
     def _description(self, line: LayerLine) -> Description:
-        kind = line.kind
         settings = dict(line.settings)
-        if kind == "conv" and (operator := edge_operator(settings.get("kernel"))):
-            kind = "edges"
-            settings |= {"operator": operator, "kernel": None}
-        elif "kernel" in settings:
+        with about("--kernel"):
+            kernel_name = settings.pop("kernel") if is_name(settings.get("kernel", "")) else None
+        if "kernel" in settings:
             kernel = self._tensor("kernel", settings["kernel"], line.folder)
             settings |= {"kernel": kernel.array, "bias": kernel.bias}
         for name in sorted(line.settings.keys() & {"bias", *QUANTIZING}):
@@ -78,7 +78,8 @@ class Builder:
                 settings["weights"] = _read_batch_norm(settings["weights"], line.folder)
         if "with_" in settings:
             settings["with_"] = notation.parse_integers(settings["with_"], "--with", range(1, 10**6), 0, "0, or 2,4")
-        return Description(kind, **settings)
+        description = Description(line.kind, **settings)
+        return with_kernel_name(description, kernel_name) if kernel_name else description
 
     def _tensor(self, name: str, argument: str, folder: Path) -> Tensor:
         key = (name, argument, folder)
@@ -90,17 +91,35 @@ class Builder:
         return self._tensors[key]
 
 
-def as_input(tensor: Tensor, settings: dict[str, Any], alpha_is_data: bool = False) -> Input:
+def as_input(
+    tensor: Tensor, settings: dict[str, Any], alpha_is_data: bool, is_editor: bool, has_3d_window: bool
+) -> Input:
     """Make a network's input. `settings` come from `Builder.input_settings`."""
-    extra = None
-    if tensor.picture and tensor.picture.alpha and not alpha_is_data:
+    picture = tensor.picture
+    word = WordType.named(tensor.stated_type or "")
+    input = Input(tensor.array, is_picture=picture is not None, row_is_1d=True, word=word, **settings)
+    if picture and picture.alpha and not alpha_is_data:
         from convcli.layers.alpha import Alpha
 
-        extra = Alpha.of(tensor.array)
-    word = WordType.named(tensor.stated_type or "")
-    is_picture = tensor.picture is not None
-    input = Input(tensor.array, is_picture=is_picture, extra=extra, row_is_1d=True, word=word, **settings)
-    return input if input.layout else _with_default_layout(input)
+        input = input._replace(extra=Alpha.of(tensor.array, is_editor))
+    if picture and input.missing != "none":
+        input = input._replace(no_data=picture.no_data)
+    if picture and input.linear:
+        from convcli.pictures.colour import require_srgb_curve
+
+        require_srgb_curve(picture)
+
+    names_its_rank = input.layout is not None and window_rank(input.layout) is not None
+    can_be_a_volume = tensor.array.ndim == (4 if picture else 3)
+    if has_3d_window and can_be_a_volume and not names_its_rank:
+        input = input._replace(layout=_volume_layout(input))
+    elif not input.layout:
+        input = _with_default_layout(input)
+    if picture and can_be_a_volume and input.layout and window_rank(input.layout) == 3:
+        from convcli.pictures.volumes import as_volumes
+
+        input = input._replace(array=as_volumes(tensor.array, picture, may_cross_other_axis=names_its_rank))
+    return input
 
 
 def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
@@ -118,6 +137,13 @@ def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
         row = np.argwhere(np.isnan(np.atleast_2d(tensor.array)))[0][-2] + 1
         raise ConvError(f"row {row} has a masked cell (nan)", "Write 0 for a cell that should not count.")
     return tensor
+
+
+def _volume_layout(input: Input) -> str:
+    """Name the 3-D layout of a stack of pictures, or of an array with three axes."""
+    if not input.is_picture:
+        return "dhw"
+    return "dhwc" if is_channels_last(input.layout or default_layout() or "dhwc") else "cdhw"
 
 
 def _with_default_layout(input: Input) -> Input:

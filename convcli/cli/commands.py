@@ -16,6 +16,8 @@ from convcli.cli.help import TOPICS, command_sections, topic_sections
 from convcli.cli.layer_lines import LayerLine, read_layers
 from convcli.cli.options import (
     COMPRESSION_HELP,
+    LINEAR_HELP,
+    MISSING_HELP,
     QUALITY_HELP,
     ConvFlags,
     FigureFileOption,
@@ -80,7 +82,7 @@ def pool(
     inspect: InspectOptions,
     figure: FigureOptions,
 ) -> int:
-    """Take the maximum or the average of each window, which is 2 wide unless --size is given.
+    """Take the maximum, the average or the median of each window, which is 2 wide unless --size is given.
 
     convcli pool '1,2,3,4;5,6,7,8' --size 2
     convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
@@ -146,6 +148,8 @@ def filter(
     grey: Annotated[
         bool, option("", "--grey/--no-grey --gray/--no-gray", None, "Turn colour into grey first.")
     ] = False,
+    linear: Annotated[bool, switch("", "linear", LINEAR_HELP)] = False,
+    missing: Annotated[str, option("", "--missing", "RULE", f"{MISSING_HELP} Default: ignore.")] = "ignore",
     bits: Annotated[str | None, option("", "--bits", "8|16", "The depth. Default: the input's.")] = None,
     quality: Annotated[int | None, option("", "--quality", "Q", QUALITY_HELP, min=1, max=100)] = None,
     compression: Annotated[str | None, option("", "--compression", "NAME", COMPRESSION_HELP)] = None,
@@ -197,7 +201,8 @@ def filter(
         quiet=quiet,
         threads=threads,
     )
-    return FilterJob(lines, InputOptions(layout="nhwc", grey=grey), output_options, skip_existing).run(files)
+    input_options = InputOptions(layout="channels_last", grey=grey, linear=linear, missing=missing)
+    return FilterJob(lines, input_options, output_options, skip_existing).run(files)
 
 
 def im2col(

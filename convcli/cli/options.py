@@ -16,6 +16,8 @@ LAYOUT_VARIABLE = "CONVCLI_LAYOUT"
 _INPUT_HELP = "A picture, a tensor or text file, - or a matrix like '1,2;3,4'."
 QUALITY_HELP = "For JPEG, WebP and AVIF. Default: 92, but a lossless WebP stays lossless."
 COMPRESSION_HELP = "For TIFF: none, deflate, lzw or zstd. Default: the input's."
+LINEAR_HELP = "Filter an sRGB picture in linear light, so that a blur does not darken edges."
+MISSING_HELP = "What to do with NaN and no-data cells: ignore, fill, spread or none."
 
 # Single arguments and options, as annotations for a command's parameters.
 
@@ -112,6 +114,8 @@ class InputOptions:
     std: Annotated[str | None, option("input", "--std", "S", "One number, or one per channel.")] = None
     bgr: Annotated[bool, switch("input", "bgr", "Reverse the colour channels, as OpenCV does.")] = False
     grey: Annotated[bool, switch("input", "grey", "Turn red, green and blue into grey, by Rec. 601.")] = False
+    linear: Annotated[bool, switch("pictures", "linear", LINEAR_HELP)] = False
+    missing: Annotated[str | None, option("input", "--missing", "RULE", MISSING_HELP)] = None
     alpha: Annotated[str, option("pictures", "--alpha", "auto|channel", "channel treats alpha as plain data.")] = "auto"
 
 

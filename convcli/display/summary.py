@@ -5,6 +5,7 @@ from convcli.files.writing import PICTURE_FORMATS, Destination
 from convcli.layers.layer import notes
 from convcli.layout import Layout
 from convcli.loading import is_standard_input
+from convcli.network.inputs import Input
 from convcli.network.network import Forward, Network
 
 
@@ -29,10 +30,24 @@ def input_facts(name: str, network: Network, has_layout: bool = True) -> Facts:
             if network.layout_reason:
                 text += f": {network.layout_reason}"
     yield "input", text
+    if network.input.missing_cells:
+        yield "missing", _missing_cells(network.input)
     if network.input.grey:
         yield "grey", "0.299 red + 0.587 green + 0.114 blue"
+    if network.input.linear:
+        yield "linear", "the sRGB levels are turned into linear light"
     if network.input.scaling:
         yield "scaled", f"to (x * scale - mean) / std, in {network.x.dtype}"
+
+
+def _missing_cells(input: Input) -> str:
+    marker = f"the no-data value {input.no_data:g}" if input.hides_no_data else "NaN"
+    treatment = {
+        "ignore": "; they are left out, and stay missing",
+        "fill": "; they are left out, and are filled in where a window has other cells",
+        "spread": "; every window that holds one is missing",
+    }.get(input.missing or "", "")
+    return f"{input.missing_cells:,} of {input.array.size:,} cells, marked by {marker}{treatment}"
 
 
 def layer_facts(network: Network, forward: Forward, verbose: bool = False) -> Facts:

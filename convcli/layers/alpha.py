@@ -7,16 +7,17 @@ import numpy as np
 from convcli.engine.arrays import Allocate, Array, LazyArray, Readable, Scratch, extent, memory_order
 from convcli.engine.backend import Backend
 from convcli.engine.patches import PaddedInput
-from convcli.engine.tiles import Index, Tile
+from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
-from convcli.geometry import Axis
 from convcli.layers.activations import LINEAR, Activation
 from convcli.layers.conv import kernels_of
 from convcli.layers.dtypes import Types, is_integer_valued
 from convcli.layers.kinds import layer_class_of
 from convcli.layers.layer import Layer, Step
+from convcli.layers.normalized import Certainty, FillIn, Normalize, UncertainCells, is_blur
 from convcli.layers.records import ArrayInfo, Gradients
 from convcli.layers.settings import Description
+from convcli.layers.sliding import centre_cells
 from convcli.layers.weights import choose_input
 
 
@@ -24,20 +25,13 @@ class Alpha(NamedTuple):
     """A picture's alpha channel, as an `ExtraChannel`."""
 
     opaque: float
+    ignores_hidden_colours: bool = False
+    """Whether the picture has transparent pixels, and even a filter that is not a blur must not use their colours."""
 
     @classmethod
-    def of(cls, pixels: Array) -> Self:
-        """Tell which value means opaque, for pixels with their channels last."""
-        is_float = pixels.dtype.kind == "f"
-        top = np.inf if is_float else np.iinfo(pixels.dtype).max
-        if top < 2**16 and pixels.dtype.kind == "u":
-            return cls(top)
-        # Floats and wide integers have no agreed scale, and often carry the levels of the picture that they came from.
-        highest = extent(pixels[..., -1])[1]
-        for scale in (1, 255, 65535) if is_float else (255, 65535):
-            if highest <= 1.5 * scale:
-                return cls(min(top, scale))
-        return cls(highest if is_float else top)
+    def of(cls, pixels: Array, is_editor: bool = False) -> Self:
+        """Describe the alpha of pixels that have their channels last."""
+        return cls(_opaque_value(pixels), is_editor and not pixels[..., -1].all())
 
     def bind(self, description: Description, inputs: list[ArrayInfo]) -> Layer:
         kind, x = layer_class_of(description), inputs[0]
@@ -76,57 +70,16 @@ class _ReadColours(Step):
         return gradients._replace(inputs=[np.concatenate([dx, np.zeros_like(dx[:, :1])], axis=1)])
 
 
-class _MoveAlpha(Step):
-    """Alpha goes through the sums as the colours do. The other rules for handing it on build on this one."""
+class _HandOnAlpha(UncertainCells):
+    """Alpha goes through the sums as the colours do."""
 
-    def gradients(
-        self, layer: Layer, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate
-    ) -> Gradients:
-        raise ConvError("the picture has alpha, which has no gradient", _as_data())
-
-
-class _WeightByAlpha(_MoveAlpha):
-    """For a blur: multiply the colours by alpha, filter them, and divide by the filtered alpha."""
-
-    input_words = "colour times alpha"
-    sums_words = "divided by the window's alpha"
-
-    def __init__(self, opaque: float, gain: float) -> None:
-        self.opaque = opaque
-        self.gain = gain
-        """The sum of the weights. Colour keeps that gain, and alpha does not."""
-        self.note = _note("colour is weighted by alpha, and alpha is filtered too")
-
-    def before(self, layer: Layer, x: Readable) -> Readable:
-        def premultiplied(index: Index) -> Array:
-            values = x[index[0], slice(0, x.shape[1]), *index[2:]].astype(layer.types.work)
-            cover = values[:, -1] / self.opaque
-            for channel in range(x.shape[1] - 1):
-                values[:, channel] *= cover
-            return values[:, index[1]]
-
-        return LazyArray(x.shape, layer.types.work, memory_order(x), premultiplied)
-
-    def backend(self, layer: Layer, xs: list[Readable], region: Tile) -> Backend:
-        backend = super().backend(layer, xs, region)
-
-        def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-            sums = backend.compute(tile, scratch, target)
-            alpha = sums[:, -1]
-            alpha /= self.gain
-            factor = np.divide(self.opaque, alpha, out=np.zeros(alpha.shape, alpha.dtype), where=alpha > 0)
-            for channel in range(sums.shape[1] - 1):
-                sums[:, channel] *= factor
-            return sums
-
-        return backend._replace(compute=compute)
+    def __init__(self, certainty: Certainty, words: str | None = None) -> None:
+        self.certainty = certainty
+        self.note = _note(words) if words else None
 
 
-class _KeepAlpha(_MoveAlpha):
-    """For any other filter: copy alpha from the centre of each window."""
-
-    def __init__(self) -> None:
-        self.note = _note("alpha is kept as it is at each window's centre")
+class _KeepAlpha(_HandOnAlpha):
+    """Alpha is copied from the centre of each window."""
 
     def backend(self, layer: Layer, xs: list[Readable], region: Tile) -> Backend:
         backend = super().backend(layer, xs, region)
@@ -134,8 +87,7 @@ class _KeepAlpha(_MoveAlpha):
 
         def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
             sums = backend.compute(tile, scratch, target)
-            centres = map(_centres, layer.geometry, tile.sides, strict=True)
-            sums[:, -1:] = source.read(Tile((tile.images, tile.channels[-1:], *centres)))
+            sums[:, -1:] = source.read(centre_cells(layer.geometry, tile).with_channels(tile.channels[-1:]))
             return sums
 
         return backend._replace(compute=compute)
@@ -156,30 +108,51 @@ def sums_to_one(gain: float) -> bool:
     return abs(gain - 1) <= 0.01 + 1e-9
 
 
+def _opaque_value(pixels: Array) -> float:
+    is_float = pixels.dtype.kind == "f"
+    top = np.inf if is_float else np.iinfo(pixels.dtype).max
+    if top < 2**16 and pixels.dtype.kind == "u":
+        return top
+    # Floats and wide integers have no agreed scale, and often carry the levels of the picture that they came from.
+    highest = extent(pixels[..., -1])[1]
+    for scale in (1, 255, 65535) if is_float else (255, 65535):
+        if highest <= 1.5 * scale:
+            return min(top, scale)
+    return highest if is_float else top
+
+
 def _beside_alpha(layer: Layer) -> Layer:
     """Make a layer that filters each channel on its own hand alpha on."""
     x = layer.input
     if layer.description.is_quantized:
         raise ConvError("the picture has alpha, which an integer layer has no rule for", _as_data())
     return layer.replace(
-        steps=(_step_for(layer), *layer.steps),
+        steps=(*_steps_for(layer), *layer.steps),
         epilogue=layer.epilogue._replace(activation=_on_colours(layer.epilogue.activation)),
         output=layer.output._replace(magnitude=max(layer.output.magnitude, x.magnitude), extra=x.extra),
     )
 
 
-def _step_for(layer: Layer) -> Step:
-    opaque = opaque_level(layer.input)
-    if layer.reduction.is_average:
-        return _WeightByAlpha(opaque, 1)
-    if layer.reduction.operation != "dot":
-        return _KeepAlpha()
-    kernels = kernels_of(layer)
-    gain = float(kernels.sum(dtype=np.float64))
-    if kernels.min() < 0 or not sums_to_one(gain):
-        return _KeepAlpha()
-    # One weight of 1 moves whole pixels, so no colour can bleed, and the result can stay exact.
-    return _MoveAlpha() if is_integer_valued(kernels) else _WeightByAlpha(opaque, gain)
+def _steps_for(layer: Layer) -> tuple[Step, ...]:
+    """A blur filters alpha too. Any other filter keeps it, and may have to do without the hidden colours."""
+    alpha = layer.input.extra
+    assert isinstance(alpha, Alpha)
+    certainty = Certainty(layer.input.missing is not None, alpha.opaque)
+    is_average = layer.reduction.is_average
+    if is_blur(layer) and (is_average or sums_to_one(float(kernels_of(layer).sum(dtype=np.float64)))):
+        if not is_average and is_integer_valued(kernels_of(layer)):
+            # One weight of 1 moves whole pixels, so no colour can bleed, and the result can stay exact.
+            return (_HandOnAlpha(certainty),)
+        return _HandOnAlpha(certainty, "colour is weighted by alpha, and alpha is filtered too"), Normalize(certainty)
+
+    kept = "alpha is kept as it is at each window's centre"
+    if not layer.types.exact and (unsharp := Normalize.for_unsharp_mask(layer, certainty)):
+        return _KeepAlpha(certainty, f"the blur is weighted by alpha, and {kept}"), unsharp
+    if alpha.ignores_hidden_colours or layer.reduction.operation == "median":
+        return _KeepAlpha(certainty, f"colours under transparent pixels are ignored, and {kept}"), FillIn(
+            layer, certainty
+        )
+    return (_KeepAlpha(certainty, kept),)
 
 
 def _weights_include_alpha(description: Description, colours: ArrayInfo, x: ArrayInfo) -> bool:
@@ -203,13 +176,6 @@ def _on_colours(activation: Activation) -> Activation:
     if activation is LINEAR:
         return activation._replace(whole_channels=True)
     return activation._replace(forward=forward, custom_reach=reach, whole_channels=True, clamp=None)
-
-
-def _centres(axis: Axis, outputs: range) -> range:
-    # An even window has two centres: take the one that `same` or `same-lower` leaves in place.
-    offset = axis.span // 2 if axis.before > axis.after else (axis.span - 1) // 2
-    starts = axis.tap(0, outputs)
-    return range(starts.start + offset, starts.stop + offset, starts.step)
 
 
 def _as_data() -> str:

@@ -1,28 +1,36 @@
 """The kernels that have names: fixed ones such as `sharpen`, and formulas such as `gaussian(2)`.
 
-Each formula is sampled as SciPy, scikit-image or OpenCV samples it.
+Each formula is sampled as SciPy, scikit-image or OpenCV samples it. Blurs, and the kernels that are built from them,
+take as many axes as the data has, so a name becomes weights only once the layer's input is known.
 """
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convcli import limits
 from convcli.engine.arrays import Array
-from convcli.errors import ConvError, setting
-from convcli.layers.named import resolve
+from convcli.errors import ConvError, MisfitError, setting
+from convcli.layers.named import PerAxis, resolve
+from convcli.layers.records import ArrayInfo
+from convcli.layers.settings import Description
+from convcli.notation import counted, times
 
 _GAUSSIAN_RADIUS_IN_SIGMAS = 4  # as in scipy.ndimage
 _GABOR_SIGMA_PER_WAVELENGTH = 3 * math.sqrt(math.log(2) / 2) / math.pi  # for a bandwidth of one octave
+_SMALLEST_SIZE = 1e-9
+_SIZES = r"\d{1,18}(?:x\d{1,18}){0,2}"
 _BINOMIAL5 = np.outer([1, 4, 6, 4, 1], [1, 4, 6, 4, 1]) / 256
 
 # Each fixed kernel's purpose and its weights.
 FIXED: dict[str, tuple[str, Array]] = {
     "identity": ("changes nothing", np.pad([[1]], 1)),
     "sharpen": ("adds the difference from the four neighbours", np.array([[0, -1, 0], [-1, 5, -1], [0, -1, 0]])),
-    "unsharp": ("gentler sharpening: twice the pixel, less gaussian5", np.pad([[2]], 2) - _BINOMIAL5),
+    "unsharp": ("gentler sharpening: twice the pixel minus gaussian5", np.pad([[2]], 2) - _BINOMIAL5),
     "emboss": ("a relief along the diagonal", np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])),
     "laplacian": ("second derivative: edges in any direction", np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]])),
 }
@@ -32,16 +40,17 @@ for _name, _smoothing in {"sobel": [1, 2, 1], "prewitt": [1, 1, 1], "scharr": [3
 
 EDGES = ("sobel", "prewitt", "scharr")
 PURPOSES = {
-    "onesHxW": "adds up each window: ones2x2, ones3",
-    "boxHxW": "averages each window: box5, box1x9",
-    "gaussianN": "a smooth N by N blur: gaussian5",
+    "onesN": "adds up each window: ones3, ones2x2",
+    "boxN": "averages each window: box5, box1x9, box3x3x3",
+    "gaussianN": "a smooth blur in a window of N: gaussian5",
     "gaussian(SIGMA)": "a smooth blur that reaches 4 SIGMA each way",
-    "gaussian(SIGMA, SIZE)": "the same, cut to a window of SIZE by SIZE",
+    "gaussian(SIGMA, SIZE)": "the same, cut to a window of SIZE",
+    "median(SIZE)": "the middle value of each window, which removes specks",
     "disk(RADIUS)": "averages a disk, as a lens out of focus does",
     "motion(LENGTH, DEGREES)": "blurs along a line, turned anticlockwise",
     "unsharp(SIGMA, AMOUNT)": "adds AMOUNT times what gaussian(SIGMA) takes away",
     "log(SIGMA)": "the Laplacian of a Gaussian: blobs and edges",
-    "dog(S1, S2)": "gaussian(S1) less gaussian(S2)",
+    "dog(S1, S2)": "gaussian(S1) minus gaussian(S2)",
     "gabor(WAVELENGTH, DEGREES)": "stripes: upright at 0, turned clockwise",
     **{name: f"edge strength: hypot({name}-x, {name}-y)" for name in EDGES},
     **{name: purpose for name, (purpose, _) in FIXED.items()},
@@ -56,11 +65,12 @@ _EXAMPLES = {
     "gabor": "'gabor(8, 45)'",
     "motion": "'motion(9, 45)'",
     "disk": "'disk(3)'",
+    "median": "'median(3)'",
 }
 # Names that users may try and that are not kernels, each with its remedy.
 _NOT_KERNELS = {
     **dict.fromkeys(("grey", "gray", "greyscale", "grayscale"), "That is {grey}."),
-    **dict.fromkeys(("median", "bilateral", "canny"), "That is no convolution, so convcli does not have it."),
+    **dict.fromkeys(("bilateral", "canny"), "That is no convolution, so convcli does not have it."),
 }
 _SYNONYMS = {
     **dict.fromkeys(("blur", "smooth"), "gaussian"),
@@ -71,27 +81,114 @@ _SYNONYMS = {
 }
 
 
+class NamedKernel(NamedTuple):
+    """A kernel whose name has been read, and whose weights are not made yet."""
+
+    make: Callable[[int], Array]
+    """It makes the weights for a number of axes."""
+    axes: int | None = 2
+    """The number of axes that the name states, or None if the kernel takes those of the data."""
+    picture_weight: float | None = None
+    """For an unsharp mask, which is the picture times this weight minus a blur."""
+
+    def weights(self, rank: int = 2) -> Array:
+        return self.make(self.axes or rank)
+
+
 def named(name: str) -> Array | None:
-    """Return the kernel with this name, or None. One of `EDGES` gives its x and y kernels, with shape (1, 2, 3, 3)."""
+    """Return the kernel with this name, or None. It has two axes unless the name states them.
+
+    One of `EDGES` gives its x and y kernels, with shape (1, 2, 3, 3).
+    """
+    if _median_size(name):
+        raise ConvError("a median picks one cell of each window, so it has no weights")
+    kernel = parse(name)
+    return kernel.weights() if kernel else None
+
+
+def parse(name: str) -> NamedKernel | None:
+    """Read the name of a kernel that has weights. Return None if it is not such a name."""
     name = _normalized(name)
     name = re.sub(r"^(ones|box)\((\w+)\)$", r"\1\2", name)  # box(3) means box3.
     if name in FIXED:
-        return FIXED[name][1]
+        return _fixed(FIXED[name][1])._replace(picture_weight=2 if name == "unsharp" else None)
     if name in EDGES:
-        return np.array([[FIXED[f"{name}-{axis}"][1] for axis in "xy"]])
-    if match := re.fullmatch(r"(ones|box|gaussian)(\d{1,18})(?:x(\d{1,18}))?", name):
-        return _kernel_of_size(match[1], height=int(match[2]), width=int(match[3] or match[2]))
-    is_from_imagemagick = "0x" in name  # Its 0x10 is a sigma of 10, and Python's is 16.
+        return _fixed(np.array([[FIXED[f"{name}-{axis}"][1] for axis in "xy"]]))
+    if match := re.fullmatch(rf"(ones|box|gaussian)({_SIZES})", name):
+        return _kernel_of_size(match[1], _numbers(match[2]))
+    is_from_imagemagick = re.search(r"\(\s*0x[\d.]+\s*[,)]", name)  # There, 0x2 is a radius of 0 and a sigma of 2.
     if name.endswith(")") and name.partition("(")[0].strip() in FORMULAS and not is_from_imagemagick:
         return resolve("kernel", FORMULAS, name)
     return None
 
 
-def edge_operator(name: object) -> str | None:
-    """Return `name` in its standard spelling if it is one of `EDGES`. It then makes an `edges` layer, not a `conv`."""
-    if isinstance(name, str) and _normalized(name) in EDGES:
-        return _normalized(name)
-    return None
+def is_name(text: str) -> bool:
+    """Whether `text` names a kernel. It is an error if it does, and its parameters are wrong."""
+    return bool(_median_size(text) or parse(text))
+
+
+def with_kernel_name(description: Description, name: str) -> Description:
+    """Describe the layer that applies the kernel with this name. Edge strength and a median are not convolutions."""
+    if not is_name(name):
+        raise unknown_kernel(name)
+    description = description.replace(kernel=None)
+    if size := _median_size(name):
+        return description.replace(kind="pool", mode="median", size=size, stride=description.stride or 1)
+    if description.kind == "conv" and _normalized(name) in EDGES:
+        return description.replace(kind="edges", operator=_normalized(name))
+    return description.replace(kernel_name=name)
+
+
+def states_three_axes(description: Description) -> bool:
+    """Whether the layer's kernel name or its size is that of a 3-D window."""
+    kernel = parse(description.kernel_name) if description.kernel_name else None
+    return (kernel is not None and kernel.axes == 3) or len(description.size or ()) == 3
+
+
+def fitted_to_input(description: Description, x: ArrayInfo) -> Description:
+    """Turn a kernel's name into weights that have the axes of the input. A median's window follows the same rules."""
+    if description.mode == "median" and len(description.size or (2,)) == 1 and not description.global_:
+        return _along_signal(description.replace(size=description.size or 2), x)
+    kernel = parse(description.kernel_name) if description.kernel_name else None
+    if kernel is None:
+        return description
+    if kernel.axes is None:
+        description = _along_signal(description, x)
+    if "kernel" in description.given:  # A check tries other weights in place of the named ones.
+        return description
+    if description.kind != "conv" or not x.rank:
+        return description.replace(kernel=kernel.weights())
+    if kernel.axes is None and x.signal_axis is not None:
+        return description.replace(kernel=np.expand_dims(kernel.weights(1), 1 - x.signal_axis))
+    weights = kernel.weights(x.rank)
+    is_one_row = weights.ndim == 2 and len(weights) == 1
+    if weights.ndim > x.rank and not is_one_row:
+        message = (
+            f"the kernel {description.kernel_name} has {weights.ndim} axes, and the window {counted(x.rank, 'axis')}"
+        )
+        if weights.ndim == 2:
+            raise MisfitError(message, "For a signal, use a kernel such as box5 or 'gaussian(2)', or type one: 1,2,1.")
+        layouts = f"{setting('layout', 'dhw')}, dhwc or cdhw"
+        raise MisfitError(message, f"It needs a stack of pictures, or a volume with {layouts}.")
+    return description.replace(kernel=weights)
+
+
+def _along_signal(description: Description, x: ArrayInfo) -> Description:
+    """On a single row or column, make each setting that is one number act along it only."""
+    if x.signal_axis is None:
+        return description
+    changes = {}
+    for name, across in {"size": 1, "stride": 1, "dilation": 1, "pad": 0, "output_padding": 0}.items():
+        value = getattr(description, name)
+        if isinstance(value, tuple) and len(value) == 1:
+            changes[name] = (across, *value) if x.signal_axis else (*value, across)
+    return description.replace(**changes)
+
+
+def _median_size(name: str) -> str | None:
+    """Return the size in a name such as median(3) or median3x3x3, or None for any other name."""
+    match = re.fullmatch(rf"median\s*(?:\(\s*({_SIZES})\s*\)|({_SIZES}))", _normalized(name))
+    return match and (match[1] or match[2])
 
 
 def unknown_kernel(name: str) -> ConvError:
@@ -100,7 +197,7 @@ def unknown_kernel(name: str) -> ConvError:
 
     text = _normalized(name)
     stem_match = re.search(r"^[a-z]*(-[xy]\b)?", text)
-    size_match = re.search(r"(\d+(x\d+)?)?$", text)
+    size_match = re.search(r"(\d+(x\d+)*)?$", text)
     assert stem_match and size_match  # Both patterns can match nothing.
     stem = stem_match[0]
     size = size_match[0]
@@ -126,14 +223,23 @@ def unknown_kernel(name: str) -> ConvError:
     return ConvError(f"unknown kernel '{name}'{guess}", f"Choose from: {', '.join(PURPOSES)}.")
 
 
-def _kernel_of_size(family: str, height: int, width: int) -> Array:
-    """Make a kernel such as ones3, box1x9 or gaussian5."""
-    _check_size(height, width)
-    if family == "gaussian":
-        return np.outer(_gaussian_1d_of_size(height), _gaussian_1d_of_size(width))
-    if family == "ones":
-        return np.ones((height, width), int)
-    return np.full((height, width), 1 / (height * width))
+def _kernel_of_size(family: str, sizes: Sequence[float]) -> NamedKernel:
+    """Read a kernel such as ones3, box1x9 or gaussian5."""
+
+    def make(rank: int) -> Array:
+        sides = _checked_sides(_per_axis(sizes, rank))
+        if family == "gaussian":
+            return _outer([_gaussian_1d_of_size(side) for side in sides])
+        if family == "ones":
+            return np.ones(sides, int)
+        return np.full(sides, 1 / math.prod(sides))
+
+    _checked_sides(sizes)
+    return NamedKernel(make, _stated_axes(sizes))
+
+
+def _fixed(weights: Array) -> NamedKernel:
+    return NamedKernel(lambda rank: weights)
 
 
 def _normalized(name: str) -> str:
@@ -141,54 +247,73 @@ def _normalized(name: str) -> str:
 
 
 # Kernels that are sampled from a formula. Users write these functions' names and the names of their parameters.
+# A parameter that may be `PerAxis` is one number for all axes, or one for each, as in 1x2x2.
 
 
-def gaussian(sigma: float, size: int | None = None) -> Array:
-    _require_positive(sigma=sigma)
-    if size is None:
-        size = _gaussian_size(sigma)
-    else:
-        _check_size(size, size)
-    bell = _gaussian_1d(size, sigma)
-    return np.outer(bell, bell)
+def gaussian(sigma: float | PerAxis, size: int | PerAxis | None = None) -> NamedKernel:
+    sigmas = _sigmas(sigma)
+    sizes = [_gaussian_size(sigma) for sigma in sigmas] if size is None else _checked_sides(_as_tuple(size))
+
+    def make(rank: int) -> Array:
+        sides = _checked_sides(_per_axis(sizes, rank))
+        return _outer(list(map(_gaussian_1d, sides, _per_axis(sigmas, rank), strict=True)))
+
+    return NamedKernel(make, _stated_axes(sigmas, sizes))
 
 
-def unsharp(sigma: float, amount: float = 1) -> Array:
+def unsharp(sigma: float | PerAxis, amount: float = 1) -> NamedKernel:
     if not math.isfinite(amount):
         raise ConvError("a kernel's amount must be finite")
-    kernel = -amount * gaussian(sigma)
-    centre = len(kernel) // 2
-    kernel[centre, centre] += 1 + amount
-    return kernel
+    blur = gaussian(sigma)
+
+    def make(rank: int) -> Array:
+        kernel = -amount * blur.make(rank)
+        kernel[tuple(side // 2 for side in kernel.shape)] += 1 + amount
+        return kernel
+
+    return NamedKernel(make, blur.axes, picture_weight=1 + amount)
 
 
-def log(sigma: float) -> Array:
-    """Sample the Laplacian of a Gaussian."""
-    _require_positive(sigma=sigma)
-    side = _gaussian_size(sigma)
-    bell = _gaussian_1d(side, sigma)
-    second_derivative = bell * ((_offsets(side) / sigma) ** 2 - 1) / sigma**2
-    return np.outer(second_derivative, bell) + np.outer(bell, second_derivative)
+def log(sigma: float | PerAxis) -> NamedKernel:
+    """Sample the Laplacian of a Gaussian, which is the sum of its second derivatives along each axis."""
+    blur = gaussian(sigma)
+
+    def make(rank: int) -> Array:
+        bell = blur.make(rank)
+        factor = np.zeros(bell.shape)
+        for axis, (side, width) in enumerate(zip(bell.shape, _per_axis(_sigmas(sigma), rank), strict=True)):
+            if width:
+                along_axis = factor.swapaxes(axis, -1)
+                along_axis += ((_offsets(side) / width) ** 2 - 1) / width**2
+        return bell * factor
+
+    return NamedKernel(make, blur.axes)
 
 
-def dog(s1: float, s2: float | None = None) -> Array:
+def dog(s1: float | PerAxis, s2: float | PerAxis | None = None) -> NamedKernel:
     """Sample the difference of two Gaussians, whose sigmas are `s1` and `s2`."""
-    first = gaussian(s1)
-    second = gaussian(1.6 * s1 if s2 is None else s2)
-    side = max(len(first), len(second))
-    return np.pad(first, (side - len(first)) // 2) - np.pad(second, (side - len(second)) // 2)
+    if s2 is None:
+        s2 = PerAxis(1.6 * sigma for sigma in _sigmas(s1))
+    blurs = gaussian(s1), gaussian(s2)
+
+    def make(rank: int) -> Array:
+        first, second = (blur.make(rank) for blur in blurs)
+        sides = _checked_sides(list(map(max, first.shape, second.shape, strict=True)))
+        return _centred(first, sides) - _centred(second, sides)
+
+    return NamedKernel(make, _stated_axes(_sigmas(s1), _sigmas(s2)))
 
 
-def gabor(wavelength: float, degrees: float = 0) -> Array:
+def gabor(wavelength: float, degrees: float = 0) -> NamedKernel:
     _require_positive(wavelength=wavelength)
     sigma = _GABOR_SIGMA_PER_WAVELENGTH * wavelength
     cosine, sine = _direction(degrees)
     down, across = _grid(math.ceil(max(3 * sigma * abs(cosine), 3 * sigma * abs(sine), 1)))
     envelope = np.exp(-(down**2 + across**2) / (2 * sigma**2)) / (2 * math.pi * sigma**2)
-    return envelope * np.cos(2 * math.pi * (across * cosine + down * sine) / wavelength)
+    return _fixed(envelope * np.cos(2 * math.pi * (across * cosine + down * sine) / wavelength))
 
 
-def motion(length: float, degrees: float = 0) -> Array:
+def motion(length: float, degrees: float = 0) -> NamedKernel:
     """Sample a line one cell thick, turned anticlockwise, with bilinear weights."""
     _require_positive(length=length)
     cosine, sine = _direction(degrees)
@@ -199,32 +324,72 @@ def motion(length: float, degrees: float = 0) -> Array:
     weight_beside = (1 - np.abs(beside)).clip(0, 1)
     line = (weight_along * weight_beside).round(12)
     line = line[line.any(1)][:, line.any(0)]  # Rows and columns of zeros are dropped.
-    return line / line.sum()
+    return _fixed(line / line.sum())
 
 
-def disk(radius: float) -> Array:
+def disk(radius: float) -> NamedKernel:
     _require_positive(radius=radius)
     down, across = _grid(int(radius))
     inside = down**2 + across**2 <= radius**2
-    return inside / inside.sum()
+    return _fixed(inside / inside.sum())
 
 
-def _check_size(height: int, width: int) -> None:
-    if min(height, width) < 1:
-        raise ConvError(f"a kernel cannot be {height}x{width}", "Each side must be at least 1.")
-    limits.enforce(height * width, limits.KERNEL_CELLS, "kernel cells")
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split("x")]
+
+
+def _as_tuple(value: float | PerAxis) -> tuple[float, ...]:
+    return value if isinstance(value, PerAxis) else (value,)
+
+
+def _sigmas(sigma: float | PerAxis) -> tuple[float, ...]:
+    """Check one sigma, or one for each axis. Among several, a sigma of 0 leaves that axis alone."""
+    sigmas = _as_tuple(sigma)
+    for value in sigmas:
+        if value or not any(sigmas):
+            _require_positive(sigma=value)
+    return sigmas
+
+
+def _stated_axes(*parameters: Sequence[float]) -> int | None:
+    """Return how many axes these parameters state, or None if each is a single number."""
+    counts = {len(numbers) for numbers in parameters} - {1}
+    if len(counts) > 1:
+        raise ConvError("the kernel's parameters differ in their number of axes")
+    return max(counts, default=None)
+
+
+def _per_axis(numbers: Sequence[float], rank: int) -> list[float]:
+    return list(numbers) * rank if len(numbers) == 1 else list(numbers)
+
+
+def _outer(lines: Sequence[Array]) -> Array:
+    """Return the separable kernel that has one of these lines along each axis."""
+    return reduce(np.multiply.outer, lines)
+
+
+def _centred(kernel: Array, sides: Sequence[int]) -> Array:
+    """Surround a kernel with zeros until it has these sides."""
+    return np.pad(kernel, [[(side - present) // 2] * 2 for side, present in zip(sides, kernel.shape, strict=True)])
+
+
+def _checked_sides(sizes: Sequence[Any]) -> list[int]:
+    sides = [int(size) for size in sizes]
+    if min(sides) < 1 or sides != list(sizes):
+        raise ConvError(f"a kernel cannot have the size {times(sizes)}", "Each side must be an integer, at least 1.")
+    limits.enforce(math.prod(sides), limits.KERNEL_CELLS, "kernel cells")
+    return sides
 
 
 def _require_positive(**sizes: float) -> None:
     for name, size in sizes.items():
-        if not 1e-9 <= size < math.inf:
+        if not _SMALLEST_SIZE <= size < math.inf:
             raise ConvError(f"a kernel's {name} must be above 0, not {size:g}")
 
 
 def _gaussian_size(sigma: float) -> int:
     """Return the side of the window that holds a Gaussian."""
-    side = 2 * int(_GAUSSIAN_RADIUS_IN_SIGMAS * sigma + 0.5) + 1
-    _check_size(side, side)
+    (side,) = _checked_sides([2 * int(_GAUSSIAN_RADIUS_IN_SIGMAS * sigma + 0.5) + 1])
     return side
 
 
@@ -236,7 +401,7 @@ def _offsets(side: int) -> Array:
 def _grid(radius: int) -> tuple[Array, Array]:
     """Return the row and the column of each cell of a square window, counted from its centre."""
     side = 2 * radius + 1
-    _check_size(side, side)
+    _checked_sides([side, side])
     offsets = _offsets(side)
     return offsets[:, None], offsets
 
@@ -253,11 +418,11 @@ def _gaussian_1d_of_size(size: int) -> Array:
 
 
 def _gaussian_1d(size: int, sigma: float) -> Array:
-    squares = (_offsets(size) / sigma) ** 2
+    squares = (_offsets(size) / max(sigma, _SMALLEST_SIZE)) ** 2
     weights = np.exp(-0.5 * (squares - squares.min()))
     return weights / weights.sum()
 
 
-FORMULAS: dict[str, Callable[..., Array]] = {
+FORMULAS: dict[str, Callable[..., NamedKernel]] = {
     formula.__name__: formula for formula in (gaussian, unsharp, log, dog, gabor, motion, disk)
 }

@@ -191,8 +191,14 @@ class Layer(ABC):
             stated=types.word,
             magnitude=largest,
             is_row=self.input.is_row and len(shape) == 4 and shape[2] == 1,
+            signal_axis=self._signal_axis_of(shape),
             extra=None,
         )
+
+    def _signal_axis_of(self, shape: Shape) -> int | None:
+        """A signal stays one while it is one cell thick. No other output becomes one."""
+        axis = self.input.signal_axis
+        return axis if axis is not None and len(shape) == 4 and shape[3 - axis] == 1 else None
 
     def _has_accumulators(self, types: Types) -> bool:
         """Exact sums are treated as a hardware's accumulators once a setting speaks of hardware."""

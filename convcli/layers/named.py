@@ -2,11 +2,18 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 from convcli.errors import ConvError, unknown_name
+
+_PER_AXIS = r"[\d.]+(?:x[\d.]+){1,2}"
+
+
+class PerAxis(tuple[float, ...]):
+    """An argument with a number for each of two or three axes, which is written like 1x2x2."""
 
 
 def resolve[Thing](kind: str, table: Mapping[str, Callable[..., Thing]], text: str) -> Thing:
@@ -51,15 +58,23 @@ def _normalized(name: str) -> str:
 
 def _parse_arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
     """Parse the text after the opening bracket into positional arguments and keyword arguments."""
-    call = ast.parse(f"f({text}", mode="eval").body
+    call = ast.parse(re.sub(rf"(?<![\w.'\"]){_PER_AXIS}", r"'\g<0>'", f"f({text}"), mode="eval").body
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
         raise SyntaxError
-    keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-    return [ast.literal_eval(argument) for argument in call.args], keywords
+    keywords = {str(keyword.arg): _literal(keyword.value) for keyword in call.keywords}
+    return [_literal(argument) for argument in call.args], keywords
+
+
+def _literal(node: ast.expr) -> Any:
+    """Evaluate a literal. Python cannot parse 1x2x2, so that arrives in quotes."""
+    value = ast.literal_eval(node)
+    if isinstance(value, str) and re.fullmatch(_PER_AXIS, value):
+        return PerAxis(map(float, value.split("x")))
+    return value
 
 
 def _has_type(value: Any, annotation: Any) -> bool:
     """Tell whether a literal matches an annotation. An integer passes as a float, and a list may hold only integers."""
-    if isinstance(value, tuple | list):
+    if type(value) in (tuple, list):
         return isinstance(value, annotation) and all(isinstance(item, int) for item in value)
     return isinstance(value, annotation) or (isinstance(value, int) and isinstance(float(value), annotation))

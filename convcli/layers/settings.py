@@ -429,6 +429,9 @@ class Description:
     operator = option(Family.EDGES, _text, "")
     """What an `edges` layer was given as its kernel, such as sobel."""
 
+    kernel_name = option(Family.WEIGHTS, _text, "")
+    """The name that was given as the kernel, such as box3. It becomes `kernel` once the input's axes are known."""
+
     # The rest have no flags: the readers of model files set them.
     name = option(Family.SOURCE, _text, "")
     """The name of the layer's output tensor."""

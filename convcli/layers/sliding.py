@@ -9,7 +9,7 @@ from convcli.engine import patches, pooling
 from convcli.engine.arrays import Allocate, Array, Readable, in_memory
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
-from convcli.errors import ConvError, MisfitError
+from convcli.errors import ConvError, MisfitError, setting
 from convcli.geometry import Shape, WindowGeometry
 from convcli.layers.dtypes import choose_types, is_integer_valued, magnitude
 from convcli.layers.layer import Layer, SubtractZeroPoint, after_steps
@@ -55,7 +55,20 @@ def place_windows(description: Description, x: ArrayInfo, size: Shape) -> Window
     )
     if description.transposed:
         return window.bind_transposed(x.shape[2:], size)
-    return window.bind(x.shape[2:], size)
+    try:
+        return window.bind(x.shape[2:], size)
+    except MisfitError as error:
+        if x.signal_axis is None or size[1 - x.signal_axis] == 1:
+            raise
+        # The usual advice is to pad, which would mix a signal with zeros on both sides of it.
+        raise MisfitError(error.message, _advice_for_a_signal(description, x.signal_axis, max(size))) from None
+
+
+def _advice_for_a_signal(description: Description, axis: int, length: int) -> str:
+    line, size, kernel = ("row", (1, length), "1,2,1") if axis else ("column", (length, 1), "'1;2;1'")
+    if "kernel" in description.given or description.kind == "edges":
+        return f"The input is a single {line}. Give a kernel that is one too, such as {kernel}, box5 or 'gaussian(2)'."
+    return f"The input is a single {line}. To slide along it, give {setting('size', notation.commas(size))}."
 
 
 def pad_fill(layer: Layer) -> float:
@@ -95,6 +108,17 @@ def window_sums(layer: Layer, xs: list[Readable], region: Tile) -> Array:
 def window_cells(geometry: WindowGeometry, cell: Tile) -> tuple[range, ...]:
     """The input cells under the window of one output, along each axis."""
     return tuple(axis.window(side[0]) for axis, side in zip(geometry, cell.sides, strict=True))
+
+
+def centre_cells(geometry: WindowGeometry, tile: Tile) -> Tile:
+    """The input cells at the centres of a tile's windows."""
+    sides = []
+    for axis, outputs in zip(geometry, tile.sides, strict=True):
+        # An even window has two centres: take the one that `same` or `same-lower` leaves in place.
+        offset = axis.span // 2 if axis.before > axis.after else (axis.span - 1) // 2
+        starts = axis.tap(0, outputs)
+        sides.append(range(starts.start + offset, starts.stop + offset, starts.step))
+    return Tile((tile.images, tile.channels, *sides))
 
 
 def col_row(geometry: WindowGeometry, cell: Tile) -> int:

@@ -96,6 +96,10 @@ class ModelFile:
 
     def fitted(self, input: Input) -> Input:
         """Convert `input` to the model's axes and type. It is an error if the model cannot take it."""
+        input = input.with_missing_counted()
+        input.require_rule_for_no_data()
+        if input.missing_cells and input.missing != "spread":
+            raise ConvError("a model has no rule for missing cells", "Fill them in first, with conv or filter.")
         layout = self.layout
         reordered = _in_model_axes(input, self)
         x = None

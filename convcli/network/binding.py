@@ -34,7 +34,9 @@ def bind(
     If `numbered`, an error names its layer. `confirm` is further evidence: it raises a `MisfitError` for a network that
     cannot be the right one.
     """
-    input = input._replace(magnitude=magnitude(input.array))
+    input = input.with_missing_counted()._replace(magnitude=magnitude(input.array))
+    if descriptions:
+        input.require_rule_for_no_data()
     try:
         outcomes = _try_layouts(input, _candidate_layouts(input, descriptions), descriptions, numbered, confirm)
         layout, reason = _choose(input, outcomes, descriptions)

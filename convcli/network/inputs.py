@@ -1,20 +1,27 @@
-"""A network's input, with its preprocessing: conversion to grey, reversed colours, and scaling."""
+"""A network's input, with its preprocessing: missing cells, grey, linear light, reversed colours, and scaling."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from convcli.engine import srgb
 from convcli.engine.arrays import Array, LazyArray, Readable, along_channels, memory_order
 from convcli.engine.tiles import Index, planar
 from convcli.engine.word_type import WordType
-from convcli.errors import ConvError, MisfitError, setting
+from convcli.errors import ConvError, MisfitError, one_of, setting
 from convcli.layers.dtypes import FLOAT64, fits, precision, real_array
 from convcli.layers.records import ExtraChannel
 from convcli.layout import Layout
+from convcli.notation import counted
 
-SETTINGS = ("layout", "output_layout", "scale", "mean", "std", "bgr", "grey")
+SETTINGS = ("layout", "output_layout", "scale", "mean", "std", "bgr", "grey", "linear", "missing")
 """The fields of `Input` that users set."""
+MISSING_RULES = ("ignore", "fill", "spread", "none")
+_NEARLY_LARGEST_FLOAT32 = 3.4028e38
 _LUMA = (0.299, 0.587, 0.114)  # These are the weights of red, green and blue in Rec. 601.
 _NEUTRAL_SCALING = {"scale": 1, "mean": 0, "std": 1}
 
@@ -30,6 +37,14 @@ class Input(NamedTuple):
     std: ArrayLike | None = None
     bgr: bool = False
     grey: bool = False
+    linear: bool = False
+    """Whether sRGB levels are turned into linear light. White keeps its value."""
+    missing: str | None = None
+    """One of `MISSING_RULES`, if the user chose one."""
+    no_data: float | None = None
+    """The value that the file declares to mark a missing cell. The network sees such cells as NaN."""
+    missing_cells: int | None = None
+    """How many cells are missing, once they have been counted. NaN counts only if there is a rule for it."""
     is_picture: bool = False
     """A picture's array has its channels last, whatever `layout` the network is to use."""
     extra: ExtraChannel | None = None
@@ -53,6 +68,38 @@ class Input(NamedTuple):
         values = {"scale": self.scale, "mean": self.mean, "std": self.std}
         return [real_array(_NEUTRAL_SCALING[name] if value is None else value, name) for name, value in values.items()]
 
+    @property
+    def hides_no_data(self) -> bool:
+        """Whether cells with the no-data value are turned into NaN."""
+        return bool(self.missing_cells) and self.no_data is not None and not math.isnan(self.no_data)
+
+    def with_missing_counted(self) -> Input:
+        """Return a copy whose `missing_cells` is set. The array is read only if it could have such cells."""
+        if self.missing_cells is not None:
+            return self
+        rule = self.missing and one_of(setting("missing"), self.missing, MISSING_RULES)
+        counts_nan = rule not in (None, "none") and self.array.dtype.kind == "f"
+        count = 0
+        if counts_nan or self.no_data is not None:
+            values = self.array[..., :-1] if self.extra else self.array
+            chunks: Any = np.nditer(values, ["external_loop", "buffered"], buffersize=2**18)
+            for chunk in chunks:
+                if counts_nan:
+                    count += int(np.count_nonzero(np.isnan(chunk)))
+                if self.no_data is not None:
+                    count += int(np.count_nonzero(is_no_data(chunk, self.no_data)))
+        return self._replace(missing=rule, missing_cells=count)
+
+    def require_rule_for_no_data(self) -> None:
+        """Refuse to compute with a no-data value as if it were a number, unless the user has asked for that."""
+        if self.hides_no_data and self.missing is None:
+            cells = counted(self.missing_cells or 0, "cell")
+            raise ConvError(
+                f"the file's no-data value, {self.no_data:g}, marks {cells} as missing",
+                f"Add {setting('missing', 'ignore')} to leave them out, fill to fill them in, spread to lose every "
+                "window that holds one, or none to take the value as a number.",
+            )
+
     def view(self, layout: Layout, dtype: np.dtype | None = None) -> Readable:
         """Return the preprocessed input with the axes (N, C, ...). Values are computed only when they are read.
 
@@ -62,14 +109,62 @@ class Input(NamedTuple):
             layout = layout._replace(channels_last=True)
         x: Readable = layout.to_engine(self.array)
         colours = x.shape[1] - 1 if self.extra else x.shape[1]
+        float_dtype = precision(x.dtype) if dtype is None else dtype
+        if self.hides_no_data and self.no_data is not None:
+            x = _on_colours(x, colours, float_dtype, partial(_no_data_as_nan, self.no_data, float_dtype))
         if self.grey and colours > 1:
-            x = _grey(x, colours, precision(x.dtype) if dtype is None else dtype)
+            x = _grey(x, colours, float_dtype)
             colours = 1
+        if self.linear:
+            x = _on_colours(x, colours, float_dtype, _srgb_decoder(self.array.dtype, float_dtype))
         if self.bgr:
             x = _reversed_colours(x, colours)
         if scaling := self.scaling:
-            x = _scaled(x, scaling, colours, precision(x.dtype) if dtype is None else dtype)
+            x = _scaled(x, scaling, colours, float_dtype)
         return x
+
+
+def is_no_data(values: Array, no_data: float) -> Array:
+    """Mark the cells that hold a declared no-data value."""
+    if values.dtype.kind == "f" and values.itemsize == 4 and _NEARLY_LARGEST_FLOAT32 <= abs(no_data) < math.inf:
+        # The usual marker is the lowest float32, and files often declare it with too few digits.
+        return values * math.copysign(1, no_data) >= _NEARLY_LARGEST_FLOAT32
+    with np.errstate(over="ignore"):
+        return values == no_data
+
+
+def _no_data_as_nan(no_data: float, dtype: np.dtype, values: Array) -> Array:
+    floats = values.astype(dtype)
+    floats[is_no_data(values, no_data)] = np.nan
+    return floats
+
+
+def _srgb_decoder(level_dtype: np.dtype, dtype: np.dtype) -> Callable[[Array], Array]:
+    """Return a function from the sRGB levels of a picture of this type to linear light."""
+    if level_dtype.kind != "u" or level_dtype.itemsize > 2:
+        message = f"{setting('linear')} takes sRGB levels of 8 or 16 bits, and the input is {level_dtype.name}"
+        raise ConvError(message, "Leave it out. Measured data is usually linear already.")
+    white = int(np.iinfo(level_dtype).max)
+    table = (white * srgb.to_linear(np.arange(white + 1) / white)).astype(dtype)
+
+    def decode(levels: Array) -> Array:
+        return table[levels] if levels.dtype.kind == "u" else white * srgb.to_linear(levels / white)
+
+    return decode
+
+
+def _on_colours(x: Readable, colours: int, dtype: np.dtype, change: Callable[[Array], Array]) -> LazyArray:
+    """Apply an elementwise function to the first `colours` channels. Alpha stays as it is."""
+
+    def read(index: Index) -> Array:
+        values = x[index]
+        changed = change(values)
+        is_alpha = np.arange(x.shape[1])[index[1]] >= colours
+        if is_alpha.any():
+            changed[:, is_alpha] = values[:, is_alpha]
+        return changed
+
+    return LazyArray(x.shape, dtype, memory_order(x), read)
 
 
 def _grey(x: Readable, colours: int, dtype: np.dtype) -> LazyArray:

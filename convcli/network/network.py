@@ -28,6 +28,7 @@ from convcli.engine.tiles import Tile, interleaved
 from convcli.errors import ConvError
 from convcli.geometry import Shape, ceil_div
 from convcli.layers.dtypes import FLOAT64, magnitude, real_array
+from convcli.layers.kernels import fitted_to_input
 from convcli.layers.kinds import layer_class_of
 from convcli.layers.layer import Layer, backward, forward, plan_forward, wanted_dtype
 from convcli.layers.records import ArrayInfo, Gradients
@@ -238,10 +239,15 @@ class Network:
         is_unchanged = like is not None and like.descriptions[number - 1] is description
         if like and is_unchanged and inputs == [like.infos[source] for source in like.sources[number - 1]]:
             return like.layers[number - 1]
-        for info in inputs:
-            if info.extra:
-                return info.extra.bind(description, inputs)
-        return layer_class_of(description)(description, inputs)
+        if description.kernel_name or description.mode == "median":
+            description = fitted_to_input(description, inputs[0])
+        extra = next((info.extra for info in inputs if info.extra), None)
+        layer = extra.bind(description, inputs) if extra else layer_class_of(description)(description, inputs)
+        if layer.input.missing:
+            from convcli.layers.missing import leaving_out_missing
+
+            return leaving_out_missing(layer)
+        return layer
 
     def _input_info(self) -> ArrayInfo:
         input, layout, x = self.input, self.layout, self.x
@@ -257,8 +263,19 @@ class Network:
             channels_last=is_channels_last(name) if name else layout.channels_last,
             has_layout="c" in name if name else not input.is_picture and layout.ndim > 2,
             is_row=input.row_is_1d and layout.rank == 2 and layout.ndim <= 2 and x.shape[2] == 1,
+            signal_axis=self._signal_axis(),
+            missing=input.missing if input.missing_cells and input.missing in ("ignore", "fill") else None,
             extra=input.extra,
         )
+
+    def _signal_axis(self) -> int | None:
+        """Tell along which axis the input lies, if it is a single row or column. A picture never counts as one."""
+        if self.input.is_picture or self.layout.rank != 2 or self.layout.ndim > 2:
+            return None
+        height, width = self.x.shape[2:]
+        if height == 1:
+            return 1
+        return 0 if width == 1 else None
 
     def _output_layout(self) -> Layout:
         layout = self.layout

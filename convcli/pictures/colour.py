@@ -5,6 +5,7 @@ import struct
 import numpy as np
 
 from convcli.engine.arrays import Array
+from convcli.errors import ConvError, setting
 from convcli.files.tensor import Cicp, PictureInfo
 
 SRGB = Cicp(1, 13)
@@ -44,6 +45,41 @@ def colour_space_of(primaries: int, transfer: int) -> Cicp | None:
         SRGB.transfer if transfer == UNSPECIFIED.transfer else transfer,
     )
     return cicp if cicp != SRGB and max(cicp) < 256 else None
+
+
+def require_srgb_curve(picture: PictureInfo) -> None:
+    """Refuse to take a picture's levels for sRGB if its file gives them another curve."""
+    chunks = dict(picture.png_colour)
+    chunks.pop(b"cHRM", None)  # Other primaries do not change the curve.
+    if picture.cicp:
+        has_srgb_curve = picture.cicp.transfer == SRGB.transfer and picture.cicp.full_range
+    elif picture.profile:
+        has_srgb_curve = _has_srgb_curve(picture.profile)
+    else:
+        has_srgb_curve = _is_srgb(chunks)
+    if not has_srgb_curve:
+        message = f"{setting('linear')} undoes the sRGB curve, and the file says that its levels follow another"
+        raise ConvError(message, "Leave it out, or convert the picture to sRGB first.")
+
+
+def _has_srgb_curve(profile: bytes) -> bool:
+    """Whether an ICC profile gives greys about the brightness that sRGB does. A gamma of 2.2 is close enough."""
+    import imagecodecs
+
+    is_grey = profile[16:20] == b"GRAY"
+    greys = np.array([[64, 128, 192]], np.uint8)
+    pixels = greys if is_grey else np.dstack([greys] * 3)
+    try:
+        converted = imagecodecs.cms_transform(
+            pixels,
+            profile,
+            imagecodecs.cms_profile("srgb"),
+            colorspace="gray" if is_grey else "rgb",
+            outcolorspace="rgb",
+        )
+    except imagecodecs.CmsError:
+        return True  # Viewers ignore a damaged profile too.
+    return bool(np.allclose(converted[..., 1], greys, atol=4))
 
 
 def cmyk_to_rgb(inks: Array, profile: bytes | None) -> Array:

@@ -5,6 +5,7 @@ name. Some properties, such as the resolution, also depend on what the layers do
 """
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ _XMP_LOCATION = (
 _IPTC_LOCATION = rb"\x1c\x02[\x1b\x5a\x5c\x5f\x65]\0[^\0]"
 _IPTC_PREVIEW = b"\x1c\x02\xca"
 _JPEG_SEGMENT_BYTES = 65500
+_Z_STEPS = {"spacing", "PhysicalSizeZ"}  # ImageJ's and OME's names for the distance between slices
 _CHANNEL_PROPERTIES = ("Channel", "Labels", "LUTs", "mode")  # those of a stack's properties that describe its channels
 
 
@@ -56,11 +58,14 @@ class PictureChange(NamedTuple):
     """Whether the output has the same frames as the input."""
     keeps_channels: bool
     """Whether each channel still means what it did, and has not become a feature map."""
+    depth: tuple[int, float] | None = None
+    """If the window is 3-D: the number of slices in each output volume, and how many input slices lie between two."""
 
 
 def describe_output(change: PictureChange, picture: PictureInfo) -> tuple[PictureInfo, list[str]]:
     """Return what is true of `picture` after the `change`, and a note if the description of its stacks is lost."""
     across, down = change.strides
+    source_stacks = picture.stacks
     picture = picture._replace(
         alpha=change.alpha,
         dpi=(picture.dpi[0] / across, picture.dpi[1] / down) if picture.dpi else None,
@@ -69,7 +74,8 @@ def describe_output(change: PictureChange, picture: PictureInfo) -> tuple[Pictur
     )
     if not change.keeps_channels:
         picture = picture._replace(profile=None, png_colour=(), cicp=None)
-    keeps_stacks = change.keeps_images and (change.keeps_channels or change.colours == 1)
+    keeps_pages = change.keeps_images or all(_has_new_depth(change, stack) for stack in source_stacks)
+    keeps_stacks = keeps_pages and (change.keeps_channels or change.colours == 1)
     if picture.stacks and not keeps_stacks:
         note = "the stack's axes and channel names do not fit the result, and are left out"
         return picture._replace(stacks=()), [note]
@@ -138,7 +144,21 @@ def _changed_stack(change: PictureChange, stack: Stack) -> Stack:
         for name, value in stack.properties.items()
         if change.keeps_channels or name not in _CHANNEL_PROPERTIES
     }
+    if change.depth and _has_new_depth(change, stack):
+        slices, stride = change.depth
+        sizes = [slices if axis == "Z" else size for axis, size in zip(stack.axes, stack.sizes, strict=True)]
+        stack = stack._replace(sizes=tuple(sizes))
+        properties.pop("Labels", None)  # ImageJ has one for each page.
+        for name in _Z_STEPS & properties.keys():
+            with suppress(ValueError, TypeError):
+                properties[name] = float(properties[name]) * stride
     return stack._replace(spacing=spacing, properties=properties)
+
+
+def _has_new_depth(change: PictureChange, stack: Stack) -> bool:
+    """Whether a 3-D window has moved along the stack's Z, and has changed the number of its slices."""
+    slices = dict(zip(stack.axes, stack.sizes, strict=False)).get("Z", 1)
+    return change.depth is not None and slices > 1 and not change.keeps_images
 
 
 def _names_of_everything(metadata: Metadata) -> list[str]:

@@ -1,26 +1,49 @@
 """A network's tensors as pictures: the plan for writing its output to a file, and a thumbnail of its input."""
 
+from math import prod
+
 import numpy as np
 
 from convcli.engine.arrays import Array, LazyArray, extent, memory_order, type_extent
 from convcli.engine.tiles import Tile
 from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
-from convcli.geometry import ceil_div
+from convcli.geometry import Shape, ceil_div
 from convcli.layers.alpha import opaque_level
 from convcli.layers.kinds import layer_class_of
 from convcli.layers.settings import Description
+from convcli.network.inputs import Input
 from convcli.network.network import Network
 from convcli.pictures.metadata import PictureChange
 from convcli.pictures.tones import ToneMapping, choose_tone, filters_each_channel
+from convcli.pictures.volumes import as_pages
 from convcli.pictures.writing import PictureFile, is_grid, max_sample_bits
 
 
-def as_frames(x: Array) -> Array:
-    """Reshape (N, C, ...) to (frames, H, W, C). A signal becomes one row, and a volume's slices become frames."""
-    sides = (1, 1, *x.shape[2:])
-    height, width = sides[-2:]
-    return np.moveaxis(x, 1, -1).reshape(-1, height, width, x.shape[1])
+def as_frames(x: Array, source: PictureInfo | None) -> Array:
+    """Reshape (N, C, ...) to (frames, H, W, C). A signal becomes one row, and a volume's slices become frames.
+
+    If the volumes come from the stack `source`, their slices get the order that its pages have.
+    """
+    if source and x.ndim == 5:
+        return as_pages(np.moveaxis(x, 1, -1), source)
+    return np.moveaxis(x, 1, -1).reshape(frames_shape(x.shape))
+
+
+def from_frames(frames: Array, shape: Shape, source: PictureInfo | None) -> Array:
+    """Undo `as_frames`, for an array that had this shape."""
+    images, _, *sides = shape
+    if source and len(shape) == 5:
+        numbers = np.arange(len(frames)).reshape(images, sides[0], 1, 1, 1)
+        frames = frames[np.argsort(as_pages(numbers, source).ravel())]
+    return np.moveaxis(frames.reshape(images, *sides, -1), -1, 1)
+
+
+def frames_shape(shape: Shape) -> Shape:
+    """Return the shape that `as_frames` gives to an array of this shape."""
+    images, channels, *sides = shape
+    *depth, height, width = (1, 1, *sides)
+    return images * prod(depth), height, width, channels
 
 
 def plan_picture(
@@ -31,7 +54,6 @@ def plan_picture(
     `source` is what the input's file said about its pixels, if the input was a picture.
     """
     output = network.output
-    frames_shape = as_frames(np.broadcast_to(0, output.shape)).shape
     keeps_channels = all(map(filters_each_channel, network.layers))
     # Alpha that was filtered as plain data is still the picture's alpha.
     has_alpha = bool(output.extra or (source and source.alpha and keeps_channels))
@@ -41,12 +63,32 @@ def plan_picture(
         alpha=has_alpha,
         keeps_images=output.rank > 0 and output.shape[2:-2] == network.x.shape[2:-2],
         keeps_channels=keeps_channels,
+        depth=(output.shape[2], _total_stride(network, axis=-3)) if output.rank == 3 else None,
     )
     tone_style = style
     if style.range == "auto" and is_grid(format_name, change, style):
         tone_style = style._replace(range="each")
     tone = choose_tone(network, tone_style, max_sample_bits(format_name, change, style))
-    return PictureFile(frames_shape, tone.dtype, source or PictureInfo(), change, format_name, style), tone
+    tone = tone._replace(is_linear_light=network.input.linear and keeps_channels)
+    source = source or PictureInfo()
+    if format_name == "tif" and not is_grid(format_name, change, style):
+        tone = tone._replace(no_data=_no_data_of_output(network.input, tone.dtype))
+        source = source._replace(no_data=tone.no_data)
+    return PictureFile(frames_shape(output.shape), tone.dtype, source, change, format_name, style), tone
+
+
+def _no_data_of_output(input: Input, dtype: np.dtype) -> float | None:
+    """Choose the value that marks a missing cell in a TIFF of this type: the input's, if the type can hold it."""
+    no_data = input.no_data
+    if no_data is None:
+        return None
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return no_data if np.isfinite(dtype.type(no_data)) == np.isfinite(float(no_data)) else np.nan
+    lowest, highest = type_extent(dtype)
+    if lowest <= no_data <= highest and no_data == int(no_data):
+        return int(no_data)
+    return lowest if input.missing_cells else None
 
 
 def thumbnail(network: Network, max_rows: int, max_columns: int, image: int = 0) -> Array:
@@ -78,7 +120,7 @@ def _shrink(network: Network, image: int, max_rows: int, max_columns: int) -> Ar
 
 
 def _total_stride(network: Network, axis: int) -> float:
-    """Return the distance between neighbouring output pixels, in input pixels. `axis` is -1 for W and -2 for H."""
+    """Return the distance between neighbouring output pixels, in input pixels. `axis` counts from the end."""
     total_strides = [1.0]  # for the input, and then for each layer's output
     for layer, sources in zip(network.layers, network.sources, strict=True):
         stride: float = layer.geometry[axis].stride if len(layer.geometry) >= -axis else 1

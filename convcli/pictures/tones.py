@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convcli.engine import srgb
 from convcli.engine.arrays import Array, Readable, extent, type_extent
 from convcli.engine.tiles import Tile
 from convcli.errors import setting
@@ -44,6 +45,15 @@ class ToneMapping(NamedTuple):
     """If the last channel is alpha, the value that means opaque. Otherwise 0."""
     map_ranges: Array | None = None
     """For `each`, once it is fitted: the low and the high of every map, with shape (2, images, channels)."""
+    is_linear_light: bool = False
+    """Whether the results are linear light, which gets the sRGB curve back."""
+    no_data: float | None = None
+    """The value that stands for NaN, if the output declares one. No other pixel may have it."""
+
+    @property
+    def applies_srgb_curve(self) -> bool:
+        """A result with a sign is not an amount of light, so it gets no curve."""
+        return self.is_linear_light and self.rule not in ("exact", "each") and self.low >= 0
 
     @property
     def needs_result(self) -> bool:
@@ -63,7 +73,7 @@ class ToneMapping(NamedTuple):
         return self._replace(low=low, high=high)
 
     def levels(self, values: Array, tile: Tile) -> Array:
-        """Map a tile of results to levels that are clamped but not rounded. NaN becomes 0.
+        """Map a tile of results to levels that are clamped but not rounded. Without `no_data`, NaN becomes 0.
 
         `values` may be overwritten.
         """
@@ -83,19 +93,23 @@ class ToneMapping(NamedTuple):
             if self.low:
                 values -= self.low
             values *= top / (self.high - self.low) if self.high > self.low else 0
+        if self.applies_srgb_curve:
+            values = top * srgb.from_linear(values.clip(0, top, out=values) / top)
         if alpha is not None:
             values[:, -1] = alpha
-        if np.isnan(values.min()):  # The minimum is NaN if any value is.
+        if self.no_data is None and np.isnan(values.min()):  # The minimum is NaN if any value is.
             np.nan_to_num(values, copy=False)
         return values.clip(bottom, top, out=values)
 
     def pixels(self, values: Array, tile: Tile) -> Array:
         """Map a tile of results to rounded levels. This method can serve as a `TileTransform`."""
         are_pixels = self.rule == "clip" and values.dtype == self.dtype and self.high == np.iinfo(self.dtype).max
-        if self.rule == "exact" or are_pixels:
-            return values
-        levels = self.levels(values, tile)
-        return np.rint(levels, out=levels)
+        if self.rule != "exact" and not are_pixels:
+            values = self.levels(values, tile)
+            np.rint(values, out=values)
+        if self.no_data is not None:
+            _mark_missing(values[:, :-1] if self.opaque else values, self.no_data, self.dtype)
+        return values
 
     def __str__(self) -> str:
         """Describe the mapping, for the summary."""
@@ -116,6 +130,8 @@ class ToneMapping(NamedTuple):
             text += ", with 0 at mid-grey"
         if self.rule in ("clip", "abs") and source != levels:
             text += f", then scaled to {levels}"
+        if self.applies_srgb_curve:
+            text += ", with the sRGB curve"
         return f"{text} ({setting('range')} changes this)"
 
     def _fit_spread(self, low: float, high: float) -> ToneMapping:
@@ -127,6 +143,16 @@ class ToneMapping(NamedTuple):
             magnitude = max(-low, high) or 1
             return self._replace(low=-magnitude, high=magnitude)
         return self._replace(low=low, high=high)
+
+
+def _mark_missing(pixels: Array, no_data: float, dtype: np.dtype) -> None:
+    """Write the no-data value in place of NaN, and move any other pixel that has that value by one step."""
+    if dtype.kind == "f":
+        neighbour = np.nextafter(dtype.type(no_data), dtype.type(0 if no_data else 1))
+    else:
+        neighbour = no_data - 1 if no_data == type_extent(dtype)[1] else no_data + 1
+    pixels[pixels == no_data] = neighbour
+    pixels[np.isnan(pixels)] = no_data
 
 
 def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> ToneMapping:
@@ -155,7 +181,7 @@ def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> ToneMap
     if max_bits > 16:
         type_is_chosen = any(layer.description.dtype is not None for layer in network.layers)
         if not keeps_brightness or type_is_chosen or network.output.dtype == input_dtype:
-            return ToneMapping("exact", network.output.dtype)
+            return ToneMapping("exact", network.output.dtype, opaque=opaque)
         return ToneMapping("clip", input_dtype, *type_extent(input_dtype), opaque)
     if not filters_ordinary_pixels:
         centres_zero = style.is_editor and not all(map(_keeps_brightness, filters))

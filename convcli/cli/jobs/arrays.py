@@ -61,32 +61,37 @@ class _ArrayJob(Job):
 
 class ShowJob(_ArrayJob):
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
-        network, has_layout = self._bind(self.input_of(tensor), destination)
+        input = self.input_of(tensor)
+        makes_picture = destination is not None and destination.format in PICTURE_FORMATS
+        if not (makes_picture or input.missing or input.scaling or input.grey or input.linear):
+            input = input._replace(no_data=None)  # The values are only shown or copied, so they stay as they are.
+        network, has_layout = self._bind(input, makes_picture)
         facts, output_lines = self.deliver(network, tensor.picture, destination, outbox)
         lines = self.input_lines(name, network, tensor, has_layout)
         if destination:
             lines += output_lines
-            if destination.format in PICTURE_FORMATS and _looks_like_filters(network):
+            if makes_picture and _looks_like_filters(network):
                 hint = "if these are a layer's filters, 'convcli kernels FILE --figure F.png' enlarges them"
                 lines.append(("note", hint))
-        elif not (network.input.scaling or network.input.grey):
+        elif not (input.scaling or input.grey or input.linear or network.input.hides_no_data):
             array = tensor.array
             low, high = extent(array)
             facts["range"] = (low, high)
             text = f"{figure(low)} to {figure(high)}"
             if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
                 text += ", and some values are NaN or infinite"
+            if tensor.picture and tensor.picture.no_data is not None:
+                text += f"; the file says that {tensor.picture.no_data:g} marks a missing cell"
             lines.append(("range", text))
         if not has_layout:
             facts["layout"] = None
         return Report(facts, self._sections(lines, network, has_layout))
 
-    def _bind(self, input: Input, destination: Destination | None) -> tuple[Network, bool]:
+    def _bind(self, input: Input, makes_picture: bool) -> tuple[Network, bool]:
         """Return a network without layers, and whether its layout is really known."""
         try:
             return bind(input), True
         except ConvError:
-            makes_picture = destination and destination.format in PICTURE_FORMATS
             is_per_channel = input.bgr or input.grey or any(values.size > 1 for values in input.scaling or ())
             names_a_layout = (input.layout and not input.layout_origin) or input.output_layout
             if makes_picture or is_per_channel or names_a_layout:
@@ -121,9 +126,12 @@ class _WindowJob(_ArrayJob):
 
 class Im2colJob(_WindowJob):
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
-        network = bind(self.input_of(tensor)._replace(extra=None), [self.window])
+        input = self.input_of(tensor).with_missing_counted()
+        if input.missing in ("ignore", "fill"):  # im2col adds nothing up, so a missing cell is simply copied.
+            input = input._replace(missing="spread")
+        network = bind(input._replace(extra=None), [self.window])
         (layer,) = network.layers
-        x = self.input_of(tensor).view(network.layout)
+        x = input.view(network.layout)
         padded = sliding.in_own_type(padded_input(layer, x))
         col_shape = layer.geometry.col_shape(*x.shape[:2])
         facts: dict[str, Any] = {}
@@ -185,10 +193,12 @@ def list_kernels(as_json: bool) -> None:
 
 def show_kernel(name: str, kernel_layout: str | None, figure_file: str | None, as_json: bool) -> None:
     """Print one kernel, or draw it in `figure_file`."""
-    kernel = read_kernel(name).array
+    tensor = read_kernel(name)
+    kernel = tensor.array
+    weights = Weights(kernel, "dhw", 3) if tensor.format == "name" and kernel.ndim == 3 else None
     facts = {"name": name, "shape": kernel.shape}
     if figure_file is not None:
-        _draw_kernel(name, weights_without_input(kernel, kernel_layout), Path(figure_file))
+        _draw_kernel(name, weights or weights_without_input(kernel, kernel_layout), Path(figure_file))
         if as_json:
             show_json(facts | {"figure": figure_file}, sys.stdout)
         else:
@@ -196,7 +206,7 @@ def show_kernel(name: str, kernel_layout: str | None, figure_file: str | None, a
     elif as_json:
         show_json(facts | {"kernel": jsonable(kernel)}, sys.stdout)
     else:
-        show([matrices.weights_section(name, weights_without_input(kernel, kernel_layout))], sys.stdout)
+        show([matrices.weights_section(name, weights or weights_without_input(kernel, kernel_layout))], sys.stdout)
 
 
 def _draw_kernel(name: str, weights: Weights, path: Path) -> None:

@@ -27,12 +27,17 @@ from convcli.notation import counted
 
 
 class FilterJob(Job):
+    is_editor = True
+
     def __init__(
         self, lines: list[LayerLine], input_options: InputOptions, output_options: OutputOptions, skip_existing: bool
     ) -> None:
         super().__init__(input_options, output_options)
-        self.descriptions = self.builder.descriptions(lines, numbered=False)
-        self.style = self.style._replace(is_editor=True)
+        self.descriptions = [
+            # This is where SciPy's median_filter puts a window of an even size.
+            description.replace(pad="same-lower") if description.mode == "median" else description
+            for description in self.builder.descriptions(lines, numbered=False)
+        ]
         self.skip_existing = skip_existing
         self._up_to_date = 0
         self._mirror: Mirror | None = None

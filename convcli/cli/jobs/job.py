@@ -27,6 +27,7 @@ from convcli.errors import ConvError, about, one_of
 from convcli.files.outbox import Outbox
 from convcli.files.tensor import PictureInfo, Tensor
 from convcli.files.writing import COMPRESSIONS, METADATA_LEVELS, RANGES, Destination, PictureStyle
+from convcli.layers.kernels import states_three_axes
 from convcli.layers.settings import Description
 from convcli.loading import InputWatch, file_of
 from convcli.network.binding import bind
@@ -61,6 +62,8 @@ class Job(ABC):
     """Whether another program's results are compared with this job's."""
     raw_type: WordType | None = None
     """The type of an input that is a .bin file, if the user gives none."""
+    is_editor = False
+    """Whether pictures are treated as a picture editor would, and not as plain numbers."""
     is_batch = False
     """Whether there are several inputs, so that errors name theirs and a tally is printed."""
     is_terse = False
@@ -72,7 +75,7 @@ class Job(ABC):
         self.output_options = output_options
         self.builder = Builder()
         self._input_settings = self.builder.input_settings(input_options, output_options.output_layout)
-        self.style = _picture_style(output_options)
+        self.style = _picture_style(output_options)._replace(is_editor=self.is_editor)
         self.shows_steps = output_options.shows_tables
         self.stream = sys.stdout
         self.done = 0
@@ -154,7 +157,9 @@ class Job(ABC):
 
     def input_of(self, tensor: Tensor) -> Input:
         """Make a network's input from a tensor and the input options."""
-        return as_input(tensor, self._input_settings, alpha_is_data=self.input_options.alpha.lower() == "channel")
+        alpha_is_data = self.input_options.alpha.lower() == "channel"
+        has_3d_window = any(map(states_three_axes, self.descriptions))
+        return as_input(tensor, self._input_settings, alpha_is_data, self.is_editor, has_3d_window)
 
     def input_lines(self, name: str, network: Network, tensor: Tensor, has_layout: bool = True) -> SummaryLines:
         notes = [("note", note) for note in tensor.notes]
@@ -225,7 +230,7 @@ def shape_facts(network: Network) -> dict[str, Any]:
         "output_shape": network.output_shape,
         "layout": network.layout.name,
         "dtype": network.output.dtype.name,
-    }
+    } | ({"missing_cells": network.input.missing_cells} if network.input.missing_cells else {})
 
 
 def _picture_style(options: OutputOptions) -> PictureStyle:

@@ -69,6 +69,6 @@ class ModelJob(LayerJob):
         for index, line in enumerate(with_amendments(empty_lines, self.amendments)):
             if line.settings:
                 (amendment,) = self.builder.descriptions([line], numbered=False)
-                changes = {name: amendment.given.get(name) for name in line.settings}
+                changes = {name: amendment.given.get(name) for name in line.settings} | amendment.given
                 descriptions[index] = descriptions[index].replace(**changes)
         return descriptions
