@@ -5,7 +5,10 @@ import sys
 
 from convcli.errors import ConvError
 
-PICTURE_PIXELS = 2**32
+PICTURE_PIXELS = 2**32  # in a picture that is held in memory, which a TIFF need not be
+# A TIFF's pixels may take this many bytes, plus some more for each byte of the file. So a tiny file cannot fill a disk.
+TIFF_BYTES = 2**30
+TIFF_BYTES_PER_BYTE = 2**16
 PICTURE_PARTS = 2**20  # the frames of an animation, or the tiles of a grid, that are written
 TEXT_BYTES = 2**28
 TEXT_NESTING = 5

@@ -1,6 +1,6 @@
 """Safe writing: the files of one job appear complete and together, or not at all.
 
-This module also finds room for results that are too large for memory.
+This module also finds room for pictures and results that are too large for memory.
 """
 
 import os
@@ -129,11 +129,11 @@ def fits_in_memory(size: int) -> bool:
     return size <= limits.memory_bytes() // 4
 
 
-def require_disk(folder: Path, size: int) -> None:
+def require_disk(folder: Path, size: int, what: str = "the result", remedy: str = "") -> None:
     """Refuse to write `size` bytes to a folder that has less free space."""
     free = shutil.disk_usage(folder).free
     if size > free:
-        raise ConvError(f"the result needs {limits.in_bytes(size)}, and {folder} has {limits.in_bytes(free)} free")
+        raise ConvError(f"{what} needs {limits.in_bytes(size)}, and {folder} has {limits.in_bytes(free)} free", remedy)
 
 
 def memory_mapped_array(file: BinaryIO, shape: Shape, dtype: np.dtype) -> Array:
@@ -150,11 +150,30 @@ def allocate_anywhere(shape: Shape, dtype: np.dtype) -> Array:
     size = prod(shape) * dtype.itemsize
     if fits_in_memory(size):
         return np.empty(shape, dtype)
+    with temporary_file(size) as file:
+        return memory_mapped_array(file, shape, dtype)
+
+
+def contiguous_anywhere(array: Array, dtype: np.dtype | None = None) -> Array:
+    """Do what `np.ascontiguousarray` does, but make any copy with `allocate_anywhere`."""
+    dtype = array.dtype if dtype is None else dtype
+    if array.flags.c_contiguous and array.dtype == dtype:
+        return array
+    copy = allocate_anywhere(array.shape, dtype)
+    copy[...] = array
+    return copy
+
+
+@contextmanager
+def temporary_file(size: int = 0) -> Iterator[BinaryIO]:
+    """Open a file in TMPDIR, which must have `size` bytes free. It has no name, so not even a crash leaves it there."""
     import tempfile
 
-    require_disk(Path(tempfile.gettempdir()), size)
-    with tempfile.TemporaryFile() as file:
-        return memory_mapped_array(file, shape, dtype)
+    with about("a temporary file"):
+        folder = Path(tempfile.gettempdir())
+    require_disk(folder, size, "a temporary file", "Set TMPDIR to a folder with more room.")
+    with about(f"a temporary file in {folder}"), tempfile.TemporaryFile() as file:
+        yield file
 
 
 def _temporary_stem(path: Path) -> str:

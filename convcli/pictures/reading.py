@@ -36,7 +36,7 @@ def read_picture(file: BinaryIO, format_name: str) -> Tensor:
 def _decode(file: BinaryIO, format_name: str) -> Frames:
     codec = import_module(f"convcli.pictures.codecs.{_CODEC_MODULES.get(format_name, format_name)}")
     with decoding(format_name.upper()):
-        if format_name == "tif":  # A TIFF may be far larger than its pixels, so it is not read into memory.
+        if format_name == "tif":  # A TIFF may be larger than memory, so its codec reads the file in parts.
             return codec.read(file)
         size = file.seek(0, io.SEEK_END)  # Without a size, a buffered file copies everything twice.
         file.seek(0)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from convcli import limits
 from convcli.engine.arrays import Array
+from convcli.files.outbox import contiguous_anywhere
 from convcli.files.tensor import Metadata, PictureInfo
 from convcli.geometry import Shape
 from convcli.pictures.exif import as_block, with_exif
@@ -24,9 +25,14 @@ Image.MAX_IMAGE_PIXELS = None  # `require_room` checks convcli's own limit inste
 
 
 def require_room(frames: int, height: int, width: int, pixel_bytes: int) -> None:
-    """Refuse a picture that has too many pixels or does not fit in memory. Every codec calls this first."""
+    """Refuse a picture that has too many pixels or does not fit in memory, before it is decoded there."""
     limits.enforce(frames * height * width, limits.PICTURE_PIXELS, "pixels")
     limits.require_memory(frames * height * width * pixel_bytes, f"a picture of {width}x{height}")
+    announce_size(height, width, pixel_bytes)
+
+
+def announce_size(height: int, width: int, pixel_bytes: int) -> None:
+    """Tell the `size_listener`, if there is one, what is about to be decoded."""
     if listener := size_listener.get():
         listener(height, width, pixel_bytes)
 
@@ -45,7 +51,7 @@ def turn_upright(pixels: Array, picture: PictureInfo, orientation: int | None) -
     if pixels.flags.c_contiguous or pixels.strides[3] != pixels.itemsize:
         return pixels, picture
     whole_pixels = pixels.view(f"V{pixels.shape[3] * pixels.itemsize}")  # These copy several times faster than samples.
-    return np.ascontiguousarray(whole_pixels).view(pixels.dtype), picture
+    return contiguous_anywhere(whole_pixels).view(pixels.dtype), picture
 
 
 def to_full_scale(pixels: Array, max_level: int) -> Array:

@@ -158,8 +158,11 @@ class PictureFile:
             limits.enforce(images * channels, limits.PICTURE_PARTS, "tiles in a grid", "Write .npy, or a plain .tif.")
         elif self.name != "tif":
             limits.enforce(images, limits.PICTURE_PARTS, "frames in an animation", "Write .tif or .npy.")
-        limits.enforce(images * height * width * (channels if self.grid else 1), limits.PICTURE_PIXELS, "pixels")
-        limits.require_memory(images * channels * height * width * self.dtype.itemsize, "the picture")
+        if self.grid or self.name != "tif":  # These are encoded in memory.
+            remedy = "Write .npy, or a plain .tif."
+            pixel_count = images * height * width * (channels if self.grid else 1)
+            limits.enforce(pixel_count, limits.PICTURE_PIXELS, "pixels", remedy)
+            limits.require_memory(math.prod(shape) * self.dtype.itemsize, "the picture", remedy)
         self._require_sides(height, width)
 
     def _require_sides(self, height: int, width: int) -> None:

@@ -7,6 +7,7 @@ spacing and their channels' names. OME, ImageJ and tifffile (a "shaped" file) ea
 import io
 import json
 import re
+import shutil
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,19 +17,25 @@ from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
+from tifffile import COMPRESSION, PHOTOMETRIC
 
 from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, setting
+from convcli.files.outbox import contiguous_anywhere, fits_in_memory, temporary_file
 from convcli.files.tensor import Exif, ExifField, Metadata, PictureInfo, Stack, Storage
 from convcli.pictures import exif
-from convcli.pictures.colour import cmyk_to_rgb
+from convcli.pictures.codecs.tiff_pixels import (
+    BUFFER_BYTES,
+    JPEG_COMPRESSIONS,
+    alpha_index_among_extras,
+    changes_levels,
+    moves_alpha,
+    read_pixels,
+)
 from convcli.pictures.metadata import CMYK_INKS
-from convcli.pictures.samples import Frames, require_room, to_full_scale
+from convcli.pictures.samples import Frames
 
-_JPEG_COMPRESSIONS = (6, 7)
-_JPEG_2000_OF_SLIDES = (33003, 33004)  # These may hold YCbCr while the page says RGB.
 _LOSSLESS_COMPRESSIONS = {
     COMPRESSION.NONE: "none",
     COMPRESSION.LZW: "lzw",
@@ -36,7 +43,6 @@ _LOSSLESS_COMPRESSIONS = {
     COMPRESSION.LZMA: "lzma",
     COMPRESSION.ZSTD: "zstd",
 }
-_ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 
 _SOFTWARE_TAG = 305
 _XMP_TAG = 700
@@ -49,6 +55,7 @@ _UNDEFINED_TYPE = 7
 # A larger file has to be a BigTIFF. Its size is estimated from the pixels and the number of pages.
 _MAX_CLASSIC_BYTES = 2**32 - 2**26
 _BYTES_PER_PAGE = 256
+_MAX_LZW_GROWTH = 1.5  # In noise, each byte may take a code of 12 bits.
 
 _STACK_DESCRIPTION = rb'(?s)^(ImageJ=|SCIFIO=|shape=|\{.*"shape":)|OME>[\s\0]*$'
 _UNITS_PER_INCH = {"inch": 1, "in": 1, "m": 0.0254, "cm": 2.54, "mm": 25.4, "nm": 25.4e6}
@@ -66,26 +73,23 @@ def read(file: BinaryIO) -> Frames:
     with tifffile.TiffFile(file, name="picture.tif", is_scanimage=False) as tiff:
         _require_all_pages(tiff)
         blocks = _picture_blocks(tiff)
-        first = blocks[0].keyframe
-        height, width = first.imagelength, first.imagewidth
-        frames = sum(block.size for block in blocks) // first.size
-        require_room(frames, height, width, first.nbytes // (height * width))
-        parts = [_to_grey_or_rgb(_read_samples(block), block.keyframe) for block in blocks]
-        pixels = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if len(pixels) * first.samplesperpixel < (tiff.imagej_metadata or {}).get("images", 1):
+        pixels = read_pixels(blocks, tiff.filehandle.size)
+        if len(pixels) * blocks[0].keyframe.samplesperpixel < (tiff.imagej_metadata or {}).get("images", 1):
             raise EOFError("pages are missing")
         return pixels, _describe(file, tiff, blocks, len(pixels))
 
 
 def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
     if not (file.seekable() and file.readable()):
-        buffer = io.BytesIO()
-        write(buffer, pixels, picture, quality)
-        file.write(buffer.getbuffer())
+        with io.BytesIO() if fits_in_memory(pixels.nbytes) else temporary_file() as buffer:
+            write(buffer, pixels, picture, quality)
+            buffer.seek(0)
+            shutil.copyfileobj(buffer, file)
         return
     exif_data = picture.metadata.exif
     byte_order = exif_data.byte_order if exif_data else "<"
-    is_bigtiff = pixels.nbytes + _BYTES_PER_PAGE * len(pixels) > _MAX_CLASSIC_BYTES
+    growth = _MAX_LZW_GROWTH if picture.storage.compression == "lzw" else 1
+    is_bigtiff = growth * pixels.nbytes + _BYTES_PER_PAGE * len(pixels) > _MAX_CLASSIC_BYTES
     inner_directories = [name for name in ("photo", "gps") if exif_data and exif_data.directories[name]]
     if inner_directories and is_bigtiff:
         raise ConvError("a TIFF of more than 4 GB cannot take the camera's data", f"Add {setting('metadata', 'none')}.")
@@ -94,6 +98,8 @@ def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> 
     options |= _tag_options(picture.metadata, inner_directories)
     if picture.no_data is not None:  # GDAL takes each page as a picture of its own, so every page gets this tag.
         options["extratags"].append((_NO_DATA_TAG, exif.ASCII, 0, str(picture.no_data), False))
+    # tifffile would make this copy in memory.
+    pixels = contiguous_anywhere(pixels, np.dtype(byte_order + pixels.dtype.char))
     handle = tifffile.FileHandle(file, "wb", name="picture.tif")
     with tifffile.TiffWriter(handle, bigtiff=is_bigtiff, byteorder=byte_order, ome=is_ome) as writer:
         pages = pixels if pixels.shape[3] > 1 else pixels[..., 0]
@@ -111,7 +117,7 @@ def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> 
         _append_directories(file, exif_data, inner_directories)
 
 
-# Reading the pixels.
+# Finding the pages that hold the picture.
 
 
 def _require_all_pages(tiff: Any) -> None:
@@ -156,90 +162,6 @@ def _full_sized(pages: Any) -> list[Any]:
     return [page for page in pages if not (page.keyframe.is_reduced or page.keyframe.is_mask)]
 
 
-def _read_samples(block: Any) -> Array:
-    """Decode a block to (N, H, W, C), whether its channels are stored as separate planes or interleaved."""
-    planes, depth, height, width, interleaved = block.keyframe.shaped
-    samples = block.asarray(maxworkers=workers.available_threads())
-    samples = samples.reshape(-1, planes, depth, height, width, interleaved)
-    return np.moveaxis(samples, 1, 4).reshape(-1, height, width, planes * interleaved)
-
-
-def _to_grey_or_rgb(pixels: Array, page: Any) -> Array:
-    """Convert a page's samples to grey or RGB levels in which 0 is black. Any alpha becomes the last channel."""
-    _require_known_colours(page)
-    if page.photometric == PHOTOMETRIC.PALETTE:
-        return _from_palette(pixels, page)
-    if _has_fewer_bits(page):
-        pixels = to_full_scale(pixels, 2**page.bitspersample - 1)
-    if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
-        pixels[..., 0] = ~pixels[..., 0]
-    alpha_index = _alpha_index_among_extras(page)
-    if alpha_index is not None:
-        colours = pixels.shape[3] - len(page.extrasamples)
-        alpha_channel = colours + alpha_index
-        if page.extrasamples[alpha_index] == EXTRASAMPLE.ASSOCALPHA:
-            _divide_by_alpha(pixels, colours, alpha_channel)
-        if alpha_channel < pixels.shape[3] - 1:
-            pixels[..., alpha_channel:] = np.roll(pixels[..., alpha_channel:], -1, axis=3)
-    if page.photometric == PHOTOMETRIC.SEPARATED:
-        return np.concatenate([cmyk_to_rgb(pixels[..., :4], page.iccprofile), pixels[..., 4:]], axis=3)
-    return pixels
-
-
-def _changes_levels(page: Any) -> bool:
-    """Return whether `_to_grey_or_rgb` gives other levels than the page stores."""
-    return (
-        page.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED)
-        or (page.photometric == PHOTOMETRIC.MINISWHITE and page.dtype.kind == "u")
-        or _has_fewer_bits(page)
-        or EXTRASAMPLE.ASSOCALPHA in page.extrasamples
-    )
-
-
-def _has_fewer_bits(page: Any) -> bool:
-    """Return whether the samples are levels that do not fill 8 or 16 bits."""
-    bits = page.bitspersample
-    return isinstance(bits, int) and bits < 16 and bits != 8 and page.dtype.kind in "ub"
-
-
-def _require_known_colours(page: Any) -> None:
-    if page.compression in _JPEG_2000_OF_SLIDES and page.samplesperpixel > 1:
-        raise ConvError("its JPEG 2000 tiles do not say whether they are RGB or YCbCr", "Save it with LZW or JPEG.")
-    if page.photometric == PHOTOMETRIC.SEPARATED:
-        is_known = page.samplesperpixel >= 4 and page.dtype in (np.uint8, np.uint16)
-    elif page.photometric == PHOTOMETRIC.YCBCR:
-        is_known = page.compression in _JPEG_COMPRESSIONS and page.planarconfig == PLANARCONFIG.CONTIG
-    else:
-        is_known = page.photometric <= PHOTOMETRIC.PALETTE  # grey, RGB or a palette
-    if not is_known:
-        raise ConvError(f"its colours are stored as {PHOTOMETRIC(page.photometric).name}", "Save it as RGB or grey.")
-
-
-def _alpha_index_among_extras(page: Any) -> int | None:
-    """Return which of the channels after the colours is alpha, if any."""
-    return next((index for index, kind in enumerate(page.extrasamples) if kind in _ALPHAS), None)
-
-
-def _from_palette(pixels: Array, page: Any) -> Array:
-    """Look up each pixel's colour, and scale any alpha to the palette's depth."""
-    palette = page.colormap.T  # It has 16 bits, but most often holds 8-bit colours.
-    if palette.max() < 256 or not (palette % 257).any() or not (palette % 256).any():
-        palette = (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)
-    alpha = np.rint(pixels[..., 1:] * (np.iinfo(palette.dtype).max / (2**page.bitspersample - 1)))
-    return np.concatenate([palette[pixels[..., 0].astype(np.uint16)], alpha.astype(palette.dtype)], axis=3)
-
-
-def _divide_by_alpha(pixels: Array, colours: int, alpha_channel: int) -> None:
-    """Undo premultiplied alpha in the first `colours` channels, in place. Going row by row keeps the floats few."""
-    max_level = None if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
-    # Reshaping an array that is not contiguous would copy it, so that one is taken frame by frame.
-    parts = pixels.reshape(-1, *pixels.shape[2:]) if pixels.flags.c_contiguous else pixels
-    for part in parts:
-        alpha = part[..., alpha_channel, None]
-        colour = part[..., :colours] / np.where(alpha > 0, alpha, np.inf)
-        part[..., :colours] = colour if max_level is None else np.rint(np.minimum(colour, 1) * max_level)
-
-
 # Reading the metadata.
 
 
@@ -262,7 +184,7 @@ def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Pict
 
     xmp = _tag_bytes_or_empty(file, tags, _XMP_TAG)
     iptc = _tag_bytes_or_empty(file, tags, _IPTC_TAG)
-    no_data = None if _changes_levels(page) else _as_number(_tag_bytes_or_empty(file, tags, _NO_DATA_TAG))
+    no_data = None if changes_levels(page) else _as_number(_tag_bytes_or_empty(file, tags, _NO_DATA_TAG))
     handled_tags = [] if no_data is None else [_NO_DATA_TAG]
     metadata = exif.with_exif(Metadata(xmp=xmp, iptc=iptc, unsupported=unsupported), file, handled_tags)
     if metadata.exif:
@@ -273,17 +195,15 @@ def _describe(file: BinaryIO, tiff: Any, blocks: list[Any], planes: int) -> Pict
         if str(tags.valueof("Software")).startswith("tifffile"):  # Nobody would miss it.
             fields.pop(_SOFTWARE_TAG, None)
 
-    alpha_index = _alpha_index_among_extras(page)
-    is_alpha_moved = alpha_index is not None and alpha_index < len(page.extrasamples) - 1
     stack_dpi = _dpi_of_stack(stacks[0]) if stacks else None
     return PictureInfo(
-        alpha=alpha_index is not None,
+        alpha=alpha_index_among_extras(page) is not None,
         profile=page.iccprofile,
         dpi=stack_dpi or exif.dpi(metadata.exif),
         stacks=stacks,
         metadata=metadata,
         storage=_storage(page)._replace(end=_end_of(tiff, [*blocks, *unread_pages])),
-        notes=("alpha was moved behind the other extra channels",) if is_alpha_moved else (),
+        notes=("alpha was moved behind the other extra channels",) if moves_alpha(page) else (),
         no_data=no_data,
     )
 
@@ -305,7 +225,7 @@ def _storage(page: Any) -> Storage:
     is_tiled = page.is_tiled and page.tilelength % 16 == page.tilewidth % 16 == 0  # The standard asks for that.
     return Storage(
         compression=_LOSSLESS_COMPRESSIONS.get(page.compression, "deflate"),
-        predictor=page.predictor > 1 or page.compression in _JPEG_COMPRESSIONS,
+        predictor=page.predictor > 1 or page.compression in JPEG_COMPRESSIONS,
         tile=(page.tilelength, page.tilewidth) if is_tiled else None,
     )
 
@@ -499,6 +419,7 @@ def _storage_options(pixels: Array, storage: Storage) -> dict[str, Any]:
         "compression": "zlib" if storage.compression == "deflate" else storage.compression,
         "predictor": storage.predictor and has_predictor and storage.compression != "packbits",
         "maxworkers": workers.available_threads(),
+        "buffersize": BUFFER_BYTES,
     }
 
 
