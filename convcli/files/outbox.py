@@ -13,6 +13,7 @@ from functools import partial
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -25,6 +26,8 @@ STANDARD_OUTPUT = 1
 _MAX_LINKS = 40
 
 _unfinished: set[Outbox] = set()
+_arrays_in_memory: WeakValueDictionary[int, Array] = WeakValueDictionary()
+"""The arrays that `allocate_anywhere` has put in memory and that are still in use, by their ids."""
 
 
 class Outbox:
@@ -125,8 +128,13 @@ def is_stream(path: Path) -> bool:
 
 
 def fits_in_memory(size: int) -> bool:
-    """Return whether an array of `size` bytes fits comfortably in memory."""
-    return size <= limits.memory_bytes() // 4
+    """Return whether an array of `size` bytes fits comfortably in memory.
+
+    One array may take a quarter of the memory, and all that `allocate_anywhere` has put there may take half.
+    """
+    memory = limits.memory_bytes()
+    in_use = sum(array.nbytes for array in _arrays_in_memory.values())
+    return size <= memory // 4 and in_use + size <= memory // 2
 
 
 def require_disk(folder: Path, size: int, what: str = "the result", remedy: str = "") -> None:
@@ -149,7 +157,9 @@ def allocate_anywhere(shape: Shape, dtype: np.dtype) -> Array:
     """Allocate an array in memory if it fits comfortably, and otherwise in a nameless temporary file."""
     size = prod(shape) * dtype.itemsize
     if fits_in_memory(size):
-        return np.empty(shape, dtype)
+        array = np.empty(shape, dtype)
+        _arrays_in_memory[id(array)] = array
+        return array
     with temporary_file(size) as file:
         return memory_mapped_array(file, shape, dtype)
 

@@ -10,7 +10,7 @@ import re
 import shutil
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from math import prod
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
@@ -101,7 +101,10 @@ def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> 
     # tifffile would make this copy in memory.
     pixels = contiguous_anywhere(pixels, np.dtype(byte_order + pixels.dtype.char))
     handle = tifffile.FileHandle(file, "wb", name="picture.tif")
-    with tifffile.TiffWriter(handle, bigtiff=is_bigtiff, byteorder=byte_order, ome=is_ome) as writer:
+    with (
+        _explaining_short_writes(),
+        tifffile.TiffWriter(handle, bigtiff=is_bigtiff, byteorder=byte_order, ome=is_ome) as writer,
+    ):
         pages = pixels if pixels.shape[3] > 1 else pixels[..., 0]
         if not picture.stacks:  # With its shape stated, a long stack is read without a look at every page.
             states_shape = len(pages) > 1 and pixels.shape[2] > 1 and "description" not in options
@@ -115,6 +118,17 @@ def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> 
             start += len(planes)
     if exif_data and inner_directories:
         _append_directories(file, exif_data, inner_directories)
+
+
+@contextmanager
+def _explaining_short_writes() -> Iterator[None]:
+    """Explain the error of NumPy's `tofile`, which tifffile calls. It gives two numbers and no cause."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno:
+            raise
+        raise ConvError("only a part of it could be written", "Check whether the disk is full.") from None
 
 
 # Finding the pages that hold the picture.

@@ -14,7 +14,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
 from convcli import limits
 from convcli.engine import workers
-from convcli.engine.arrays import Array
+from convcli.engine.arrays import Array, empty_in_order
 from convcli.errors import ConvError
 from convcli.files.outbox import allocate_anywhere, contiguous_anywhere, fits_in_memory
 from convcli.geometry import ceil_div
@@ -45,7 +45,8 @@ def read_pixels(blocks: list[Any], file_bytes: int) -> Array:
 
     frames = sum(block.size for block in blocks) // (height * width * first.samplesperpixel)
     one_pixel = _to_grey_or_rgb(np.zeros((1, 1, 1, first.samplesperpixel), first.dtype), first)
-    pixels = allocate_anywhere((frames, height, width, one_pixel.shape[3]), one_pixel.dtype)
+    order = (0, 3, 1, 2) if first.planarconfig == PLANARCONFIG.SEPARATE else (0, 1, 2, 3)
+    pixels = empty_in_order((frames, height, width, one_pixel.shape[3]), one_pixel.dtype, order, allocate_anywhere)
     start = 0
     for block in blocks:
         samples = _read_samples(block)
@@ -80,13 +81,13 @@ def moves_alpha(page: Any) -> bool:
 def _read_samples(block: Any) -> Array:
     """Decode a block to (N, H, W, C), whether its channels are stored as separate planes or interleaved."""
     page = block.keyframe
-    if fits_in_memory(block.nbytes):
-        samples = _decode(block, out=None)
-    elif page.is_memmappable and np.dtype(page.parent.byteorder + page.dtype.char).isnative:
+    is_large = not fits_in_memory(block.nbytes)
+    if is_large and page.is_memmappable and np.dtype(page.parent.byteorder + page.dtype.char).isnative:
         samples = np.asarray(block.asarray(out="memmap"))  # The file holds the array as it is, like a .npy file.
     else:
-        _split_plain_strips(page)
-        samples = _decode(block, out=allocate_anywhere(block.shape, page.dtype))
+        if is_large:
+            _split_plain_strips(page)
+        samples = _decode(block)
     planes, depth, height, width, interleaved = page.shaped
     samples = np.moveaxis(samples.reshape(-1, planes, depth, height, width, interleaved), 1, 4)
     if len(samples) > 1 and depth > 1:  # Joining these two axes may need a copy.
@@ -94,16 +95,18 @@ def _read_samples(block: Any) -> Array:
     return samples.reshape(-1, height, width, planes * interleaved)
 
 
-def _decode(block: Any, out: Array | None) -> Array:
+def _decode(block: Any) -> Array:
     """Decode a block, on as many threads as have room for a segment each."""
     page = block.keyframe
     if page.is_contiguous:  # It needs no decoder, and is read straight into the array.
-        return block.asarray(out=out)
+        return block.asarray(out=allocate_anywhere(block.shape, page.dtype))
     if len(page.dataoffsets) < prod(page.chunked):  # tifffile would fill in zeros.
         raise EOFError("tiles or strips are missing")
     segment_bytes = prod(page.chunks) * page.dtype.itemsize
     limits.require_memory(segment_bytes, "one of its tiles or strips", "Save it with smaller tiles or strips.")
-    threads = max(1, min(workers.available_threads(), workers.WORKING_BYTES // (2 * segment_bytes)))
+    segments_at_once = max(1, workers.WORKING_BYTES // (2 * segment_bytes))
+    threads = min(workers.available_threads(), len(page.dataoffsets), segments_at_once)
+    out = allocate_anywhere(block.shape, page.dtype)
     return block.asarray(out=out, maxworkers=threads, buffersize=BUFFER_BYTES)
 
 
@@ -144,14 +147,19 @@ def _bands(samples: Array) -> Iterator[tuple[slice, slice]]:
 
 
 def _to_grey_or_rgb(samples: Array, page: Any) -> Array:
-    """Convert a page's samples to grey or RGB levels in which 0 is black. Any alpha becomes the last channel."""
+    """Convert a page's samples to grey or RGB levels in which 0 is black. Any alpha becomes the last channel.
+
+    `samples` may be overwritten.
+    """
     if not _is_converted(page):
         return samples
     if page.photometric == PHOTOMETRIC.PALETTE:
         return _from_palette(samples, page)
-    pixels = to_full_scale(samples, 2**page.bitspersample - 1) if _has_fewer_bits(page) else samples.copy()
+    pixels = np.require(samples, requirements="W")  # A mapped TIFF is read-only.
+    if _has_fewer_bits(page):
+        pixels = to_full_scale(pixels, 2**page.bitspersample - 1)
     if _is_inverted(page):
-        pixels[..., 0] = ~pixels[..., 0]
+        np.invert(pixels[..., 0], out=pixels[..., 0])
     alpha_index = alpha_index_among_extras(page)
     if alpha_index is not None:
         colours = pixels.shape[3] - len(page.extrasamples)
