@@ -194,6 +194,12 @@ def test_a_tiny_file_that_claims_a_large_size_is_refused(cli, layout, side, mess
     assert message in " ".join(cli.error("show x.tif").split())
 
 
+def test_packed_bits_that_are_cut_short_are_refused(cli):
+    tifffile.imwrite("x.tif", np.ones(SIDES, bool))
+    Path("x.tif").write_bytes(Path("x.tif").read_bytes()[:-900])
+    assert "ends inside a page" in " ".join(cli.error("show x.tif").split())
+
+
 def test_what_must_be_in_memory_whole_is_refused(cli):
     tifffile.imwrite("x.tif", np.ones(SIDES, "u1"), compression="zlib", rowsperstrip=SIDES[0])
     assert "smaller tiles or strips" in cli.error("show x.tif")

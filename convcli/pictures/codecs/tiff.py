@@ -163,8 +163,9 @@ def _picture_blocks(tiff: Any) -> list[Any]:
 
 
 def _is_cut_short(page: Any, tiff: Any) -> bool:
-    """Return whether the file ends inside a compressed page. libjpeg would silently fill in what is missing."""
-    return page.keyframe.compression > 1 and _end_of_pixels(page) > tiff.filehandle.size
+    """Return whether the file ends inside a compressed or packed page. A decoder may fill in the rest silently."""
+    is_encoded = page.keyframe.compression > 1 or page.keyframe.bitspersample not in (8, 16, 32, 64)
+    return is_encoded and _end_of_pixels(page) > tiff.filehandle.size
 
 
 def _end_of_pixels(page: Any) -> int:
