@@ -1,6 +1,6 @@
 """Safe writing: the files of one job appear complete and together, or not at all.
 
-This module also finds room for results that are too large for memory.
+This module also finds room for pictures and results that are too large for memory.
 """
 
 import os
@@ -13,6 +13,7 @@ from functools import partial
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -25,6 +26,8 @@ STANDARD_OUTPUT = 1
 _MAX_LINKS = 40
 
 _unfinished: set[Outbox] = set()
+_arrays_in_memory: WeakValueDictionary[int, Array] = WeakValueDictionary()
+"""The arrays that `allocate_anywhere` has put in memory and that are still in use, by their ids."""
 
 
 class Outbox:
@@ -125,15 +128,20 @@ def is_stream(path: Path) -> bool:
 
 
 def fits_in_memory(size: int) -> bool:
-    """Return whether an array of `size` bytes fits comfortably in memory."""
-    return size <= limits.memory_bytes() // 4
+    """Return whether an array of `size` bytes fits comfortably in memory.
+
+    One array may take a quarter of the memory, and all that `allocate_anywhere` has put there may take half.
+    """
+    memory = limits.memory_bytes()
+    in_use = sum(array.nbytes for array in _arrays_in_memory.values())
+    return size <= memory // 4 and in_use + size <= memory // 2
 
 
-def require_disk(folder: Path, size: int) -> None:
+def require_disk(folder: Path, size: int, what: str = "the result", remedy: str = "") -> None:
     """Refuse to write `size` bytes to a folder that has less free space."""
     free = shutil.disk_usage(folder).free
     if size > free:
-        raise ConvError(f"the result needs {limits.in_bytes(size)}, and {folder} has {limits.in_bytes(free)} free")
+        raise ConvError(f"{what} needs {limits.in_bytes(size)}, and {folder} has {limits.in_bytes(free)} free", remedy)
 
 
 def memory_mapped_array(file: BinaryIO, shape: Shape, dtype: np.dtype) -> Array:
@@ -149,12 +157,33 @@ def allocate_anywhere(shape: Shape, dtype: np.dtype) -> Array:
     """Allocate an array in memory if it fits comfortably, and otherwise in a nameless temporary file."""
     size = prod(shape) * dtype.itemsize
     if fits_in_memory(size):
-        return np.empty(shape, dtype)
+        array = np.empty(shape, dtype)
+        _arrays_in_memory[id(array)] = array
+        return array
+    with temporary_file(size) as file:
+        return memory_mapped_array(file, shape, dtype)
+
+
+def contiguous_anywhere(array: Array, dtype: np.dtype | None = None) -> Array:
+    """Do what `np.ascontiguousarray` does, but make any copy with `allocate_anywhere`."""
+    dtype = array.dtype if dtype is None else dtype
+    if array.flags.c_contiguous and array.dtype == dtype:
+        return array
+    copy = allocate_anywhere(array.shape, dtype)
+    copy[...] = array
+    return copy
+
+
+@contextmanager
+def temporary_file(size: int = 0) -> Iterator[BinaryIO]:
+    """Open a file in TMPDIR, which must have `size` bytes free. It has no name, so not even a crash leaves it there."""
     import tempfile
 
-    require_disk(Path(tempfile.gettempdir()), size)
-    with tempfile.TemporaryFile() as file:
-        return memory_mapped_array(file, shape, dtype)
+    with about("a temporary file"):
+        folder = Path(tempfile.gettempdir())
+    require_disk(folder, size, "a temporary file", "Set TMPDIR to a folder with more room.")
+    with about(f"a temporary file in {folder}"), tempfile.TemporaryFile() as file:
+        yield file
 
 
 def _temporary_stem(path: Path) -> str:
