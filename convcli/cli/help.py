@@ -17,7 +17,7 @@ TOPICS = {
     "windows": (
         "Sizes, strides and dilations take one number, or one per axis. So does --pad, which also takes before "
         "and after for each axis in turn: TOP,BOTTOM,LEFT,RIGHT. The layout says how many axes the window has. "
-        "Under one row of kernel, a single row is 1-D."
+        "A single row or column is 1-D for blurs such as box5, and a single row also for a kernel of one row."
     ),
     "kernels": (
         "A kernel with the window's axes filters each channel on its own. Weights with an axis for the channels, "

@@ -80,7 +80,7 @@ class PictureFile:
         picture, self._notes = self._describe_in_format(source, change)
         metadata, self.dropped = choose_metadata(source.metadata, style.metadata or "none", format_name)
         if source.no_data is not None and (format_name != "tif" or self.grid):
-            self.dropped.append("the no-data value")
+            self._notes.append("only a plain tif can declare a no-data value, so any missing cells are black")
         storage = source.storage._replace(compression=style.compression or source.storage.compression)
         self.picture = picture._replace(metadata=metadata, storage=storage)
         self._require_writable(shape, change.colours)

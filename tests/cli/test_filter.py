@@ -199,7 +199,7 @@ def test_resuming_after_a_kill(cli, tree):
         ("a.png -k 'gabor(4,0' -o b.png", "Write it like 'gabor(8, 45)'"),
         ("a.png -k gaussian:2.5 -o b.png", "Write it like 'gaussian(2)'"),
         ("a.png -k 'gabour(4,0)' -o b.png", "did you mean 'gabor(8, 45)'"),
-        ("a.png -k 'median(3,3)' -o b.png", "no convolution"),
+        ("a.png -k 'bilateral(3,3)' -o b.png", "no convolution"),
         ("a.png -k 'gaussian(0x10)' -o b.png", "Write it like 'gaussian(2)'"),
         ("a.png -k 'gaussian(1),sobel' -o b.png", "several kernels"),
         ("a.png -k grey -o b.png", "--grey"),

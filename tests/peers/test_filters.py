@@ -52,6 +52,23 @@ def test_kernels_of_a_sigma(random, sigma):
         assert_allclose(conv(x, name, pad="same", pad_mode="symmetric"), theirs, atol=1e-12, err_msg=name)
 
 
+@pytest.mark.parametrize(("shape", "layout"), [((50,), "w"), ((20, 23), "hw"), ((22, 25, 28), "dhw")])
+def test_kernels_of_any_rank(random, shape, layout):
+    from scipy import ndimage
+
+    x = random.random(shape)
+    expected = {
+        "gaussian(1.3)": ndimage.gaussian_filter(x, 1.3),
+        "log(1.3)": ndimage.gaussian_laplace(x, 1.3),
+        "box4": ndimage.uniform_filter(x, 4),
+        "median(4)": ndimage.median_filter(x, 4),
+        "median(5)": ndimage.median_filter(x, 5),
+    }
+    for name, theirs in expected.items():
+        ours = conv(x, name, layout=layout, pad="same-lower", pad_mode="symmetric")
+        assert_allclose(ours, theirs, atol=1e-12, err_msg=name)
+
+
 @pytest.mark.parametrize("size", [3, 7, 13])
 @pytest.mark.parametrize("degrees", [0, 30, 45, 90, -110])
 def test_kernels_of_a_size_and_an_angle(size, degrees):

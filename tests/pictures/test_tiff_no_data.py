@@ -48,4 +48,4 @@ def test_text_that_names_no_level_of_the_picture_is_dropped(cli, text, options):
 
 def test_another_format_reports_the_value_as_dropped(cli):
     save("0", "u1")
-    assert "the no-data value" in " ".join(cli.ok("filter x.tif -k identity -o y.png").split())
+    assert "a no-data value" in " ".join(cli.ok("filter x.tif -k identity -o y.png").split())
