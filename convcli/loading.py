@@ -71,21 +71,24 @@ def read(argument: str, folder: Path = Path(), dump_type: WordType | None = None
 
 
 def locate(argument: str, folder: Path = Path()) -> tuple[Path | None, str | None]:
-    """Return the file that an argument names and the name of the array within it. Either may be None."""
+    """Return the file that an argument names and the name of the array or column in it. Either may be None."""
     path, modifier_parts = _split_argument(argument, folder)
-    if path is None:
-        return None, None
-    # The file is not opened here, so a lone modifier after an archive is taken for a name, whatever it looks like.
-    is_archive = path.suffix.lower() in (".npz", ".safetensors")
-    array_names = modifier_parts if is_archive and len(modifier_parts) == 1 else []
-    with suppress(ConvError):  # `read` reports the error.
-        return path, Modifiers.parse(modifier_parts, array_names).name
+    extension = path.suffix.lower() if path else ""
+    names = []
+    with suppress(ConvError, OSError):  # `read` reports the error.
+        if extension in (".npz", ".safetensors"):
+            # An archive is not opened here, so a lone modifier is taken for a name, whatever it looks like.
+            names = modifier_parts if len(modifier_parts) == 1 else []
+        elif modifier_parts and path and path.is_file():  # A pipe can be read just once.
+            with path.open("rb") as file:
+                names = _names_in_text(file, extension, modifier_parts)
+        return path, Modifiers.parse(modifier_parts, names).name
     return path, None
 
 
 def file_of(argument: str, folder: Path = Path()) -> Path | int | None:
     """Return the path or the file descriptor that an argument reads, if any."""
-    path, _ = locate(argument, folder)
+    path, _ = _split_argument(argument, folder)
     if path is not None:
         return path
     return STANDARD_INPUT if is_standard_input(argument) else None
@@ -209,8 +212,8 @@ def _read_file(file: BinaryIO, path: Path | None, modifier_parts: list[str], dum
     # A .safetensors file starts with the length of its JSON header, in eight bytes, and then that header.
     if head[4:10] == b'\0\0\0\0{"' or (head[4:9] == b"\0\0\0\0{" and extension == ".safetensors"):
         return binary.read_safetensors(file, path, modifier_parts)
-    array_names = _c_array_names(file) if modifier_parts and extension in _C_EXTENSIONS else []
-    modifiers = Modifiers.parse(modifier_parts, array_names)
+    names = _names_in_text(file, extension, modifier_parts) if modifier_parts else []
+    modifiers = Modifiers.parse(modifier_parts, names)
     if head.startswith(b"\x93NUMPY"):
         modifiers.allow_only("a .npy file")
         tensor = binary.read_npy(file)
@@ -221,10 +224,14 @@ def _read_file(file: BinaryIO, path: Path | None, modifier_parts: list[str], dum
     return modifiers.applied_to(tensor)
 
 
-def _c_array_names(file: BinaryIO) -> list[str]:
+def _names_in_text(file: BinaryIO, extension: str, modifier_parts: list[str]) -> list[str]:
+    """Return the names of a C file's arrays or of a table's columns. They win over modifiers that look the same."""
+    if extension in (".npy", ".bin"):
+        return []
     from convcli.files import text
 
-    names = text.array_names(file)
+    is_c = extension in _C_EXTENSIONS
+    names = text.array_names(file) if is_c else text.column_names(file, extension, modifier_parts)
     file.seek(0)
     return names
 

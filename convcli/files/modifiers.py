@@ -30,7 +30,7 @@ class Modifiers(NamedTuple):
     """The parsed modifiers of one argument. A field is None if no modifier sets it."""
 
     name: str | None = None
-    """The array to read from a file that holds several."""
+    """The array to read from a file that holds several, or the column to read from a table."""
     shape: Shape | None = None
     type: WordType | None = None
     radix: int | None = None
@@ -60,7 +60,7 @@ class Modifiers(NamedTuple):
                 raise ConvError(f"':{spellings[field]}' and ':{part}' contradict each other", "Keep one of them.")
             spellings[field] = part
         if name is not None and unknown:
-            raise _unknown_modifier(unknown[0])
+            raise unknown_modifier(unknown[0])
         return cls(name=name or ":".join(unknown) or None, **values)
 
     def allow_only(self, kind: str, *fields: str) -> None:
@@ -69,7 +69,7 @@ class Modifiers(NamedTuple):
         `kind` names the kind of file for the message, as in "a picture".
         """
         if self.name is not None and "name" not in fields:
-            raise _unknown_modifier(self.name, f", and {kind} has no named arrays")
+            raise unknown_modifier(self.name, f", and {kind} has no named arrays")
         for keyword, (field, value) in _KEYWORDS.items():
             if field not in fields and getattr(self, field) == value:
                 raise ConvError(f"':{keyword}' does not apply to {kind}", "Leave it out.")
@@ -129,7 +129,7 @@ def _field_and_value(modifier: str) -> tuple[str, Any]:
     return _KEYWORDS.get(modifier, ("name", modifier))
 
 
-def _unknown_modifier(modifier: str, reason: str = "") -> ConvError:
+def unknown_modifier(modifier: str, reason: str = "") -> ConvError:
     return ConvError(
         f"':{modifier}' is not a known word{reason}",
         f"Give a shape like 3x3, int2 to int64, uintN, float16, bfloat16, float32, float64, {', '.join(_KEYWORDS)}.",

@@ -151,6 +151,7 @@ def test_lookalikes(content, expected):
         ("1+2j,3+4j\n1,2", "line 1"),
         ('1\n""\n3', "line 2: the cell is empty"),
         ('{"kernel": [[1]], "divisor": 9}', "divisor"),
+        ("[[1],[\x0c]]", "brackets are empty"),
         ("1_000,2", "not a number"),
         ("1/0", "not a number"),
         ("1e999", "too large"),

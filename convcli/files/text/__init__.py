@@ -1,8 +1,10 @@
 """Reading arrays from text. This module tells the notations apart, and hands the text to the right reader.
 
-Tables, brackets, C source and memory files each have a module. The kernels of ImageMagick and vips are read here.
+Tables, named columns, brackets, C source and memory files each have a module. The kernels of ImageMagick and vips are
+read here.
 """
 
+import io
 import json
 import re
 from dataclasses import replace
@@ -12,9 +14,9 @@ import numpy as np
 
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, setting
-from convcli.files.modifiers import Modifiers
+from convcli.files.modifiers import Modifiers, unknown_modifier
 from convcli.files.tensor import Tensor
-from convcli.files.text import brackets, bulk, table
+from convcli.files.text import blank_lines, brackets, bulk, table
 from convcli.files.text.cells import (
     Row,
     decode,
@@ -23,20 +25,23 @@ from convcli.files.text.cells import (
     split_loosely,
     split_rows,
     to_matrix,
+    with_unix_line_ends,
     without_comments,
 )
 from convcli.files.text.table import content_lines, skipped_notes
 from convcli.files.vectors import ShapeLine
 
-__all__ = ["array_names", "decode", "parse", "read"]
+__all__ = ["array_names", "column_names", "decode", "parse", "read"]
 
 _NO_MODIFIERS = Modifiers()
+_HEAD_BYTES = 2**20
+_JSON_OBJECT = r'\s*\{\s*"'
 _MEMORY_EXTENSIONS = (".hex", ".mem", ".coe", ".mif")
 _MEMORY_KEYWORDS = r"(memory_initialization_vector|coefdata|data_radix)\s*=|content\s+begin"
 # A word with an x or z digit, which is what a simulator prints for bits that have no value.
 _UNKNOWN_WORD = re.compile(r"(?i)(?<![^\s,])(?!0x[\da-f_]+\b)[\da-f_]*[xz][\da-fxz_]*(?![^\s,])")
 _COMMENTS = (
-    r"(?<!\S)(?:\"?#(?![A-Z/0]+[!?]|N/A|##+[,;\t])|//|%|```).*"  # A spreadsheet's #N/A or #DIV/0! is a cell.
+    r"(?<!\S)(?:\"?#(?![A-Z/0]+[!?]|N/[AD]|NV\b|##+[,;\t])|//|%|```).*"  # A spreadsheet's #N/A or #DIV/0! is a cell.
     r"|(?m:^\[\d+ rows x \d+ columns\]$)"
 )
 # WIDTH, an optional xHEIGHT, an optional origin or rotation, and a colon, as in `3x3+1+1:`.
@@ -50,14 +55,23 @@ def read(
 ) -> Tensor:
     """Read a text file in any notation. With a `dump_type`, words with x or z digits are marked as unknown."""
     text = decode(file).rstrip("\0")
-    if re.search(r"[\0-\x08]", text[:4096]):
+    if _is_binary(text):
         raise ConvError(
             "this is not a picture, a tensor file or a text matrix",
             "For plain bytes, add :raw, a type and a shape after the name, like :raw:uint8:28x28.",
         )
+    if modifiers.name is not None and _may_be_table(text, extension):
+        from convcli.files.text import columns, headers
+
+        text = with_unix_line_ends(text)
+        if header := headers.find(text, [modifiers.name], modifiers):
+            return columns.read(text, header, modifiers, dump_type)
 
     def parse_file(contents: str) -> Tensor:
-        return parse(contents, extension=extension, modifiers=modifiers, dump_type=dump_type)
+        try:
+            return parse(contents, extension=extension, modifiers=modifiers, dump_type=dump_type)
+        except ConvError as error:
+            raise _with_column_advice(error, contents, extension, modifiers) from None
 
     is_memory = extension in _MEMORY_EXTENSIONS or bool(modifiers.radix)
     if dump_type and _has_unknown_words(text, is_memory):
@@ -95,7 +109,7 @@ def parse(
         if shape_line and shape_line.is_generated and re.match(r"[-+.\w]", text[-1]):
             remedy = "If the file is whole, end its last line."
             raise ConvError("its last line is not ended, so its last number may be cut short", remedy)
-        tensor = _parse_matrix(text, typed, extension, modifiers, has_shape_line=shape_line is not None)
+        tensor = _parse_matrix(text, typed, extension, modifiers, shape_line)
         tensor = replace(tensor, array=np.atleast_2d(tensor.array))
     return shape_line.applied_to(tensor) if shape_line else tensor
 
@@ -105,6 +119,53 @@ def array_names(file: BinaryIO) -> list[str]:
     from convcli.files.text.c_arrays import CSource
 
     return [array.name for array in CSource(normalise(decode(file))).arrays]
+
+
+def column_names(file: BinaryIO, extension: str, modifier_parts: list[str]) -> list[str]:
+    """Return the names in a table's header, so that one such as `raw` or `2020` is not taken for a modifier."""
+    text = with_unix_line_ends(decode(io.BytesIO(file.read(_HEAD_BYTES))))
+    if _is_binary(text) or not any(part in text for part in modifier_parts) or not _may_be_table(text, extension):
+        return []
+    from convcli.files.text import headers
+
+    has_header = "header" in modifier_parts
+    modifiers = Modifiers(header=has_header, decimal_comma="decimal-comma" in modifier_parts)
+    header = headers.find(text, modifier_parts, modifiers)
+    if header is None or "no-header" in modifier_parts:
+        return []
+    if has_header:
+        return header.names
+    if header.may_be_title:  # `Sobel 3x3 kernel` or `# hex int8` describes the numbers. Text is never raw.
+        return [name for name in header.names if name == "raw" or Modifiers.parse([name]).name]
+    if "hex" in modifier_parts:  # A row of hex words may look like a header.
+        return [name for name in header.names if not name.isdecimal()]
+    return header.names
+
+
+def _is_binary(text: str) -> bool:
+    return bool(re.search(r"[\0-\x08]", text[:4096]))
+
+
+def _may_be_table(text: str, extension: str) -> bool:
+    """Return whether a name would be that of a column, and not of an array in JSON or C."""
+    if extension in _MEMORY_EXTENSIONS or re.match(_JSON_OBJECT, text):
+        return False
+    if extension in (".csv", ".tsv") or "{" not in text:
+        return True
+    from convcli.files.text.c_arrays import CSource
+
+    return not CSource(normalise(text)).arrays
+
+
+def _with_column_advice(error: ConvError, text: str, extension: str, modifiers: Modifiers) -> ConvError:
+    """Return `error`, with the advice to name a column if the text is a table with a header."""
+    from convcli.files.text import columns, headers
+
+    if modifiers.radix or not _may_be_table(text, extension):
+        return error
+    header = headers.find(with_unix_line_ends(text), [], modifiers)
+    advice = columns.suggestion(header) if header else ""
+    return ConvError(error.message, f"{advice} {error.remedy}".strip())
 
 
 def _has_unknown_words(text: str, is_memory: bool) -> bool:
@@ -128,12 +189,13 @@ def _is_memory_file(text: str, extension: str, modifiers: Modifiers, shape_line:
     return bool(re.search(_MEMORY_KEYWORDS, text[:8192].lower()))
 
 
-def _parse_matrix(text: str, typed: bool, extension: str, modifiers: Modifiers, has_shape_line: bool) -> Tensor:
+def _parse_matrix(text: str, typed: bool, extension: str, modifiers: Modifiers, shape_line: ShapeLine | None) -> Tensor:
     """Parse decimal numbers in a JSON object, in brackets, in a table, or in a kernel for ImageMagick or vips."""
-    if re.match(r'\s*\{\s*"', text):
+    if re.match(_JSON_OBJECT, text):
         text = _list_in_json_object(text, modifiers)
         modifiers = modifiers._replace(name=None)
-    text = without_comments(text, _COMMENTS, "#", "%", "`", "//", " rows x ")
+    source = text
+    text = without_comments(source, _COMMENTS, "#", "%", "`", "//", " rows x ")
     if kernel := _parse_magick_kernel(text):
         modifiers.allow_only("an ImageMagick kernel")
         return kernel
@@ -143,13 +205,22 @@ def _parse_matrix(text: str, typed: bool, extension: str, modifiers: Modifiers, 
         return brackets.parse(text) if array is None else Tensor(array, "text")
     if typed:
         rows = [row for line_number, line in content_lines(text) for row in split_rows(line, line_number)]
-        return Tensor(to_matrix(rows), "text")
+        array = to_matrix(rows)
+        if array.shape[1] == 1:
+            blank_lines.check_text(source, text, len(array))
+        return Tensor(array, "text")
+    if modifiers.name is not None:
+        raise unknown_modifier(modifiers.name, ", and the table has no header that matches its rows")
     modifiers.allow_only("a table", "header", "decimal_comma")
-    if has_shape_line and modifiers.header is None:
-        modifiers = modifiers._replace(header=False)
+    if shape_line:
+        modifiers = modifiers._replace(shape=shape_line.shape, header=bool(modifiers.header))
     may_be_vips = modifiers.header is None and not modifiers.decimal_comma
-    vips_matrix = _parse_vips_matrix(text, extension) if may_be_vips else None
-    return vips_matrix or table.parse(text, extension, modifiers)
+    if may_be_vips and (vips_matrix := _parse_vips_matrix(text, extension)):
+        return vips_matrix
+    tensor = table.parse(text, extension, modifiers)
+    if tensor.array.shape[1] == 1 and not modifiers.shape:
+        blank_lines.check_text(source, text, len(tensor.array))
+    return tensor
 
 
 def _list_in_json_object(text: str, modifiers: Modifiers) -> str:

@@ -98,7 +98,7 @@ def _parse_groups(body: str, line: int) -> list[Any]:
         opener, items = stack[-1]
         opens = token[-1:] in _CLOSERS
         closes = bool(opener) and token == _CLOSERS[opener[-1]]
-        has_values = bool(text.strip(",; \t\n"))
+        has_values = bool(re.search(r"[^,;\s]", text))
         if has_values:
             if items or not closes:
                 raise _stray_text_error(text, line, unclosed="" if items or opens else opener)

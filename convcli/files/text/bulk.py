@@ -65,7 +65,7 @@ def parse_table(
         piece = piece.replace(f"{separator}\n", "\n") if ends_line else piece.removesuffix(separator)
         has_whole_lines = ends_line and column == 0
         label_count = first_row.column if column == 0 else 0
-        block = _parse_with_numpy(piece, None if separator == " " else separator)
+        block = parse_with_numpy(piece, None if separator == " " else separator)
         if block is not None and (not has_whole_lines or block.shape[1] == label_count + width):
             block = block[:, label_count:]
         else:
@@ -102,7 +102,7 @@ def parse_list(text: str, first_line: int, rewrite: Callable[[str, int], str] | 
         piece = piece.rstrip().removesuffix(",")
         if not piece:
             continue
-        block = _parse_with_numpy(piece.replace("\n", " "), ",")
+        block = parse_with_numpy(piece.replace("\n", " "), ",")
         if block is None:
             block = _parse_cell_by_cell(piece, line)
         blocks.append(block.ravel())
@@ -190,7 +190,7 @@ def _without_empty_end(row: Row) -> Row:
     return row._replace(cells=row.cells[: row.filled_length or 1])
 
 
-def _parse_with_numpy(piece: str, delimiter: str | None) -> Array | None:
+def parse_with_numpy(piece: str, delimiter: str | None) -> Array | None:
     """Convert a piece to a 2-D array with NumPy. Return None if NumPy refuses it, or might change a value."""
     if not piece.strip():
         return None

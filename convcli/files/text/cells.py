@@ -18,7 +18,7 @@ from convcli.errors import ConvError
 
 DIGITS_REMEDY = "For hex or binary digits, add :hex or :binary and a type after the name, like :hex:int8."
 _BOOLEANS = {"true": 1, "false": 0}
-_MASKED = {"-", "--", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "masked"}
+MASKED = {"-", "--", "?", "na", "n/a", "#n/a", "#n/d", "#nv", "<na>", "null", "none", "masked"}
 # Typographic and full-width signs become ASCII's, and invisible characters are removed.
 _ASCII_EQUIVALENTS = str.maketrans(
     {
@@ -78,6 +78,11 @@ def decode(file: BinaryIO) -> str:
 def normalise(text: str) -> str:
     """Return `text` with ASCII's signs and Unix's line ends."""
     text = text if text.isascii() else text.translate(_ASCII_EQUIVALENTS)
+    return with_unix_line_ends(text)
+
+
+def with_unix_line_ends(text: str) -> str:
+    """Return `text` with Unix's line ends, and without the character with which DOS ends a file."""
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").replace("\x1a", "")
 
 
@@ -145,7 +150,7 @@ def is_label(cell: str) -> bool:
     word = cell.strip().lower()
     has_letter = re.search(r"[^\W\d_]|\ufffd", word)
     is_spreadsheet_error = re.fullmatch(r"#[a-z/0]+[!?]", word)  # such as #DIV/0!
-    return bool(has_letter) and word not in _MASKED and not is_spreadsheet_error and parse_number(word) is None
+    return bool(has_letter) and word not in MASKED and not is_spreadsheet_error and parse_number(word) is None
 
 
 def to_matrix(rows: list[Row]) -> Array:
@@ -235,11 +240,12 @@ def _parse_row(row: Row) -> list[int | float]:
 
 def _bad_cell_error(place: str, cell: str) -> ConvError:
     if not cell:
-        return ConvError(f"{place}: the cell is empty", "Write 0 if that is meant.")
+        return ConvError(f"{place}: the cell is empty", "Write nan for a missing sample, or 0 if that is meant.")
     if re.search(r"\.\.\.|[…⋯⋮]", cell):
         return ConvError(f"{place}: '...' stands for values that the printout left out", "Save it with numpy.save.")
-    if cell.lower() in _MASKED:
-        return ConvError(f"{place}: '{cell}' is a masked cell", "Write 0 for a cell that should not count.")
+    if cell.lower() in MASKED:
+        remedy = "Write nan for a missing sample, or 0 for a weight that should not count."
+        return ConvError(f"{place}: '{cell}' is a masked cell", remedy)
     is_hex = re.fullmatch(r"(?i)@?[\da-f]+", cell)
     remedy = DIGITS_REMEDY if is_hex else "Write numbers like 3, -0.25, 1e-3 or 1/9."
     return ConvError(f"{place}: '{cell[:40]}' is not a number", remedy)

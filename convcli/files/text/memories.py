@@ -15,7 +15,7 @@ from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
 from convcli.files.modifiers import Modifiers
 from convcli.files.tensor import Tensor
-from convcli.files.text import bulk
+from convcli.files.text import blank_lines, bulk
 from convcli.files.text.cells import Row, as_integers_if_exact, line_number_at, without_comments
 from convcli.files.text.table import skipped_notes
 from convcli.files.vectors import ShapeLine
@@ -42,16 +42,17 @@ def parse(
             return _parse_mif(without_comments(text, r"--.*|%[^%]*%|//.*", "--", "%", "//"), modifiers)
     if extension == ".coe":
         raise ConvError("this .coe file has no memory_initialization_vector or coefdata")
-    return _parse_readmem(without_comments(text, r"(?://|#).*", "//", "#"), extension, modifiers, shape_line, dump_type)
+    return _parse_readmem(text, extension, modifiers, shape_line, dump_type)
 
 
 # Verilog's `$readmemh` and `$readmemb` files, and tables of hex or binary words.
 
 
 def _parse_readmem(
-    text: str, extension: str, modifiers: Modifiers, shape_line: ShapeLine | None, dump_type: WordType | None
+    source: str, extension: str, modifiers: Modifiers, shape_line: ShapeLine | None, dump_type: WordType | None
 ) -> Tensor:
     """Parse words between spaces or commas. An `@address` among them says where the next word goes."""
+    text = without_comments(source, r"(?://|#).*", "//", "#")
     stated_type = shape_line.type if shape_line else None
     if stated_type and modifiers.type not in (None, stated_type):
         raise ConvError(f"it states the type {stated_type}, not {modifiers.type}", f"Leave out :{modifiers.type}.")
@@ -79,6 +80,8 @@ def _parse_readmem(
     bits, first_address = _in_address_order(bits, addresses)
     if may_be_table and not (dump_type or modifiers.shape):
         bits = _as_table(bits, text)
+        if not re.search(r"\w[ \t,]+\w", text):  # Each line has one word.
+            blank_lines.check_text(source, text, bits.size)
     if first_address:
         notes += (f"the first word is at address @{first_address:x}",)
     return Tensor(word_type.from_bits(bits), "hex", notes=notes)

@@ -14,6 +14,7 @@ from convcli.errors import ConvError
 from convcli.files.modifiers import Modifiers
 from convcli.files.tensor import Tensor
 from convcli.files.text import bulk
+from convcli.files.text.blank_lines import BLANK_LINE
 from convcli.files.text.cells import DIGITS_REMEDY, Row, is_label, parse_number, split_rows, to_matrix
 from convcli.files.vectors import starts_like_a_header
 
@@ -24,12 +25,13 @@ _CORNER_LINES = 500
 _CORNER_CHARACTERS = 1000
 _CORNER_CELLS = 8
 _DIGIT_MARKS = r"[, '’]"  # a decimal comma, or a mark between groups of digits
-_EMPTY_OR_RULE = re.compile(r'[\s,;|"]*|[|:+ ]*[-=]{3}[-=|:+ ]*')
 # Numbers such as 1,234,567 and 1,234. `format` fills in the marks that may separate the groups.
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:[{}]\d{{3}})+"
 _ONE_GROUP = r"[-+]?[1-9]\d{{0,2}}[{}]\d{{3}}"
 _INDEX_NAMES = ("", "unnamed: 0", "index")  # what a header has above the row labels
 _MAX_NOTED_LINES = 5
+_MAX_REMARK_WORDS = 2
+_ESTIMATE = r"(?i)about|approx\w*\.?|around|roughly|nearly|maybe|circa|ca?\.|est\.|over|under|above|below|less|more"
 
 
 class _TableBody(NamedTuple):
@@ -57,7 +59,7 @@ def content_lines(text: str) -> NumberedLines:
     return [
         (line_number, line.rstrip(" "))
         for line_number, line in numbered
-        if not re.fullmatch(_EMPTY_OR_RULE, line) or line == '""'
+        if not re.fullmatch(BLANK_LINE, line) or line == '""'
     ]
 
 
@@ -80,9 +82,9 @@ def _parse_small(lines: NumberedLines, extension: str, modifiers: Modifiers) -> 
     if not lines:
         raise ConvError("there are no numbers in it", "Write a matrix like '1,2;3,4'.")
     separator = _detect_separator(lines, extension, modifiers)
-    body = _find_body(_split_lines(lines, separator), separator, modifiers.header)
-    array = to_matrix(_with_plain_numbers(body.rows, separator, bool(modifiers.decimal_comma)))
-    _refuse_leading_zeros(body.rows, modifiers)
+    body = _find_body(_split_lines(lines, separator), separator, modifiers)
+    array = to_matrix(with_plain_numbers(body.rows, separator, bool(modifiers.decimal_comma)))
+    refuse_leading_zeros(body.rows, modifiers)
     return array, body
 
 
@@ -103,7 +105,7 @@ def _parse_large(text: str, extension: str, modifiers: Modifiers) -> tuple[Array
     if cut_widths:
         width = max(_CORNER_CELLS, min(cut_widths))
         rows = [row._replace(cells=row.cells[:width]) for row in rows]
-    body = _find_body(rows, separator, modifiers.header)
+    body = _find_body(rows, separator, modifiers)
     may_be_printed_frame = cut_widths and separator == " " and body.notes
     has_margin = not rows[-1].cells[0]
     if not body.rows or not any(body.rows[0].cells) or has_margin or may_be_printed_frame:
@@ -118,8 +120,11 @@ def _parse_large(text: str, extension: str, modifiers: Modifiers) -> tuple[Array
     else:
         may_be_grouped = bool(re.search(_DIGIT_MARKS, cells))
     if may_be_grouped:  # NumPy cannot read digits in groups, such as 1,234,567.
+        for row in body.rows:
+            if any(map(is_label, row.cells)):  # Converting it gives the error, without splitting the whole text.
+                to_matrix(with_plain_numbers([row], separator, bool(modifiers.decimal_comma)))
         return None
-    _refuse_leading_zeros(body.rows, modifiers)
+    refuse_leading_zeros(body.rows, modifiers)
 
     def split_piece(piece: str, first_line: int) -> list[Row]:
         return _split_lines([(first_line + index - 1, line) for index, line in content_lines(piece)], separator)
@@ -196,13 +201,14 @@ def _split_line(line: str, separator: str, line_number: int) -> list[str]:
 # Finding the numbers among titles, the header, row labels and empty margins.
 
 
-def _find_body(rows: list[Row], separator: str | None, has_header: bool | None) -> _TableBody:
-    """Return the cells that hold the numbers. `has_header` is None if the table itself has to show that."""
+def _find_body(rows: list[Row], separator: str | None, modifiers: Modifiers) -> _TableBody:
+    """Return the cells that hold the numbers."""
+    has_header = modifiers.header  # This is None if the table itself has to show it.
     width = rows[-1].filled_length
-    first = next((index for index, row in enumerate(rows) if not _is_heading(row, width, separator)), None)
-    if first is None:
+    first = _count_headings(rows, width, separator)
+    if first == len(rows):
         return _TableBody(rows[-1:])  # Converting this row gives the error about its first bad cell.
-    headings = rows[:first]
+    headings = [row for row in rows[:first] if any(row.cells)]
     body = rows[first:]
     if separator == " " and has_header is None:
         _refuse_hex_words(headings, body)
@@ -213,10 +219,12 @@ def _find_body(rows: list[Row], separator: str | None, has_header: bool | None) 
             return _TableBody([row.without_first() for row in frame_rows], True, notes + _row_label_notes(1))
 
     has_names = bool(headings) and len(headings[-1].cells) == len(body[0].cells) and headings[-1].filled_length >= width
+    if width == 1 and headings and _is_directly_above(headings[-1], body):
+        has_names = _is_column_name(headings[-1], body[0], modifiers) or has_names
     if has_names and has_header is False:
         return _TableBody([headings[-1], *body])
     headers = [headings.pop()] if has_names else []
-    names, body = _without_margins(headers[0].cells if has_names else [], body)
+    names, body = _without_margins(headers[0].cells[: len(body[0].cells)] if has_names else [], body)
 
     # The first row of numbers may be a header too.
     if has_header is None:
@@ -264,17 +272,56 @@ def _row_label_notes(columns: int) -> tuple[str, ...]:
     return (f"the first {subject} skipped as row labels",)
 
 
+def _count_headings(rows: list[Row], width: int, separator: str | None) -> int:
+    """Count the rows up to the last title or header. A `""` is a missing sample, unless a heading follows it."""
+    count = 0
+    for index, row in enumerate(rows):
+        if _is_heading(row, width, separator):
+            count = index + 1
+        elif any(row.cells):
+            break
+    return count
+
+
 def _is_heading(row: Row, width: int, separator: str | None) -> bool:
     """Return whether a row is a title or a header. One bad cell in a full row of numbers is an error, not a title."""
     labels = [cell for cell in row.cells if is_label(cell) and not re.match(r"[-+.]?\d", cell)]
     if not labels:
         return False
+    if separator != " " and width > 1 and sum(parse_number(cell) is not None for cell in row.cells) >= width:
+        return False  # This is a full row of numbers, with a remark beside it.
     if row.filled_length != width:
         has_only_labels = len(labels) == sum(map(bool, row.cells))
         return has_only_labels or bool(re.search(r"[^\W\d_]{3}|\ufffd", " ".join(labels)))
     if separator == " " and re.fullmatch(r"[A-Z][a-z]{3,}:?", row.cells[0]):
         return True
     return not any(re.fullmatch(r"[-+\d.,eE/]*\d\.?", cell) for cell in row.cells)
+
+
+def _is_directly_above(heading: Row, body: list[Row]) -> bool:
+    """Return whether a heading is no further from the first row than that is from the second."""
+    spacing = body[1].line - body[0].line if len(body) > 1 else 1
+    return body[0].line - heading.line <= spacing
+
+
+def _is_column_name(heading: Row, first_row: Row, modifiers: Modifiers) -> bool:
+    """Return whether :header means this heading of a single column. Otherwise, refuse one that may be a sample."""
+    if not _may_be_a_sample(heading):
+        return bool(modifiers.header) and first_row.cells != ["0"]  # 0 is the name that pandas gives to a column.
+    if not (modifiers.header or modifiers.shape):
+        message = f"{heading.place}: '{heading.text.strip()[:40]}' may be a title or the first sample"
+        raise ConvError(message, "Write only the number, or add :header after the file's name to skip the line.")
+    return bool(modifiers.header)
+
+
+def _may_be_a_sample(heading: Row) -> bool:
+    """Return whether a line is a number with a remark, such as `about 0.018`, and not a title such as `Channel 2`."""
+    words = heading.text.strip('",; \t').split()
+    numbers = [word for word in words if re.fullmatch(r"[~<>≈]?[-+]?[.,]?\d[-+\d.,eE]*[,;?*]?", word)]
+    if len(numbers) != 1 or len(words) > _MAX_REMARK_WORDS + 1 or "=" in words:
+        return False
+    has_fraction = re.search(r"[.,]\d", numbers[0])
+    return bool(has_fraction or words[0] == numbers[0] or re.fullmatch(_ESTIMATE, words[0]))
 
 
 def _refuse_hex_words(headings: list[Row], body: list[Row]) -> None:
@@ -347,7 +394,7 @@ def _ambiguous_header_error(line: int) -> ConvError:
 # Converting the numbers.
 
 
-def _with_plain_numbers(rows: list[Row], separator: str | None, decimal_comma: bool) -> list[Row]:
+def with_plain_numbers(rows: list[Row], separator: str | None, decimal_comma: bool) -> list[Row]:
     """Return `rows` with decimal points for decimal commas, and without marks between groups of digits."""
     marked_rows = [row for row in rows if re.search(_DIGIT_MARKS, "".join(row.cells))]
     if not marked_rows and not decimal_comma:
@@ -380,7 +427,7 @@ def _are_commas_decimal(rows: list[Row], separator: str | None) -> bool:
     return not all(re.fullmatch(_GROUPED.format(",") + r"(\.\d*)?", cell) for _, cell in with_commas)
 
 
-def _refuse_leading_zeros(rows: list[Row], modifiers: Modifiers) -> None:
+def refuse_leading_zeros(rows: list[Row], modifiers: Modifiers) -> None:
     """Refuse numbers with leading zeros, which may be hex or binary words.
 
     A sign, a point or a type modifier shows that they are decimal after all.
