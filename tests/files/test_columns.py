@@ -125,6 +125,7 @@ def test_names_among_other_modifiers(cli, content, modifiers, expected):
         ("t,temp\n1,5\n2,6,5\n3,7", ":temp", "line 3 has 3 cells"),
         ("t,temp,hum\n1,5,80\n2,75\n3,7,60", ":temp", "line 3 has 2 cells"),
         ("t,temp\n1,5\n2,6\nTotal,11", ":temp", "line 4 starts with 'Total'"),
+        ("id,temp\na,5\n# b,6\nc,7", ":temp", "line 3 may be a comment or a row"),
         ("t,temp\n,-\n1,5\n2,6", ":temp", "line 2 may be a row of units"),
         ('t,temp,note\n1,5,"\n2,6,"\n3,7,x', ":temp", "line 2 has a quotation mark"),
         ('t,temp,note\n1,5,x\n2,6,"wet\n3,7,x', ":temp", "line 3 has a quotation mark"),
@@ -137,6 +138,11 @@ def test_names_among_other_modifiers(cli, content, modifiers, expected):
 def test_what_is_wrong_with_a_column_is_named(cli, content, modifiers, words):
     with pytest.raises(ConvError, match=words):
         read(content, f"t.csv{modifiers}")
+
+
+def test_a_first_row_without_numbers_is_not_always_units(cli):
+    content = "day,temp,note\nMon,,dry\n" + "Tue,5,\n" * 9
+    assert_array_equal(read(content, "t.csv:temp").array, column([nan] + [5] * 9))
 
 
 def test_missing_samples_are_counted(cli):

@@ -126,6 +126,8 @@ def _collect(text: str, header: Header, index: int, has_stated_shape: bool) -> _
                 blanks.append(line)
                 continue
             if is_comment(row):
+                if is_number_or_date(cell):
+                    raise ConvError(f"line {line} may be a comment or a row", "Delete the line, or its first sign.")
                 continue
             _require_width(row, header)
             cell = row.cells[index]

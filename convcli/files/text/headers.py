@@ -165,7 +165,7 @@ def _find_with(dialect: Dialect, lines: list[str], wanted: Collection[str], modi
     has_row_labels = _is_word(names[0]) or (not names[0] and bool(below.cells[0]))
     if named_numbers < 0 or not (named_numbers or modifiers.header or (has_row_labels and width > 1)):
         return None
-    has_units = width > 1 and not modifiers.radix and _holds_units(below, numeric)
+    has_units = width > 1 and not modifiers.radix and _holds_units(below, full_rows)
     end = position + (2 if has_units else 1)
     return Header(dialect, _numbered(names), rows[:position], rows[position:end], rows[end:], named_numbers)
 
@@ -176,10 +176,12 @@ def _holds_numbers(cells: tuple[str, ...]) -> bool:
     return not are_numbers or are_numbers[-1] or 2 * sum(are_numbers) > len(are_numbers)
 
 
-def _holds_units(row: Row, numeric_columns: list[int]) -> bool:
-    """Return whether a row is like `s,°C,%`: it has no number, and it has a word where numbers belong."""
-    has_word = any(_is_word(cell) for index, cell in enumerate(row.cells) if index in numeric_columns)
-    return has_word and not any(map(is_number_or_date, row.cells))
+def _holds_units(row: Row, full_rows: list[Row]) -> bool:
+    """Return whether a row is like `s,°C,%`: it has no number, and it has a word above a number."""
+    if any(map(is_number_or_date, row.cells)):
+        return False
+    pairs = (pair for other in full_rows for pair in zip(row.cells, other.cells, strict=False) if other.line > row.line)
+    return any(is_number_or_date(below) and _is_word(cell) for cell, below in pairs)
 
 
 def _names_in(row: Row, dialect: Dialect, last_row: Row) -> list[str]:
