@@ -298,11 +298,29 @@ class OutputComparison(Comparison):
     def actual(self, changes: Sequence[Change] = ()) -> Actual | None:
         actual = self._as_stored(changes)
         picture = self.file.tensor.picture
-        no_data = picture.no_data if picture and picture.no_data is not None else self.network.input.no_data
-        marks_missing = self.picture is None or self._planned_tone.no_data is not None
-        if actual and no_data is not None and marks_missing and self.network.input.missing_cells:
-            return actual._replace(values=np.where(is_no_data(actual.values, no_data), np.nan, actual.values))
+        if actual and picture and picture.no_data is not None and self._expects_missing_cells:
+            return actual._replace(values=np.where(is_no_data(actual.values, picture.no_data), np.nan, actual.values))
         return actual
+
+    @property
+    def _expects_missing_cells(self) -> bool:
+        """Whether the expected values may hold NaN for a missing cell. Most formats of pictures make those black."""
+        can_mark_them = self.picture is None or self._planned_tone.no_data is not None
+        return can_mark_them and bool(self.network.input.missing_cells)
+
+    @cached_property
+    def _undeclared_no_data(self) -> float | None:
+        """The input's no-data value, if the file uses it in place of NaN and does not declare it.
+
+        A real result may equal that value too, so the file's cells cannot simply be read as missing.
+        """
+        no_data = self.network.input.no_data
+        tensor = self.file.tensor
+        is_declared = tensor.picture is not None and tensor.picture.no_data is not None
+        if no_data is None or is_declared or not self._expects_missing_cells or np.isnan(tensor.array).any():
+            return None
+        marked = tensor.array[is_no_data(tensor.array, no_data)]
+        return float(marked[0]) if marked.size else None
 
     def _as_stored(self, changes: Sequence[Change]) -> Actual | None:
         """The file's values along our axes, with any no-data value still in them."""
@@ -338,6 +356,9 @@ class OutputComparison(Comparison):
         no_data = self._planned_tone.no_data if self.picture else None
         if no_data is not None and self._planned_tone.dtype.kind != "f":  # A pixel with that value is moved by one.
             interval = interval.widened(1.0 * ((interval.low <= no_data) & (no_data <= interval.high)))
+        if (marker := self._undeclared_no_data) is not None:
+            is_missing = np.isnan(interval.values)
+            interval = interval.mapped(lambda values: np.where(is_missing, marker, values))
         return interval
 
     def differences_as_written(self) -> Differences | None:
