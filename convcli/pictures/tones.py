@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from convcli.engine import srgb
-from convcli.engine.arrays import Array, Readable, extent, type_extent
-from convcli.engine.tiles import Tile
+from convcli.engine.arrays import Array, Readable, extent, memory_order, type_extent
+from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.errors import setting
 from convcli.files.writing import PictureStyle
 from convcli.layers.activations import LINEAR
@@ -18,6 +18,7 @@ from convcli.layers.layer import Layer
 from convcli.network.network import Network
 
 _ROUNDING_ERROR = 1e-6  # as a fraction of the largest possible result
+_MASKED_CELLS = 2**20
 
 
 class ToneMapping(NamedTuple):
@@ -107,9 +108,7 @@ class ToneMapping(NamedTuple):
         if self.rule != "exact" and not are_pixels:
             values = self.levels(values, tile)
             np.rint(values, out=values)
-        if self.no_data is not None:
-            _mark_missing(values[:, :-1] if self.opaque else values, self.no_data, self.dtype)
-        return values
+        return values if self.no_data is None else self._with_no_data(values, self.no_data)
 
     def __str__(self) -> str:
         """Describe the mapping, for the summary."""
@@ -144,15 +143,19 @@ class ToneMapping(NamedTuple):
             return self._replace(low=-magnitude, high=magnitude)
         return self._replace(low=low, high=high)
 
-
-def _mark_missing(pixels: Array, no_data: float, dtype: np.dtype) -> None:
-    """Write the no-data value in place of NaN, and move any other pixel that has that value by one step."""
-    if dtype.kind == "f":
-        neighbour = np.nextafter(dtype.type(no_data), dtype.type(0 if no_data else 1))
-    else:
-        neighbour = no_data - 1 if no_data == type_extent(dtype)[1] else no_data + 1
-    pixels[pixels == no_data] = neighbour
-    pixels[np.isnan(pixels)] = no_data
+    def _with_no_data(self, values: Array, no_data: float) -> Array:
+        """Write the no-data value in place of NaN, and move any other pixel that has that value by one step."""
+        if self.dtype.kind == "f":
+            neighbour = np.nextafter(self.dtype.type(no_data), self.dtype.type(0 if no_data else 1))
+        else:
+            neighbour = no_data - 1 if no_data == type_extent(self.dtype)[1] else no_data + 1
+        # The pixels get their own type first, because a float cannot hold every integer of 64 bits.
+        with np.errstate(invalid="ignore"):
+            pixels = values.astype(self.dtype)
+        colours = slice(-1 if self.opaque else None)
+        pixels[:, colours][pixels[:, colours] == no_data] = neighbour
+        pixels[:, colours][np.isnan(values[:, colours])] = no_data
+        return pixels
 
 
 def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> ToneMapping:
@@ -282,8 +285,14 @@ def _range_of_sums(layer: Layer, low: float, high: float) -> tuple[float, float]
 def _range_of_each_map(maps: Array) -> Array:
     """Return the smallest and the largest finite value of every map, with shape (2, images, channels)."""
     spatial_axes = tuple(range(2, maps.ndim))
-    finite = np.isfinite(maps)
     overall_low, overall_high = extent(maps)
-    lows = maps.min(spatial_axes, where=finite, initial=overall_high)
-    highs = maps.max(spatial_axes, where=finite, initial=overall_low)
+    lows = np.full(maps.shape[:2], overall_high, maps.dtype)
+    highs = np.full(maps.shape[:2], overall_low, maps.dtype)
+    # The maps may be larger than memory, so the mask is made for one tile at a time.
+    for tile in Tiling(Tile.whole(maps.shape), tile_shape(maps.shape, _MASKED_CELLS, memory_order(maps))):
+        values = maps[tile.slices]
+        finite = np.isfinite(values)
+        planes = tile.slices[:2]
+        lows[planes] = np.minimum(lows[planes], values.min(spatial_axes, where=finite, initial=overall_high))
+        highs[planes] = np.maximum(highs[planes], values.max(spatial_axes, where=finite, initial=overall_low))
     return np.array([lows, highs], float)

@@ -19,6 +19,7 @@ from convcli import limits, loading
 from convcli.files import outbox
 from convcli.files.outbox import allocate_anywhere
 from convcli.files.tensor import Exif, Metadata, PictureInfo, Storage
+from convcli.pictures import tones
 from convcli.pictures.codecs import tiff, tiff_pixels
 
 TILES = {"tile": (16, 32), "compression": "zlib"}
@@ -231,6 +232,22 @@ def test_an_output_that_is_cut_short_is_explained_and_removed(cli):
     done = cli.process("show x.tif -o y.tif", before="ulimit -f 50;")
     assert done.returncode == 2 and "disk is full" in str(done.stderr)
     assert not [*Path().glob("y.tif"), *Path().glob(".convcli*")]
+
+
+def test_the_range_of_each_map_needs_no_mask_of_the_whole_result(monkeypatch, random):
+    monkeypatch.setattr(tones, "_MASKED_CELLS", 3000)
+    maps = random.standard_normal((2, 3, *SIDES), np.float32)
+    expected = [maps[:, :, 1:].min((2, 3)), maps[:, :, 1:].max((2, 3))]
+    maps[:, :, 0] = np.resize([np.nan, np.inf, -np.inf], SIDES[1])
+    maps = np.tile(maps, (1, 1, 8, 1))
+    tracemalloc.start()
+    try:
+        tone = tones.ToneMapping("each", np.dtype("u1")).fitted(maps)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_array_equal(tone.map_ranges, expected)
+    assert peak_bytes < maps.size  # A mask takes one byte for each cell.
 
 
 def test_arrays_together_take_at_most_half_of_the_memory(monkeypatch):
