@@ -123,9 +123,11 @@ def _bind(kind: str, x: ArrayLike, rank: int | None, settings: dict[str, Any]) -
     array = real_array(x, "x")
     input_settings = {name: settings.pop(name) for name in inputs.SETTINGS if name in settings}
     description = Description(kind, **settings)
-    layout, rank = _layout_and_rank(input_settings.get("layout"), array.ndim, rank)
     if isinstance(settings.get("kernel"), str):
         description = kernels.with_kernel_name(description, settings["kernel"])
+    if rank is None and array.ndim == 3 and kernels.states_three_axes(description):
+        input_settings["layout"] = input_settings.get("layout") or "dhw"
+    layout, rank = _layout_and_rank(input_settings.get("layout"), array.ndim, rank)
 
     has_open_order = description.kind == "conv" and description.kernel_layout is None
     if has_open_order and not (description.transposed or description.depthwise) and layout in ("nchw", "chw"):

@@ -95,6 +95,12 @@ class Types(NamedTuple):
         if not does_not_fit.any():
             return
         value = values[does_not_fit][0]
+        if values.dtype.kind == "f" and np.isnan(value):
+            raise ConvError(
+                f"the result has missing cells (NaN), which {self.word} cannot hold",
+                f"Leave out {setting('dtype')}: a TIFF then gets the input's no-data value. "
+                f"Or fill in small holes with {setting('missing', 'fill')}.",
+            )
         remedy = f"Choose a wider {setting('dtype')}, or leave it out."
         if self.result.kind != "f" and abs(value) < np.inf:
             remedy = f"Choose a wider {setting('dtype')}, or {setting('overflow', 'saturate')} or wrap."

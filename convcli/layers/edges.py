@@ -34,12 +34,13 @@ class Edges(Sliding):
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
-        if self.input.rank != 2:
+        if self.input.rank < 2:
             axes = counted(self.input.rank, "axis")
             raise MisfitError(f"edge strength needs rows and columns, and the window has {axes}")
         kernels = np.asarray(named(description.operator))[0]
         self.parameters = Parameters(kernels=kernels)
-        self.geometry = sliding.place_windows(description, self.input, kernels.shape[1:])
+        depth = (1,) if self.input.rank == 3 else ()  # Like any 2-D kernel, it filters each slice on its own.
+        self.geometry = sliding.place_windows(description, self.input, (*depth, *kernels.shape[1:]))
         self.reduction = Reduction("hypot", self.geometry.taps)
         types = types_for_sums(description, self.input.dtype, None)
         self._set_output((*self.input.shape[:2], *self.geometry.outputs), types)
@@ -90,14 +91,15 @@ class Edges(Sliding):
     def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
         cells = sliding.window_cells(self.geometry, cell)
         window = sliding.padded(self, xs[0]).read(Tile((*cell[:2], *cells)))[0].astype(FLOAT64)
-        return Terms(window.repeat(2, 0), ["x", "y"], kernels_of(self), cells, is_length=True)
+        kernels = kernels_of(self).reshape(2, *self.geometry.size)
+        return Terms(window.repeat(2, 0), ["x", "y"], kernels, cells, is_length=True)
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         raise ConvError("edge strength has no backward pass", "Its two kernels have one, such as sobel-x and sobel-y.")
 
     def _filters(self, kernel: Array, dtype: np.dtype) -> Filters:
         channels = self.input.shape[1]
-        weights = np.broadcast_to(kernel.astype(dtype), (channels, 1, *kernel.shape))
+        weights = np.broadcast_to(kernel.astype(dtype), (channels, 1, *self.geometry.size))
         is_plain = self.description.algorithm == "im2col"
         return Filters(weights, channels, False, self.epilogue.activation.whole_channels, is_plain, None)
 

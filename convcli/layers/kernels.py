@@ -133,6 +133,8 @@ def with_kernel_name(description: Description, name: str) -> Description:
         raise unknown_kernel(name)
     description = description.replace(kernel=None)
     if size := _median_size(name):
+        if description.size:
+            raise ConvError(f"the kernel {name} states its own size", f"Leave out {setting('size')}.")
         return description.replace(kind="pool", mode="median", size=size, stride=description.stride or 1)
     if description.kind == "conv" and _normalized(name) in EDGES:
         return description.replace(kind="edges", operator=_normalized(name))
@@ -147,8 +149,8 @@ def states_three_axes(description: Description) -> bool:
 
 def fitted_to_input(description: Description, x: ArrayInfo) -> Description:
     """Turn a kernel's name into weights that have the axes of the input. A median's window follows the same rules."""
-    if description.mode == "median" and len(description.size or (2,)) == 1 and not description.global_:
-        return _along_signal(description.replace(size=description.size or 2), x)
+    if description.mode == "median" and not description.global_:
+        return _median_fitted_to_input(description, x)
     kernel = parse(description.kernel_name) if description.kernel_name else None
     if kernel is None:
         return description
@@ -171,6 +173,16 @@ def fitted_to_input(description: Description, x: ArrayInfo) -> Description:
         layouts = f"{setting('layout', 'dhw')}, dhwc or cdhw"
         raise MisfitError(message, f"It needs a stack of pictures, or a volume with {layouts}.")
     return description.replace(kernel=weights)
+
+
+def _median_fitted_to_input(description: Description, x: ArrayInfo) -> Description:
+    """One size takes the axes of the input. Two sizes on a volume filter each slice on its own."""
+    size = description.size or (2,)
+    if len(size) == 1:
+        return _along_signal(description.replace(size=size), x)
+    if len(size) == 2 and x.rank == 3:
+        return description.replace(size=(1, *size))
+    return description
 
 
 def _along_signal(description: Description, x: ArrayInfo) -> Description:

@@ -180,7 +180,9 @@ class FillIn(UncertainCells):
         # A Gaussian reaches four sigmas. The sigma of an axis that has no reach does not matter.
         sigmas = PerAxis(max(reach, 1) / 4 for reach in reaches)
         weights = kernels.gaussian(sigmas, PerAxis(2 * reach + 1 for reach in reaches)).weights(len(reaches))
-        description = Description("conv", kernel=weights, pad="same", pad_mode="edge")
+        # If the window wraps around, the cells within its reach include those at the opposite edge.
+        pad_mode = "wrap" if layer.padding.mode == "wrap" else "edge"
+        description = Description("conv", kernel=weights, pad="same", pad_mode=pad_mode)
         average = Conv(description, [ArrayInfo(layer.input.shape, precision(layer.input.dtype))])
         activation = LINEAR._replace(whole_channels=bool(certainty.opaque))
         self.average = average.replace(

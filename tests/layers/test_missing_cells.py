@@ -207,3 +207,39 @@ def test_alpha_and_missing_cells_together(cli):
     pixels = np.array([[[8, 8, 8, 1], [np.nan, 2, 2, 1], [2, 5, 5, 0.5]]], np.float32)
     tifffile.imwrite("a.tif", pixels, photometric="rgb", extrasamples=["unassalpha"])
     assert_allclose(cli.array("conv a.tif -k box1x3 --missing fill"), [[[6, 5, 5, 2.5 / 3]]], rtol=1e-6)
+
+
+def test_a_window_that_wraps_around_loses_no_known_cell():
+    x = np.full((6, 10), 7.0)
+    x[:, 5:] = np.nan
+    out = convcli.conv(x, "sobel-x", pad="same", pad_mode="wrap", missing="ignore")
+    assert_allclose(out, x * 0, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["u8", "i8"])
+def test_a_no_data_value_that_no_float_can_hold(cli, dtype):
+    no_data = np.iinfo(dtype).max
+    write("a.tif", np.array([[4, no_data, 4, 4]], dtype), no_data)
+    cli.ok("filter a.tif -k box3 -o b.tif")
+    out, declared = read("b.tif")
+    assert int(declared) == no_data and out.tolist() == [[4, no_data, 4, 4]]
+
+
+def test_a_check_does_not_take_a_real_zero_for_a_no_data_value_of_zero(cli):
+    write("a.tif", np.array([[7, 7, 7, 0, 7, 7]], "u1"), 0)
+    command = "conv a.tif -k 1,-1 --missing"
+    np.save("nan", [[0, 0, 0, np.nan, 0]])
+    np.save("zeros", np.zeros((1, 5)))
+    np.save("too_many", [[np.nan, 0, 0, np.nan, 0]])
+    cli.ok(f"{command} ignore --check nan.npy")
+    cli.ok(f"{command} ignore --check zeros.npy")
+    cli.ok(f"{command} fill --check zeros.npy")
+    assert cli.run(f"{command} ignore --check too_many.npy")[0] == 1
+
+
+def test_an_integer_type_cannot_hold_missing_cells(cli):
+    write("a.tif", np.array([[1, 2, -9999, 4]], "i2"), -9999)
+    command = "conv a.tif -k box1x3 --dtype int16 --missing"
+    error = cli.error(f"{command} ignore -o b.tif")
+    assert "missing cells" in error and "--missing fill" in error
+    assert cli.array(f"{command} fill").tolist() == [[2, 3]]

@@ -180,3 +180,27 @@ def test_a_stack_without_z(cli, random):
     for command in (f"conv time.tif --layout dhwc -k box3 {SAME}", "filter pages.tif -k box3x3x3"):
         cli.ok(f"{command} -o b.tif")
         assert_allclose(tifffile.imread("b.tif"), FILTERS["box3"](x), atol=1e-6)
+
+
+def test_edge_strength_and_a_flat_median_filter_each_slice_of_a_volume(cli, random):
+    x = random.random((3, 6, 7))
+    np.save("x", x)
+    windows = sliding_window_view(x, (3, 3), axis=(1, 2))
+    across, down = ((windows * named(name)).sum((3, 4)) for name in ("sobel-x", "sobel-y"))
+    command = "conv x.npy --layout dhw -k"
+    assert_allclose(cli.array(f"{command} sobel"), np.hypot(across, down))
+    assert_array_equal(cli.array(f"{command} 'median(3x3)'"), np.median(windows, (3, 4)))
+    explained = cli.json(f"{command} sobel --explain 1,2,3")["explain"]
+    assert explained["value"] == pytest.approx(np.hypot(across, down)[1, 2, 3])
+    assert "hypot" in cli.ok(f"{command} sobel -v")
+
+
+def test_a_window_with_three_axes_needs_no_layout_in_python(random):
+    x = random.random((4, 5, 6))
+    windows = sliding_window_view(x, (2, 2, 2))
+    assert_allclose(convcli.conv(x, "box2x2x2"), windows.mean((3, 4, 5)))
+    assert_array_equal(convcli.max_pool(x, (2, 2, 2), stride=1), windows.max((3, 4, 5)))
+
+
+def test_a_named_median_refuses_a_second_size(cli):
+    assert "--size" in cli.error("conv 1,2,3,4,5 -k 'median(3)' --size 5")
