@@ -97,7 +97,7 @@ class Types(NamedTuple):
         value = values[does_not_fit][0]
         if values.dtype.kind == "f" and np.isnan(value):
             raise ConvError(
-                f"the result has missing cells (NaN), which {self.word} cannot hold",
+                f"the result has missing cells, and NaN does not fit {self.word}",
                 f"Leave out {setting('dtype')}: a TIFF then gets the input's no-data value. "
                 f"Or fill in small holes with {setting('missing', 'fill')}.",
             )
