@@ -332,7 +332,8 @@ class OutputComparison(Comparison):
         out = self._whole_result[whole.slices]
         pixels = self._fitted_tone.pixels(out.copy(), whole).astype(self._planned_tone.dtype)
         encoded = io.BytesIO()
-        self.picture.encode(encoded, self.picture.arrange(as_frames(pixels))[0])
+        arranged, _ = self.picture.arrange(as_frames(pixels), self._fitted_tone.maps_about_zero())
+        self.picture.encode(encoded, arranged)
         encoded.seek(0)
         decoded = read_picture(encoded, self.file.tensor.format).array
         expected = np.moveaxis(_as_nhwc(decoded), -1, 1)

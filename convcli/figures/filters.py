@@ -1,6 +1,7 @@
 """An enlarged picture of one kernel, or of a layer's filters."""
 
 from math import ceil, sqrt
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ImageColor
@@ -11,6 +12,7 @@ from convcli.figures.drawing import (
     BACKGROUND,
     LABEL_SIZE,
     MUTED_COLOUR,
+    NOTE_SIZE,
     NUMBER_SIZE,
     TEXT_COLOUR,
     TITLE_SIZE,
@@ -25,6 +27,7 @@ from convcli.figures.layout import MARGIN, title_lines
 from convcli.geometry import ceil_div
 from convcli.layers.weights import Weights
 from convcli.notation import counted, times
+from convcli.pictures.tones import negligible
 
 _NEGATIVE_RGB = ImageColor.getrgb("#0063a0")
 _ZERO_RGB = ImageColor.getrgb("#f0f2f4")
@@ -41,6 +44,16 @@ _MAX_SIDE_WITH_NUMBERS = 15  # A larger kernel is shown in colours only.
 _MAX_FILTERS = 256  # when each filter is one bitmap
 _MAX_FILTERS_BY_CHANNEL = 8  # when each filter is a row of bitmaps, one for each channel
 _MAX_CHANNELS = 16
+
+_SIGN_COLOURS = "Orange is above 0, and blue is below 0."
+
+
+class _Swatch(NamedTuple):
+    """The small picture of a filter, or of one of its channels."""
+
+    label: str
+    pixels: Array
+    is_dead: bool
 
 
 def weights_drawing(name: str, weights: Weights) -> Drawing:
@@ -61,13 +74,12 @@ def _draw_kernel(title: str, kernel: Array) -> Drawing:
     longer_side = max(rows, columns)
     colours = _diverging_colours(kernel)
     total = short(round(kernel.sum(dtype=float).item(), 9))
-    note = f"{times(kernel.shape)}, sum {total}; orange is above 0"
-    if kernel.min() < 0:
-        note += ", blue below"
+    notes = [f"{times(kernel.shape)}, sum {total}", _SIGN_COLOURS if kernel.min() < 0 else "Orange is above 0."]
     if longer_side > _MAX_SIDE_WITH_NUMBERS:
         width = max(columns * 480 / longer_side, 24)
         height = max(rows * 480 / longer_side, 24)
-        return _with_title(title, note, width, height, [Bitmap(MARGIN, _BODY_TOP, width, height, colours)])
+        notes.append(f"The strongest colour stands for {short(_magnitudes(kernel).max().item())}.")
+        return _with_title(title, notes, width, height, [Bitmap(MARGIN, _BODY_TOP, width, height, colours)])
 
     texts = [[short(value) for value in row] for row in kernel.tolist()]
     font_size = 26 if longer_side <= 5 else NUMBER_SIZE
@@ -85,7 +97,7 @@ def _draw_kernel(title: str, kernel: Array) -> Drawing:
             Rectangle(x, y, side, side, "#" + fill.tobytes().hex()),
             text_line(x + side / 2, y + side / 2, texts[row][column], font_size, text_colour, anchor="middle"),
         ]
-    return _with_title(title, note, columns * pitch, rows * pitch, graphics)
+    return _with_title(title, notes, columns * pitch, rows * pitch, graphics)
 
 
 def _draw_filters(title: str, weights: Array, note: str) -> Drawing:
@@ -94,40 +106,49 @@ def _draw_filters(title: str, weights: Array, note: str) -> Drawing:
     A filter over one channel, or over three, is one bitmap. Any other filter is a row with a bitmap for each channel.
     """
     channels = weights.shape[1]
-    bitmaps: dict[str, Array] = {}
-    if channels in (1, 3):
-        shown = weights[:_MAX_FILTERS]
-        per_row = ceil(sqrt(len(shown)))
-        for index, kernels in enumerate(shown):
-            bitmaps[str(index)] = _rgb_colours(kernels) if channels == 3 else _diverging_colours(kernels[0])
-    else:
-        shown = weights[:_MAX_FILTERS_BY_CHANNEL, :_MAX_CHANNELS]
-        per_row = shown.shape[1]
-        for index, kernels in enumerate(shown):
+    peaks = _magnitudes(weights).max(axis=(1, 2, 3))
+    is_dead = negligible(peaks) & np.isfinite(weights).all(axis=(1, 2, 3))
+    is_one_bitmap = channels in (1, 3)
+    shown = weights[:_MAX_FILTERS] if is_one_bitmap else weights[:_MAX_FILTERS_BY_CHANNEL, :_MAX_CHANNELS]
+    swatches = []
+    for index, kernels in enumerate(shown):
+        if is_dead[index]:  # On its own scale, it would look like a filter that does something.
+            kernels = np.zeros_like(kernels)
+        if is_one_bitmap:
+            pixels = _rgb_colours(kernels) if channels == 3 else _diverging_colours(kernels[0])
+            swatches.append(_Swatch(str(index), pixels, is_dead[index]))
+        else:
             for channel, pixels in enumerate(_diverging_colours(kernels)):
-                bitmaps[f"f{index} c{channel}"] = pixels
+                swatches.append(_Swatch(f"f{index} c{channel}", pixels, is_dead[index]))
 
     if shown.shape != weights.shape:
         note += f"; showing {counted(len(shown), 'filter')} and {counted(shown.shape[1], 'channel')}"
-    note += "; each on its own scale, " + ("grey is 0" if channels == 3 else "orange above 0")
-    return _draw_grid(title, note, bitmaps, per_row)
+    notes = [
+        note,
+        "The three channels are red, green and blue. Grey is 0." if channels == 3 else _SIGN_COLOURS,
+        f"Each filter has its own scale. The largest absolute weight is {short(peaks.max().item())}.",
+    ]
+    if is_dead.any():
+        dead = counted(int(is_dead.sum()), "dead filter")
+        notes.append(f"≈ 0 marks a filter whose weights are all about 0. This layer has {dead}.")
+    per_row = ceil(sqrt(len(shown))) if is_one_bitmap else shown.shape[1]
+    return _draw_grid(title, notes, swatches, per_row)
 
 
-def _draw_grid(title: str, note: str, bitmaps: dict[str, Array], per_row: int) -> Drawing:
+def _draw_grid(title: str, notes: list[str], swatches: list[_Swatch], per_row: int) -> Drawing:
     """Draw bitmaps of one size in rows, each below its label."""
-    last_label = list(bitmaps)[-1]
-    rows, columns = bitmaps[last_label].shape[:2]
+    rows, columns = swatches[0].pixels.shape[:2]
     max_side = 84 if per_row <= 10 else 56
     pixel_side = max_side / max(rows, columns)
     if pixel_side >= 1:
         pixel_side = int(pixel_side)  # An integer size keeps the pixels' edges sharp.
     width = max(pixel_side * columns, 16)
     height = max(pixel_side * rows, 16)
-    column_pitch = max(width, text_width(last_label, LABEL_SIZE)) + _BITMAP_GAP
+    column_pitch = max(width, text_width(swatches[-1].label, LABEL_SIZE)) + _BITMAP_GAP
     row_pitch = height + _LABEL_HEIGHT + _BITMAP_GAP / 2
 
     graphics: list[Graphic] = []
-    for index, (label, pixels) in enumerate(bitmaps.items()):
+    for index, (label, pixels, is_dead) in enumerate(swatches):
         row, column = divmod(index, per_row)
         x = MARGIN + column * column_pitch
         y = _BODY_TOP + row * row_pitch
@@ -135,19 +156,35 @@ def _draw_grid(title: str, note: str, bitmaps: dict[str, Array], per_row: int) -
             text_line(x, y + 9, label, LABEL_SIZE, MUTED_COLOUR),
             Bitmap(x, y + _LABEL_HEIGHT, width, height, pixels),
         ]
-    return _with_title(title, note, per_row * column_pitch, ceil_div(len(bitmaps), per_row) * row_pitch, graphics)
+        if is_dead:
+            middle = y + _LABEL_HEIGHT + height / 2
+            graphics.append(text_line(x + width / 2, middle, "≈ 0", NUMBER_SIZE, anchor="middle", bold=True))
+    return _with_title(title, notes, per_row * column_pitch, ceil_div(len(swatches), per_row) * row_pitch, graphics)
 
 
-def _with_title(title: str, note: str, width: float, height: float, graphics: list[Graphic]) -> Drawing:
-    """Finish a drawing: add the title, the note and the margins to graphics that fill `width` by `height`."""
+def _with_title(title: str, notes: list[str], width: float, height: float, graphics: list[Graphic]) -> Drawing:
+    """Finish a drawing whose graphics fill `width` by `height`. The first note goes above them, and the rest below."""
+    subtitle, *legend = notes
+    bottom = _BODY_TOP + height
+    legend_lines = [
+        text_line(MARGIN, bottom + (index + 1) * _LABEL_HEIGHT, line, NOTE_SIZE, MUTED_COLOUR)
+        for index, line in enumerate(legend)
+    ]
     title_width = 1.1 * text_width(title, TITLE_SIZE)  # Bold text is wider.
-    width = max(width, text_width(note, NUMBER_SIZE), title_width)
+    width = max(
+        width, title_width, text_width(subtitle, NUMBER_SIZE), *(text_width(line, NOTE_SIZE) for line in legend)
+    )
     return Drawing(
         width=round(width) + 2 * MARGIN,
-        height=round(_BODY_TOP + height) + MARGIN,
-        graphics=[*title_lines(title, note), *graphics],
-        description=f"{title}: {note}",
+        height=round(bottom) + len(legend) * _LABEL_HEIGHT + MARGIN,
+        graphics=[*title_lines(title, subtitle), *graphics, *legend_lines],
+        description=f"{title}: {subtitle}. {' '.join(legend)}",
     )
+
+
+def _magnitudes(values: Array) -> Array:
+    """Return the absolute values. NaN and infinity become 0."""
+    return np.nan_to_num(np.abs(values, dtype=float), posinf=0)
 
 
 def _normalized(values: Array) -> Array:

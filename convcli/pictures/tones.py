@@ -49,6 +49,13 @@ class ToneMapping(NamedTuple):
     def needs_result(self) -> bool:
         return self.rule in ("stretch", "each", "spread")
 
+    def maps_about_zero(self) -> Array | None:
+        """For `each`, once it is fitted, give a mask of the maps that are about 0, with shape (images, channels)."""
+        if self.map_ranges is None:
+            return None
+        low, high = self.map_ranges
+        return (low == high) & negligible(np.abs(self.map_ranges).max(axis=0))
+
     def fitted(self, result: Readable) -> ToneMapping:
         """Return the tone with its range measured from the whole result, if its rule needs that."""
         if not self.needs_result:
@@ -260,4 +267,12 @@ def _range_of_each_map(maps: Array) -> Array:
     overall_low, overall_high = extent(maps)
     lows = maps.min(spatial_axes, where=finite, initial=overall_high)
     highs = maps.max(spatial_axes, where=finite, initial=overall_low)
-    return np.array([lows, highs], float)
+    ranges = np.array([lows, highs], float)
+    ranges[:, ~finite.any(spatial_axes)] = np.nan
+    # A map that hardly varies, such as that of a dead filter, is not stretched: that would make it look alive.
+    return np.where(negligible(ranges[1] - ranges[0]), ranges[0], ranges)
+
+
+def negligible(sizes: Array) -> Array:
+    """Tell which sizes are about 0: tiny in themselves, and also tiny beside the largest of them."""
+    return sizes <= min(1e-4, 1e-5 * np.nanmax(sizes, initial=0))

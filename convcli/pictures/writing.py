@@ -110,10 +110,14 @@ class PictureFile:
             remedy = f"Write a .png or .tif file, or add {setting('quality', _DEFAULT_QUALITY)} to lose that."
             raise ConvError("the replaced file would lose its lossless coding", remedy)
 
-    def arrange(self, pixels: Array) -> tuple[Array, list[str]]:
-        """Return (N, H, W, C) pixels in a form that the format can hold, and notes on what was changed or lost."""
+    def arrange(self, pixels: Array, about_zero: Array | None = None) -> tuple[Array, list[str]]:
+        """Return (N, H, W, C) pixels in a form that the format can hold, and notes on what was changed or lost.
+
+        `about_zero` is a mask of the maps that a grid labels as "about 0".
+        """
         if self.grid:
-            return _as_grid(pixels), [f"{len(pixels) * pixels.shape[3]} maps as a grid of tiles (.tif keeps channels)"]
+            note = f"{len(pixels) * pixels.shape[3]} maps as a grid of tiles (.tif keeps channels)"
+            return _as_grid(pixels, about_zero), [note]
         notes = list(self._notes)
         if self._loses_alpha:
             pixels = _composite_on_white(pixels)
@@ -195,7 +199,7 @@ def _composite_on_white(pixels: Array) -> Array:
     return opaque
 
 
-def _as_grid(pixels: Array) -> Array:
+def _as_grid(pixels: Array, about_zero: Array | None) -> Array:
     """Lay out (N, H, W, C) as one grey (1, H', W', 1) picture, with a labelled tile for each channel of each image."""
     if len(pixels) * pixels.shape[3] <= _MAX_ENLARGED_MAPS:
         factor = _ENLARGED_SIDE // max(pixels.shape[1:3])
@@ -207,13 +211,16 @@ def _as_grid(pixels: Array) -> Array:
         for image in range(images)
         for channel in range(channels)
     ]
+    if about_zero is not None and about_zero.size == len(labels):  # A volume has more tiles than maps.
+        for index in np.flatnonzero(about_zero).tolist():
+            labels[index] += " about 0"
     columns = math.ceil(math.sqrt(len(labels)))
     rows = math.ceil(len(labels) / columns)
-    tile_width = max(width, _LETTER_WIDTH * len(labels[-1])) + _GAP
+    tile_width = max(width, _LETTER_WIDTH * max(map(len, labels))) + _GAP
     tile_height = height + _LABEL_HEIGHT + _GAP
     white = np.iinfo(pixels.dtype).max
     grid = np.full((rows * tile_height, columns * tile_width + _GAP), white, pixels.dtype)
-    glyphs = {letter: _draw_letter(letter).astype(pixels.dtype) * (white // 255) for letter in "nc 0123456789"}
+    glyphs = {letter: _draw_letter(letter).astype(pixels.dtype) * (white // 255) for letter in set("".join(labels))}
     for index, label in enumerate(labels):
         row, column = divmod(index, columns)
         image, channel = divmod(index, channels)

@@ -224,7 +224,7 @@ def _write_picture(
     else:  # Each tile becomes pixels at once, so the wider values are never held.
         run.compute_into(pixels, tone.pixels)
 
-    arranged, notes = picture.arrange(as_frames(pixels))
+    arranged, notes = picture.arrange(as_frames(pixels), tone.maps_about_zero())
     with outbox.open(destination.path) as file:
         picture.encode(file, arranged)
     lines = [("pixels", str(tone)), *(("format", note) for note in notes)]
