@@ -18,7 +18,6 @@ from convcli.engine.arrays import Array
 from convcli.explain.stages import find_stage
 from convcli.figures import files, page
 from convcli.figures.description import Figure
-from convcli.figures.layout import Sheet
 from convcli.figures.scenes import figure_of
 from convcli.files.outbox import Outbox
 from convcli.geometry import Shape
@@ -81,7 +80,7 @@ class Steps:
         """Return the figure for a notebook. Edge strength has none, so the notebook then shows the tables."""
         if self._run.network.layers[0].reduction.operation == "hypot":
             return None
-        return page.interactive(Sheet(self._figure()))
+        return page.interactive(self._figure())
 
     def _forward_stage(self, name: str) -> Array:
         return find_stage(Run(self._run.network), name).values()

@@ -14,7 +14,7 @@ import numpy as np
 from convcli.engine import pooling
 from convcli.engine.arrays import Array, Readable, Scratch
 from convcli.engine.tiles import Tile
-from convcli.explain.matrices import as_applied, unravel
+from convcli.explain.matrices import as_applied, is_padding, unravel
 from convcli.geometry import Axis, Shape, WindowGeometry, runs
 from convcli.layers.conv import weights_of
 from convcli.layers.dtypes import FLOAT64
@@ -89,6 +89,10 @@ class Excerpt:
             self.taps.append(sorted(taps))
             self.cells.append(sorted(cells))
 
+    @property
+    def has_every_position(self) -> bool:
+        return tuple(map(len, self.positions)) == self.geometry.outputs
+
     def every_position(self) -> list[Shape]:
         return list(product(*self.positions))
 
@@ -97,6 +101,14 @@ class Excerpt:
 
     def every_cell(self) -> list[Shape]:
         return list(product(*self.cells))
+
+    def taps_in_view(self, position: Shape) -> list[Shape]:
+        """The taps that lie on shown cells at a position. Of a kernel that is cut, these may be more than `taps`."""
+        sides = [
+            [window.index(cell) for cell in cells if cell in window]
+            for window, cells in zip(self.window(position), self.cells, strict=True)
+        ]
+        return list(product(*sides))
 
     def main_taps(self) -> list[Shape]:
         """The taps to write out. Of a kernel that is cut, these are the middle, where its large weights usually are."""
@@ -114,11 +126,19 @@ class Excerpt:
         axes = zip(self.geometry, position, tap, strict=True)
         return tuple(axis.window(place)[offset] for axis, place, offset in axes)
 
-    def copied_from(self, cell: Shape, pad_mode: str) -> Shape | None:
+    def takes_part(self, cell: Shape) -> bool:
+        """Whether a window uses this cell. A pooling may ignore its padding, and always ignores what lies past it."""
+        if not self.layer.padding.counts:
+            return not is_padding(self.geometry, cell)
+        return all(place < axis.length + axis.after for place, axis in zip(cell, self.geometry, strict=True))
+
+    def copied_from(self, cell: Shape) -> Shape | None:
         """The cell itself or, in the padding, the cell that it copies. Constant padding copies none."""
+        if not self.takes_part(cell):
+            return None
         source = []
         for place, axis in zip(cell, self.geometry, strict=True):
-            copies = runs((range(place, place + 1),), axis.length, pad_mode)
+            copies = runs((range(place, place + 1),), axis.length, self.layer.padding.mode)
             if not copies:
                 return None
             source.append(copies[0][1].start)
@@ -137,6 +157,16 @@ class Excerpt:
     def weight_in(self, like_weights: Array, filter: int, channel: int, tap: Shape) -> float:
         """Read an array that is arranged like `weights`, such as their gradient."""
         return like_weights[filter, channel - self.group_channels.start, *tap].item()
+
+    def weight_index(self, filter: int, channel: int, tap: Shape) -> Shape:
+        """The index of a weight in the weights as the user gave them."""
+        flat_index = int(self.weight_in(self._flat_weight_indices, filter, channel, tap))
+        return unravel(flat_index, weights_of(self.layer).values.shape)[1:]
+
+    @cached_property
+    def _flat_weight_indices(self) -> Array:
+        values = weights_of(self.layer).values
+        return as_applied(self.layer, np.arange(values.size).reshape(values.shape))
 
     def stamp(self, tensor: Readable, position: Shape) -> Array:
         """Multiply each value at one position by its filter, and sum. This gives (the group's channels, window...)."""

@@ -4,7 +4,9 @@ A `Figure` holds equations such as `input * kernel = output`. Each term of an eq
 tensor as a table of boxes. Each `AnimationStep` of the animation highlights some boxes and spells out one sum.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from math import isfinite
 from typing import Any, Literal, NamedTuple
 
 from convcli.display.document import Section
@@ -13,7 +15,10 @@ from convcli.engine.arrays import Array
 BoxKey = tuple[Any, ...]
 """The name of a tensor, followed by an index into it. Boxes that show the same value have the same key."""
 Role = Literal["", "input", "weights", "result", "gradient"]
-"""The part that a number plays in a sum. It decides the number's colour."""
+"""The part that a number plays in a sum. It decides the number's colour.
+
+In a sentence, the role "result" marks the numbers that the reader could work out, and never their names.
+"""
 Phrase = tuple[str, Role]
 """A piece of text that has one colour."""
 Sentence = list[Phrase]
@@ -24,7 +29,11 @@ class Box(NamedTuple):
 
     key: BoxKey
     text: str
+    name: str
+    """What a sentence calls the box, such as "input[1, 2]" or "this cell of col"."""
     is_padding: bool = False
+    original: Box | None = None
+    """The box that this one is a copy of. The cells of `col` are copies, and so is reflected padding."""
 
 
 class Heading(NamedTuple):
@@ -53,21 +62,30 @@ class Panel(NamedTuple):
     role: Role
     pages: list[BoxTable]
     """A matrix with a row for each window position has several pages, and shows one of them at a time."""
+    meaning: str = ""
+    """What the panel holds, for a reader who does not know its title."""
+
+    def every_box(self) -> Iterator[Box]:
+        return (box for page in self.pages for box in page.every_box())
 
 
 class AnimationStep(NamedTuple):
     """One frame of the animation. It shows one sum, or one scaled copy of the kernel that is added to the result."""
 
     terms: Sequence[Sequence[BoxKey]]
-    """For each term of the sum, the boxes that take part in it. All of them are highlighted."""
+    """For each term of the sum, the boxes that take part in it. The last of them is the result that it goes into."""
     working: list[Sentence]
     """The arithmetic, written out below the panels."""
     writes: Mapping[BoxKey, str] = {}
     """The text that this step writes into boxes that start empty."""
     winner: Sequence[BoxKey] = ()
-    """For max pooling, the boxes that show the maximum."""
+    """For max or median pooling, the boxes that show the chosen value."""
     tables: Sequence[Section] = ()
     """A longer form of the arithmetic, for a terminal."""
+    letters: Mapping[BoxKey, str] = {}
+    """Boxes that are multiplied together have the same letter, where their places alone would not show that."""
+    caption: str = ""
+    """Which step of the animation this is, such as "position 3 of 9"."""
 
     @property
     def lit(self) -> set[BoxKey]:
@@ -76,8 +94,10 @@ class AnimationStep(NamedTuple):
 
 
 class Thumbnail(NamedTuple):
-    """A small picture of the whole input, for a figure whose panels show only a part of it."""
+    """A small picture of the whole input or output, for a figure whose panels show only a part of it."""
 
+    title: str
+    role: Role
     pixels: Array
     """RGB levels of shape (H, W, 3)."""
     crop: tuple[float, float, float, float]
@@ -97,11 +117,25 @@ class Figure(NamedTuple):
     """For each result that is shown, the step that explains how it is computed."""
     still: AnimationStep
     """The step that a still picture shows."""
-    thumbnail: Thumbnail | None = None
+    thumbnails: Sequence[Thumbnail] = ()
+    is_partial: bool = False
+    """Whether the layer has positions, channels or filters that the panels leave out."""
+
+    def panels(self) -> Iterator[Panel]:
+        return (part for equation in self.equations for part in equation if isinstance(part, Panel))
 
     def every_box(self) -> Iterator[Box]:
-        panels = (part for equation in self.equations for part in equation if isinstance(part, Panel))
-        return (box for panel in panels for page in panel.pages for box in page.every_box())
+        return (box for panel in self.panels() for box in panel.every_box())
+
+    def page_of(self, step: AnimationStep) -> int:
+        """Return the number of the page that has most of the boxes that a step highlights."""
+        lit = step.lit
+        counts: Counter[int] = Counter()
+        for panel in self.panels():
+            if len(panel.pages) > 1:
+                for number, page in enumerate(panel.pages):
+                    counts[number] += sum(box.key in lit for box in page.every_box())
+        return max(counts, key=counts.__getitem__, default=0)
 
     def frames(self) -> Iterator[tuple[AnimationStep, dict[BoxKey, str]]]:
         """Yield each step, together with the current text of every box that the animation fills in."""
@@ -131,3 +165,10 @@ def short(value: float) -> str:
     if magnitude >= 1:
         return f"{value:.2f}"
     return f"{value:.3f}"
+
+
+def is_rounded(value: float) -> bool:
+    """Tell whether `short` drops digits of a value. Those past the seventh are only the rounding error of float32."""
+    if isinstance(value, int) or not isfinite(value):
+        return False
+    return float(short(value)) not in (value, float(f"{value:.7g}"))

@@ -30,6 +30,8 @@ NUMBER_SIZE = 16
 NOTE_SIZE = 14
 LABEL_SIZE = 12
 
+THUMBNAIL_NOTE = "the tables show the framed part"
+
 BASELINE_DROP = 0.35
 """How far a text's baseline lies below its middle, as a fraction of the font size."""
 
@@ -119,8 +121,6 @@ class PlacedBox(NamedTuple):
     """A panel's box, once it has its place. Each step of the animation may change its colours and its text."""
 
     key: BoxKey
-    panel: int
-    """The number of its panel in the figure."""
     role: Role
     rectangle: Rectangle
     text: TextLine
@@ -154,29 +154,24 @@ def font(size: float) -> ImageFont.FreeTypeFont:
 @cache
 def text_width(text: str, size: int) -> float:
     """Measure a text, and add 4% because a browser's font may be wider."""
-    measurable = text.replace("×", "+")  # Pillow's font has no multiplication sign.
+    measurable = text.replace("×", "+").replace("≈", "=")  # Pillow's font lacks these signs.
     return 1.04 * font(100).getlength(measurable) * size / 100
 
 
 def as_svg(drawing: Drawing) -> str:
-    elements = [svg_element(graphic) for graphic in drawing.graphics]
-    return svg_document(drawing.width, drawing.height, drawing.description, elements)
-
-
-def svg_document(width: int, height: int, description: str, elements: list[str]) -> str:
-    """Wrap SVG elements in a document that has a background and alternative text."""
+    width, height = drawing.width, drawing.height
     size = f'width="{width}" height="{height}"'
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {height}" font-family="{_SVG_FONTS}">',
-        f"<desc>{escaped(description)}</desc>",
+        f"<desc>{escaped(drawing.description)}</desc>",
         f'<rect {size} fill="{BACKGROUND}"/>',
-        *elements,
+        *map(_svg_element, drawing.graphics),
         "</svg>\n",
     ]
     return "\n".join(lines)
 
 
-def svg_element(graphic: Graphic) -> str:
+def _svg_element(graphic: Graphic) -> str:
     match graphic:
         case TextLine():
             return _svg_text(graphic)
@@ -220,15 +215,19 @@ def _svg_polyline(polyline: Polyline) -> str:
     return f'<polyline points="{points}" fill="none" stroke="{polyline.colour}" stroke-width="2"/>'
 
 
-def _svg_bitmap(bitmap: Bitmap) -> str:
-    """Embed a bitmap as PNG. A small one is enlarged first, because not every viewer can keep pixels square."""
-    image = Image.fromarray(bitmap.pixels)
-    factor = max(1, int(2 * bitmap.width / image.width))
+def png_address(pixels: Array, wanted_width: float) -> str:
+    """Put RGB levels in a data address. A small picture is enlarged, because not every viewer keeps pixels square."""
+    image = Image.fromarray(pixels.astype("uint8"))
+    factor = max(1, int(wanted_width / image.width))
     enlarged = image.resize((factor * image.width, factor * image.height), Image.Resampling.NEAREST)
     png = io.BytesIO()
     enlarged.save(png, "png")
-    data = base64.b64encode(png.getvalue()).decode()
-    return f'<image {_position_attributes(bitmap)} preserveAspectRatio="none" href="data:image/png;base64,{data}"/>'
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+def _svg_bitmap(bitmap: Bitmap) -> str:
+    address = png_address(bitmap.pixels, 2 * bitmap.width)
+    return f'<image {_position_attributes(bitmap)} preserveAspectRatio="none" href="{address}"/>'
 
 
 def _position_attributes(graphic: Rectangle | Bitmap) -> str:

@@ -23,14 +23,14 @@ def figure_format(path: Path) -> str:
 
 def write_figure(file: BinaryIO, format_name: str, figure: Figure, source: str = "") -> None:
     """Write a figure as an interactive page, an animation or a still picture. `source` is the name of the input."""
-    sheet = Sheet(figure, is_still=format_name in ("png", "svg"))
     if format_name == "html":
         title = f"{figure.title} of {source}" if source else figure.title
-        file.write(page.html_document(page.interactive(sheet, source), title).encode())
+        file.write(page.html_document(page.interactive(figure, source), title).encode())
     elif format_name == "gif":
+        sheet = Sheet(figure)
         raster.write_gif(file, [sheet.drawing(step, box_texts) for step, box_texts in figure.frames()])
     else:
-        write_drawing(file, format_name, sheet.drawing(figure.still, {}))
+        write_drawing(file, format_name, Sheet(figure, is_still=True).drawing(figure.still, {}))
 
 
 def write_drawing(file: BinaryIO, format_name: str, drawing: Drawing) -> None:

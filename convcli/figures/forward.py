@@ -1,53 +1,50 @@
 """Figures of the forward pass.
 
-In a convolution or a pooling, each window gives one value. In a transposed convolution, each input value lays a stamp,
-and stamps add where they overlap.
+In a convolution or a pooling, each window gives one value. In a transposed convolution, each input value adds a scaled
+copy of the kernel to one window of the output.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from itertools import product
 
-from convcli.display.worked import spans, sum_sections
+from convcli.display.worked import sum_sections
 from convcli.explain.excerpt import Excerpt
-from convcli.explain.matrices import shown_input
 from convcli.explain.worked_sum import WorkedSum, work_out_output
 from convcli.figures import sentences
-from convcli.figures.description import AnimationStep, BoxKey, Figure, Sentence
+from convcli.figures.description import AnimationStep, BoxKey, Figure
 from convcli.figures.panels import (
     Equation,
     Panels,
     input_panel,
     kernel_panel,
     padded_reader,
+    position_caption,
     shape_note,
-    tensor_reader,
     unpadded_reader,
     window_key,
-    window_reader,
 )
-from convcli.figures.scattering import Stamps, fullest, merged
+from convcli.figures.scattering import GrowingSums, ScaledKernels, cell_values, fullest
 from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
 from convcli.layers.layer import Layer, after_steps
+from convcli.layers.sliding import padded_input
 from convcli.network.network import Network
 
-_MAX_STEPS = 64  # If all filters together would take more steps, only one filter is animated.
 
-
-def sliding_figure(network: Network, panels: Panels) -> Figure:
+def sliding_figure(panels: Panels) -> Figure:
     """Draw a convolution or a pooling."""
-    excerpt = panels.excerpt
+    network, excerpt = panels.network, panels.excerpt
     layer = excerpt.layer
-    input_value = padded_reader(excerpt, shown_input(layer, network.x))
+    input_value = padded_reader(excerpt, padded_input(layer, network.x))
     worked = _output_sums(network, excerpt)
 
     def output_value(filter: int, position: Shape) -> float:
         return worked(filter, position).value
 
-    x = input_panel(network, panels, input_value)
+    x = input_panel(panels, input_value)
     out = panels.of_positions("output", shape_note(network.output_shape, excerpt), "result", output_value)
-    col = panels.of_windows("col", "input", window_reader(excerpt, input_value))
+    col = panels.of_copied_windows("col", "input", "input", input_value)
     equations: list[Equation]
     if layer.reduction.is_pooling:
         title = layer.reduction.noun
@@ -60,65 +57,56 @@ def sliding_figure(network: Network, panels: Panels) -> Figure:
         ("output", filter, *position): _window_step(panels, position, worked(filter, position))
         for filter, position in product(excerpt.filters, excerpt.every_position())
     }
-    steps = [step for key, step in answers.items() if len(answers) <= _MAX_STEPS or key[1] == excerpt.filter]
+    steps = list(answers.values())
     still = answers["output", excerpt.filter, *excerpt.position]
     answers |= {("sums", *key[1:]): step for key, step in answers.items()}
     return Figure("", "", equations, steps, answers, still)
 
 
-def transposed_figure(network: Network, panels: Panels) -> Figure:
+def transposed_figure(panels: Panels) -> Figure:
     """Draw a transposed convolution."""
-    excerpt = panels.excerpt
+    network, excerpt = panels.network, panels.excerpt
     x = after_steps(excerpt.layer, network.x)
     worked = _output_sums(network, excerpt)
     shows_sums_apart = _changes_its_sums(excerpt.layer)
-    stamps = Stamps(
-        excerpt,
-        source="input",
-        source_layout=network.layout,
-        source_value=tensor_reader(excerpt, x),
-        stamp=cache(partial(excerpt.stamp, x)),
-        col="col",
-        target="sums" if shows_sums_apart else "output",
-        target_layout=network.output_layout,
-    )
+    kernels = ScaledKernels(panels, "input", x, col="col", target="sums" if shows_sums_apart else "output")
 
     def total(channel: int, cell: Shape) -> float:
         return worked(channel, cell).total
 
     note = shape_note(network.output_shape, excerpt)
-    sums = panels.of_cells(stamps.target, note, "result", unpadded_reader(excerpt, total))
-    as_tensors: Equation = [input_panel(network, panels, stamps.source_value), "×", kernel_panel(panels), "→", sums]
+    sums = panels.of_cells(kernels.target, note, "result", unpadded_reader(excerpt, total))
+    as_tensors: Equation = [input_panel(panels, kernels.source_value), "×", kernel_panel(panels), "→", sums]
     if shows_sums_apart:
         output_value = unpadded_reader(excerpt, lambda channel, cell: worked(channel, cell).value)
         as_tensors += ["→", panels.of_cells("output", note, "result", output_value)]
-    rows = panels.of_rows("x", "input", "input", stamps.source_value)
-    as_matrices: Equation = [rows, "@", panels.of_col_w(transposed=True), "=", stamps.col_panel(panels)]
+    rows = panels.of_rows("x", "input", "input", kernels.source_value)
+    as_matrices: Equation = [rows, "@", panels.of_col_w(transposed=True), "=", kernels.col_panel()]
 
-    animation = stamps.animation(total)
+    animation = GrowingSums(panels, kernels.terms_by_position, cell_values(excerpt, kernels.target, total))
     steps = []
-    for position, step in zip(excerpt.every_position(), animation.steps(), strict=True):
+    for position, step in animation.steps():
         if panels.bare:
-            steps.append(AnimationStep(step.terms, [_bare_stamp_sentence(stamps, position)]))
-        else:
-            steps.append(merged(stamps.sentence(position), [step]))
+            step = AnimationStep(step.terms, [], caption=step.caption)
+        steps.append(step._replace(working=[kernels.sentence(position), *step.working]))
 
-    answers = animation.answers()
-    for key, step in list(answers.items()):
+    answers = {} if panels.bare else kernels.col_answers()
+    for key, step in animation.answers().items():
         output = worked(key[1], key[2:])
+        output_key = ("output", *key[1:])
+        terms = [[*boxes, output_key] for boxes in step.terms]
         if panels.bare:
-            working = sentences.of_origin(output)
+            answers[output_key] = AnimationStep(terms, sentences.of_origin(output))
         else:
             working = [*step.working, *sentences.of_last_steps(output, output.total)]
-        output_key = ("output", *key[1:])
-        answers[output_key] = AnimationStep([*step.terms, [output_key]], working)
+            answers[key] = answers[output_key] = step._replace(terms=terms, working=working)
     still = steps[0] if panels.bare else fullest(answers, "output")
     return Figure("", "", [as_tensors, as_matrices], steps, answers, still)
 
 
 def window_boxes(excerpt: Excerpt, tensor: str, col: str, filter: int, position: Shape) -> Iterator[list[BoxKey]]:
     """For each cell of a window, give its box in the `tensor`, the box of its copy in `col`, and its weight's box."""
-    for channel, tap in product(excerpt.channels, excerpt.every_tap()):
+    for channel, tap in product(excerpt.channels, excerpt.taps_in_view(position)):
         cell = excerpt.cell(position, tap)
         yield [(tensor, channel, *cell), window_key(col, position, channel, tap), ("kernel", filter, channel, *tap)]
 
@@ -137,15 +125,22 @@ def _window_step(panels: Panels, position: Shape, worked: WorkedSum) -> Animatio
     excerpt, filter = panels.excerpt, worked.channel
     output_key = ("output", filter, *position)
     sum_key = ("sums", filter, *position)
-    terms = [[*boxes, sum_key, output_key] for boxes in window_boxes(excerpt, "input", "col", filter, position)]
+    terms = []
+    for boxes in window_boxes(excerpt, "input", "col", filter, position):
+        cell = boxes[0][2:]
+        terms.append([*boxes, sum_key, output_key] if excerpt.takes_part(cell) else boxes)
+    caption = position_caption(excerpt, position)
+    if len(excerpt.filters) > 1:
+        caption = f"filter {filter}, {caption}"
     if panels.bare:
-        return AnimationStep(terms, sentences.of_origin(worked))
+        return AnimationStep(terms, sentences.of_origin(worked), caption=caption)
     winner = []
     if worked.winner is not None:
         tap = worked.winning_tap
         winner = [("input", filter, *excerpt.cell(position, tap)), window_key("col", position, filter, tap)]
     writes: dict[BoxKey, str] = {output_key: panels.text(worked.value), sum_key: panels.text(worked.total)}
-    return AnimationStep(terms, sentences.of_output(worked, excerpt), writes, winner, list(sum_sections(worked)))
+    working = sentences.of_output(worked, excerpt)
+    return AnimationStep(terms, working, writes, winner, list(sum_sections(worked)), caption=caption)
 
 
 def _changes_its_sums(layer: Layer) -> bool:
@@ -153,8 +148,3 @@ def _changes_its_sums(layer: Layer) -> bool:
     epilogue = layer.epilogue
     is_converted = bool(layer.description.dtype or epilogue.requantization)
     return epilogue.has_bias or epilogue.activation is not LINEAR or is_converted
-
-
-def _bare_stamp_sentence(stamps: Stamps, position: Shape) -> Sentence:
-    window = f"output {spans(stamps.excerpt.window(position))}"
-    return [(stamps.source_name(position), "input"), (" lays a stamp on ", ""), (window, "result")]

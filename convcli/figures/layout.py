@@ -5,7 +5,6 @@ Blocks are then joined into panels, panels into equations, and equations into a 
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +33,7 @@ from convcli.figures.drawing import (
     NUMBER_SIZE,
     PANEL_TITLE_SIZE,
     TEXT_COLOUR,
+    THUMBNAIL_NOTE,
     TITLE_SIZE,
     WORKING_SIZE,
     Bitmap,
@@ -48,8 +48,9 @@ from convcli.figures.drawing import (
 )
 
 MARGIN = 32
-LINE_HEIGHT = 29  # of the arithmetic below the panels
 
+_LINE_HEIGHT = 29  # of the arithmetic below the panels
+_LEGEND_LINE_HEIGHT = 21
 _BODY_TOP = MARGIN + 76  # below the figure's title and note
 _SIGN_WIDTH = 52
 _EQUATION_GAP = 56
@@ -117,58 +118,66 @@ class Sheet:
     def __init__(self, figure: Figure, is_still: bool = False) -> None:
         """Lay out the figure. A still picture needs room for the arithmetic of only one step."""
         self.figure = figure
-        steps = [figure.still] if is_still else [*figure.steps, *figure.answers.values()]
-        note = figure.note
-        if any(box.is_padding for box in figure.every_box()):
-            note += "; dashed cells are padding"
+        steps = [figure.still] if is_still else figure.steps
+        legend = [panel for panel in figure.panels() if panel.meaning]
 
         line_count = max(len(step.working) for step in steps)
-        line_widths = [text_width(plain_text(line), WORKING_SIZE) for step in steps for line in step.working]
-        min_width = max(text_width(note, NUMBER_SIZE), *line_widths)
-        other_height = _BODY_TOP + line_count * LINE_HEIGHT + 2 * MARGIN
-        body = _arrange_equations(_equation_blocks(figure), min_width, other_height)
+        caption_width = max(text_width(step.caption, PANEL_TITLE_SIZE) for step in steps)
+        min_width = max(
+            1.1 * text_width(figure.title, TITLE_SIZE) + _SIGN_WIDTH + caption_width,
+            text_width(figure.note, NUMBER_SIZE),
+            *(text_width(plain_text(line), WORKING_SIZE) for step in steps for line in step.working),
+            *(text_width(f"{panel.title}: {panel.meaning}", NOTE_SIZE) for panel in legend),
+        )
+        text_height = line_count * _LINE_HEIGHT + len(legend) * _LEGEND_LINE_HEIGHT
+        body = _arrange_equations(_equation_blocks(figure), min_width, _BODY_TOP + text_height + 2 * MARGIN)
 
         self.working_top = _BODY_TOP + body.height + 40
         self.width = round(max(body.width, min_width)) + 2 * MARGIN
-        self.height = round(self.working_top + (line_count - 0.5) * LINE_HEIGHT) + MARGIN
+        self.height = round(self.working_top + text_height - _LINE_HEIGHT / 2) + MARGIN
         divider_y = self.working_top - 24
         divider = Polyline([(MARGIN, divider_y), (self.width - MARGIN, divider_y)], BOX_COLOUR)
         self.marks = [
-            *_on_every_page(title_lines(figure.title, note)),
+            *_on_every_page(title_lines(figure.title, figure.note)),
             *body.marks_at(MARGIN, _BODY_TOP),
-            *_on_every_page([divider]),
+            *_on_every_page([divider, *_legend_lines(legend, self.working_top + line_count * _LINE_HEIGHT + 4)]),
         ]
-
-    def page_of(self, step: AnimationStep) -> int:
-        """Return the page that has the largest number of the boxes that a step highlights."""
-        lit = step.lit
-        pages = [
-            page for page, mark in self.marks if page is not None and isinstance(mark, PlacedBox) and mark.key in lit
-        ]
-        return max(pages, key=pages.count, default=0)
 
     def drawing(self, step: AnimationStep, box_texts: Mapping[BoxKey, str]) -> Drawing:
         """Draw one step. A box that is in `box_texts` shows that text in place of its final value."""
         lit = step.lit
-        shown_page = self.page_of(step)
+        shown_page = self.figure.page_of(step)
         graphics: list[Graphic] = []
+        letters: list[Graphic] = []
         for page, mark in self.marks:
             if page not in (None, shown_page):
                 continue
             if isinstance(mark, PlacedBox):
                 graphics += _draw_box(mark, mark.key in lit, mark.key in step.winner, box_texts)
+                if mark.key in step.letters:
+                    letters += _draw_letter(mark, step.letters[mark.key])
             else:
                 graphics.append(mark)
-        graphics += self.working_lines(step.working)
-        arithmetic = ". ".join(map(plain_text, step.working))
+        graphics += [*letters, *self._working_lines(step.working)]
+        if step.caption:
+            graphics.append(
+                text_line(self.width - MARGIN, MARGIN + 12, step.caption, PANEL_TITLE_SIZE, MUTED_COLOUR, anchor="end")
+            )
+        arithmetic = " ".join(f"{plain_text(line).removesuffix('.')}." for line in step.working)
         description = f"{self.figure.title}: {self.figure.note}. {arithmetic}"
         return Drawing(self.width, self.height, graphics, description)
 
-    def working_lines(self, sentences: list[Sentence]) -> Iterator[TextLine]:
+    def _working_lines(self, sentences: list[Sentence]) -> Iterator[TextLine]:
         """Place a step's arithmetic below the equations."""
         for index, sentence in enumerate(sentences):
             parts = tuple((text, COLOURS[role].ink) for text, role in sentence)
-            yield TextLine(MARGIN, self.working_top + index * LINE_HEIGHT, parts, WORKING_SIZE)
+            yield TextLine(MARGIN, self.working_top + index * _LINE_HEIGHT, parts, WORKING_SIZE)
+
+
+def _legend_lines(panels: list[Panel], top: float) -> Iterator[TextLine]:
+    for index, panel in enumerate(panels):
+        parts = ((panel.title, COLOURS[panel.role].ink), (f": {panel.meaning}", MUTED_COLOUR))
+        yield TextLine(MARGIN, top + index * _LEGEND_LINE_HEIGHT, parts, NOTE_SIZE)
 
 
 def title_lines(title: str, note: str) -> list[Graphic]:
@@ -193,19 +202,26 @@ def _draw_box(box: PlacedBox, is_lit: bool, is_winner: bool, box_texts: Mapping[
     return [rectangle, box.text._replace(parts=((text, text_colour),))]
 
 
+def _draw_letter(box: PlacedBox, letter: str) -> list[Graphic]:
+    """Draw a small tag on the top left corner of a box."""
+    width = round(text_width(letter, LABEL_SIZE)) + 7
+    tag = Rectangle(box.rectangle.x - 3, box.rectangle.y - 3, width, 14, COLOURS[box.role].ink)
+    return [tag, text_line(tag.x + width / 2, tag.y + 6, letter, LABEL_SIZE, BACKGROUND, anchor="middle", bold=True)]
+
+
 # Equations.
 
 
 def _equation_blocks(figure: Figure) -> list[LayoutBlock]:
-    """Lay out each equation by itself. The thumbnail, if there is one, leads the first equation."""
+    """Lay out each equation by itself. The thumbnails, if there are any, come first."""
     written_widths = _written_widths(figure.steps)
-    panel_numbers = count()
     equations = [
-        [_panel_block(part, next(panel_numbers), written_widths) if isinstance(part, Panel) else part for part in parts]
+        [_panel_block(part, written_widths) if isinstance(part, Panel) else part for part in parts]
         for parts in figure.equations
     ]
-    if figure.thumbnail:
-        equations[0] = [_thumbnail_block(figure.thumbnail), "→", *equations[0]]
+    if figure.thumbnails:
+        first, *others = map(_thumbnail_block, figure.thumbnails)
+        equations.insert(0, [first, "→", *others] if others else [first])
     return [_equation_block(parts) for parts in equations]
 
 
@@ -292,12 +308,12 @@ def _add_equation(block: LayoutBlock, equation: LayoutBlock, x: float) -> Layout
 # Panels.
 
 
-def _panel_block(panel: Panel, number: int, written_widths: Mapping[str, float]) -> LayoutBlock:
+def _panel_block(panel: Panel, written_widths: Mapping[str, float]) -> LayoutBlock:
     """Lay out a panel's title, its note and its pages. The pages all lie in the same place."""
     column_pitch = _column_pitch(panel, written_widths)
     row_labels = [row.label for page in panel.pages for row in page.rows if row]
     left = max(text_width(label, LABEL_SIZE) for label in row_labels) + 7
-    tables = [_table_block(page, number, panel.role, round(left), column_pitch) for page in panel.pages]
+    tables = [_table_block(page, panel.role, round(left), column_pitch) for page in panel.pages]
 
     title = text_line(left, 10, panel.title, PANEL_TITLE_SIZE, COLOURS[panel.role].ink, bold=True)
     note = text_line(left, 31, panel.note, NOTE_SIZE, MUTED_COLOUR)
@@ -314,7 +330,7 @@ def _panel_block(panel: Panel, number: int, written_widths: Mapping[str, float])
 
 def _column_pitch(panel: Panel, written_widths: Mapping[str, float]) -> int:
     """Choose a distance between columns that leaves room for every label, and for every number at every step."""
-    boxes = [box for page in panel.pages for box in page.every_box()]
+    boxes = list(panel.every_box())
     tensor = boxes[0].key[0]
     number_width = max(written_widths.get(tensor, 0), *(text_width(box.text, NUMBER_SIZE) for box in boxes))
     label_widths = [text_width(column.label, LABEL_SIZE) + 8 for column in panel.pages[0].columns if column]
@@ -322,7 +338,7 @@ def _column_pitch(panel: Panel, written_widths: Mapping[str, float]) -> int:
 
 
 def _thumbnail_block(thumbnail: Thumbnail) -> LayoutBlock:
-    """Lay out the whole input, with a frame around the part that the panels show."""
+    """Lay out the whole input or output, with a frame around the part that the panels show."""
     rows, columns = thumbnail.pixels.shape[:2]
     width = columns * _THUMBNAIL_SIDE / max(rows, columns)
     height = rows * _THUMBNAIL_SIDE / max(rows, columns)
@@ -334,17 +350,19 @@ def _thumbnail_block(thumbnail: Thumbnail) -> LayoutBlock:
     frame_height = max(bottom - top, 10)
     frame_x = (left + right - frame_width) / 2
     frame_y = y + (top + bottom - frame_height) / 2
-    frame = Rectangle(frame_x, frame_y, frame_width, frame_height, None, COLOURS["input"].outline)
+    frame = Rectangle(frame_x, frame_y, frame_width, frame_height, None, COLOURS[thumbnail.role].outline)
     halo = Rectangle(frame_x - 2, frame_y - 2, frame_width + 4, frame_height + 4, None, BACKGROUND)
 
-    title = text_line(0, 10, "whole input", PANEL_TITLE_SIZE, bold=True)
-    return LayoutBlock(max(width, 110), y + height, _on_every_page([title, bitmap, halo, frame]), y + height / 2)
+    title = text_line(0, 10, thumbnail.title, PANEL_TITLE_SIZE, COLOURS[thumbnail.role].ink, bold=True)
+    note = text_line(0, 31, THUMBNAIL_NOTE, NOTE_SIZE, MUTED_COLOUR)
+    marks = _on_every_page([title, note, bitmap, halo, frame])
+    return LayoutBlock(_THUMBNAIL_SIDE, y + height, marks, y + height / 2)
 
 
 # Tables.
 
 
-def _table_block(table: BoxTable, panel: int, role: Role, left: int, column_pitch: int) -> LayoutBlock:
+def _table_block(table: BoxTable, role: Role, left: int, column_pitch: int) -> LayoutBlock:
     """Lay out one page of a panel, with its first column at `left`."""
     top = _PANEL_CONTENT_TOP
     for headings in (table.rows, table.columns):
@@ -357,7 +375,7 @@ def _table_block(table: BoxTable, panel: int, role: Role, left: int, column_pitc
     for row, row_heading, boxes in zip(rows, table.rows, table.boxes, strict=True):
         for column, column_heading, box in zip(columns, table.columns, boxes, strict=True):
             if box:
-                marks.append(_place_box(box, panel, role, row, column))
+                marks.append(_place_box(box, role, row, column))
             elif row_heading or column_heading:
                 marks += _ellipsis(column.middle, row.middle, is_horizontal=row_heading is not None)
     bottom = rows[-1].end
@@ -386,14 +404,14 @@ def _table_labels(table: BoxTable, rows: list[Band], columns: list[Band]) -> Ite
         yield text_line(left, above_labels if y == top else y - 10, name, LABEL_SIZE, MUTED_COLOUR)
 
 
-def _place_box(box: Box, panel: int, role: Role, row: Band, column: Band) -> PlacedBox:
+def _place_box(box: Box, role: Role, row: Band, column: Band) -> PlacedBox:
     rectangle = Rectangle(column.start, row.start, column.thickness, row.thickness, BOX_COLOUR)
     text_colour = TEXT_COLOUR
     if box.is_padding:
         rectangle = rectangle._replace(fill=BACKGROUND, outline=BORDER_COLOUR, dashed=True)
         text_colour = MUTED_COLOUR
     number = text_line(column.middle, row.middle, box.text, NUMBER_SIZE, text_colour, anchor="middle")
-    return PlacedBox(box.key, panel, role, rectangle, number)
+    return PlacedBox(box.key, role, rectangle, number)
 
 
 def _bands(headings: list[Heading | None], start: int, pitch: int, group_gap: int) -> list[Band]:

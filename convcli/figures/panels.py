@@ -6,7 +6,7 @@ A tensor's planes stand one below another, so that each channel of the input lin
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import product
-from math import inf, prod
+from math import prod
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from convcli.layers.conv import weights_of
 from convcli.layers.layer import input_changes
 from convcli.layers.weights import flipped_axes
 from convcli.network.network import Network
-from convcli.notation import commas
+from convcli.notation import commas, indexed
 
 Equation = list[Panel | str]
 """Panels, with a sign between each two."""
@@ -40,13 +40,14 @@ _MAX_COLUMNS = 13
 class Panels:
     """It makes the panels of one excerpt. A `bare` figure has only empty boxes."""
 
-    def __init__(self, excerpt: Excerpt, bare: bool) -> None:
+    def __init__(self, network: Network, excerpt: Excerpt, bare: bool) -> None:
+        self.network = network
         self.excerpt = excerpt
         self.bare = bare
         # The excerpt's channels are a transposed layer's filters, and the other way round.
         is_transposed = excerpt.layer.description.transposed
         self._channel_noun = "filter" if is_transposed else "channel"
-        self._filter_noun = "channel" if is_transposed else "filter"
+        self.filter_noun = "channel" if is_transposed else "filter"
         # The shape of the whole `col` matrix, for one group.
         self._col_rows = excerpt.layer.input.shape[0] * prod(excerpt.geometry.outputs)
         self._col_columns = len(excerpt.group_channels) * excerpt.geometry.taps
@@ -55,13 +56,23 @@ class Panels:
         """The text of a box that holds this value."""
         return "" if self.bare or value is None else short(value)
 
+    def name(self, key: BoxKey) -> str:
+        """Name a cell of a tensor by its index along the user's axes, as in "dout[0, 1]"."""
+        tensor, *index = key
+        if tensor == "db":
+            return indexed(tensor, index)
+        if tensor in ("kernel", "dW"):
+            filter, channel, *tap = index
+            return indexed(tensor, self.excerpt.weight_index(filter, channel, tuple(tap)))
+        layout = self.network.layout if tensor in ("input", "dx") else self.network.output_layout
+        return indexed(tensor, layout.to_user_axes((self.excerpt.image, *index)))
+
     def of_cells(self, name: str, note: str, role: Role, read: Reader) -> Panel:
         """Show the tensor that the window slides over, with its padding."""
         excerpt = self.excerpt
 
         def box(row: Shape, column: Shape) -> Box:
-            channel, cell = row[0], row[1:] + column
-            return Box((name, channel, *cell), self.text(read(channel, cell)), is_padding(excerpt.geometry, cell))
+            return self._cell_box(name, read, row[0], row[1:] + column)
 
         rows = _plane_rows(self._channel_noun, excerpt.channels, excerpt.cells)
         return Panel(name, note, role, [_table(rows, _axis_lines(excerpt.cells[-1]), box)])
@@ -72,9 +83,9 @@ class Panels:
 
         def box(row: Shape, column: Shape) -> Box:
             filter, position = row[0], row[1:] + column
-            return Box((name, filter, *position), self.text(read(filter, position)))
+            return self._box((name, filter, *position), read(filter, position))
 
-        rows = _plane_rows(self._filter_noun, excerpt.filters, excerpt.positions)
+        rows = _plane_rows(self.filter_noun, excerpt.filters, excerpt.positions)
         return Panel(name, note, role, [_table(rows, _axis_lines(excerpt.positions[-1]), box)])
 
     def of_weights(self, name: str, note: str, role: Role, read: WeightReader) -> Panel:
@@ -84,11 +95,11 @@ class Panels:
         def box(row: Shape, column: Shape) -> Box:
             channel, filter = row[0], column[0]
             tap = row[1:] + column[1:]
-            return Box((name, filter, channel, *tap), self.text(read(filter, channel, tap)))
+            return self._box((name, filter, channel, *tap), read(filter, channel, tap))
 
         columns: list[Line] = []
         for filter in excerpt.filters:
-            group = f"{self._filter_noun} {filter}" if len(excerpt.filters) > 1 else ""
+            group = f"{self.filter_noun} {filter}" if len(excerpt.filters) > 1 else ""
             columns += _axis_lines(excerpt.taps[-1], (filter,), group)
         rows = _plane_rows(self._channel_noun, excerpt.channels, excerpt.taps)
         return Panel(name, note, role, [_table(rows, columns, box)])
@@ -99,8 +110,20 @@ class Panels:
 
         def box(position: Shape, column: Shape) -> Box:
             channel, tap = column[0], column[1:]
+            key = window_key(name, position, channel, tap)
             is_padded = is_padding(excerpt.geometry, excerpt.cell(position, tap))
-            return Box(window_key(name, position, channel, tap), self.text(read(position, channel, tap)), is_padded)
+            return Box(key, self.text(read(position, channel, tap)), f"this cell of {name}", is_padded)
+
+        return Panel(name, str((self._col_rows, self._col_columns)), role, self._pages(self._tap_lines(), box))
+
+    def of_copied_windows(self, name: str, role: Role, tensor: str, read: Reader) -> Panel:
+        """Show the matrix that im2col makes of a tensor."""
+
+        def box(position: Shape, column: Shape) -> Box:
+            channel, tap = column[0], column[1:]
+            cell_box = self._cell_box(tensor, read, channel, self.excerpt.cell(position, tap))
+            key = window_key(name, position, channel, tap)
+            return cell_box._replace(key=key, name=f"this cell of {name}", original=cell_box.original or cell_box)
 
         return Panel(name, str((self._col_rows, self._col_columns)), role, self._pages(self._tap_lines(), box))
 
@@ -109,7 +132,7 @@ class Panels:
 
         def box(position: Shape, column: Shape) -> Box:
             (filter,) = column
-            return Box((name, filter, *position), self.text(read(filter, position)))
+            return self._box((name, filter, *position), read(filter, position))
 
         shape = (self._col_rows, len(self.excerpt.group_filters))
         return Panel(title, str(shape), role, self._pages(self._filter_lines(), box))
@@ -123,7 +146,7 @@ class Panels:
             channel, tap = row[0], row[1:]
             (filter,) = column
             weight = matrix[self._col_column(channel, tap), excerpt.group_filters.index(filter)].item()
-            return Box(("kernel", filter, channel, *tap), self.text(weight))
+            return self._box(("kernel", filter, channel, *tap), weight)
 
         taps, filters = self._tap_lines(), self._filter_lines()
         if transposed:
@@ -131,6 +154,18 @@ class Panels:
             return Panel("col_W.T", str(matrix.T.shape), "weights", [table])
         rows = [_with_group_in_label(line) for line in taps]
         return Panel("col_W", str(matrix.shape), "weights", [_table(rows, filters, box)])
+
+    def _box(self, key: BoxKey, value: float | None) -> Box:
+        return Box(key, self.text(value), self.name(key))
+
+    def _cell_box(self, tensor: str, read: Reader, channel: int, cell: Shape) -> Box:
+        """Make the box of a cell that the window slides over. It may lie in the padding."""
+        key = (tensor, channel, *cell)
+        if not is_padding(self.excerpt.geometry, cell):
+            return self._box(key, read(channel, cell))
+        source = self.excerpt.copied_from(cell)
+        original = None if source is None else self._box((tensor, channel, *source), read(channel, source))
+        return Box(key, self.text(read(channel, cell)), "this padding cell", is_padding=True, original=original)
 
     def _label(self, place: Shape) -> str:
         return commas(place[1:] if self.excerpt.is_row else place)
@@ -167,17 +202,17 @@ class Panels:
     def _filter_lines(self) -> list[Line]:
         """The columns of `col_W` that are shown. A pooling has channels in place of filters."""
         excerpt = self.excerpt
-        letter = "c" if excerpt.layer.reduction.is_pooling else self._filter_noun[0]
+        letter = "c" if excerpt.layer.reduction.is_pooling else self.filter_noun[0]
         shown = with_gaps(excerpt.filters, excerpt.group_filters)
         return [None if filter is None else (Heading(f"{letter}{filter}"), (filter,)) for filter in shown]
 
 
-def input_panel(network: Network, panels: Panels, read: Reader) -> Panel:
+def input_panel(panels: Panels, read: Reader) -> Panel:
     """Show the input as the window sees it."""
     layer = panels.excerpt.layer
-    note = shape_note(network.input_shape, panels.excerpt)
+    note = shape_note(panels.network.input_shape, panels.excerpt)
     if layer.input_zeros[0]:
-        note += ", less its zero point"
+        note += ", minus its zero point"
     note = ", ".join([note, *input_changes(layer)])
     if layer.description.transposed:
         return panels.of_positions("input", note, "input", read)
@@ -194,12 +229,19 @@ def kernel_panel(panels: Panels) -> Panel:
     if description.transpose_kernel:
         note += ", transposed"
     if description.kernel_zero is not None:
-        note += ", less its zero point"
+        note += ", minus its zero point"
     return panels.of_weights("kernel", note, "weights", panels.excerpt.weight)
 
 
 def shape_note(shape: Shape, excerpt: Excerpt) -> str:
     return str(shape) if excerpt.is_uncut else f"part of {shape}"
+
+
+def position_caption(excerpt: Excerpt, position: Shape) -> str:
+    """Count the window's positions from 1, as in "position 3 of 9"."""
+    positions = excerpt.every_position()
+    caption = f"position {positions.index(position) + 1} of {len(positions)}"
+    return caption if excerpt.has_every_position else f"{caption} shown"
 
 
 def window_key(name: str, position: Shape, channel: int, tap: Shape) -> BoxKey:
@@ -231,8 +273,7 @@ def padded_reader(excerpt: Excerpt, source: PaddedInput) -> Reader:
 
     @cache
     def read(channel: int, cell: Shape) -> float | None:
-        value, mark = padded_value_at(source, (excerpt.image, channel, *cell))
-        return None if mark == "padding" and value == -inf else value
+        return padded_value_at(source, (excerpt.image, channel, *cell))[0] if excerpt.takes_part(cell) else None
 
     return read
 
@@ -240,11 +281,6 @@ def padded_reader(excerpt: Excerpt, source: PaddedInput) -> Reader:
 def unpadded_reader(excerpt: Excerpt, read: Reader) -> Reader:
     """Read a tensor whose padding has no values."""
     return lambda channel, cell: None if is_padding(excerpt.geometry, cell) else read(channel, cell)
-
-
-def window_reader(excerpt: Excerpt, read: Reader) -> WindowReader:
-    """Read the `col` matrix of a tensor."""
-    return lambda position, channel, tap: read(channel, excerpt.cell(position, tap))
 
 
 # Rows, columns and tables.

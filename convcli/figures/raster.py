@@ -1,5 +1,6 @@
 """Drawings as PNG and GIF. For speed, each distinct box and text is drawn once, cached, and then only pasted."""
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain
@@ -77,7 +78,8 @@ def _render(drawing: Drawing, scale: float) -> Image.Image:
 
 def _paste_text(image: Image.Image, line: TextLine, scale: float) -> None:
     size = line.size * scale
-    parts = [(*_text_mask(text, size, line.bold), colour) for text, colour in line.parts if text]
+    pieces = [(piece, colour) for text, colour in line.parts for piece in re.split("([×≈])", text) if piece]
+    parts = [(*_text_mask(piece, size, line.bold), colour) for piece, colour in pieces]
     width = sum(advance for _, advance, _ in parts)
     x = line.x * scale - {"start": 0, "middle": width / 2, "end": width}[line.anchor]
     top = round(line.y * scale - size * 0.75)
@@ -113,6 +115,8 @@ def _text_mask(text: str, size: float, bold: bool) -> tuple[Image.Image, float]:
     """Return the mask of a text, and the distance in pixels from its start to the start of the next text."""
     if text == "×":
         return _times_sign_mask(size), 0.58 * size
+    if text == "≈":
+        return _almost_equal_sign_mask(size), 0.58 * size
     advance = font(size).getlength(text)
     mask = Image.new("L", (round(advance) + 2 * _MASK_MARGIN + 1, round(size * 1.5)))
     stroke_width = size / 50 if bold else 0  # The font has no bold face.
@@ -127,6 +131,15 @@ def _times_sign_mask(size: float) -> Image.Image:
     falling = (left, top), (right, bottom)
     rising = (left, bottom), (right, top)
     return _lines_mask((falling, rising), thickness=size / 14, scale=1)
+
+
+def _almost_equal_sign_mask(size: float) -> Image.Image:
+    """Draw "≈" as two waves, because the font does not have it."""
+    along = np.linspace(0, 1, 13)
+    xs = _MASK_MARGIN + (0.03 + 0.52 * along) * size
+    wave = -0.06 * np.sin(2 * np.pi * along)
+    lines = tuple(tuple(zip(xs, (height + wave) * size, strict=True)) for height in (0.69, 0.91))
+    return _lines_mask(lines, thickness=size / 14, scale=1)
 
 
 @lru_cache(256)

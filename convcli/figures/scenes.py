@@ -1,19 +1,24 @@
 """Which figure a layer gets, and which part of the layer it shows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from convcli.errors import ConvError
+from convcli.errors import ConvError, setting
 from convcli.explain.excerpt import Excerpt, Focus, weight_in_focus
 from convcli.explain.worked_sum import parse_index
-from convcli.figures import forward, gradients
+from convcli.figures import forward, gradients, pooling_gradient
 from convcli.figures.description import BoxKey, Figure, Thumbnail
+from convcli.figures.legend import with_meanings
 from convcli.figures.panels import Panels
-from convcli.geometry import WindowGeometry
+from convcli.geometry import Shape, WindowGeometry
 from convcli.layers.conv import weights_of
 from convcli.layers.layer import Layer
+from convcli.layers.settings import Description
 from convcli.network.network import Backward, Network
 from convcli.notation import counted, describe_border, describe_window, times
-from convcli.pictures.rendering import thumbnail
+from convcli.pictures.rendering import output_thumbnail, thumbnail
+from convcli.pictures.tones import filters_each_channel
 
 _THUMBNAIL_SIDE = 400
 _GRADIENTS = {"dx": "dx", "dw": "dW", "db": "db"}
@@ -33,7 +38,8 @@ def figure_of(
     """
     (layer,) = network.layers
     if layer.reduction.operation != "dot" and not layer.reduction.is_pooling:
-        raise ConvError("a figure shows one kernel, and edge strength has two", "Draw one, such as sobel-x.")
+        message = "this filter combines two kernels to find edges, but a figure can show only one kernel"
+        raise ConvError(message, f"Draw one of them, for example with {setting('kernel', 'sobel-x')}.")
     focus = Focus()
     explained_key = None
     if explain is not None:
@@ -44,28 +50,36 @@ def figure_of(
             backward = None
 
     excerpt = Excerpt(layer, focus, starts_in_the_middle=network.input.is_picture and not bare)
-    figure = _untitled_figure(network, Panels(excerpt, bare), backward)
+    figure = _untitled_figure(Panels(network, excerpt, bare), backward)
+    equations = with_meanings(figure.equations if with_col else figure.equations[:-1], excerpt, bool(backward))
+    left_out = _left_out_notes(excerpt)
+    notes = [_window_note(excerpt), *left_out]
+    if not bare and not layer.reduction.is_pooling and _has_random_weights(layer.description):
+        notes.append("the weights are random")
+    if any(box.is_padding for box in figure.every_box()):
+        notes.append("dashed cells are padding")
     return figure._replace(
         title=f"{_title(layer)}, backward" if backward else _title(layer),
-        note="; ".join([_window_note(excerpt), *_left_out_notes(excerpt)]),
-        equations=figure.equations if with_col else figure.equations[:-1],
+        note="; ".join(notes),
+        equations=equations,
         still=figure.still if explained_key is None else figure.answers[explained_key],
-        thumbnail=None if bare else _thumbnail(network, excerpt),
+        thumbnails=[] if bare else _thumbnails(network, excerpt, with_output=not backward),
+        is_partial=bool(left_out) or not excerpt.is_uncut,
     )
 
 
-def _untitled_figure(network: Network, panels: Panels, backward: Backward | None) -> Figure:
+def _untitled_figure(panels: Panels, backward: Backward | None) -> Figure:
     layer = panels.excerpt.layer
     is_transposed = layer.description.transposed
     if not backward:
-        return forward.transposed_figure(network, panels) if is_transposed else forward.sliding_figure(network, panels)
+        return forward.transposed_figure(panels) if is_transposed else forward.sliding_figure(panels)
     if layer.reduction.is_pooling:
-        draw = gradients.of_pooling
+        draw = pooling_gradient.of_pooling
     elif is_transposed:
         draw = gradients.of_transposed
     else:
         draw = gradients.of_convolution
-    return draw(network, panels, backward.tensors[-1], backward.layers[0])
+    return draw(panels, backward.tensors[-1], backward.layers[0])
 
 
 def _focus(network: Network, layer: Layer, stage: str, index_text: str) -> tuple[Focus, BoxKey]:
@@ -103,10 +117,17 @@ def _window_note(excerpt: Excerpt) -> str:
     if any(geometry.pad):
         note += describe_border(layer.padding.mode, layer.padding.value)
         if layer.description.transposed:
-            note += ", which is cropped away"
+            note += ", which is cut off the output"
         elif not layer.padding.counts:
-            note += ", which takes no part"
+            note += ", which is ignored"
     return note
+
+
+def _has_random_weights(description: Description) -> bool:
+    """Weights that were not given come from an initializer, which is random unless it fills in one constant."""
+    if description.kernel is not None:
+        return False
+    return bool(np.ptp(description.kernel_initializer(np.random.default_rng(0), (2, 2))))
 
 
 def _left_out_notes(excerpt: Excerpt) -> list[str]:
@@ -133,12 +154,31 @@ def _left_out_notes(excerpt: Excerpt) -> list[str]:
     return [f"showing {', '.join(parts)}"] if parts else []
 
 
-def _thumbnail(network: Network, excerpt: Excerpt) -> Thumbnail | None:
-    """Make a small picture of a 2-D input that is only shown in part, with that part marked."""
+def _thumbnails(network: Network, excerpt: Excerpt, with_output: bool) -> list[Thumbnail]:
+    """Make small pictures of a 2-D input and its output, if the panels show only a part of them."""
     if excerpt.is_uncut or len(excerpt.geometry) != 2 or min(network.x.shape[2:]) == 1:
-        return None
-    rows, columns = excerpt.positions if excerpt.layer.description.transposed else excerpt.cells
-    height, width = network.x.shape[2:]
+        return []
+    input_part: Sequence[Sequence[int]] = excerpt.cells
+    output_part: Sequence[Sequence[int]] = excerpt.positions
+    output_channel = excerpt.filter
+    if excerpt.layer.description.transposed:
+        input_part, output_part = output_part, input_part
+        output_channel = excerpt.channels[0]
+
+    pixels = thumbnail(network, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE, excerpt.image)
+    thumbnails = [Thumbnail("whole input", "input", pixels, _crop(input_part, network.x.shape))]
+    if with_output and min(network.output.shape[2:]) > 1:
+        has_feature_maps = network.output.shape[1] > 1 and not filters_each_channel(excerpt.layer)
+        title = f"whole output, filter {output_channel}" if has_feature_maps else "whole output"
+        pixels = output_thumbnail(network, _THUMBNAIL_SIDE, excerpt.image, output_channel if has_feature_maps else None)
+        thumbnails.append(Thumbnail(title, "result", pixels, _crop(output_part, network.output.shape)))
+    return thumbnails
+
+
+def _crop(part: Sequence[Sequence[int]], shape: Shape) -> tuple[float, float, float, float]:
+    """Give the edges of some rows and columns, as fractions of a tensor's height and width."""
+    rows, columns = part
+    height, width = shape[2:]
     edges = (columns[0] / width, rows[0] / height, (columns[-1] + 1) / width, (rows[-1] + 1) / height)
     left, top, right, bottom = (min(max(edge, 0), 1) for edge in edges)
-    return Thumbnail(thumbnail(network, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE, excerpt.image), (left, top, right, bottom))
+    return left, top, right, bottom

@@ -51,30 +51,45 @@ def plan_picture(
 
 def thumbnail(network: Network, max_rows: int, max_columns: int, image: int = 0) -> Array:
     """Shrink one image of a 2-D input to fit a size. The result has shape (H, W, 3), and levels in 0..255."""
-    info = network.infos[0]
     dtype = network.x.dtype
-    values = np.nan_to_num(_shrink(network, image, max_rows, max_columns).astype(float), posinf=0, neginf=0)
-    colours = values[:3] if info.data_channels == 3 else values[:1]
+    values = _shrink(network, 0, image, max_rows, max_columns)
+    colours = values[:3] if network.infos[0].data_channels == 3 else values[:1]
     low, high = type_extent(dtype) if dtype.kind == "u" and network.input.is_picture else extent(colours)
+    return _as_rgb(colours, low, high, values[-1], opaque_level(network.infos[0]))
+
+
+def output_thumbnail(network: Network, max_side: int, image: int, channel: int | None) -> Array:
+    """Make a `thumbnail` of the output, or of one channel of it. Results that are not pixel levels are stretched."""
+    values = _shrink(network, network.graph.last, image, max_side, max_side)
+    is_colour = channel is None and network.output.data_channels == 3
+    colours = values[:3] if is_colour else values[[channel or 0]]
+    tone = choose_tone(network, PictureStyle("auto", grid=False, quality=None), max_bits=8)
+    low, high = (tone.low, tone.high) if tone.rule == "clip" and network.input.is_picture else extent(colours)
+    return _as_rgb(colours, low, high, values[-1], tone.opaque)
+
+
+def _as_rgb(colours: Array, low: float, high: float, alpha: Array, opaque: float) -> Array:
+    """Map one or three planes from low..high to (H, W, 3) levels. `opaque` is 0 if there is no alpha."""
     brightness = (colours - low) / ((high - low) or 1)
-    if opaque := opaque_level(info):
-        brightness = 0.5 + (brightness - 0.5) * values[-1] / opaque  # Transparent pixels fade to mid-grey.
+    if opaque:
+        brightness = 0.5 + (brightness - 0.5) * alpha / opaque  # Transparent pixels fade to mid-grey.
     levels = np.rint(255 * brightness.clip(0, 1)).astype(int)
     return np.broadcast_to(levels, (3, *levels.shape[1:])).transpose(1, 2, 0)
 
 
-def _shrink(network: Network, image: int, max_rows: int, max_columns: int) -> Array:
-    """Average blocks of one input image with a pooling layer, and return (C, H, W)."""
-    x = network.x
+def _shrink(network: Network, tensor: int, image: int, max_rows: int, max_columns: int) -> Array:
+    """Average blocks of one image of the tensor with this number, and return finite values of shape (C, H, W)."""
+    x = network.lazily()[tensor]
     _, channels, height, width = x.shape
     factor = max(ceil_div(height, max_rows), ceil_div(width, max_columns))
     one_image = LazyArray(
         (1, channels, height, width), x.dtype, memory_order(x), lambda index: x[image : image + 1, *index[1:]]
     )
-    info = network.infos[0]._replace(shape=one_image.shape)
+    info = network.infos[tensor]._replace(shape=one_image.shape)
     average = Description("pool", mode="avg", size=[min(factor, height), min(factor, width)], ceil=True)
     layer = info.extra.bind(average, [info]) if info.extra else layer_class_of(average)(average, [info])
-    return layer.sums([one_image], Tile.whole(layer.output.shape))[0]
+    averages = layer.sums([one_image], Tile.whole(layer.output.shape))[0]
+    return np.nan_to_num(averages.astype(float), posinf=0, neginf=0)
 
 
 def _total_stride(network: Network, axis: int) -> float:

@@ -1,5 +1,7 @@
 """A figure's numbers against the plain loops, its sentences against arithmetic, and its files."""
 
+import base64
+import io
 import os
 import re
 import select
@@ -18,7 +20,9 @@ from convcli import conv_steps, pool_steps
 from convcli.figures.description import plain_text, short
 from convcli.figures.drawing import COLOURS, PlacedBox
 from convcli.figures.layout import Sheet
+from convcli.figures.pointing import explanations
 from tests import cases, reference
+from tests.display import pointing_reference
 
 LINE = "conv '1,2,0,3;4,9,6,1;7,3,5,8;2,2,1,0' -k '1,0;0,-111'"
 
@@ -30,7 +34,7 @@ def boxes(figure):
 def assert_shows(figure, image, tensors, weights):
     """`tensors` are (N, C, ...). `weights` are (F, C / groups, ...), and their keys count all channels."""
     seen = set()
-    for (name, *index), text, is_padding in boxes(figure):
+    for (name, *index), text, _, is_padding, _ in boxes(figure):
         if name in tensors and not is_padding:
             assert float(text) == pytest.approx(tensors[name][image, *index], rel=0.02, abs=1e-3), (name, index)
         elif name in weights:
@@ -41,9 +45,7 @@ def assert_shows(figure, image, tensors, weights):
     assert all(final.get(key, text) == text for key, text in list(figure.frames())[-1][1].items())
     for step in [*figure.steps, *figure.answers.values()]:
         for sentence in map(plain_text, step.working):
-            if match := re.search(r"(?:= |: |becomes )((?:max)?[-\d(][-\d.,()+×/ ]*) = (\S+)$", sentence):
-                value = eval(match[1].replace("×", "*"), {"max": lambda *values: max(values)})
-                assert value == pytest.approx(float(match[2]), rel=0.02, abs=0.02), sentence
+            pointing_reference.assert_adds_up(sentence)
     tiles = [(page, mark.rectangle) for page, mark in Sheet(figure).marks if isinstance(mark, PlacedBox)]
     corners = np.array([(box.x, box.y, box.x + box.width, box.y + box.height) for page, box in tiles if not page])
     overlap = ((corners[:, None, :2] < corners[:, 2:]) & (corners[:, :2] < corners[:, None, 2:])).all(2)
@@ -122,13 +124,36 @@ def test_pooling_and_its_gradient(case, average, backward, random):
     assert_shows(figure, 0, {"input": x, "dout": dout, "dx": dx} if backward else {"input": x, "output": out}, {})
 
 
+def assert_explains_every_cell(example):
+    steps = explanations(example.figure)
+    example.check(
+        {
+            key: pointing_reference.Seen(step.lit, list(map(plain_text, step.working)), step.letters)
+            for key, step in steps.items()
+        }
+    )
+
+
+@settings(max_examples=60)
+@given(cases.windows(2), st.sampled_from(pointing_reference.KINDS), st.booleans(), st.integers(1, 2), cases.randoms)
+def test_pointing_at_every_cell(case, kind, is_backward, channels, random):
+    assert_explains_every_cell(pointing_reference.Example(kind, is_backward, channels, *case, random))
+
+
+@pytest.mark.parametrize("is_backward", [False, True])
+@pytest.mark.parametrize("kind", pointing_reference.KINDS)
+def test_pointing_at_every_cell_of_a_window_that_is_cut(random, kind, is_backward):
+    window = {"stride": (1, 2), "dilation": (1, 1), "pad": ((0, 0), (0, 0)), "mode": "zeros"}
+    assert_explains_every_cell(pointing_reference.Example(kind, is_backward, 1, (16, 18), (11, 12), window, random))
+
+
 @pytest.mark.parametrize("size, window", [(25, {}), (3, {"dilation": 20}), (16, {"stride": 16}), (7, {"stride": 2})])
 def test_a_large_input_or_window_is_shown_in_part(random, size, window):
     x, w = random.integers(0, 9, (1, 1, 70, 90)), random.integers(-3, 4, (1, 1, size, size))
     steps = conv_steps(x, w, dout="ones", explain=(0, 0, 2, 3), **window)
     figure = steps._figure()
     assert_shows(figure, 0, {"input": x, "output": steps.output}, {"kernel": w})
-    assert len(boxes(figure)) < 600 and len(figure.steps) > 1 and figure.thumbnail
+    assert len(boxes(figure)) < 600 and len(figure.steps) > 1 and figure.thumbnails
     backward = conv_steps(x, w, dout="ones", explain="dx:0,0,33,47", **window)
     assert_shows(backward._figure(), 0, {"dx": backward.dx}, {"dW": backward.dW})
 
@@ -166,9 +191,89 @@ def test_a_still_shows_the_explained_value(cli):
     assert "1×1 + 2×0 + 4×0 + 9×(-111) = -998" in svg_text("a.svg") and "output[0, 0] = 2" in svg_text("a.svg")
 
 
-def test_a_still_of_stamps_shows_a_finished_sum(cli):
+def test_a_still_of_the_backward_pass_shows_a_finished_sum(cli):
     cli.ok("conv '1,2,0;4,9,6;7,3,5' -k '1,0;2,-1' --dout '1,2;3,4' --no-col --figure a.svg")
     assert "dx[1, 1] = 1×(-1) + 2×2 + 3×0 + 4×1 = 7" in svg_text("a.svg") and "dcol" not in svg_text("a.svg")
+
+
+def tagged_numbers(name):
+    """Read a still as its reader does: give the numbers that carry each letter, from left to right."""
+    texts = ElementTree.parse(name).getroot().findall("{*}text[@text-anchor='middle']")
+    places = {text: np.array([float(text.get("x")), float(text.get("y"))]) for text in texts}
+    numbers = [text for text in texts if text.get("font-size") == "16"]
+    tagged = {}
+    for tag in (text for text in texts if text.get("font-weight") == "bold"):
+        nearest = min(numbers, key=lambda number: np.linalg.norm(places[number] - places[tag] - 10))
+        tagged.setdefault(tag.text, []).append(int(nearest.text))
+    return tagged
+
+
+def test_letters_show_which_cells_are_multiplied(cli):
+    cli.ok("conv '1,2,0;4,9,6;7,3,5' -k '5,6;7,8' --dout '1,2;3,4' --no-col --figure a.svg")
+    assert tagged_numbers("a.svg") == {"a": [1, 8, 1], "b": [2, 7, 2], "c": [3, 6, 3], "d": [4, 5, 4]}
+    cli.ok("conv '1,2;3,4' -k '5,6;7,8' --transposed --no-col --figure b.svg")
+    assert tagged_numbers("b.svg") == {"a": [1, 8], "b": [2, 7], "c": [3, 6], "d": [4, 5]}
+    assert "Multiply the input and kernel cells that have the same letter." in svg_text("b.svg")
+
+
+def still_lines(steps):
+    return [plain_text(line) for line in steps._figure().still.working]
+
+
+@pytest.mark.parametrize("mode, noun, cell, value", [("max", "maximum", "1, 1", 9), ("median", "median", "1, 0", 4)])
+def test_backward_pooling_shows_the_window(mode, noun, cell, value):
+    steps = pool_steps([[1, 2, 0], [4, 9, 6]], 2, mode=mode, dout=[[5]])
+    reason, result = still_lines(steps)
+    assert reason.startswith(f"input[{cell}] = {value} is the {noun} of the window at rows 0")
+    assert reason.endswith(f"so dx[{cell}] gets dout[0, 0] = 5.") and result == f"dx[{cell}] = 5"
+    lit_inputs = {key[2:] for key in steps._figure().still.lit if key[0] == "input"}
+    assert lit_inputs == {(0, 0), (0, 1), (1, 0), (1, 1)}
+
+
+def test_a_tie_in_backward_pooling_is_explained():
+    lines = still_lines(pool_steps([[7, 7], [1, 2]], 2, dout=[[5]], explain="dx:0,1"))
+    assert "only the first one is chosen" in lines[1] and lines[2] == "dx[0, 1] = 0"
+
+
+def test_a_median_is_found_by_sorting():
+    assert still_lines(pool_steps([[9, 2], [4, 1]], 2, mode="median")) == [
+        "Sorted, the values are 1, 2, 4, 9. The median is the larger of the two middle ones.",
+        "output[0, 0] = median(9, 2, 4, 1) = 4",
+    ]
+
+
+def test_only_rounded_numbers_get_the_sign_for_about():
+    x = np.array([[1, 2, 4]], np.float32)
+    assert still_lines(conv_steps(x, [[0.1, 0.2, 0.3]])) == ["output[0, 0] = 1×0.1 + 2×0.2 + 4×0.3 = 1.7"]
+    assert still_lines(conv_steps(x, [[1 / 3] * 3])) == ["output[0, 0] ≈ 1×0.333 + 2×0.333 + 4×0.333 ≈ 2.33"]
+    assert still_lines(pool_steps(x, (1, 3), mode="avg")) == ["output[0, 0] = (1 + 2 + 4) / 3 ≈ 2.33"]
+
+
+def test_only_results_have_the_role_of_a_result():
+    x = np.array([[[[1, 2]], [[3, 4]]]])
+    figure = conv_steps(x, np.array([[[[10, 20]], [[30, 40]]]]), layout="nchw")._figure()
+    results = [text for line in figure.still.working for text, role in line if role == "result"]
+    assert results == ["50", "250", "50", "250", "300"]
+
+
+@pytest.mark.parametrize(
+    "flags, are_random",
+    [("--size 2 --filters 1", True), ("--size 2 --filters 1 --kernel-initializer ones", False), ("-k '1,2'", False)],
+)
+def test_random_weights_are_called_random(cli, flags, are_random):
+    cli.ok(f"conv '1,2;3,4' {flags} --figure a.svg")
+    assert ("the weights are random" in svg_text("a.svg")) == are_random
+
+
+def test_a_photo_is_shown_before_and_after(cli, random):
+    photo = random.integers(0, 200, (30, 40, 3), np.uint8)
+    Image.fromarray(photo).save("photo.png")
+    cli.ok("conv photo.png -k '0,0,0;0,0,0;0,0,1' --figure a.html")
+    addresses = re.findall(r'src="data:image/png;base64,([^"]*)"', Path("a.html").read_text("utf-8"))
+    before, after = (np.asarray(Image.open(io.BytesIO(base64.b64decode(address)))) for address in addresses)
+    assert np.array_equal(before[::10, ::10], photo) and np.array_equal(after[::10, ::10], photo[2:, 2:])
+    cli.ok("conv photo.png --size 3 --filters 5 --explain 4,4,3 --figure b.svg")
+    assert "whole output, filter 3" in svg_text("b.svg")
 
 
 def test_the_window_slides_in_a_gif(cli):
@@ -247,6 +352,34 @@ def test_each_map_of_a_grid_has_its_own_scale(cli):
     assert "match" in cli.ok("run x.npy --layout chw --layer 'activation linear' --check each.png")
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_dead_filters_are_marked(cli, random, channels):
+    weights = random.standard_normal((4, channels, 5, 5)) * np.array([1, 1e-11, 1e-3, 0])[:, None, None, None]
+    np.save("w", weights)
+    cli.ok("kernels w.npy --kernel-layout oihw --figure a.svg")
+    root = ElementTree.parse("a.svg").getroot()
+    pictures = [base64.b64decode(image.get("href").split(",")[1]) for image in root.findall("{*}image")]
+    is_blank = [len(Image.open(io.BytesIO(picture)).getcolors()) == 1 for picture in pictures]
+    assert is_blank == np.repeat([False, True, False, True], len(pictures) // 4).tolist()
+    assert [text.text for text in root.findall("{*}text")].count("≈ 0") == sum(is_blank)
+
+
+def test_dead_maps_are_marked_in_a_grid(cli):
+    def tiles(name, scales, offset=0):
+        np.save(name, offset + np.arange(64.0 * 128).reshape(64, 128) * np.array(scales)[:, None, None])
+        cli.ok(f"show {name}.npy --layout chw -o {name}.png")
+        grid = np.asarray(Image.open(f"{name}.png"))
+        label, pixels = np.split(grid[:78, 136:264], [14])  # of the second map
+        return np.count_nonzero(label < 128), np.ptp(pixels)
+
+    plain_label, contrast = tiles("alive", [1, 1e-3])
+    assert contrast == 255 and tiles("tiny", [1e-15, 1e-15]) == (plain_label, 255)
+    longer_label, contrast = tiles("dead", [1, 1e-15])
+    assert contrast == 0 and longer_label > plain_label
+    assert tiles("biased", [1, 1e-15], offset=3) == tiles("missing", [0, np.nan]) == (plain_label, 0)
+    assert "match" in cli.ok("run dead.npy --layout chw --layer 'activation linear' --check dead.png")
+
+
 def test_without_a_terminal_every_frame_is_printed(cli):
     frames = cli.ok(f"{LINE} --play").split("step ")[1:]
     assert len(frames) == 9 and "1   4   [9]  [6]   1" in frames[1] and "sum: 2 + 0 + 0 - 666 = -664" in frames[1]
@@ -287,4 +420,4 @@ def test_steps_in_python(tmp_path):
     assert (steps.col @ steps.col_W).ravel().tolist() == [-4] * 4
     assert pool_steps(np.ones((4, 4)), kernel_size=3, strides=1, padding=1).output.shape == (4, 4)
     steps.save(tmp_path / "a.svg")
-    assert "Convolution, backward" in svg_text(tmp_path / "a.svg") and "<svg" in steps._repr_html_()
+    assert "Convolution, backward" in svg_text(tmp_path / "a.svg") and "<table" in steps._repr_html_()
