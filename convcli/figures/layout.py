@@ -205,7 +205,7 @@ def _draw_box(box: PlacedBox, is_lit: bool, is_winner: bool, box_texts: Mapping[
 def _draw_letter(box: PlacedBox, letter: str) -> list[Graphic]:
     """Draw a small tag on the top left corner of a box."""
     width = round(text_width(letter, LABEL_SIZE)) + 7
-    tag = Rectangle(box.rectangle.x - 3, box.rectangle.y - 3, width, 14, COLOURS[box.role].ink)
+    tag = Rectangle(box.rectangle.x - 3, box.rectangle.y - 4, width, 14, COLOURS[box.role].ink)
     return [tag, text_line(tag.x + width / 2, tag.y + 6, letter, LABEL_SIZE, BACKGROUND, anchor="middle", bold=True)]
 
 

@@ -31,6 +31,7 @@ document.querySelectorAll(".convcli-figure:not([data-ready])").forEach((root) =>
     // The area never shrinks, because that could scroll another box under the pointer.
     working.style.minHeight = `${working.offsetHeight}px`;
     root.style.setProperty("--working-height", working.style.minHeight);
+    working.scrollTop = working.scrollHeight; // If not all lines fit, the one with the result is in view.
   }
 
   function show(step, texts) {

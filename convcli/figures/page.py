@@ -37,8 +37,7 @@ def html_document(body: str, title: str) -> str:
         "<head>",
         '<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        '<meta name="color-scheme" content="light dark">',
-        '<meta name="generator" content="convcli">',  # From this, page.js knows that the whole page is the figure's.
+        '<meta name="generator" content="convcli">',  # page.js and page.css know the figure's own page by this.
         f"<title>{escaped(title)}</title>",
         "</head>",
         "<body>",

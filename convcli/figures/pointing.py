@@ -19,7 +19,9 @@ def explanations(figure: Figure) -> dict[BoxKey, AnimationStep]:
     boxes = {box.key: box for box in figure.every_box()}
     roles = {box.key: panel.role for panel in figure.panels() for box in panel.every_box()}
     results = [box for key, box in boxes.items() if roles[key] == "result" and not box.is_padding]
-    terms_by_key = _terms_by_key(figure, boxes)
+    originals = {key: box.original.key for key, box in boxes.items() if box.original}
+    copied_by_padding = {key: original for key, original in originals.items() if key[0] == original[0]}
+    terms_by_key = _terms_by_key(figure, originals)
 
     steps = {}
     for key, box in boxes.items():
@@ -33,16 +35,17 @@ def explanations(figure: Figure) -> dict[BoxKey, AnimationStep]:
             working = [_about_padding_of_a_result(box)]
         else:
             working = _about_uses(box, roles[key], targets, figure.is_partial)
+        if any(key == copied_by_padding.get(other) for term in terms for other in term):
+            working.append([plain("The padding has copies of this cell. They are highlighted too.")])
         itself = [box.original.key, key] if box.original else [key]
         steps[key] = AnimationStep([itself, *terms], working)
     return steps
 
 
-def _terms_by_key(figure: Figure, boxes: dict[BoxKey, Box]) -> dict[BoxKey, list[Sequence[BoxKey]]]:
-    """For each box, list the terms that use it or a copy of it."""
+def _terms_by_key(figure: Figure, originals: dict[BoxKey, BoxKey]) -> dict[BoxKey, list[Sequence[BoxKey]]]:
+    """For each box, list the terms that use it or a copy of it. `originals` gives each copy's source."""
     steps = chain(figure.steps, figure.answers.values())
     terms = dict.fromkeys(tuple(term) for step in steps for term in step.terms)
-    originals = {key: box.original.key for key, box in boxes.items() if box.original}
     terms_by_key: dict[BoxKey, list[Sequence[BoxKey]]] = defaultdict(list)
     for term in terms:
         for key in {*term, *(originals[key] for key in term if key in originals)}:

@@ -90,7 +90,10 @@ class GrowingSums:
                 running_totals[key] = self.values[key] if is_last else before + term.value
                 writes[key] = short(running_totals[key])
                 additions.append(_Addition(before, term, running_totals[key]))
-            working = [max(additions, key=_Addition.interest).sentence(self._panels)] if additions else []
+            working = []
+            if additions:
+                start = plain("For example, " if len(additions) > 1 else "Now ")
+                working.append([start, *max(additions, key=_Addition.interest).sentence(self._panels)])
             caption = position_caption(self._panels.excerpt, position)
             yield position, AnimationStep(_boxes_of(terms), working, writes, caption=caption)
             writes = {}
@@ -261,7 +264,7 @@ class _Addition(NamedTuple):
 
     def sentence(self, panels: Panels) -> Sentence:
         addition = [operand(self.before, "result"), plain(" + "), *self.term.written]
-        start = plain(f"For example, {panels.name(self.term.target)} becomes ")
+        start = plain(f"{panels.name(self.term.target)} becomes ")
         return [start, *sentences.with_result(addition, self.after)]
 
 

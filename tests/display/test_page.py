@@ -348,7 +348,7 @@ def test_a_pasted_page_and_its_host_leave_each_other_alone(page):
     style = "<style>main table tr:nth-child(n) td { padding: 40px } .panel { display: none }</style>"
     host = f"<!doctype html><meta charset=latin1>{style}<main><input><p class='lit note'>text</p>"
     Path("host.html").write_text(host + Path("page.html").read_text("utf-8"), "utf-8")
-    page = Page(page.browser, "host.html")
+    page = Page(page.browser, "host.html", scheme="dark")
     assert page.cells(INPUT)[0].size == size and "×" in page.working()
     assert page.find("main > p").value_of_css_property("color") == "rgba(0, 0, 0, 1)"
     page.find("input").send_keys("a b")

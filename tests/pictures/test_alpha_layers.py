@@ -153,7 +153,7 @@ def test_the_product_table_of_a_blur_comes_before_the_division_by_alpha(cli, pix
 def test_the_figure_of_a_blur_has_the_sum_and_the_divided_value(cli, pixels):
     cli.ok("conv a.png --kernel box3 --figure f.svg")
     figure = Path("f.svg").read_text(encoding="utf-8")
-    total, value = re.search(r"sum: [^=]+= (\d+\.\d).*?output\[0, 0, 0\] = (\d+\.\d)", figure).groups()
+    total, value = re.search(r"sum: [^≈]+≈ (\d+\.\d).*?output\[0, 0, 0\] ≈ (\d+\.\d)", figure).groups()
     assert float(total) == pytest.approx(filtered(premultiplied(pixels), BOX)[0, 0, 0], abs=0.1)
     assert float(value) == pytest.approx(blurred(pixels)[0, 0, 0], abs=0.1)
 
