@@ -14,6 +14,7 @@ TEXT_BYTES = 2**28
 TEXT_NESTING = 5
 TEXT_RESULT_VALUES = 2**26
 KERNEL_CELLS = 2**24
+RANDOM_VALUES = 2**28
 MODEL_BYTES = 2**31
 # Constant folding may make this many values for one model, plus some more for each byte that the model stores.
 FOLDED_VALUES = 2**27

@@ -1,7 +1,8 @@
 """Turning a command-line argument into a tensor.
 
 An argument is a typed matrix such as `1,2;3,4`, or a file's name with optional modifiers, such as `x.bin:int8:4x4`.
-The modifiers, the file's first bytes and its extension decide which reader is used.
+The modifiers, the file's first bytes and its extension decide which reader is used. The name `random` stands for
+generated values, unless a file has that name.
 """
 
 import io
@@ -20,6 +21,7 @@ from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about
 from convcli.files import binary
 from convcli.files.modifiers import Modifiers
+from convcli.files.random_values import RandomStream, random_tensor
 from convcli.files.tensor import Tensor
 from convcli.layers.dtypes import real_array
 
@@ -53,11 +55,17 @@ _UNSUPPORTED = {
 }
 
 
-def read(argument: str, folder: Path = Path(), dump_type: WordType | None = None) -> Tensor:
-    """Read a typed matrix, or a file or `-` with any modifiers.
+def read(
+    argument: str, folder: Path = Path(), dump_type: WordType | None = None, stream: RandomStream | None = None
+) -> Tensor:
+    """Read a typed matrix, or a file, `-` or `random` with any modifiers.
 
     `dump_type` is the type of the words in a raw or hex dump, if neither the file nor a modifier gives one.
+    `stream` decides the values of `random`.
     """
+    if is_random(argument, folder):
+        with about(argument):
+            return random_tensor(Modifiers.parse(argument.split(":", _MAX_MODIFIERS)[1:]), stream or RandomStream())
     path, modifier_parts = _split_argument(argument, folder)
     if path is None and not is_standard_input(argument):
         if not looks_typed(argument):
@@ -96,6 +104,11 @@ def file_of(argument: str, folder: Path = Path()) -> Path | int | None:
 
 def is_standard_input(argument: str) -> bool:
     return argument.partition(":")[0].strip() == "-"
+
+
+def is_random(argument: str, folder: Path = Path()) -> bool:
+    """Return whether an argument asks for random values. An existing file with that name wins."""
+    return argument.partition(":")[0] == "random" and file_of(argument, folder) is None
 
 
 def looks_typed(argument: str) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from convcli.engine.arrays import Array
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about, one_of, setting
 from convcli.files import binary
+from convcli.files.random_values import RandomStream
 from convcli.files.tensor import Tensor
 from convcli.layers.kernels import is_name, named, unknown_kernel, with_kernel_name
 from convcli.layers.norm import VECTOR_NAMES
@@ -27,7 +29,9 @@ from convcli.network.inputs import MISSING_RULES, Input
 class Builder:
     """Makes descriptions from options. It reads each file once, however many layers and inputs use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = _checked_seed(seed)
+        """It decides `random` arguments and initializers' weights, except in a layer that has a seed of its own."""
         self._tensors: dict[tuple[str, str, Path], Tensor] = {}
         self.watch = InputWatch()
 
@@ -40,9 +44,7 @@ class Builder:
         descriptions = []
         for number, line in enumerate(lines, 1):
             with about(f"layer {number}" if numbered else ""):
-                description = self._description(line)
-                description.check()
-            descriptions.append(description)
+                descriptions.append(self.description(line, number))
         return descriptions
 
     def input_settings(self, options: InputOptions, output_layout: str | None) -> dict[str, Any]:
@@ -61,17 +63,23 @@ class Builder:
 
     def array(self, name: str, argument: str) -> Array:
         """Read the argument of the option `name`."""
-        return self._tensor(name, argument, Path()).array
+        return self._tensor(name, argument, Path(), RandomStream(self.seed, name)).array
 
-    def _description(self, line: LayerLine) -> Description:
+    def description(self, line: LayerLine, number: int) -> Description:
+        """Describe the layer with this number, which is counted from 1."""
         settings = dict(line.settings)
+        seed = _checked_seed(settings.pop("seed", self.seed))
+
+        def read(name: str) -> Tensor:
+            return self._tensor(name, line.settings[name], line.folder, RandomStream(seed, name, number))
+
         with about("--kernel"):
             kernel_name = settings.pop("kernel") if is_name(settings.get("kernel", "")) else None
         if "kernel" in settings:
-            kernel = self._tensor("kernel", settings["kernel"], line.folder)
+            kernel = read("kernel")
             settings |= {"kernel": kernel.array, "bias": kernel.bias}
         for name in sorted(line.settings.keys() & {"bias", *QUANTIZING}):
-            settings[name] = self._tensor(name, line.settings[name], line.folder).array
+            settings[name] = read(name).array
         if "weights" in settings:
             self.watch.add(settings["weights"], line.folder)
             with about("--weights"):
@@ -79,9 +87,17 @@ class Builder:
         if "with_" in settings:
             settings["with_"] = notation.parse_integers(settings["with_"], "--with", range(1, 10**6), 0, "0, or 2,4")
         description = Description(line.kind, **settings)
-        return with_kernel_name(description, kernel_name) if kernel_name else description
+        if kernel_name:
+            description = with_kernel_name(description, kernel_name)
+        if description.kind in ("conv", "dense"):  # Only these have initializers.
+            description = description.replace(seed=seed)
+        description.check()
+        return description
 
-    def _tensor(self, name: str, argument: str, folder: Path) -> Tensor:
+    def _tensor(self, name: str, argument: str, folder: Path, stream: RandomStream) -> Tensor:
+        if loading.is_random(argument, folder):  # Each use gets other values, so they are not kept.
+            with about(as_flag(name, None)):
+                return loading.read(argument, folder, stream=stream)
         key = (name, argument, folder)
         if key not in self._tensors:
             self.watch.add(argument, folder)
@@ -122,8 +138,10 @@ def as_input(
     return input
 
 
-def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
-    """Read a kernel's name, a typed matrix or a file."""
+def read_kernel(argument: str, folder: Path = Path(), seed: int = 0) -> Tensor:
+    """Read a kernel's name, a typed matrix, a file or `random`, which gives the kernel of a first layer."""
+    if loading.is_random(argument, folder):
+        return loading.read(argument, folder, stream=RandomStream(_checked_seed(seed), "kernel"))
     kernel = named(argument)
     if kernel is not None:
         return Tensor(kernel, "name")
@@ -136,7 +154,23 @@ def read_kernel(argument: str, folder: Path = Path()) -> Tensor:
     if tensor.format == "text" and np.isnan(tensor.array).any():
         row = np.argwhere(np.isnan(np.atleast_2d(tensor.array)))[0][-2] + 1
         raise ConvError(f"row {row} has a masked cell (nan)", "Write 0 for a cell that should not count.")
+    if looks_like_a_size(argument, folder):
+        size = argument.strip()
+        note = (
+            f"this kernel is one weight, not a size. For a window of size {size}, use a kernel such as box{size}, "
+            f"or a conv layer with --size {size} and --filters."
+        )
+        return replace(tensor, notes=(note,))
     return tensor
+
+
+def looks_like_a_size(kernel: str, folder: Path = Path()) -> bool:
+    """Tell whether a kernel is one integer above 1. That is a weight, but its user may have meant a size."""
+    return bool(re.fullmatch(r"\s*([2-9]|[1-9]\d+)\s*", kernel)) and loading.file_of(kernel, folder) is None
+
+
+def _checked_seed(seed: int) -> int:
+    return notation.count(seed, "--seed", least=0)
 
 
 def _volume_layout(input: Input) -> str:

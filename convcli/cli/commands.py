@@ -34,8 +34,10 @@ from convcli.cli.options import (
     ModelOptions,
     OutputOptions,
     PoolFlags,
+    SeedOption,
     WindowFlags,
 )
+from convcli.cli.quoting import last_row_of, with_quote_hint
 from convcli.display import terminal
 from convcli.errors import ConvError, one_of
 from convcli.layers.settings import SETTINGS_OF_KIND
@@ -168,6 +170,7 @@ def filter(
     json: Annotated[bool, switch("", "json", "Print one JSON object per file.")] = False,
     quiet: Annotated[bool, switch("", "quiet", "Print only errors.", "-q")] = False,
     threads: Annotated[int | None, option("", "--threads", "N", "Use at most N cores.", min=1)] = None,
+    seed: SeedOption = 0,
 ) -> int:
     """Filter pictures as an editor does: the size is kept, and kernels apply in turn.
 
@@ -181,7 +184,10 @@ def filter(
             "Give one, such as -k sharpen, or -k identity just to convert. 'convcli kernels' lists them.",
         )
     if output is None:
-        raise ConvError("there is no output", "Give -o FILE, -o FOLDER/ or -o - for standard output.")
+        error = ConvError(
+            "filter needs a place to save the result", "Add -o FILE, -o FOLDER/, or -o - for standard output."
+        )
+        raise with_quote_hint(error) if last_row_of("--kernel", "-k") else error
     from convcli.cli.jobs.inputs import InputFiles
 
     files = InputFiles(inputs, threads)  # Decoding starts here, and overlaps with the next import.
@@ -201,7 +207,7 @@ def filter(
         quiet=quiet,
         threads=threads,
     )
-    input_options = InputOptions(layout="channels_last", grey=grey, linear=linear, missing=missing)
+    input_options = InputOptions(layout="channels_last", grey=grey, linear=linear, missing=missing, seed=seed)
     return FilterJob(lines, input_options, output_options, skip_existing).run(files)
 
 
@@ -227,6 +233,7 @@ def col2im(
     window: WindowFlags,
     output_options: OutputOptions,
     layout: LayoutOption = None,
+    seed: SeedOption = 0,
 ) -> int:
     """Fold a matrix of windows back. Where windows overlap their cells add up: this is im2col's adjoint, not its
     inverse.
@@ -238,7 +245,8 @@ def col2im(
     from convcli.cli.jobs.inputs import InputFiles
 
     sizes = notation.parse_integers(shape, "--shape", range(1, 6), 1, "3,3 or 1,1,3,3")
-    return Col2imJob(sizes, window, InputOptions(layout), output_options).run(InputFiles([col], output_options.threads))
+    job = Col2imJob(sizes, window, InputOptions(layout, seed=seed), output_options)
+    return job.run(InputFiles([col], output_options.threads))
 
 
 def show(inputs: InputArguments, input_options: InputOptions, output_options: OutputOptions) -> int:
@@ -268,6 +276,7 @@ def kernels(
     figure: FigureFileOption = None,
     kernel_layout: KernelLayoutOption = None,
     json: JsonOption = False,
+    seed: SeedOption = 0,
 ) -> None:
     """List the named kernels, or print one. --figure draws a kernel, or a layer's filters, enlarged.
 
@@ -279,7 +288,7 @@ def kernels(
     from convcli.cli.jobs.arrays import list_kernels, show_kernel
 
     if name is not None:
-        show_kernel(name, kernel_layout, figure, json)
+        show_kernel(name, kernel_layout, figure, json, seed)
     elif figure is not None:
         raise ConvError("--figure needs a kernel to draw", "Name one, as in: convcli kernels sobel-x --figure k.png")
     else:

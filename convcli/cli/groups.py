@@ -1,7 +1,7 @@
 """Turning options that are declared once, in a dataclass or in the table of settings, into typer's parameters."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
@@ -30,16 +30,18 @@ class LayerFlags(NamedTuple):
     """In a command's annotation, it stands for a flag for each setting in these families of the table of settings."""
 
     families: Sequence[Family | str]
+    aliases: Mapping[str, str] = {}
+    """Further spellings that only this command has, by the setting's name."""
 
 
-def flag_of(name: str) -> Any:
-    """Return the typer option for one of a layer's settings."""
+def flag_of(name: str, aliases: str = "") -> Any:
+    """Return the typer option for one of a layer's settings, with any further `aliases`."""
     flag = SETTINGS[name].flag
     assert flag is not None
     spelled = name.removesuffix("_").replace("_", "-")
     if flag.type is bool:
         return switch(flag.topic, spelled, flag.help)
-    return option(flag.topic, f"--{spelled} {flag.aliases}", flag.metavar, flag.help)
+    return option(flag.topic, f"--{spelled} {flag.aliases} {aliases}", flag.metavar, flag.help, show_default=False)
 
 
 def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,7 +54,7 @@ def flattened(function: Callable[..., Any]) -> Callable[..., Any]:
     for name, parameter in inspect.signature(function).parameters.items():
         marker = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(marker, LayerFlags):
-            members = _layer_parameters(marker.families)
+            members = _layer_parameters(marker)
             gather = _without_none
         elif is_dataclass(parameter.annotation):
             members = _dataclass_parameters(parameter.annotation)
@@ -105,18 +107,19 @@ def usage_errors(help_command: str) -> Iterator[None]:
 def parser(kind: str) -> Any:
     """Make a typer command that takes the flags of one kind of layer."""
     app = typer.Typer(add_completion=False)
-    parameters = _layer_parameters(SETTINGS_OF_KIND[kind])
+    parameters = _layer_parameters(LayerFlags(SETTINGS_OF_KIND[kind]))
     app.command(add_help_option=False)(_with_signature(lambda **values: None, parameters, None))
     return typer.main.get_command(app)
 
 
-def _layer_parameters(families: Sequence[Family | str]) -> list[inspect.Parameter]:
-    """Make a parameter for each flag in these families. Its default is None, but a switch has its setting's."""
+def _layer_parameters(flags: LayerFlags) -> list[inspect.Parameter]:
+    """Make a parameter for each of these flags. Its default is None, but a switch has its setting's."""
     parameters = []
-    for name in settings_in(*families):
+    for name in settings_in(*flags.families):
         if flag := SETTINGS[name].flag:
             default = SETTINGS[name].default if flag.type is bool else None
-            annotation = Annotated[flag.type if default is not None else flag.type | None, flag_of(name)]  # type: ignore[valid-type]
+            declaration = flag_of(name, flags.aliases.get(name, ""))
+            annotation = Annotated[flag.type if default is not None else flag.type | None, declaration]  # type: ignore[valid-type]
             parameters.append(inspect.Parameter(name, _KEYWORD, default=default, annotation=annotation))
     return parameters
 

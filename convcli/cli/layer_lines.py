@@ -35,6 +35,7 @@ class LayerLine(NamedTuple):
     """They are as they were typed, so a file is still its name."""
     folder: Path = Path()
     """The folder that those names are relative to."""
+    is_from_file: bool = False
 
     def amended(self, words: Sequence[str]) -> LayerLine:
         """Return the line with further flags, which replace any that it has already."""
@@ -51,7 +52,7 @@ def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Seque
     for place, text, folder in _layer_texts(layer_file, layers):
         with about(f"layer {len(lines) + 1}{place}"):
             if words := _split_words(text):
-                lines.append(_parse_line(words, folder))
+                lines.append(_parse_line(words, folder)._replace(is_from_file=bool(place)))
     if not lines:
         raise ConvError(
             "there are no layers", "Give --layer 'conv --kernel sobel-x', --layer-file FILE or --model FILE."

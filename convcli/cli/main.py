@@ -13,6 +13,7 @@ from types import FrameType
 from typing import NoReturn
 
 from convcli.cli.flags import Status, as_flag, protect_from_parser
+from convcli.cli.quoting import watching_for_cut_matrix
 from convcli.engine import blas
 from convcli.errors import ConvError, out_of_memory, spelling
 
@@ -37,9 +38,10 @@ def run(words: list[str]) -> int:
     from convcli.cli.app import parse
     from convcli.display.terminal import show_error
 
+    words = [protect_from_parser(word) for word in words]
     try:
-        with spelling(as_flag):
-            command = parse([protect_from_parser(word) for word in words])
+        with spelling(as_flag), watching_for_cut_matrix(words):
+            command = parse(words)
             status = command() or Status.DONE
         sys.stdout.flush()
         return status

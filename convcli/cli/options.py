@@ -9,7 +9,7 @@ import typer
 
 from convcli.cli.groups import LayerFlags, flag_of, option, switch
 from convcli.errors import ConvError, about
-from convcli.layers.settings import SETTINGS_OF_KIND, Family
+from convcli.layers.settings import SETTINGS_OF_KIND, Family, settings_in
 from convcli.layout import layout_name
 
 LAYOUT_VARIABLE = "CONVCLI_LAYOUT"
@@ -44,17 +44,22 @@ FigureFileOption = Annotated[
 ]
 KernelLayoutOption = Annotated[str | None, flag_of("kernel_layout")]
 UseBiasOption = Annotated[bool, flag_of("use_bias")]
+SeedOption = Annotated[int, flag_of("seed")]
 
 # A layer's flags come from the table of settings. A command gets those that were typed, in one dictionary.
 
-ConvFlags = Annotated[
-    dict[str, Any], LayerFlags([family for family in SETTINGS_OF_KIND["conv"] if family != Family.SOURCE])
-]
-PoolFlags = Annotated[
-    dict[str, Any], LayerFlags([family for family in SETTINGS_OF_KIND["pool"] if family != Family.SOURCE])
-]
+
+def _flags_of_command(kind: str) -> LayerFlags:
+    """Return a layer's flags for the command of the same name. Its --seed is in `InputOptions`."""
+    left_out = settings_in(Family.SOURCE, "seed")
+    return LayerFlags([name for name in settings_in(*SETTINGS_OF_KIND[kind]) if name not in left_out])
+
+
+ConvFlags = Annotated[dict[str, Any], _flags_of_command("conv")]
+PoolFlags = Annotated[dict[str, Any], _flags_of_command("pool")]
 WindowFlags = Annotated[dict[str, Any], LayerFlags([Family.WINDOW])]
-FilterAndWindowFlags = Annotated[dict[str, Any], LayerFlags([Family.FILTERS, Family.WINDOW])]
+_FORMULA_LETTERS = {"stride": "--s --S", "pad": "--p --P", "filters": "--fn --FN"}
+FilterAndWindowFlags = Annotated[dict[str, Any], LayerFlags([Family.FILTERS, Family.WINDOW], _FORMULA_LETTERS)]
 
 
 @dataclass(eq=False, repr=False)
@@ -117,6 +122,7 @@ class InputOptions:
     linear: Annotated[bool, switch("pictures", "linear", LINEAR_HELP)] = False
     missing: Annotated[str | None, option("input", "--missing", "RULE", MISSING_HELP)] = None
     alpha: Annotated[str, option("pictures", "--alpha", "auto|channel", "channel treats alpha as plain data.")] = "auto"
+    seed: SeedOption = 0
 
 
 @dataclass(eq=False, repr=False)

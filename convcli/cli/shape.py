@@ -19,6 +19,7 @@ from convcli.cli.options import (
 )
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.display import shapes
+from convcli.display.document import Section
 from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
 from convcli.geometry import Shape
@@ -30,14 +31,16 @@ from convcli.layout import is_channels_last, layout_name
 class SizeOptions:
     """The sizes of the input and of the filter."""
 
-    h: Annotated[int | None, option("", "--h", "H", "The input's height.", min=1)] = None
-    w: Annotated[int | None, option("", "--w", "W", "Its width. Default: --h. Without --h it is 1-D.", min=1)] = None
-    d: Annotated[int | None, option("", "--d", "D", "Its depth, which makes it 3-D.", min=1)] = None
-    c: Annotated[int, option("", "--c", "C", "Its channels.", min=1)] = 1
-    n: Annotated[int, option("", "--n", "N", "Images in the batch.", min=1)] = 1
-    fh: Annotated[int | None, option("", "--fh", "FH", "The filter's height.", min=1)] = None
-    fw: Annotated[int | None, option("", "--fw", "FW", "Its width. Default: --fh.", min=1)] = None
-    fd: Annotated[int | None, option("", "--fd", "FD", "Its depth. Default: --fh.", min=1)] = None
+    h: Annotated[int | None, option("", "--h --H", "H", "The input's height.", min=1)] = None
+    w: Annotated[int | None, option("", "--w --W", "W", "Its width. Default: --h. Without --h it is 1-D.", min=1)] = (
+        None
+    )
+    d: Annotated[int | None, option("", "--d --D", "D", "Its depth, which makes it 3-D.", min=1)] = None
+    c: Annotated[int, option("", "--c --C", "C", "Its channels.", min=1)] = 1
+    n: Annotated[int, option("", "--n --N", "N", "Images in the batch.", min=1)] = 1
+    fh: Annotated[int | None, option("", "--fh --FH", "FH", "The filter's height.", min=1)] = None
+    fw: Annotated[int | None, option("", "--fw --FW", "FW", "Its width. Default: --fh.", min=1)] = None
+    fd: Annotated[int | None, option("", "--fd --FD", "FD", "Its depth. Default: --fh.", min=1)] = None
 
 
 def shape(
@@ -78,13 +81,15 @@ def shape(
     else:
         layout = default_layout()  # The sizes give the rank, so it only says where the channels go.
         channels_last = layout is not None and is_channels_last(layout)
+    notes: list[tuple[str, str]] = []
     if is_network:
-        layers = notation.up_to(
-            _network_costs(layer_file, layer or [], input_shape, layout, channels_last), model.until
-        )
+        layers, notes = _network_costs(layer_file, layer or [], input_shape, layout, channels_last)
+        layers = notation.up_to(layers, model.until)
     else:
         description = Description("conv", **settings)
         layers = [_layer_costs(_filter_size(sizes, description, rank), description, use_bias, input_shape)]
+    if notes and not (plain or json):
+        show([Section(facts=notes, verbatim=[""])], sys.stdout)
     _print(layers, input_shape, channels_last, is_network, plain, json)
     if figure.wanted:
         from convcli.cli.jobs.figures import show_geometry
@@ -160,10 +165,23 @@ def _layer_costs(size: Shape, layer: Description, use_bias: bool, input_shape: S
 
 def _network_costs(
     layer_file: str | None, layers: list[str], shape: Shape, layout: str | None, channels_last: bool
-) -> list[Costs]:
-    from convcli.cli.building import Builder
+) -> tuple[list[Costs], list[tuple[str, str]]]:
+    """Return the costs of each layer, and the notes about the layers' arguments."""
+    from convcli.cli.building import Builder, looks_like_a_size
     from convcli.cli.layer_lines import read_layers
     from convcli.network.binding import bind_shape
 
-    descriptions = Builder().descriptions(read_layers(layer_file, layers), numbered=True)
-    return bind_shape(shape, descriptions, channels_last if layout else None).costs
+    lines = read_layers(layer_file, layers)
+    for number, line in enumerate(lines, 1):
+        kernel = line.settings.get("kernel", "").strip()
+        # A layer file may have been written for `run`, where such a kernel works, so it only gets a note.
+        if looks_like_a_size(kernel) and not line.is_from_file:
+            size_flag = "--units" if line.kind == "dense" else "--size"
+            message = f"layer {number}: --kernel {kernel} is one weight, not a size"
+            raise ConvError(message, f"To give a size, write {size_flag} {kernel}.")
+        if line.kind == "conv" and not kernel and not line.settings.get("depthwise"):
+            # Sizes can be worked out without --filters. As for a single layer, each group then has one filter.
+            lines[number - 1] = line._replace(settings={"filters": line.settings.get("groups", 1)} | line.settings)
+    builder = Builder()
+    descriptions = builder.descriptions(lines, numbered=True)
+    return bind_shape(shape, descriptions, channels_last if layout else None).costs, builder.notes

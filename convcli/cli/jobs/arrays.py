@@ -191,22 +191,24 @@ def list_kernels(as_json: bool) -> None:
         show([matrices.listing()], sys.stdout)
 
 
-def show_kernel(name: str, kernel_layout: str | None, figure_file: str | None, as_json: bool) -> None:
+def show_kernel(name: str, kernel_layout: str | None, figure_file: str | None, as_json: bool, seed: int) -> None:
     """Print one kernel, or draw it in `figure_file`."""
-    tensor = read_kernel(name)
+    tensor = read_kernel(name, seed=seed)
     kernel = tensor.array
     weights = Weights(kernel, "dhw", 3) if tensor.format == "name" and kernel.ndim == 3 else None
     facts = {"name": name, "shape": kernel.shape}
+    note_lines = [("note", note) for note in tensor.notes]
     if figure_file is not None:
         _draw_kernel(name, weights or weights_without_input(kernel, kernel_layout), Path(figure_file))
         if as_json:
             show_json(facts | {"figure": figure_file}, sys.stdout)
         else:
-            show([Section(facts=[("figure", f"{name} {kernel.shape} -> {figure_file}")])], sys.stdout)
+            show([Section(facts=[("figure", f"{name} {kernel.shape} -> {figure_file}"), *note_lines])], sys.stdout)
     elif as_json:
         show_json(facts | {"kernel": jsonable(kernel)}, sys.stdout)
     else:
         show([matrices.weights_section(name, weights or weights_without_input(kernel, kernel_layout))], sys.stdout)
+        show([Section(facts=note_lines)], sys.stdout)
 
 
 def _draw_kernel(name: str, weights: Weights, path: Path) -> None:

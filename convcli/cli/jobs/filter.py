@@ -65,12 +65,12 @@ class FilterJob(Job):
     def folders(self, tasks: list[Task]) -> dict[Path, int]:
         return self._mirror.folders_for(_output_paths(tasks)) if self._mirror else {}
 
-    def read(self, argument: str) -> tuple[Tensor, InputWatch]:
+    def read(self, argument: str, number: int) -> tuple[Tensor, InputWatch]:
         if os.path.isfile(argument) and os.path.getsize(argument) and not loading.picture_format_at(argument):
             raise ConvError(
                 f"{argument} is not a picture in a format that can be read", "If it is a tensor or a matrix, use conv."
             )
-        return super().read(argument)
+        return super().read(argument, number)
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         assert destination is not None

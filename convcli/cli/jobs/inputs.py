@@ -16,6 +16,7 @@ from threading import Event, Thread
 from convcli import loading
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError
+from convcli.files.random_values import RandomStream
 from convcli.files.tensor import Tensor
 from convcli.loading import InputWatch
 
@@ -44,11 +45,11 @@ class InputFiles:
             self._has_size.wait()
         return self._size if self._reader.is_alive() else None
 
-    def read(self, argument: str, raw_type: WordType | None = None) -> tuple[Tensor, InputWatch]:
+    def read(self, argument: str, raw_type: WordType | None, stream: RandomStream) -> tuple[Tensor, InputWatch]:
         """Read one input. The watch tells later whether its file has changed."""
         if self._reader.ident:
             self._reader.join()
-        return self._decoded.pop() if self._decoded else _read_and_watch(argument, raw_type)
+        return self._decoded.pop() if self._decoded else _read_and_watch(argument, raw_type, stream)
 
     def _decode_early(self) -> None:
         from convcli.pictures.samples import size_listener
@@ -76,10 +77,13 @@ def stage_and_file(argument: str) -> tuple[str, str]:
     return stage, file
 
 
-def _read_and_watch(argument: str, raw_type: WordType | None = None) -> tuple[Tensor, InputWatch]:
+def _read_and_watch(
+    argument: str, raw_type: WordType | None = None, stream: RandomStream | None = None
+) -> tuple[Tensor, InputWatch]:
     watch = InputWatch()
     watch.add(argument)
-    return loading.read(argument, dump_type=raw_type if argument.endswith(".bin") else None), watch
+    dump_type = raw_type if argument.endswith(".bin") else None
+    return loading.read(argument, dump_type=dump_type, stream=stream), watch
 
 
 def _expand_wildcards(pattern: str) -> list[str]:

@@ -16,6 +16,7 @@ from convcli.cli.jobs.inputs import InputFiles
 from convcli.cli.jobs.outputs import SummaryLines
 from convcli.cli.main import end_cleanly_on_bus_error
 from convcli.cli.options import InputOptions, OutputOptions
+from convcli.cli.quoting import QUOTE_HINT, last_row_of, with_hint_for_cut_input
 from convcli.display import summary
 from convcli.display.document import Section
 from convcli.display.terminal import ProgressBar, show, show_error, show_json
@@ -25,6 +26,7 @@ from convcli.engine.tiles import Tile
 from convcli.engine.word_type import WordType
 from convcli.errors import ConvError, about, one_of
 from convcli.files.outbox import Outbox
+from convcli.files.random_values import RandomStream
 from convcli.files.tensor import PictureInfo, Tensor
 from convcli.files.writing import COMPRESSIONS, METADATA_LEVELS, RANGES, Destination, PictureStyle
 from convcli.layers.kernels import states_three_axes
@@ -73,7 +75,7 @@ class Job(ABC):
         end_cleanly_on_bus_error()
         self.input_options = input_options
         self.output_options = output_options
-        self.builder = Builder()
+        self.builder = Builder(input_options.seed)
         self._input_settings = self.builder.input_settings(input_options, output_options.output_layout)
         self.style = _picture_style(output_options)._replace(is_editor=self.is_editor)
         self.shows_steps = output_options.shows_tables
@@ -105,7 +107,7 @@ class Job(ABC):
             ):
                 for folder, mode in self.folders(tasks).items():
                     outbox.make_folder(folder, mode)
-                workers.run(tasks, self._attempt, self._print_outcome)
+                workers.run(list(enumerate(tasks, 1)), self._attempt, self._print_outcome)
         finally:
             self._bar.clear()
         if self.is_batch and options.output is not None and not (options.quiet or options.json):
@@ -141,12 +143,13 @@ class Job(ABC):
         folder = outputs.output_folder(self.output_options)
         return {folder: 0o777} if folder else {}
 
-    def read(self, argument: str) -> tuple[Tensor, InputWatch]:
-        return self._files.read(argument, self.raw_type)
+    def read(self, argument: str, number: int) -> tuple[Tensor, InputWatch]:
+        """Read the input with this number, which is counted from 1."""
+        return self._files.read(argument, self.raw_type, RandomStream(self.builder.seed, "input", number))
 
     def fail(self, name: str, error: ConvError) -> None:
         """Report that one input has failed."""
-        show_error(error)
+        show_error(with_hint_for_cut_input(error))
         self.failed += 1
 
     def tally(self) -> str:
@@ -163,17 +166,20 @@ class Job(ABC):
 
     def input_lines(self, name: str, network: Network, tensor: Tensor, has_layout: bool = True) -> SummaryLines:
         notes = [("note", note) for note in tensor.notes]
+        has_several_rows = network.layout.rank >= 2 and network.x.shape[-2] > 1
+        if has_several_rows and last_row_of("--kernel", "-k"):
+            notes.append(("note", f"the kernel has one row. {QUOTE_HINT}"))
         return [*summary.input_facts(name, network, has_layout), *notes, *self.builder.notes]
 
-    def _attempt(self, task: Task, scratch: Scratch) -> tuple[str, Report | ConvError]:
+    def _attempt(self, numbered_task: tuple[int, Task], scratch: Scratch) -> tuple[str, Report | ConvError]:
         """Read and process one input. An error is returned, so that the other inputs go on."""
-        name, destination = task
+        number, (name, destination) = numbered_task
         try:
             may_precompile = self.descriptions and not self.shows_steps
             size = self._files.size_being_decoded() if may_precompile else None
             if size:
                 self._precompile(*size)
-            tensor, watch = self.read(name)
+            tensor, watch = self.read(name, number)
             with about(name if self.is_batch else ""), Outbox() as outbox:
                 report = self.process(as_typed(name), tensor, destination, outbox)
                 watch.require_unchanged()

@@ -18,6 +18,7 @@ from convcli.cli.jobs.job import Job, Report, shape_facts
 from convcli.cli.jobs.outputs import SummaryLines
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options import FigureOptions, InputOptions, InspectOptions, OutputOptions
+from convcli.cli.quoting import QUOTE_HINT, last_row_of, with_quote_hint
 from convcli.display import shapes, summary
 from convcli.display.document import Section, figure
 from convcli.engine.arrays import Readable
@@ -71,6 +72,12 @@ class View(NamedTuple):
         )
 
 
+def _may_be_cut(flag: str, network: Network) -> bool:
+    """Tell whether the command line ends with this flag and what could be the first of the output's rows."""
+    *outer_sizes, width = network.output_shape
+    return prod(outer_sizes) > 1 and len(last_row_of(flag)) == width
+
+
 class LayerJob(Job):
     """It makes one `Run` for each input. The files, tables, answers and figures are all read from that run."""
 
@@ -115,6 +122,8 @@ class LayerJob(Job):
         figure_lines, play = self._draw(name, network, backward, outbox)
 
         lines = self.input_lines(name, network, tensor)
+        if _may_be_cut("--check", network):
+            lines.append(("note", f"the matrix of --check has one row. {QUOTE_HINT}"))
         verbose = self.output_options.verbose
         if self.view.layer_summaries:
             lines += summary.layer_facts(network, run.forward, verbose)
@@ -167,7 +176,12 @@ class LayerJob(Job):
             return None
         if self._dout_array is None:
             return np.broadcast_to(np.int32(1), network.output.shape)
-        return network.upstream(self._dout_array)
+        try:
+            return network.upstream(self._dout_array)
+        except ConvError as error:
+            if _may_be_cut("--dout", network):
+                raise with_quote_hint(error) from None
+            raise
 
     def _claim_further_files(self, run: Run, outbox: Outbox) -> None:
         """Make sure that the files of --grads, --dump and --figure can be written."""
@@ -190,7 +204,7 @@ class LayerJob(Job):
         if self.is_batch:
             # A check picks its backends as for one file. A batch may pick others, which round differently.
             run = Run(run.network, run.dout, allocate_anywhere)
-        return answer(run, tensor.picture, self.inspect, self.style, self.networks_by_runtime)
+        return answer(run, tensor.picture, self.inspect, self.style, self.networks_by_runtime, self.builder.seed)
 
     def _compute_and_write(
         self, run: Run, tensor: Tensor, destination: Destination | None, outbox: Outbox

@@ -68,7 +68,7 @@ class ModelJob(LayerJob):
         empty_lines = [LayerLine(description.kind, {}) for description in descriptions]
         for index, line in enumerate(with_amendments(empty_lines, self.amendments)):
             if line.settings:
-                (amendment,) = self.builder.descriptions([line], numbered=False)
+                amendment = self.builder.description(line, index + 1)
                 changes = {name: amendment.given.get(name) for name in line.settings} | amendment.given
                 descriptions[index] = descriptions[index].replace(**changes)
         return descriptions

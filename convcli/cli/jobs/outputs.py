@@ -87,6 +87,8 @@ def _plain_output_name(argument: str, format_name: str | None) -> str:
     if path is None:
         if loading.is_standard_input(argument):
             path = Path("stdin")
+        elif loading.is_random(argument):
+            path = Path("random")
         elif loading.looks_typed(argument):
             path = Path("matrix")
         else:

@@ -14,6 +14,7 @@ from convcli.cli.options import InspectOptions
 from convcli.display.document import Section
 from convcli.errors import about
 from convcli.explain.stages import find_stage
+from convcli.files.random_values import RandomStream
 from convcli.files.tensor import PictureInfo
 from convcli.files.writing import PictureStyle
 from convcli.layers.dtypes import parse_result_type
@@ -35,6 +36,7 @@ def answer(
     inspect: InspectOptions,
     style: PictureStyle,
     networks_by_runtime: NetworksByRuntime,
+    seed: int,
 ) -> Report:
     """Answer --explain and each --check. `source` and `style` say how the output would be written as a picture."""
     facts: dict[str, Any] = {}
@@ -45,12 +47,12 @@ def answer(
 
         with run.keeping_ties():  # The explained value is then rounded like the run's.
             facts["explain"], sections = explained(run, inspect.explain)
-    for argument in inspect.check or []:
+    for number, argument in enumerate(inspect.check or [], 1):
         path, _ = loading.locate(argument)
         if path and path.is_dir():
             report = _check_folder(run, path, inspect, networks_by_runtime)
         else:
-            report = _check_file(run, argument, inspect, style, source)
+            report = _check_file(run, argument, inspect, style, source, RandomStream(seed, "check", number))
         if status == Status.DONE:  # The JSON tells of the first mismatch, or else of the last match.
             facts["check"] = report.facts
             status = report.status
@@ -59,7 +61,12 @@ def answer(
 
 
 def _check_file(
-    run: Run, argument: str, inspect: InspectOptions, style: PictureStyle, source: PictureInfo | None
+    run: Run,
+    argument: str,
+    inspect: InspectOptions,
+    style: PictureStyle,
+    source: PictureInfo | None,
+    stream: RandomStream,
 ) -> Report:
     from convcli.check.comparison import Rules
     from convcli.check.verdict import check
@@ -71,7 +78,7 @@ def _check_file(
     with about("--check"):
         stage = find_stage(run, stage_name)
         dump_type = parse_result_type(inspect.check_type) if inspect.check_type else stage.type
-        actual = loading.read(file_name, dump_type=dump_type)
+        actual = loading.read(file_name, dump_type=dump_type, stream=stream)
     verdict = check(run, actual, Rules(inspect.rtol, inspect.atol, style, source), stage.name)
     watch.require_unchanged()
 
