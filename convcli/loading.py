@@ -46,11 +46,17 @@ _PICTURE_SIGNATURES = {
 }
 # The signatures of files that cannot be read, each with what such a file is and what to do instead.
 _UNSUPPORTED = {
-    rb"....TFL3": ("a model, not an array", "Give it to run or shape as their model."),
-    rb"\x80[\x02-\x05]": ("a pickle, and loading one could run code", "Save the array with numpy.save."),
+    rb"....TFL3": ("a model, not an array", "Use it as the model of the command run or shape."),
+    rb"\x80[\x02-\x05]": (
+        "a Python pickle, which is not loaded because it could run code",
+        "Save the array with numpy.save.",
+    ),
     rb"MATLAB \d": ("a binary MATLAB file, which is not supported", "Save the matrix with writematrix."),
     rb"%%MatrixMarket": ("a MatrixMarket file, which is not supported", "Save the dense matrix as CSV or .npy."),
-    rb"(?i)\s*<(!doctype|html|\?xml|svg)": ("a web page or XML, not a picture or a matrix", "Did a download fail?"),
+    rb"(?i)\s*<(!doctype|html|\?xml|svg)": (
+        "a web page or XML, not a picture or a matrix",
+        "If you downloaded it, the download may have failed.",
+    ),
     rb"\x89HDF": ("an HDF5 file, which is not supported", "Save the weights as .npy, .npz or .safetensors."),
 }
 
@@ -135,11 +141,14 @@ def missing(argument: str, folder: Path) -> ConvError:
     name = re.sub(r"(\.\w+):[^/\\]*$", r"\1", argument)  # Remove the modifiers.
     path = folder / name
     if path.is_symlink():
-        return ConvError(f"{name} is a link to {os.readlink(path)}, which is not there")
+        return ConvError(f"{name} is a link to {os.readlink(path)}, which does not exist")
     siblings = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
     nearest = get_close_matches(path.name, siblings[:2000], n=1, cutoff=0.75)
     guess = f"; did you mean {Path(name).with_name(nearest[0])}?" if nearest else ""
-    return ConvError(f"no such file: {name}{guess}", "Give a file, - for standard input, or a matrix like '1,2;3,4'.")
+    return ConvError(
+        f"no such file: {name}{guess}",
+        "Give a file, a matrix like '1,2;3,4', random values like random:4x4, or - for standard input.",
+    )
 
 
 class InputWatch:
@@ -177,7 +186,9 @@ class InputWatch:
 
 def changed_input(name: str) -> ConvError:
     """Return the error for an input that was modified while it was being read."""
-    return ConvError(f"{name} was changed while it was being read", "Run the command again once it is complete.")
+    return ConvError(
+        f"{name} was changed while it was being read", "Wait until the file is complete, and run the command again."
+    )
 
 
 def _split_argument(argument: str, folder: Path) -> tuple[Path | None, list[str]]:
@@ -200,7 +211,7 @@ def _split_argument(argument: str, folder: Path) -> tuple[Path | None, list[str]
 def _open_seekable(path: Path | None) -> Iterator[BinaryIO]:
     """Open a file, or standard input if `path` is None, in a form that can seek."""
     if path is not None and path.is_dir():
-        raise ConvError("this is a folder", f"Name the files in it, such as {path / '*.png'}.")
+        raise ConvError("this is a folder, not a file", f"Give the files in it, such as {path / '*.png'}.")
     with open(sys.stdin.fileno() if path is None else path, "rb", closefd=path is not None) as file:
         if path is not None and path.is_file():
             yield file
@@ -219,7 +230,7 @@ def _read_file(file: BinaryIO, path: Path | None, modifier_parts: list[str], dum
     head = file.read(_HEAD_BYTES)
     file.seek(0)
     if not head:
-        raise ConvError("there is nothing in it")
+        raise ConvError("it is empty")
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):  # a zip archive
         return binary.read_npz(file, modifier_parts)
     # A .safetensors file starts with the length of its JSON header, in eight bytes, and then that header.
@@ -253,14 +264,17 @@ def _is_raw(head: bytes, extension: str, modifiers: Modifiers, dump_type: WordTy
     """Return whether to read the file as raw words. A .bin file may hold either those or text."""
     if modifiers.raw:
         if extension in _NEVER_RAW:
-            raise ConvError(f"':raw' does not apply to a {extension} file", "Leave it out.")
+            raise ConvError(f"':raw' does not apply to a {extension} file", "Remove ':raw'.")
         return True
     if extension != ".bin" or modifiers.radix:
         return False
     if not (modifiers.type or dump_type):
         return not re.fullmatch(rb"[ -~\s]+", head)
     if re.fullmatch(rb"([01]{4,}\r?\n){2,}[01]*\r?", head):
-        raise ConvError("this .bin file looks like binary digits written as text", "Add :binary, or :raw for bytes.")
+        raise ConvError(
+            "this .bin file looks like binary digits written as text",
+            "Add :binary after its name to read the digits. Add :raw to read it as bytes.",
+        )
     return True
 
 
@@ -276,7 +290,8 @@ def _read_picture_or_text(
         is_stream = not isinstance(tensor.picture.source, str)
         if is_stream and _has_another_picture(file, tensor.picture.storage.end):
             raise ConvError(
-                "it holds several pictures, one after another", "Give each as a file, or run the command once for each."
+                "it holds several pictures, one after another",
+                "Put each picture in its own file, or run the command once for each picture.",
             )
         return tensor
     for signature, (description, remedy) in _UNSUPPORTED.items():

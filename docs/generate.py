@@ -1,5 +1,6 @@
 """Make the generated parts of the manual: python docs/generate.py"""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from convcli.cli.app import COMMANDS, build
+from convcli.cli.glossary import GLOSSARY
 from convcli.cli.groups import parser
 from convcli.cli.help import RULES, TOPICS, meaning, options_of, options_on, purpose_and_examples, spelling
 from convcli.layers.settings import SETTINGS_OF_KIND
@@ -15,10 +17,23 @@ from convcli.layers.settings import SETTINGS_OF_KIND
 DOCS = Path(__file__).parent
 INTRODUCTION = f"""# Commands
 
-Made from the help by `python docs/generate.py`. Where a flag is given twice the last one wins, but `--layer`,
-`--amend`, `--with`, `--check` and `filter`'s `--kernel` add up. {RULES}
+This page is made from the help by `python docs/generate.py`. The examples work in a clone, where `samples/` is.
+To look up one flag or [term](glossary.md) in the terminal, run `convcli help WORD`.
+
+If you give a flag twice, the last one wins. The exceptions are `--layer`, `--amend`, `--with`, `--check`, and
+`--kernel` in `filter`: you can repeat those. {RULES}
 `convcli --install-completion` sets up shell completion.
 """
+GLOSSARY_INTRODUCTION = """# Glossary
+
+These are the terms that convcli prints. To read one in the terminal, run a command such as `convcli help padding`.
+The examples work in a clone, where `samples/` is. This page is made by `python docs/generate.py`.
+"""
+
+
+def as_markdown(text):
+    """Escape the characters that Markdown would take for formatting, such as those in 1*3 + 2*4."""
+    return re.sub(r"[*|]", r"\\\g<0>", text)
 
 
 def option_table(options):
@@ -27,8 +42,7 @@ def option_table(options):
         return []
     lines = ["| option | meaning |", "| --- | --- |"]
     for option in options:
-        cells = [cell.replace("|", r"\|") for cell in (f"`{spelling(option)}`", meaning(option))]
-        lines.append(f"| {' | '.join(cells)} |")
+        lines.append(f"| `{as_markdown(spelling(option))}` | {as_markdown(meaning(option))} |")
     return [*lines, ""]
 
 
@@ -38,13 +52,24 @@ def reference():
     lines = [INTRODUCTION]
     for name, command in commands.items():
         purpose, examples = purpose_and_examples(command)
-        lines += [f"## {name}\n", f"{purpose}\n", "```text", *examples, "```\n"]
+        lines += [f"## {name}\n", f"{as_markdown(purpose)}\n", "```text", *examples, "```\n"]
         lines += option_table([option for option in options_of(command) if option.rich_help_panel not in TOPICS])
         if shared := [f"`{option.opts[0]}`" for option in options_of(command) if option.rich_help_panel in TOPICS]:
             lines += [f"From the topics below: {', '.join(shared)}.\n"]
-    for topic, introduction in TOPICS.items():
-        lines += [f"## Topic: {topic}\n", f"{introduction}\n"]
+    for topic, paragraphs in TOPICS.items():
+        lines += [f"## Topic: {topic}\n", *(f"{as_markdown(paragraph)}\n" for paragraph in paragraphs)]
         lines += option_table(options_on(topic, [*commands.values(), *map(parser, SETTINGS_OF_KIND)]))
+    return "\n".join(lines)
+
+
+def glossary():
+    """Return glossary.md."""
+    lines = [GLOSSARY_INTRODUCTION]
+    for term in GLOSSARY:
+        lines += [f"## {term.name}\n", f"{as_markdown(term.definition)}\n", "```sh", term.example, "```\n"]
+        if term.flags:
+            flags = ", ".join(f"`{flag}`" for flag in term.flags)
+            lines.append(f"Flags: {flags}.\n")
     return "\n".join(lines)
 
 
@@ -71,5 +96,6 @@ def draw_before_and_after():
 
 if __name__ == "__main__":
     (DOCS / "commands.md").write_text(reference())
+    (DOCS / "glossary.md").write_text(glossary())
     draw_figures()
     draw_before_and_after()

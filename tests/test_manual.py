@@ -49,9 +49,10 @@ def test_python_examples(block, monkeypatch):
     exec(block, {})
 
 
-def test_the_command_reference_is_current():
-    generated = runpy.run_path(str(ROOT / "docs/generate.py"))["reference"]()
-    assert (ROOT / "docs/commands.md").read_text("utf-8") == generated, "run python docs/generate.py"
+@pytest.mark.parametrize(("page", "function"), [("commands.md", "reference"), ("glossary.md", "glossary")])
+def test_generated_pages_are_current(page, function):
+    generated = runpy.run_path(str(ROOT / "docs/generate.py"))[function]()
+    assert (ROOT / "docs" / page).read_text("utf-8") == generated, "run python docs/generate.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -16,14 +16,18 @@ from convcli.errors import ConvError, unknown_name
 COMMANDS = {
     "conv": "Apply a kernel or a convolution layer.",
     "pool": "Take the maximum or the average of each window.",
-    "run": "Apply a network of layers.",
-    "filter": "Blur, sharpen or find the edges in pictures and folders.",
-    "shape": "Work out output sizes and costs from numbers alone.",
-    "im2col": "Unfold an input into a matrix with one window per row.",
-    "col2im": "Fold such a matrix back, adding up the overlaps.",
-    "show": "Look at a file, or convert it.",
-    "kernels": "List the named kernels, or print one.",
-    "help": "Print the flags on a topic, such as training or checking.",
+    "run": "Run several layers, or a model file.",
+    "filter": "Blur, sharpen or find edges in pictures.",
+    "shape": "Compute the output size and the cost of a layer. No data is needed.",
+    "im2col": "Copy each window of the input into one row of a matrix.",
+    "col2im": "Put those rows back, and add the values that overlap.",
+    "show": "Look at a file, or convert it to another format.",
+    "kernels": "List the kernels that have a name, or print one.",
+    "help": "Explain a term or a flag, such as padding or --stride.",
+}
+_CONTEXT_SETTINGS: dict[str, dict[str, Any]] = {
+    "shape": {"help_option_names": ["--help"]},  # -h would be mistaken for --h, the height.
+    "help": {"ignore_unknown_options": True},  # In `help --pad`, the flag is the word to look up.
 }
 
 
@@ -40,8 +44,8 @@ def _overview(
 ) -> None:
     """Convolution and pooling for pictures and tensors, with every step shown.
 
-    convcli conv image.png --kernel ones2x2
-    convcli filter photo.jpg --kernel 'gaussian(2)' -o soft.jpg
+    convcli conv samples/image.png --kernel ones2x2
+    convcli filter samples/photo.jpg --kernel 'gaussian(2)' -o soft.jpg
     convcli shape --h 4 --fh 2 --stride 1
     """
 
@@ -58,8 +62,7 @@ def build(names: list[str]) -> Any:
     for name in names:
         module = "shape" if name == "shape" else "commands"
         function = getattr(import_module(f"convcli.cli.{module}"), name)
-        # In shape, -h would be mistaken for --h, the height.
-        settings = {"help_option_names": ["--help"]} if name == "shape" else None
+        settings = _CONTEXT_SETTINGS.get(name)
         app.command(name, cls=Command, short_help=COMMANDS[name], context_settings=settings)(flattened(function))
     return typer.main.get_command(app)
 

@@ -14,7 +14,7 @@ from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options import LAYOUT_VARIABLE, InputOptions, default_layout
 from convcli.engine.arrays import Array
 from convcli.engine.word_type import WordType
-from convcli.errors import ConvError, about, one_of, setting
+from convcli.errors import ConvError, about, one_of
 from convcli.files import binary
 from convcli.files.random_values import RandomStream
 from convcli.files.tensor import Tensor
@@ -146,14 +146,16 @@ def read_kernel(argument: str, folder: Path = Path(), seed: int = 0) -> Tensor:
     if kernel is not None:
         return Tensor(kernel, "name")
     if re.fullmatch(r"\d+x\d+", argument):
-        remedy = f"Name one, such as box{argument}, or give {setting('filters')} with {setting('size', argument)}."
-        raise ConvError(f"{argument} is only a size", remedy)
+        remedy = f"Use a kernel such as box{argument}. For a conv layer, use --filters with --size {argument}."
+        raise ConvError(f"{argument} is a size, but a kernel needs weights", remedy)
     if _is_meant_as_a_name(argument) and loading.locate(argument, folder)[0] is None:
         raise unknown_kernel(argument)
     tensor = loading.read(argument, folder)
     if tensor.format == "text" and np.isnan(tensor.array).any():
         row = np.argwhere(np.isnan(np.atleast_2d(tensor.array)))[0][-2] + 1
-        raise ConvError(f"row {row} has a masked cell (nan)", "Write 0 for a cell that should not count.")
+        raise ConvError(
+            f"row {row} of the kernel has a missing value (nan)", "Write 0 for a cell that should not count."
+        )
     if looks_like_a_size(argument, folder):
         size = argument.strip()
         note = (
@@ -218,5 +220,5 @@ def _read_batch_norm(argument: str, folder: Path = Path()) -> dict[str, Array]:
         means = [re.fullmatch(r"(.+)[./_](running|moving)_mean", name) for name in array_names]
         prefixes = [match[1] for match in means if match]
         remedy = f"Choose from: {', '.join(prefixes[:50])}." if prefixes else "Give an .npz or .safetensors file."
-        raise ConvError(f"{path} has no statistics under the name '{prefix or ''}'", remedy)
+        raise ConvError(f"{path} has no batchnorm arrays with the prefix '{prefix or ''}'", remedy)
     return vectors

@@ -11,14 +11,19 @@ from typing import Annotated
 import typer
 
 from convcli import notation
-from convcli.cli.groups import option, parser, switch
-from convcli.cli.help import TOPICS, command_sections, topic_sections
+from convcli.cli.groups import option, switch
 from convcli.cli.layer_lines import LayerLine, read_layers
 from convcli.cli.options import (
+    BITS_HELP,
     COMPRESSION_HELP,
+    FORCE_HELP,
+    GREY_HELP,
     LINEAR_HELP,
+    METADATA_HELP,
     MISSING_HELP,
+    OUTPUT_HELP,
     QUALITY_HELP,
+    THREADS_HELP,
     ConvFlags,
     FigureFileOption,
     FigureOptions,
@@ -39,19 +44,22 @@ from convcli.cli.options import (
 )
 from convcli.cli.quoting import last_row_of, with_quote_hint
 from convcli.display import terminal
-from convcli.errors import ConvError, one_of
-from convcli.layers.settings import SETTINGS_OF_KIND
+from convcli.errors import ConvError
 from convcli.notation import up_to
 
-_PICTURES_HELP = "A picture, a folder of them, or - for standard input."
+_PICTURES_HELP = "A picture, a folder of pictures, or - for standard input."
 _ARCHIVES_AND_MODELS = (".npz", ".safetensors", ".tflite", ".onnx")
-_TOPIC_ALIASES = {"models": "layers", "networks": "layers"}
 
-TopicArgument = Annotated[str, typer.Argument(metavar="[TOPIC]", help="A topic, or a command for all of its flags.")]
+HelpArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="[WORD]", help="What you want to know about. A flag needs no dashes.")
+]
 AmendOption = Annotated[
     list[str] | None,
     option(
-        "layers", "--amend", "'N: FLAGS'", "Add flags to layer N, as in '1: --flip'. N may be all: each conv and dense."
+        "layers",
+        "--amend",
+        "'N: FLAGS'",
+        "Add flags to layer N, as in '1: --flip'. Write 'all: --flip' to change every conv and dense layer.",
     ),
 ]
 
@@ -64,13 +72,13 @@ def conv(
     inspect: InspectOptions,
     figure: FigureOptions,
 ) -> int:
-    """Apply a kernel or a convolution layer. A plain kernel filters each channel on its own; --filters or a layer's
-    weights sum the channels. As in Keras and PyTorch, the kernel is not flipped.
+    """Slide a kernel over the input. At each position, multiply cell by cell and add up. As in Keras and PyTorch, the
+    kernel is not flipped.
 
-    convcli conv image.png --kernel ones2x2
-    convcli conv x.npy --layout nchw --kernel w.npy --pad 1 -o y.npy
-    convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1 --figure sum.png
-    convcli conv x.npy --layout nchw --kernel w.npy --check theirs.npy
+    convcli conv samples/image.png --kernel ones2x2
+    convcli conv '1,2,3;4,5,6' --kernel '1,0;0,-1' --explain 0,1
+    convcli conv random:5x5 --filters 2 --size 3 --pad 1 --figure window.gif
+    convcli conv samples/x.npy --layout nchw --kernel samples/w.npy -o y.npy
     """
     line = LayerLine("conv", settings)
     return _run_layers(inputs, lambda: [line], input_options, output_options, inspect, figure)
@@ -84,11 +92,12 @@ def pool(
     inspect: InspectOptions,
     figure: FigureOptions,
 ) -> int:
-    """Take the maximum, the average or the median of each window, which is 2 wide unless --size is given.
+    """Slide a window over the input, and keep one value from each position. By default the window is 2x2, and the
+    largest value is kept.
 
     convcli pool '1,2,3,4;5,6,7,8' --size 2
-    convcli pool y.npy --layout nchw --size 3 --stride 2 --pad 1 -o z.npy
-    convcli pool photo.jpg --mode avg --size 4 -o small.jpg
+    convcli pool samples/x.npy --layout nchw --size 3 --stride 2 --pad 1 -o y.npy
+    convcli pool samples/photo.jpg --mode avg --size 4 -o small.jpg
     """
     line = LayerLine("pool", settings)
     return _run_layers(inputs, lambda: [line], input_options, output_options, inspect, figure)
@@ -105,13 +114,13 @@ def run(
     output_options: OutputOptions,
     inspect: InspectOptions,
 ) -> int:
-    """Apply a model, or a network of conv, pool, dense, flatten, batchnorm, activation, add and concat layers. Every
-    layer is checked before any work is done.
+    """Run several layers, one after another, or run a model file. The kinds of layer are conv, pool, dense, flatten,
+    batchnorm, activation, add and concat. convcli checks all layers before it starts the work.
 
-    convcli run image.png --layer 'conv --kernel sobel-x' --layer pool
-    convcli run x.npy --layer 'conv --kernel w.npy --pad 1' --layer 'add --with 0'
-    convcli run x.npy --layer-file net.txt --dout ones --grads g.npz
-    convcli run x.npy --model kws.tflite --check my-dumps/
+    convcli run samples/image.png --layer 'conv --kernel sobel-x' --layer pool
+    convcli run random:4x4 --layer 'conv -k box3 --pad 1' --layer 'add --with 0'
+    convcli run random:28x28 --layer-file samples/lenet.txt -o scores.npy
+    convcli run samples/models/x.npy --model samples/models/tiny.tflite
     """
     model.require_one_source(bool(layer or layer_file))
     if model.model is not None:
@@ -139,49 +148,72 @@ def run(
 def filter(
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help=_PICTURES_HELP, show_default=False)],
     kernel: Annotated[
-        list[str] | None, option("", "--kernel -k", "KERNEL", "A name (see 'convcli kernels'), a matrix or a file.")
+        list[str] | None,
+        option(
+            "",
+            "--kernel -k",
+            "KERNEL",
+            "The filter: a name, a matrix in quotes, or a file. Run 'convcli kernels' to see the names. Repeat "
+            "this flag to apply several filters, one after another.",
+        ),
     ] = None,
-    output: Annotated[
-        str | None, option("", "--output -o", "OUT", "A file, a folder/ or - for standard output.")
-    ] = None,
+    output: Annotated[str | None, option("", "--output -o", "OUT", OUTPUT_HELP)] = None,
     format: Annotated[
-        str | None, option("", "--format", "NAME", "png, jpg, tif, webp, ... Default: the input's.")
+        str | None,
+        option("", "--format", "NAME", "The format to save, such as png, jpg, tif or webp. Default: as in the input."),
     ] = None,
-    grey: Annotated[
-        bool, option("", "--grey/--no-grey --gray/--no-gray", None, "Turn colour into grey first.")
-    ] = False,
+    grey: Annotated[bool, option("", "--grey/--no-grey --gray/--no-gray", None, GREY_HELP)] = False,
     linear: Annotated[bool, switch("", "linear", LINEAR_HELP)] = False,
-    missing: Annotated[str, option("", "--missing", "RULE", f"{MISSING_HELP} Default: ignore.")] = "ignore",
-    bits: Annotated[str | None, option("", "--bits", "8|16", "The depth. Default: the input's.")] = None,
+    missing: Annotated[str, option("", "--missing", "RULE", MISSING_HELP)] = "ignore",
+    bits: Annotated[str | None, option("", "--bits", "8|16", BITS_HELP)] = None,
     quality: Annotated[int | None, option("", "--quality", "Q", QUALITY_HELP, min=1, max=100)] = None,
     compression: Annotated[str | None, option("", "--compression", "NAME", COMPRESSION_HELP)] = None,
     metadata: Annotated[
         str | None,
-        option(
-            "", "--metadata", "LEVEL", "none; basic (the default): date, camera, author; or all, with the location."
-        ),
+        option("", "--metadata", "LEVEL", f"{METADATA_HELP} Default: basic."),
     ] = None,
-    range: Annotated[str, option("", "--range", "RULE", "Values to pixels: clip, abs or stretch.")] = "auto",
-    pad_mode: Annotated[str, option("", "--pad-mode", "MODE", "Or zeros, reflect, symmetric or wrap.")] = "edge",
+    range: Annotated[
+        str,
+        option(
+            "",
+            "--range",
+            "RULE",
+            "How to turn values into pixels: clip, abs or stretch. With clip, values that are too low or too "
+            "high become black or white. With abs, the sign is dropped first. With stretch, the lowest value "
+            "becomes black and the highest white.",
+        ),
+    ] = "auto",
+    pad_mode: Annotated[
+        str,
+        option(
+            "",
+            "--pad-mode",
+            "MODE",
+            "What lies outside the picture, such as edge or zeros. With edge, the outermost pixels are "
+            "repeated. The other modes are reflect, symmetric and wrap.",
+        ),
+    ] = "edge",
     skip_existing: Annotated[
-        bool, switch("", "skip-existing", "Leave outputs that are newer than their inputs.")
+        bool, switch("", "skip-existing", "Skip a picture if its output is already up to date.")
     ] = False,
-    force: Annotated[bool, switch("", "force", "Allow writing over an input.")] = False,
-    json: Annotated[bool, switch("", "json", "Print one JSON object per file.")] = False,
+    force: Annotated[bool, switch("", "force", FORCE_HELP)] = False,
+    json: Annotated[bool, switch("", "json", "Print one JSON object for each file, for scripts.")] = False,
     quiet: Annotated[bool, switch("", "quiet", "Print only errors.", "-q")] = False,
-    threads: Annotated[int | None, option("", "--threads", "N", "Use at most N cores.", min=1)] = None,
+    threads: Annotated[int | None, option("", "--threads", "N", THREADS_HELP, min=1)] = None,
     seed: SeedOption = 0,
 ) -> int:
-    """Filter pictures as an editor does: the size is kept, and kernels apply in turn.
+    """Filter pictures, as a photo editor does. The result has the same size as the input. Repeat --kernel to apply
+    several filters, one after another.
 
-    convcli filter photo.jpg -k 'gaussian(2)' -o soft.jpg
-    convcli filter photo.jpg --grey -k 'gaussian(1)' -k sobel -o edges.png
-    convcli filter photos -k 'unsharp(2, 0.7)' -o sharp/ --skip-existing
+    convcli filter samples/photo.jpg -k 'gaussian(2)' -o soft.jpg
+    convcli filter samples/photo.jpg --grey -k box3 -k sobel -o edges.png
+    convcli filter samples -k 'unsharp(2, 0.7)' -o sharp/ --skip-existing
     """
     if not (kernel or grey or bits or format or compression):
         raise ConvError(
             "there is no kernel",
-            "Give one, such as -k sharpen, or -k identity just to convert. 'convcli kernels' lists them.",
+            "Add one, such as -k sharpen. To only convert a picture, use -k identity. Run 'convcli kernels' "
+            "to see the names.",
         )
     if output is None:
         error = ConvError(
@@ -214,10 +246,11 @@ def filter(
 def im2col(
     source: InputArgument, window: WindowFlags, input_options: InputOptions, output_options: OutputOptions
 ) -> int:
-    """Unfold an input into a matrix: a row per output position (N, OH, OW), and a column per (C, FH, FW).
+    """Copy each window of the input into one row of a matrix, called col. The matrix has N*OH*OW rows: one for each
+    position of the window. It has C*FH*FW columns: one for each cell of the window in each channel.
 
     convcli im2col '1,2,3;4,5,6;7,8,9' --size 2
-    convcli im2col x.npy --layout nchw --size 3 --pad 1 -o col.npy
+    convcli im2col samples/x.npy --layout nchw --size 3 --pad 1 -o col.npy
     """
     from convcli.cli.jobs.arrays import Im2colJob
     from convcli.cli.jobs.inputs import InputFiles
@@ -226,20 +259,25 @@ def im2col(
 
 
 def col2im(
-    col: Annotated[str, typer.Argument(metavar="COL", help="A matrix, as im2col makes it.", show_default=False)],
+    col: Annotated[
+        str,
+        typer.Argument(
+            metavar="COL", help="A matrix with one window in each row, as im2col makes it.", show_default=False
+        ),
+    ],
     shape: Annotated[
-        str, option("", "--shape", "SHAPE", "The shape to fold into, such as 1,1,3,3.", show_default=False)
+        str, option("", "--shape", "SHAPE", "The shape of the output, such as 3,3 or 1,1,3,3.", show_default=False)
     ],
     window: WindowFlags,
     output_options: OutputOptions,
     layout: LayoutOption = None,
     seed: SeedOption = 0,
 ) -> int:
-    """Fold a matrix of windows back. Where windows overlap their cells add up: this is im2col's adjoint, not its
-    inverse.
+    """Put each row of a col matrix back at the place of its window. Where windows overlap, their values are added. So
+    col2im after im2col does not always give the original input. The backward pass uses col2im.
 
     convcli col2im '1,2,4,5;2,3,5,6' --shape 2,3 --size 2
-    convcli col2im col.npy --shape 1,3,8,8 --size 3 --pad 1 -o x.npy
+    convcli col2im random:64x27 --shape 1,3,8,8 --size 3 --pad 1 -o x.npy
     """
     from convcli.cli.jobs.arrays import Col2imJob
     from convcli.cli.jobs.inputs import InputFiles
@@ -250,12 +288,13 @@ def col2im(
 
 
 def show(inputs: InputArguments, input_options: InputOptions, output_options: OutputOptions) -> int:
-    """Print a file's shape, type, range and values, with a preview. With -o, convert it. Of a model or an
-    archive, list what it holds.
+    """Print the shape, the number type and the values of a file. Add -o to convert the file to another format. For a
+    model, or a file with several arrays, show lists what is inside.
 
-    convcli show image.png
-    convcli show model.safetensors:conv1.weight
-    convcli show image.png --layout nchw --scale 1/255 -o x.npy
+    convcli show samples/image.png
+    convcli show random:int8:4x4 --seed 1
+    convcli show samples/models/tiny.tflite
+    convcli show samples/image.png --layout nchw --scale 1/255 -o x.npy
     """
     from convcli.cli.jobs.arrays import ShowJob
     from convcli.cli.jobs.inputs import InputFiles
@@ -271,42 +310,46 @@ def show(inputs: InputArguments, input_options: InputOptions, output_options: Ou
 
 def kernels(
     name: Annotated[
-        str | None, typer.Argument(metavar="[KERNEL]", help="A name, a matrix or a file.", show_default=False)
+        str | None,
+        typer.Argument(
+            metavar="[KERNEL]", help="The name of a kernel, a matrix in quotes, or a file.", show_default=False
+        ),
     ] = None,
     figure: FigureFileOption = None,
     kernel_layout: KernelLayoutOption = None,
     json: JsonOption = False,
     seed: SeedOption = 0,
 ) -> None:
-    """List the named kernels, or print one. --figure draws a kernel, or a layer's filters, enlarged.
+    """List the kernels that have a name, or print the weights of one kernel. Add --figure to draw a kernel, or all
+    the filters of a layer.
 
     convcli kernels
     convcli kernels sobel-x
     convcli kernels 'gaussian(0.8)' --json
-    convcli kernels model.safetensors:conv1.weight --figure filters.png
+    convcli kernels samples/w.npy --kernel-layout oihw --figure filters.png
     """
     from convcli.cli.jobs.arrays import list_kernels, show_kernel
 
     if name is not None:
         show_kernel(name, kernel_layout, figure, json, seed)
     elif figure is not None:
-        raise ConvError("--figure needs a kernel to draw", "Name one, as in: convcli kernels sobel-x --figure k.png")
+        raise ConvError("--figure needs a kernel to draw", "For example: convcli kernels sobel-x --figure kernel.png")
     else:
         list_kernels(json)
 
 
-def help(context: typer.Context, topic: TopicArgument = "help") -> None:
-    """Print the flags on one topic.
+def help(context: typer.Context, words: HelpArgument = None) -> None:
+    """Explain a term, a flag, a command or a topic. Run 'convcli help glossary' to see all the terms.
 
+    convcli help padding
+    convcli help receptive field
+    convcli help --stride
     convcli help training
     convcli help conv
     """
-    commands = context.find_root().command.commands  # type: ignore[attr-defined]
-    name = one_of("topic", _TOPIC_ALIASES.get(topic, topic), [*TOPICS, *commands])
-    if name in TOPICS:
-        terminal.show(topic_sections(name, [*commands.values(), *map(parser, SETTINGS_OF_KIND)]), sys.stdout)
-    else:
-        terminal.show(command_sections(commands[name], f"convcli {name}", in_full=True), sys.stdout)
+    from convcli.cli.lookup import sections_about
+
+    terminal.show(sections_about(" ".join(words or ["help"]), context.find_root().command), sys.stdout)
 
 
 def _run_layers(

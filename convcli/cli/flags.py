@@ -14,29 +14,32 @@ _LOOKS_LIKE_A_FLAG = r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*|-:.*"
 
 # What people type from habit, and what to type here. Each key lists several words with the same hint.
 _COMMAND_HINTS = {
-    "blur sharpen edges edge convert": "Use filter, as in: convcli filter a.jpg -k 'gaussian(2)' -o b.jpg",
+    "blur sharpen edges edge convert": "Use filter. For example: convcli filter a.jpg -k 'gaussian(2)' -o b.jpg",
     "deconv upconv transposed": "Use conv with --transposed.",
-    "maxpool avgpool": "Use pool, with --mode avg for an average.",
+    "maxpool avgpool": "Use pool. It takes the maximum. For the average, add --mode avg.",
     "check diff compare": "Add --check FILE to conv, pool or run.",
 }
 _FLAG_HINTS = {
-    "--backward --grad --gradient --backprop": "The backward pass is --dout ones, or --dout GRADIENT.",
-    "--relu --sigmoid --tanh": "Give conv --activation NAME.",
-    "--no-bias": "It is --no-use-bias.",
-    "--filter": "conv takes the weights as --kernel, and their number as --filters.",
-    "--input --input-shape --height --width --channels": "shape takes --h, --w and --c. A file needs no flag.",
-    "--figure --play": "conv, pool and shape draw figures.",
-    "--in-place --overwrite": "To replace an input, give it as -o and add --force.",
-    "--strip": "It is --metadata none.",
-    "--blur --sharpen --sigma --radius": "Name a kernel, such as -k 'gaussian(3)' or -k 'unsharp(2, 0.7)'.",
-    "--recursive -r -R": "filter takes a folder's whole tree by itself.",
-    "--jobs -j": "It is --threads N. All cores are used unless it is given.",
-    "--resize --crop": "convcli neither resizes nor crops. 'pool --mode avg --size 2' halves a picture.",
-    "--rounding": "For a network or a model, give --runtime, or --amend 'all: --rounding RULE'.",
-    "-k": "conv, filter and conv layers take -k. A bare window has --size.",
-    "-s": "The step is --stride, and the window's size --size.",
-    "-p": "It is --pad.",
-    "-Q": "It is --quality.",
+    "--backward --grad --gradient --backprop": "To run the backward pass, add --dout ones, or --dout FILE.",
+    "--relu --sigmoid --tanh": "Use --activation in a convolution, as in --activation relu.",
+    "--no-bias": "Use --no-use-bias.",
+    "--filter": "In conv, --kernel gives the weights, and --filters gives the number of filters.",
+    "--input --input-shape --height --width --channels": (
+        "In shape, give the size of the input with --h, --w and --c. In other commands, write the file name with "
+        "no flag."
+    ),
+    "--figure --play": "The commands conv, pool and shape can draw figures.",
+    "--in-place --overwrite": "To replace an input file, give its name to -o and add --force.",
+    "--strip": "Use --metadata none.",
+    "--blur --sharpen --sigma --radius": "Use a kernel, such as -k 'gaussian(3)' or -k 'unsharp(2, 0.7)'.",
+    "--recursive -r -R": "You do not need it: filter always includes the subfolders.",
+    "--jobs -j": "Use --threads N. By default, convcli uses all processor cores.",
+    "--resize --crop": "convcli cannot resize or crop. To halve a picture, use 'convcli pool --mode avg --size 2'.",
+    "--rounding": "For a model, use --runtime. For a model or a network, you can use --amend 'all: --rounding RULE'.",
+    "--kernel -k": "To give the size of the window, use --size. Only conv and filter take weights with --kernel.",
+    "-s": "Use --stride for the step, or --size for the size of the window.",
+    "-p": "Use --pad.",
+    "-Q": "Use --quality.",
 }
 
 
@@ -88,15 +91,20 @@ def hint_for_flag(word: str) -> str | None:
 
 def catch_common_mistakes(command: str, words: list[str]) -> None:
     """Catch the mistakes that the parser would accept, or would refuse without a useful message."""
-    if command == "shape" and any(word.startswith("-h") for word in words):
-        raise ConvError("shape has no option -h", "The input's height is --h, and the help is --help.")
+    if command == "shape" and any(word.startswith(("-h", "-H")) for word in words):
+        raise ConvError(
+            "shape has no flag -h or -H",
+            "For the height of the input, write --h with two dashes. For help, write --help.",
+        )
     if command == "shape" and words and words[0].endswith((".tflite", ".onnx")):
-        raise ConvError("shape takes no file by itself", "Put --model before it.")
+        raise ConvError(
+            "shape needs --model before the name of a model", f"For example: convcli shape --model {words[0]}"
+        )
     if command in ("shape", "conv") and any(word.startswith(("--pool-size", "--pool_size")) for word in words):
-        remedy = "Use pool, or for sizes alone: convcli shape --h 32 --layer 'pool --size 2'"
-        raise ConvError(f"--pool-size is for pooling, and {command} would make a convolution of it", remedy)
+        remedy = "Use the command pool. To get only the sizes, run: convcli shape --h 32 --layer 'pool --size 2'"
+        raise ConvError(f"--pool-size is for pooling, but {command} computes a convolution here", remedy)
     if command == "conv" and sum(word in ("-k", "--kernel") for word in words) > 1 and sys.stderr.isatty():
-        print("note: only the last --kernel counts. filter and run apply several in turn.", file=sys.stderr)
+        print("note: conv uses only the last --kernel. To apply several, use filter or run.", file=sys.stderr)
 
 
 def _words_for(settings: Mapping[str, object]) -> list[str]:

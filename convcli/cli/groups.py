@@ -99,8 +99,8 @@ def usage_errors(help_command: str) -> Iterator[None]:
             raise
         flag = error.option_name if hasattr(error, "possibilities") else ""  # type: ignore[attr-defined]
         if hint := hint_for_flag(flag):
-            raise ConvError(f"there is no {flag} here", hint) from None
-        raise ConvError(error.format_message(), f"See {help_command}.") from None
+            raise ConvError(f"the flag {flag} cannot be used here", hint) from None
+        raise ConvError(error.format_message(), f"For help, run '{help_command}'.") from None
 
 
 @cache

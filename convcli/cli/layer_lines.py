@@ -40,8 +40,8 @@ class LayerLine(NamedTuple):
     def amended(self, words: Sequence[str]) -> LayerLine:
         """Return the line with further flags, which replace any that it has already."""
         if misplaced := _NETWORK_FLAGS.intersection(words):
-            message = f"{misplaced.pop()} concerns the whole network"
-            raise ConvError(message, "Move it out of the layer, to the command line.")
+            message = f"{misplaced.pop()} applies to the whole network, not to one layer"
+            raise ConvError(message, "Write it on the command line, outside the layer.")
         kind = self.kind if self.kind in SETTINGS_OF_KIND else "activation"  # A model has further kinds.
         return self._replace(settings=self.settings | parse_layer_flags(kind, tuple(words), "help layers"))
 
@@ -55,7 +55,8 @@ def read_layers(layer_file: str | None, layers: Sequence[str], amendments: Seque
                 lines.append(_parse_line(words, folder)._replace(is_from_file=bool(place)))
     if not lines:
         raise ConvError(
-            "there are no layers", "Give --layer 'conv --kernel sobel-x', --layer-file FILE or --model FILE."
+            "there are no layers",
+            "Add a layer, such as --layer 'conv --kernel sobel-x'. Or use --layer-file FILE or --model FILE.",
         )
     return with_amendments(lines, amendments)
 
@@ -69,7 +70,8 @@ def with_amendments(lines: list[LayerLine], amendments: Sequence[str]) -> list[L
             continue
         if not (number.isdecimal() and 1 <= int(number) <= len(lines)):
             raise ConvError(
-                f"--amend '{amendment}' names no layer from 1 to {len(lines)}", "Write it like '1: --flip'."
+                f"--amend '{amendment}' must start with a layer number from 1 to {len(lines)}",
+                "For example: --amend '1: --flip'",
             )
         index = int(number) - 1
         with about(f"layer {number}"):
@@ -91,7 +93,7 @@ def _parse_line(words: list[str], folder: Path) -> LayerLine:
         flags = ["--activation", *flags]
     line = LayerLine(kind, {}, folder).amended(flags)
     if kind == "activation" and "activation" not in line.settings:
-        raise ConvError("the activation has no name", "Write it like 'activation relu'.")
+        raise ConvError("the activation layer needs the name of a function", "For example: --layer 'activation relu'")
     return line
 
 
@@ -124,5 +126,7 @@ def _split_words(line: str) -> list[str]:
                 break
             words.append(word)
     except ValueError as error:
-        raise ConvError(f"cannot read '{line}': {str(error).lower()}") from None
+        raise ConvError(
+            f"cannot read the layer '{line}': {str(error).lower()}", "Check its quotes and backslashes."
+        ) from None
     return words

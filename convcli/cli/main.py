@@ -135,4 +135,7 @@ def _as_conv_error(error: Exception) -> ConvError:
         return out_of_memory()
     if isinstance(error, OSError):
         return ConvError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
-    return ConvError(f"internal error: {error!r}", "This is a fault in convcli. CONVCLI_DEBUG=1 shows where.")
+    return ConvError(
+        f"internal error: {error!r}",
+        "This is a bug in convcli. To see where it happened, set CONVCLI_DEBUG=1 and run the command again.",
+    )

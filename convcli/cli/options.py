@@ -13,11 +13,27 @@ from convcli.layers.settings import SETTINGS_OF_KIND, Family, settings_in
 from convcli.layout import layout_name
 
 LAYOUT_VARIABLE = "CONVCLI_LAYOUT"
-_INPUT_HELP = "A picture, a tensor or text file, - or a matrix like '1,2;3,4'."
-QUALITY_HELP = "For JPEG, WebP and AVIF. Default: 92, but a lossless WebP stays lossless."
-COMPRESSION_HELP = "For TIFF: none, deflate, lzw or zstd. Default: the input's."
-LINEAR_HELP = "Filter an sRGB picture in linear light, so that a blur does not darken edges."
-MISSING_HELP = "What to do with NaN and no-data cells: ignore, fill, spread or none."
+_INPUT_HELP = "A file, a matrix like '1,2;3,4', random:4x4, or - for standard input."
+QUALITY_HELP = "The quality of a JPEG, WebP or AVIF file: 1 to 100. Default: 92, but a lossless WebP stays lossless."
+COMPRESSION_HELP = "How to compress a TIFF: none, deflate, lzw or zstd. Default: as in the input, if that is lossless."
+LINEAR_HELP = "Work in linear light, so a blur does not darken edges. The picture must be sRGB."
+MISSING_HELP = (
+    "What to do with missing cells, such as NaN. With ignore, they are left out and stay missing. With fill, they "
+    "get a value from their neighbours. With spread, each window that holds one gives a missing result. With none, "
+    "a file's no-data value is an ordinary number."
+)
+OUTPUT_HELP = (
+    "Save the result in this file. The extension chooses the format, as in y.npy or y.png. You can also give a "
+    "folder, such as out/, or - for standard output."
+)
+BITS_HELP = "Bits per channel in the saved picture. Default: as in the input."
+GREY_HELP = "Convert a colour picture to grey first. This uses the Rec. 601 weights for red, green and blue."
+FORCE_HELP = "Allow an output file to replace an input file."
+THREADS_HELP = "Use at most N processor cores. Default: all of them."
+METADATA_HELP = (
+    "Which metadata to keep: none, basic or all. With basic, a photo keeps its date, camera and author. With all, "
+    "it also keeps its location."
+)
 
 # Single arguments and options, as annotations for a command's parameters.
 
@@ -29,18 +45,26 @@ LayoutOption = Annotated[
         "input",
         "--layout --data-format",
         "AXES",
-        "nchw (PyTorch) or nhwc (Keras); ncw or nwc for 1-D; ncdhw or ndhwc for 3-D.",
+        "The order of the axes: nchw (PyTorch) or nhwc (Keras). The letters mean number of images, "
+        "channels, height and width. For 1-D data use ncw or nwc. For 3-D data use ncdhw or ndhwc.",
     ),
 ]
-JsonOption = Annotated[bool, switch("output", "json", "Print one JSON object per input.")]
+JsonOption = Annotated[
+    bool,
+    switch("output", "json", "Print the result as JSON, for scripts. Each input gives one JSON object, on one line."),
+]
 LayerOption = Annotated[
-    list[str] | None, option("layers", "--layer", "TEXT", "A layer, such as 'pool --size 2'. Repeat it.")
+    list[str] | None,
+    option("layers", "--layer", "TEXT", "Add a layer, such as 'pool --size 2'. Repeat this flag for each layer."),
 ]
 LayerFileOption = Annotated[
-    str | None, option("layers", "--layer-file", "FILE", "One layer per line, before any --layer.")
+    str | None,
+    option(
+        "layers", "--layer-file", "FILE", "Read the layers from a file, one on each line. They come before any --layer."
+    ),
 ]
 FigureFileOption = Annotated[
-    str | None, option("figures", "--figure", "FILE", "Draw it, as .gif, .png, .svg or .html.")
+    str | None, option("figures", "--figure", "FILE", "Draw the steps in a .gif, .png, .svg or .html file.")
 ]
 KernelLayoutOption = Annotated[str | None, flag_of("kernel_layout")]
 UseBiasOption = Annotated[bool, flag_of("use_bias")]
@@ -67,18 +91,27 @@ class ModelOptions:
     """Which model to run, and how."""
 
     model: Annotated[
-        str | None, option("layers", "--model", "FILE", "A .tflite or .onnx model, in place of layers.")
+        str | None, option("layers", "--model", "FILE", "Take the layers from a .tflite or .onnx model.")
     ] = None
     runtime: Annotated[
-        str | None, option("layers", "--runtime", "NAME", "tflite, tflite-optimized, xnnpack, cmsis-nn or onnxruntime.")
+        str | None,
+        option(
+            "layers",
+            "--runtime",
+            "NAME",
+            "Round the integer layers of a model as this runtime does. Choose tflite, tflite-optimized, "
+            "xnnpack, cmsis-nn or onnxruntime.",
+        ),
     ] = None
     until: Annotated[int | None, option("layers", "--until", "N", "Stop after layer N.", min=1)] = None
 
     def require_one_source(self, has_layers: bool) -> None:
         if self.model is not None and has_layers:
-            raise ConvError("--model stands in for the layers, and there are both", "Leave out one or the other.")
+            raise ConvError("you gave both --model and layers", "Use either --model, or --layer and --layer-file.")
         if self.model is None and self.runtime is not None:
-            raise ConvError("--runtime picks the rounding of a model's layers", "Add --model, or give --rounding.")
+            raise ConvError(
+                "--runtime only works with a model", "Add --model FILE. For your own layers, use --rounding."
+            )
 
 
 @dataclass(eq=False, repr=False)
@@ -86,10 +119,15 @@ class FigureOptions:
     """Whether and how to draw the work."""
 
     figure: FigureFileOption = None
-    play: Annotated[bool, switch("figures", "play", "Step through the figure in the terminal.")] = False
-    col: Annotated[bool, switch("figures", "col", "On by default; --no-col leaves the matrices out of the figure.")] = (
-        True
-    )
+    play: Annotated[bool, switch("figures", "play", "Show the figure in the terminal, one step at a time.")] = False
+    col: Annotated[
+        bool,
+        switch(
+            "figures",
+            "col",
+            "Show the im2col matrices in the figure. This is on by default. Use --no-col to leave them out.",
+        ),
+    ] = True
 
     @property
     def wanted(self) -> bool:
@@ -102,9 +140,7 @@ class FigureOptions:
 
             figure_format(Path(self.figure))
         if self.play and prints_json:
-            raise ConvError(
-                "--play prints tables, which a script cannot read", "Leave out --play, or --json and --plain."
-            )
+            raise ConvError("--play cannot be used with --json or --plain", "Remove one of these flags.")
 
 
 @dataclass(eq=False, repr=False)
@@ -113,15 +149,41 @@ class InputOptions:
 
     layout: LayoutOption = None
     scale: Annotated[
-        str | None, option("input", "--scale", "S", "Read x as (x * scale - mean) / std, such as 1/255.")
+        str | None,
+        option(
+            "input",
+            "--scale",
+            "S",
+            "Multiply the input by S first. For example, 1/255 turns pixels into values from 0 to 1. With "
+            "--mean and --std, the input x becomes (x * scale - mean) / std.",
+        ),
     ] = None
-    mean: Annotated[str | None, option("input", "--mean", "M", "One number, or one per channel.")] = None
-    std: Annotated[str | None, option("input", "--std", "S", "One number, or one per channel.")] = None
-    bgr: Annotated[bool, switch("input", "bgr", "Reverse the colour channels, as OpenCV does.")] = False
-    grey: Annotated[bool, switch("input", "grey", "Turn red, green and blue into grey, by Rec. 601.")] = False
+    mean: Annotated[
+        str | None,
+        option(
+            "input", "--mean", "M", "Subtract M from the input, after --scale. Give one number, or one per channel."
+        ),
+    ] = None
+    std: Annotated[
+        str | None,
+        option("input", "--std", "S", "Divide the input by S, after --mean. Give one number, or one per channel."),
+    ] = None
+    bgr: Annotated[
+        bool, switch("input", "bgr", "Put the colour channels in the order blue, green, red, as OpenCV does.")
+    ] = False
+    grey: Annotated[bool, switch("input", "grey", GREY_HELP)] = False
     linear: Annotated[bool, switch("pictures", "linear", LINEAR_HELP)] = False
     missing: Annotated[str | None, option("input", "--missing", "RULE", MISSING_HELP)] = None
-    alpha: Annotated[str, option("pictures", "--alpha", "auto|channel", "channel treats alpha as plain data.")] = "auto"
+    alpha: Annotated[
+        str,
+        option(
+            "pictures",
+            "--alpha",
+            "auto|channel",
+            "How to treat transparency (alpha). With auto, the colour of a transparent pixel does not count. "
+            "With channel, alpha is filtered like any other channel.",
+        ),
+    ] = "auto"
     seed: SeedOption = 0
 
 
@@ -129,34 +191,61 @@ class InputOptions:
 class OutputOptions:
     """What is written, and what is printed."""
 
-    output: Annotated[
-        str | None, option("output", "--output -o", "FILE", "A file, a folder/ or - for standard output.")
-    ] = None
+    output: Annotated[str | None, option("output", "--output -o", "FILE", OUTPUT_HELP)] = None
     format: Annotated[
-        str | None, option("output", "--format", "NAME", "npy, csv, json, hex, mem, bin, h, png, jpg, tif, ...")
+        str | None,
+        option(
+            "output",
+            "--format",
+            "NAME",
+            "The format of the output file. Examples: npy, csv, json, hex, mem, bin, h, png, jpg or tif. "
+            "Default: from the extension of -o.",
+        ),
     ] = None
     output_layout: Annotated[
-        str | None, option("output", "--output-layout", "AXES", "If it is not to be the input's.")
+        str | None,
+        option(
+            "output",
+            "--output-layout",
+            "AXES",
+            "The order of the axes in the output, such as nhwc. Default: as in the input.",
+        ),
     ] = None
     range: Annotated[
-        str, option("pictures", "--range", "RULE", "How values become pixels: auto, clip, abs, stretch or each.")
+        str,
+        option(
+            "pictures",
+            "--range",
+            "RULE",
+            "How to turn values into pixels. With clip, values that are too low or too high become black or "
+            "white. With abs, the sign is dropped first. With stretch, the lowest value becomes black and the "
+            "highest white. With each, every channel is stretched on its own. With auto, convcli chooses.",
+        ),
     ] = "auto"
-    grid: Annotated[bool, switch("pictures", "grid", "Write the channels as a grid of tiles.")] = False
-    bits: Annotated[str | None, option("pictures", "--bits", "8|16", "The pixels' depth, if not the input's.")] = None
+    grid: Annotated[bool, switch("pictures", "grid", "Save all channels in one picture, side by side in a grid.")] = (
+        False
+    )
+    bits: Annotated[str | None, option("pictures", "--bits", "8|16", BITS_HELP)] = None
     quality: Annotated[int | None, option("pictures", "--quality", "Q", QUALITY_HELP, min=1, max=100)] = None
     compression: Annotated[str | None, option("pictures", "--compression", "NAME", COMPRESSION_HELP)] = None
     metadata: Annotated[
         str | None,
-        option("pictures", "--metadata", "LEVEL", "A photo's data to keep: none, basic or all (with the location)."),
+        option("pictures", "--metadata", "LEVEL", METADATA_HELP),
     ] = None
-    force: Annotated[bool, switch("output", "force", "Allow writing over an input.")] = False
+    force: Annotated[bool, switch("output", "force", FORCE_HELP)] = False
     json: JsonOption = False
-    steps: Annotated[bool | None, switch("output", "steps", "Print the matrices. On by default without -o.")] = None
-    quiet: Annotated[bool, switch("output", "quiet", "Print no summary and no tables.", "-q")] = False
-    verbose: Annotated[bool, switch("output", "verbose", "Also name the path taken and the result's type.", "-v")] = (
-        False
-    )
-    threads: Annotated[int | None, option("output", "--threads", "N", "Use at most N cores.", min=1)] = None
+    steps: Annotated[
+        bool | None,
+        switch("output", "steps", "Print the matrices of each step. This is on by default, unless you give -o."),
+    ] = None
+    quiet: Annotated[
+        bool, switch("output", "quiet", "Do not print the summary or the tables. Errors are still printed.", "-q")
+    ] = False
+    verbose: Annotated[
+        bool,
+        switch("output", "verbose", "Also print the algorithm that was used and the number type of the output.", "-v"),
+    ] = False
+    threads: Annotated[int | None, option("output", "--threads", "N", THREADS_HELP, min=1)] = None
 
     @property
     def shows_tables(self) -> bool:
@@ -169,27 +258,87 @@ class InspectOptions:
     """Looking into the work: explanations, checks, dumps and the backward pass."""
 
     explain: Annotated[
-        str | None, option("checking", "--explain", "INDEX", "Work out one value, such as 0,1,2 or dW:0,1.")
+        str | None,
+        option(
+            "checking",
+            "--explain",
+            "INDEX",
+            "Show the sum for one output value, such as 0,1. That is row 0, column 1. Give one number for each "
+            "axis of the output. For a gradient, write dx:0,1 or dW:0,1.",
+        ),
     ] = None
     check: Annotated[
         list[str] | None,
-        option("checking", "--check", "FILE", "Compare a result, STAGE=FILE or a folder, and say why it differs."),
+        option(
+            "checking",
+            "--check",
+            "FILE",
+            "Compare your own result with the correct one. If they differ, convcli looks for the cause. Give a "
+            "file, a matrix, a folder like the one from --dump, or STAGE=FILE for one stage such as dx.",
+        ),
     ] = None
     check_type: Annotated[
-        str | None, option("integers", "--check-type", "TYPE", "The words of a .bin or .hex file, if not the result's.")
+        str | None,
+        option(
+            "integers",
+            "--check-type",
+            "TYPE",
+            "The number type in the .bin or .hex file of --check, such as int16. Default: the type of the output.",
+        ),
     ] = None
     rtol: Annotated[
-        float | None, option("checking", "--rtol", "R", "Allow a difference of atol + rtol * |ours|.", min=0)
+        float | None,
+        option(
+            "checking",
+            "--rtol",
+            "R",
+            "The relative tolerance of --check. A value passes if it differs by at most atol + rtol * |expected|.",
+            min=0,
+        ),
     ] = None
-    atol: Annotated[float | None, option("checking", "--atol", "A", "See --rtol.", min=0)] = None
-    dump: Annotated[str | None, option("checking", "--dump", "DIR", "Store every stage there, in --format.")] = None
+    atol: Annotated[
+        float | None,
+        option(
+            "checking",
+            "--atol",
+            "A",
+            "The absolute tolerance of --check. For example, 0.01 accepts a difference of up to 0.01.",
+            min=0,
+        ),
+    ] = None
+    dump: Annotated[
+        str | None,
+        option(
+            "checking",
+            "--dump",
+            "DIR",
+            "Save every stage of the work in this folder, one file each. Choose their format with --format.",
+        ),
+    ] = None
     dout: Annotated[
-        str | None, option("training", "--dout", "GRADIENT", "Run backward from this: a file, a matrix or ones.")
+        str | None,
+        option(
+            "training",
+            "--dout",
+            "GRADIENT",
+            "Run the backward pass from this output gradient. Give a file or a matrix in the shape of the "
+            "output. The word ones means that every value is 1.",
+        ),
     ] = None
-    grads: Annotated[str | None, option("training", "--grads", "FILE.npz", "Store dx, dW and db.")] = None
-    lr: Annotated[float | None, option("training", "--lr", "RATE", "Take one descent step, and store W and b too.")] = (
-        None
-    )
+    grads: Annotated[
+        str | None,
+        option("training", "--grads", "FILE.npz", "Save the gradients dx, dW and db in this file. It needs --dout."),
+    ] = None
+    lr: Annotated[
+        float | None,
+        option(
+            "training",
+            "--lr",
+            "RATE",
+            "Update the weights once, with this learning rate. The new weights are W - RATE * dW. With --grads, "
+            "the new W and b are saved too.",
+        ),
+    ] = None
 
     @property
     def asks_question(self) -> bool:

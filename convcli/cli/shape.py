@@ -31,16 +31,27 @@ from convcli.layout import is_channels_last, layout_name
 class SizeOptions:
     """The sizes of the input and of the filter."""
 
-    h: Annotated[int | None, option("", "--h --H", "H", "The input's height.", min=1)] = None
-    w: Annotated[int | None, option("", "--w --W", "W", "Its width. Default: --h. Without --h it is 1-D.", min=1)] = (
-        None
-    )
-    d: Annotated[int | None, option("", "--d --D", "D", "Its depth, which makes it 3-D.", min=1)] = None
-    c: Annotated[int, option("", "--c --C", "C", "Its channels.", min=1)] = 1
-    n: Annotated[int, option("", "--n --N", "N", "Images in the batch.", min=1)] = 1
-    fh: Annotated[int | None, option("", "--fh --FH", "FH", "The filter's height.", min=1)] = None
-    fw: Annotated[int | None, option("", "--fw --FW", "FW", "Its width. Default: --fh.", min=1)] = None
-    fd: Annotated[int | None, option("", "--fd --FD", "FD", "Its depth. Default: --fh.", min=1)] = None
+    h: Annotated[int | None, option("", "--h --H", "H", "The height of the input.", min=1)] = None
+    w: Annotated[
+        int | None,
+        option(
+            "",
+            "--w --W",
+            "W",
+            "The width of the input, if it differs from --h. With --w and no --h, the input is 1-D.",
+            min=1,
+        ),
+    ] = None
+    d: Annotated[int | None, option("", "--d --D", "D", "The depth of the input, for a 3-D convolution.", min=1)] = None
+    c: Annotated[int, option("", "--c --C", "C", "The number of input channels. A colour picture has 3.", min=1)] = 1
+    n: Annotated[int, option("", "--n --N", "N", "The number of images in the batch.", min=1)] = 1
+    fh: Annotated[int | None, option("", "--fh --FH", "FH", "The height of the filter.", min=1)] = None
+    fw: Annotated[
+        int | None, option("", "--fw --FW", "FW", "The width of the filter, if it differs from --fh.", min=1)
+    ] = None
+    fd: Annotated[
+        int | None, option("", "--fd --FD", "FD", "The depth of the filter, if it differs from --fh.", min=1)
+    ] = None
 
 
 def shape(
@@ -52,23 +63,27 @@ def shape(
     layer: LayerOption = None,
     layer_file: LayerFileOption = None,
     layout: LayoutOption = None,
-    plain: Annotated[bool, switch("", "plain", "Print only the output's size along each axis.")] = False,
+    plain: Annotated[bool, switch("", "plain", "Print only the output size, such as: 3 3")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Work out output sizes and costs from numbers alone.
+    """Compute the output size and the cost of a layer or a network. No data is needed. You can type the letters of
+    the formula in upper or lower case: --S is --stride, --P is --pad, and --FN is --filters.
 
     convcli shape --h 4 --fh 2 --stride 1
-    convcli shape --h 224 --c 3 --fh 7 --filters 64 --stride 2 --pad same
+    convcli shape --H 224 --C 3 --FH 7 --FN 64 --S 2 --P 3
     convcli shape --h 5 --fh 3 --stride 2 --pad 1 --figure window.gif
-    convcli shape --h 28 --layer-file lenet.txt
-    convcli shape --model kws.tflite
+    convcli shape --h 28 --layer-file samples/lenet.txt
+    convcli shape --model samples/models/tiny.tflite
     """
     is_network = bool(layer or layer_file)
     model.require_one_source(is_network)
     if (is_network or model.model) and any([sizes.fh, sizes.fw, sizes.fd, *settings.values()]):
-        raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
+        raise ConvError(
+            "flags such as --fh, --stride and --filters describe one layer, but you gave a network",
+            "Put them inside each --layer, as in: --layer 'conv --size 3 --stride 2 --filters 8'",
+        )
     if (is_network or model.model) and figure.wanted:
-        raise ConvError("a figure shows one layer", "Give its window with --fh, --stride and --pad.")
+        raise ConvError("a figure can show only one layer", "Describe that layer with --fh, --stride and --pad.")
     figure.check(json or plain)
     if model.model is not None:
         layers, input_shape, channels_last = _model_costs(model, sizes)
@@ -117,7 +132,7 @@ def _print(
         sizes = layers[-1].output[2:] or layers[-1].output[1:]
         if not (sizes and all(sizes)):
             refusal = next(costs.refusal for costs in layers if costs.refusal)
-            raise ConvError(f"the output's size is not known, as {refusal}", "Leave out --plain to see the layers.")
+            raise ConvError(f"the output size is not known, because {refusal}", "Remove --plain to see the layers.")
         print(*sizes)
     elif is_network:
         show([shapes.network_section(layers, input_shape, channels_last)], sys.stdout)
@@ -131,21 +146,24 @@ def _input_sides(sizes: SizeOptions, may_be_empty: bool) -> Shape:
         plane = (sizes.h, sizes.w or sizes.h)
         return (sizes.d, *plane) if sizes.d else plane
     if sizes.d or sizes.fh or not (sizes.w or may_be_empty):
-        raise ConvError("shape needs the input's height", "Give --h, as in: convcli shape --h 28 --fh 3")
+        raise ConvError("shape needs the height of the input", "Add --h. For example: convcli shape --h 28 --fh 3")
     return (sizes.w,) if sizes.w else ()
 
 
 def _filter_size(sizes: SizeOptions, layer: Description, rank: int) -> Shape:
     if "size" in layer.given:
         if sizes.fh or sizes.fw or sizes.fd:
-            raise ConvError("--size says what --fh, --fw and --fd do", "Leave out one or the other.")
+            raise ConvError("you gave the size of the filter twice", "Use either --size, or --fh, --fw and --fd.")
         return notation.per_axis(layer.given["size"], "size", rank)
     if sizes.fd and rank < 3:
-        raise ConvError("--fd is a filter's depth, and the input has none", "Add --d.")
+        raise ConvError("--fd is the depth of the filter, but the input has no depth", "Add --d, or remove --fd.")
     default = sizes.fh if rank > 1 else sizes.fw
     if default is None:
         side, flag = ("height", "--fh") if rank > 1 else ("width", "--fw")
-        raise ConvError(f"shape needs the filter's {side}", f"Give {flag}, or layers with --layer or --layer-file.")
+        raise ConvError(
+            f"shape needs the {side} of the filter",
+            f"Add {flag}, such as {flag} 3. For a network, use --layer or --layer-file.",
+        )
     return (sizes.fd or default, default, sizes.fw or default)[-rank:]
 
 
@@ -156,7 +174,7 @@ def _layer_costs(size: Shape, layer: Description, use_bias: bool, input_shape: S
     if layer.transposed:
         notation.check_border(layer.pad_mode, layer.pad_value, transposed=True)
     elif any(layer.output_padding):
-        raise ConvError("--output-padding belongs to a transposed layer", "Add --transposed.")
+        raise ConvError("--output-padding only works in a transposed convolution", "Add --transposed.")
     window = notation.window(len(size), layer.stride or 1, layer.pad, layer.dilation, layer.output_padding)
     bind = window.bind_transposed if layer.transposed else window.bind
     geometry = bind(tuple(lengths), size)
@@ -180,8 +198,8 @@ def _network_costs(
             message = f"layer {number}: --kernel {kernel} is one weight, not a size"
             raise ConvError(message, f"To give a size, write {size_flag} {kernel}.")
         if line.kind == "conv" and not kernel and not line.settings.get("depthwise"):
-            # Sizes can be worked out without --filters. As for a single layer, each group then has one filter.
-            lines[number - 1] = line._replace(settings={"filters": line.settings.get("groups", 1)} | line.settings)
+            # Sizes can be worked out without --filters. As with --fh, the layer then has one filter.
+            lines[number - 1] = line._replace(settings={"filters": 1} | line.settings)
     builder = Builder()
     descriptions = builder.descriptions(lines, numbered=True)
     return bind_shape(shape, descriptions, channels_last if layout else None).costs, builder.notes

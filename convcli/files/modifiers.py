@@ -72,7 +72,7 @@ class Modifiers(NamedTuple):
             raise unknown_modifier(self.name, f", and {kind} has no named arrays")
         for keyword, (field, value) in _KEYWORDS.items():
             if field not in fields and getattr(self, field) == value:
-                raise ConvError(f"':{keyword}' does not apply to {kind}", "Leave it out.")
+                raise ConvError(f"':{keyword}' does not apply to {kind}", "Remove it.")
 
     def choose_array(self, arrays: Mapping[str, str]) -> str:
         """Return the name of the array to read. `arrays` maps each name to its size, for the error message."""
@@ -104,7 +104,7 @@ def checked_reshape(array: Array, shape: Shape, source: str) -> Array:
     """Reshape `array`, or explain why it does not fit. `source` says where the shape came from, for the message."""
     limits.enforce(len(shape), limits.TEXT_NESTING, "axes")
     if prod(shape) != array.size:
-        remedy = "Is the shape wrong, or the file cut short?" if array.size < prod(shape) else ""
+        remedy = "Check the shape, and check that the file is complete." if array.size < prod(shape) else ""
         raise ConvError(f"{source} {shape} needs {prod(shape):,} values, and there are {array.size:,}", remedy)
     return array.reshape(shape)
 
@@ -131,6 +131,7 @@ def _field_and_value(modifier: str) -> tuple[str, Any]:
 
 def unknown_modifier(modifier: str, reason: str = "") -> ConvError:
     return ConvError(
-        f"':{modifier}' is not a known word{reason}",
-        f"Give a shape like 3x3, int2 to int64, uintN, float16, bfloat16, float32, float64, {', '.join(_KEYWORDS)}.",
+        f"':{modifier}' is not a known modifier{reason}",
+        "A modifier is a shape such as 3x3, a type (int2 to int64, uint2 to uint64, float16, bfloat16, float32 or "
+        f"float64), or one of these words: {', '.join(_KEYWORDS)}.",
     )

@@ -29,30 +29,30 @@ _BINOMIAL5 = np.outer([1, 4, 6, 4, 1], [1, 4, 6, 4, 1]) / 256
 # Each fixed kernel's purpose and its weights.
 FIXED: dict[str, tuple[str, Array]] = {
     "identity": ("changes nothing", np.pad([[1]], 1)),
-    "sharpen": ("adds the difference from the four neighbours", np.array([[0, -1, 0], [-1, 5, -1], [0, -1, 0]])),
-    "unsharp": ("gentler sharpening: twice the pixel minus gaussian5", np.pad([[2]], 2) - _BINOMIAL5),
-    "emboss": ("a relief along the diagonal", np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])),
-    "laplacian": ("second derivative: edges in any direction", np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]])),
+    "sharpen": ("sharpens by comparing with the four neighbours", np.array([[0, -1, 0], [-1, 5, -1], [0, -1, 0]])),
+    "unsharp": ("sharpens gently: twice the pixel minus gaussian5", np.pad([[2]], 2) - _BINOMIAL5),
+    "emboss": ("makes shapes look raised, as if lit from a corner", np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]])),
+    "laplacian": ("finds edges in any direction (second derivative)", np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]])),
 }
 for _name, _smoothing in {"sobel": [1, 2, 1], "prewitt": [1, 1, 1], "scharr": [3, 10, 3]}.items():
-    FIXED[f"{_name}-x"] = ("change from left to right: vertical edges", np.outer(_smoothing, [-1, 0, 1]))
-    FIXED[f"{_name}-y"] = ("change from top to bottom: horizontal edges", np.outer([-1, 0, 1], _smoothing))
+    FIXED[f"{_name}-x"] = ("finds vertical edges (changes from left to right)", np.outer(_smoothing, [-1, 0, 1]))
+    FIXED[f"{_name}-y"] = ("finds horizontal edges (changes from top to bottom)", np.outer([-1, 0, 1], _smoothing))
 
 EDGES = ("sobel", "prewitt", "scharr")
 PURPOSES = {
-    "onesN": "adds up each window: ones3, ones2x2",
-    "boxN": "averages each window: box5, box1x9, box3x3x3",
-    "gaussianN": "a smooth blur in a window of N: gaussian5",
-    "gaussian(SIGMA)": "a smooth blur that reaches 4 SIGMA each way",
-    "gaussian(SIGMA, SIZE)": "the same, cut to a window of SIZE",
-    "median(SIZE)": "the middle value of each window, which removes specks",
-    "disk(RADIUS)": "averages a disk, as a lens out of focus does",
-    "motion(LENGTH, DEGREES)": "blurs along a line, turned anticlockwise",
-    "unsharp(SIGMA, AMOUNT)": "adds AMOUNT times what gaussian(SIGMA) takes away",
-    "log(SIGMA)": "the Laplacian of a Gaussian: blobs and edges",
-    "dog(S1, S2)": "gaussian(S1) minus gaussian(S2)",
-    "gabor(WAVELENGTH, DEGREES)": "stripes: upright at 0, turned clockwise",
-    **{name: f"edge strength: hypot({name}-x, {name}-y)" for name in EDGES},
+    "onesN": "adds up each window, as in ones3 or ones2x2",
+    "boxN": "averages each window, as in box5 or box1x9",
+    "gaussianN": "blurs smoothly in a window of N, as in gaussian5",
+    "gaussian(SIGMA)": "blurs smoothly; a larger SIGMA blurs more",
+    "gaussian(SIGMA, SIZE)": "blurs smoothly, in a window of this SIZE",
+    "median(SIZE)": "takes the middle value, which removes small spots",
+    "disk(RADIUS)": "blurs like a lens that is out of focus",
+    "motion(LENGTH, DEGREES)": "blurs along a line; 0 degrees is horizontal",
+    "unsharp(SIGMA, AMOUNT)": "sharpens; a larger AMOUNT sharpens more",
+    "log(SIGMA)": "finds spots and edges (Laplacian of Gaussian)",
+    "dog(S1, S2)": "finds details: gaussian(S1) minus gaussian(S2)",
+    "gabor(WAVELENGTH, DEGREES)": "finds stripes; 0 degrees is vertical",
+    **{name: f"finds all edges, using {name}-x and {name}-y" for name in EDGES},
     **{name: purpose for name, (purpose, _) in FIXED.items()},
 }
 _EXAMPLES = {

@@ -52,6 +52,7 @@ class Flag(NamedTuple):
     """The page of `convcli help` that lists it."""
     metavar: str
     help: str
+    """A command's --help prints only its first sentence, which should fit on one line."""
     type: Any = str
     aliases: str = ""
 
@@ -264,119 +265,285 @@ class Description:
     kernel = optional(
         Family.WEIGHTS,
         _array,
-        Flag("kernels", "KERNEL", "A name (see 'convcli kernels'), a matrix or a file.", aliases="-k"),
+        Flag(
+            "kernels",
+            "KERNEL",
+            "The weights: a name, a matrix in quotes, or a file. Examples: sobel-x, '1,0;0,-1', w.npy or "
+            "random:3x3. Run 'convcli kernels' to see the names.",
+            aliases="-k",
+        ),
     )
     kernel_layout = optional(
         Family.WEIGHTS,
         _weight_axes,
-        Flag("kernels", "ORDER", "The weights' axes, such as oihw, hwio, ohwi, oiw or dhwio."),
+        Flag(
+            "kernels",
+            "ORDER",
+            "The order of the axes in the weights. Examples: oihw (PyTorch), hwio (Keras), ohwi (TFLite), oiw (1-D) "
+            "or dhwio (3-D). The letter o is the output channels, and i is the input channels.",
+        ),
     )
     reflatten = optional(
         Family.WEIGHTS,
         _two_weight_orders,
-        Flag("kernels", "FROM:TO", "Flatten in one order, read back in another: hwio:oihw."),
+        Flag(
+            "kernels",
+            "FROM:TO",
+            "Store the weights in one order of axes, and read them back in another. For example, hwio:oihw shows "
+            "what happens if a program mixes up those two orders.",
+        ),
     )
-    bias = optional(Family.WEIGHTS, _array, Flag("kernels", "B", "A number, one per filter, or a file."))
-    use_bias = switch(Family.WEIGHTS, "kernels", "On by default; --no-use-bias drops any bias.", default=True)
+    bias = optional(
+        Family.WEIGHTS,
+        _array,
+        Flag(
+            "kernels",
+            "B",
+            "A number to add to each output value. You can also give one number per filter, such as 1,0,2, or a file.",
+        ),
+    )
+    use_bias = switch(
+        Family.WEIGHTS,
+        "kernels",
+        "Give the layer a bias. This is on by default. Use --no-use-bias for a layer without a bias.",
+        default=True,
+    )
     kernel_initializer = option(
         Family.WEIGHTS,
         _initializer,
         "glorot_uniform",
-        Flag("training", "NAME", "Such as ones or he_normal. Default: glorot_uniform."),
+        Flag(
+            "training",
+            "NAME",
+            "How to choose the weights if you give no --kernel. Examples: ones or he_normal. Default: "
+            "glorot_uniform, which is random.",
+        ),
     )
     bias_initializer = option(
-        Family.WEIGHTS, _initializer, "zeros", Flag("training", "NAME", "Such as 'constant(0.1)'. Default: zeros.")
+        Family.WEIGHTS,
+        _initializer,
+        "zeros",
+        Flag(
+            "training",
+            "NAME",
+            "How to choose the bias if you give no --bias. Example: 'constant(0.1)'. Default: zeros.",
+        ),
     )
     seed: Setting[int | None] = option(
-        Family.WEIGHTS, _count, 0, Flag("training", "N", "For the initializers. Default: 0.", int)
+        Family.WEIGHTS,
+        _count,
+        0,
+        Flag(
+            "input",
+            "N",
+            "Choose other random values. The same seed always gives the same values. It applies to arguments such "
+            "as random:4x4, and to the weights from an initializer. Default: 0.",
+            int,
+        ),
     )
     kernel_regularizer = optional(
-        Family.WEIGHTS, _regularizer, Flag("training", "NAME", "l1, l2 or l1_l2, such as 'l2(0.01)'.")
+        Family.WEIGHTS,
+        _regularizer,
+        Flag(
+            "training",
+            "NAME",
+            "Add a penalty for large weights to the loss. Choose l1, l2 or l1_l2. Example: 'l2(0.01)'.",
+        ),
     )
-    bias_regularizer = optional(Family.WEIGHTS, _regularizer, Flag("training", "NAME", "The same for the bias."))
-    activity_regularizer = optional(Family.WEIGHTS, _regularizer, Flag("training", "NAME", "The same for the output."))
+    bias_regularizer = optional(
+        Family.WEIGHTS,
+        _regularizer,
+        Flag("training", "NAME", "Add a penalty for a large bias to the loss. Example: 'l2(0.01)'."),
+    )
+    activity_regularizer = optional(
+        Family.WEIGHTS,
+        _regularizer,
+        Flag("training", "NAME", "Add a penalty for large output values to the loss. Example: 'l1(0.01)'."),
+    )
     kernel_constraint = optional(
         Family.WEIGHTS,
         _constraint,
-        Flag("training", "NAME", "max_norm, min_max_norm, non_neg or unit_norm, after --lr."),
+        Flag(
+            "training",
+            "NAME",
+            "Limit the weights after the update that --lr makes. Choose max_norm, min_max_norm, non_neg or unit_norm.",
+        ),
     )
-    bias_constraint = optional(Family.WEIGHTS, _constraint, Flag("training", "NAME", "The same for the bias."))
+    bias_constraint = optional(
+        Family.WEIGHTS,
+        _constraint,
+        Flag("training", "NAME", "Limit the bias after the update that --lr makes. Example: non_neg."),
+    )
 
     filters = optional(
-        Family.FILTERS, _count, Flag("kernels", "N", "Make a layer of N filters that sum channels.", int)
+        Family.FILTERS,
+        _count,
+        Flag(
+            "kernels",
+            "N",
+            "The number of filters, and so of output channels. Each filter reads all input channels and adds up the "
+            "results.",
+            int,
+        ),
     )
-    groups = option(Family.FILTERS, _count, 1, Flag("kernels", "G", "Split channels and filters into G groups.", int))
-    depthwise = switch(Family.FILTERS, "kernels", "Give each channel filters of its own.")
-    transposed = switch(Family.FILTERS, "windows", "The adjoint, which enlarges: ConvTranspose.")
+    groups = option(
+        Family.FILTERS,
+        _count,
+        1,
+        Flag(
+            "kernels",
+            "G",
+            "Split the channels and the filters into G groups. Each filter then reads only the channels of its own "
+            "group. Default: 1.",
+            int,
+        ),
+    )
+    depthwise = switch(Family.FILTERS, "kernels", "Depthwise convolution: each filter reads only one channel.")
+    transposed = switch(
+        Family.FILTERS,
+        "windows",
+        "Transposed convolution, which makes the output larger. It is also called deconvolution. In PyTorch it "
+        "is ConvTranspose2d.",
+    )
     output_padding = option(
         Family.FILTERS,
         _output_padding,
         0,
-        Flag("windows", "P", "Further cells at the end of a transposed layer's output."),
+        Flag(
+            "windows", "P", "Add P rows and columns at the end of the output of a transposed convolution. Default: 0."
+        ),
     )
 
     size = optional(
         Family.WINDOW,
         _sizes,
-        Flag("windows", "K", "The window: 3, or 2,3 with the height first.", aliases="--kernel-size --pool-size"),
+        Flag(
+            "windows",
+            "K",
+            "The size of the window: 3 means 3x3. For 2 rows and 3 columns, write 2,3.",
+            aliases="--kernel-size --pool-size",
+        ),
     )
     stride = optional(
-        Family.WINDOW, _sizes, Flag("windows", "S", "The step: 1, or pool's size, unless given.", aliases="--strides")
+        Family.WINDOW,
+        _sizes,
+        Flag(
+            "windows",
+            "S",
+            "How many cells the window moves in each step. For 2 down and 1 across, write 2,1. Default: 1, but "
+            "pooling moves by the size of its window.",
+            aliases="--strides",
+        ),
     )
     pad = option(
         Family.WINDOW,
         _padding,
         0,
-        Flag("windows", "P", "Numbers, valid (none), same, same-lower, full or causal.", aliases="--padding"),
+        Flag(
+            "windows",
+            "P",
+            "Add a border of P cells, or 'same' to keep the size. With a stride of 2, 'same' gives half the size. "
+            "The other names are valid (no border), same-lower, full and causal. Default: 0.",
+            aliases="--padding",
+        ),
     )
     pad_mode = option(
         Family.WINDOW,
         _choice("pad mode", PAD_MODES),
         "zeros",
-        Flag("windows", "MODE", "zeros, edge, reflect, symmetric or wrap."),
+        Flag(
+            "windows",
+            "MODE",
+            "What the border holds, such as zeros or edge. For the row 1 2 3, two cells on the left are 0 0 "
+            "(zeros), 1 1 (edge), 3 2 (reflect), 2 1 (symmetric) or 2 3 (wrap). Default: zeros.",
+        ),
     )
-    pad_value = optional(Family.WINDOW, _number, Flag("windows", "V", "Pad with this constant.", float))
+    pad_value = optional(Family.WINDOW, _number, Flag("windows", "V", "Fill the border with this number.", float))
     dilation = option(
         Family.WINDOW,
         _sizes,
         1,
-        Flag("windows", "D", "The distance between the window's cells.", aliases="--dilation-rate"),
+        Flag(
+            "windows",
+            "D",
+            "Spread the window out: 2 reads every second cell. A 3x3 kernel then covers 5x5 cells. Default: 1.",
+            aliases="--dilation-rate",
+        ),
     )
 
-    flip = switch(Family.KERNEL_CHANGES, "kernels", "Turn the kernel by 180 degrees: true convolution.")
+    flip = switch(
+        Family.KERNEL_CHANGES,
+        "kernels",
+        "Rotate the kernel by 180 degrees before it is used. This gives convolution as mathematics defines it.",
+    )
     flip_axis = option(
         Family.KERNEL_CHANGES,
         _choice("axis", ("d", "h", "w", "none")),
         "none",
-        Flag("kernels", "d|h|w|none", "Flip along this axis only."),
+        Flag("kernels", "d|h|w|none", "Flip the kernel along one axis only: d (depth), h (height) or w (width)."),
     )
-    transpose_kernel = switch(Family.KERNEL_CHANGES, "kernels", "Swap its rows and columns.")
-    normalize_kernel = switch(Family.KERNEL_CHANGES, "kernels", "Make each filter sum to 1.")
+    transpose_kernel = switch(Family.KERNEL_CHANGES, "kernels", "Swap the rows and the columns of the kernel.")
+    normalize_kernel = switch(
+        Family.KERNEL_CHANGES,
+        "kernels",
+        "Divide each filter by the sum of its weights. For example, 1,2,1 becomes 0.25,0.5,0.25.",
+    )
     algorithm = option(
         Family.KERNEL_CHANGES,
         _choice("algorithm", ("auto", "im2col")),
         "auto",
-        Flag("kernels", "auto|im2col", "im2col turns faster paths off."),
+        Flag(
+            "kernels",
+            "auto|im2col",
+            "How to compute the result. With auto, convcli chooses a fast method. With im2col, it always uses the "
+            "plain matrix product. Default: auto.",
+        ),
     )
 
     mode = option(
         Family.POOLING,
         _choice("mode", ("max", "avg", "average", "median")),
         "max",
-        Flag("pooling", "max|avg|median", "What to take of each window. Default: max."),
+        Flag(
+            "pooling",
+            "MODE",
+            "What to take from each window: max, avg or median. These are the largest value, the average and the "
+            "middle value. Default: max.",
+        ),
     )
-    global_ = switch(Family.POOLING, "pooling", "Take each whole map.")
-    ceil = switch(Family.POOLING, "pooling", "Round the output's size up, by PyTorch's rule.")
-    count_pad = optional(Family.POOLING, _boolean, Flag("pooling", "", "Count the padding in an average.", bool))
+    global_ = switch(
+        Family.POOLING, "pooling", "Use one window that covers the whole input. The output has one value per channel."
+    )
+    ceil = switch(
+        Family.POOLING,
+        "pooling",
+        "Round the output size up, not down. The last window may then reach past the input. This is ceil_mode "
+        "in PyTorch.",
+    )
+    count_pad = optional(
+        Family.POOLING, _boolean, Flag("pooling", "", "Count the padding as zeros in an average.", bool)
+    )
 
     activation = option(
-        Family.ACTIVATION, _activation, "linear", Flag("kernels", "NAME", "Such as relu or 'leaky_relu(0.1)'.")
+        Family.ACTIVATION,
+        _activation,
+        "linear",
+        Flag(
+            "kernels",
+            "NAME",
+            "A function to apply to each output value, such as relu. Other examples: sigmoid, tanh or "
+            "'leaky_relu(0.1)'.",
+        ),
     )
 
     dtype = optional(
         Family.TYPES,
         _word_type,
-        Flag("integers", "TYPE", "The result's type: intN or uintN of 2 to 64 bits, or a float."),
+        Flag(
+            "integers",
+            "TYPE",
+            "The number type of the output. Examples: float32, int8 or uint12. An integer type can have 2 to 64 bits.",
+        ),
     )
     rounding = optional(
         Family.TYPES,
@@ -384,46 +551,122 @@ class Description:
         Flag(
             "integers",
             "RULE",
-            "floor, trunc, half-up (single), half-even, half-away, double, double-up, "
-            "double-floor, floor-double, int16, float32 or float64.",
+            "How to round a result to an integer. The simple rules are floor, trunc, half-up (also called single), "
+            "half-even and half-away. These rules copy the arithmetic of int8 runtimes: double, double-up, "
+            "double-floor, floor-double, int16, float32 and float64.",
         ),
     )
     overflow = optional(
         Family.TYPES,
         _overflow,
-        Flag("integers", "RULE", "error, saturate or wrap."),
+        Flag(
+            "integers",
+            "RULE",
+            "What to do with a value that does not fit the output type. Choose error (stop), saturate (use the "
+            "nearest value that fits) or wrap (keep the low bits).",
+        ),
     )
 
     input_zero = optional(
-        Family.QUANTIZING, _integers(), Flag("integers", "Z", "The input's zero point, which padding holds.")
+        Family.QUANTIZING,
+        _integers(),
+        Flag(
+            "integers", "Z", "The zero point of the input: the integer that stands for 0. The padding holds this value."
+        ),
     )
-    kernel_zero = optional(Family.QUANTIZED_KERNEL, _integers(), Flag("integers", "Z", "The weights' zero point."))
+    kernel_zero = optional(
+        Family.QUANTIZED_KERNEL,
+        _integers(),
+        Flag("integers", "Z", "The zero point of the weights: the integer that stands for 0."),
+    )
     output_zero = optional(
-        Family.QUANTIZING, _integers(), Flag("integers", "Z", "The output's zero point, where relu clamps.")
+        Family.QUANTIZING,
+        _integers(),
+        Flag(
+            "integers",
+            "Z",
+            "The zero point of the output: the integer that stands for 0. With relu, no output is below it.",
+        ),
     )
-    input_scale = optional(Family.QUANTIZING, _scales, Flag("integers", "S", "The factor is input * kernel / output."))
-    kernel_scale = optional(Family.QUANTIZED_KERNEL, _scales, Flag("integers", "S", "The weights' scale."))
-    output_scale = optional(Family.QUANTIZING, _scales, Flag("integers", "S", "See --input-scale."))
+    input_scale = optional(
+        Family.QUANTIZING,
+        _scales,
+        Flag(
+            "integers",
+            "S",
+            "The scale of the input: the real value of one integer step. Each sum is multiplied by input scale * "
+            "kernel scale / output scale.",
+        ),
+    )
+    kernel_scale = optional(
+        Family.QUANTIZED_KERNEL,
+        _scales,
+        Flag("integers", "S", "The scale of the weights: the real value of one integer step."),
+    )
+    output_scale = optional(
+        Family.QUANTIZING,
+        _scales,
+        Flag("integers", "S", "The scale of the output: the real value of one integer step."),
+    )
     multiplier = optional(
-        Family.QUANTIZING, _integers(0, 2**31 - 1), Flag("integers", "M", "The factor is M * 2^(S-31), as in TFLite.")
+        Family.QUANTIZING,
+        _integers(0, 2**31 - 1),
+        Flag(
+            "integers",
+            "M",
+            "Multiply each sum by M * 2^(S-31), where S is --shift. TFLite stores its scales in this form.",
+        ),
     )
     shift = optional(
-        Family.QUANTIZING, _integers(-128, 31), Flag("integers", "S", "See --multiplier. A negative one shifts right.")
+        Family.QUANTIZING,
+        _integers(-128, 31),
+        Flag("integers", "S", "The power of two that goes with --multiplier. A negative S shifts to the right."),
     )
-    right_shift = optional(Family.QUANTIZING, _integers(0, 128), Flag("integers", "N", "The factor is 2^-N."))
+    right_shift = optional(Family.QUANTIZING, _integers(0, 128), Flag("integers", "N", "Divide each sum by 2^N."))
 
-    from_ = optional(Family.SOURCE, _tensor, Flag("layers", "N", "In a layer: read layer N, or 0 for the input.", int))
-    with_ = option(
-        Family.MERGING, _tensors, (), Flag("layers", "N", "For add and concat: the other layers.", list[str])
+    from_ = optional(
+        Family.SOURCE,
+        _tensor,
+        Flag(
+            "layers",
+            "N",
+            "Inside a layer: read the output of layer N, not of the previous layer. Use 0 for the input of the "
+            "network.",
+            int,
+        ),
     )
-    units = optional(Family.DENSE, _count, Flag("layers", "N", "For dense: the number of outputs.", int))
+    with_ = option(
+        Family.MERGING,
+        _tensors,
+        (),
+        Flag(
+            "layers",
+            "N",
+            "Inside an add or concat layer: the number of the other layer to read. Use 0 for the input of the network.",
+            list[str],
+        ),
+    )
+    units = optional(Family.DENSE, _count, Flag("layers", "N", "Inside a dense layer: the number of outputs.", int))
     weights = optional(
         Family.NORM,
         _named_arrays,
-        Flag("layers", "FILE:PREFIX", "For batchnorm: its arrays in an .npz or .safetensors file."),
+        Flag(
+            "layers",
+            "FILE:PREFIX",
+            "Inside a batchnorm layer: the .npz or .safetensors file that holds its arrays. For example, "
+            "model.npz:bn1 reads bn1.weight, bn1.running_mean and so on.",
+        ),
     )
     epsilon = optional(
-        Family.NORM, _epsilon, Flag("layers", "E", "For batchnorm. Default: 1e-5, or 1e-3 for Keras's arrays.", float)
+        Family.NORM,
+        _epsilon,
+        Flag(
+            "layers",
+            "E",
+            "Inside a batchnorm layer: a small number that is added to the variance. Default: 1e-5, or 1e-3 for "
+            "arrays from Keras.",
+            float,
+        ),
     )
 
     operator = option(Family.EDGES, _text, "")

@@ -111,7 +111,7 @@ def tree(cli, photo):
 def test_a_tree_is_mirrored(cli, tree):
     lines = cli.ok("filter photos -k sharpen -o out").splitlines()
     assert files("out") == tree and lines[0] == "photos/2023/IMG_1.JPG -> out/2023/IMG_1.JPG"
-    assert lines[3:] == ["3 pictures written, 2 passed over (.txt, .nef)"]
+    assert lines[3:] == ["3 pictures written, 2 skipped (.txt, .nef)"]
     cli.ok("filter photos/2023 photos/2024/ photos/notes.txt -k sharpen -o several/")
     assert files("several") == tree
 

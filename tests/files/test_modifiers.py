@@ -58,7 +58,7 @@ def test_a_file_is_read_as_its_modifiers_say(cli, content, argument, expected, d
 @pytest.mark.parametrize(
     ("content", "argument", "words"),
     [
-        ("1,2", "t.csv:int65", "':int65' is not a known word"),
+        ("1,2", "t.csv:int65", "':int65' is not a known modifier"),
         ("1,2", "t.csv:int8:int16", "contradict"),
         ("1,2", "t.csv:header:no-header", "contradict"),
         ("1,2", "t.csv:3x3", "needs 9 values, and there are 2"),

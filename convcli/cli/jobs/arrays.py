@@ -71,7 +71,7 @@ class ShowJob(_ArrayJob):
         if destination:
             lines += output_lines
             if makes_picture and _looks_like_filters(network):
-                hint = "if these are a layer's filters, 'convcli kernels FILE --figure F.png' enlarges them"
+                hint = "if these are filters, draw them larger with 'convcli kernels FILE --figure filters.png'"
                 lines.append(("note", hint))
         elif not (input.scaling or input.grey or input.linear or network.input.hides_no_data):
             array = tensor.array
@@ -119,7 +119,10 @@ class _WindowJob(_ArrayJob):
     def __init__(self, window: WindowFlags, input_options: InputOptions, output_options: OutputOptions) -> None:
         super().__init__(input_options, output_options)
         if "size" not in window:
-            raise ConvError("the window has no size", "Give --size, such as 2, or 2,3 with the height first.")
+            raise ConvError(
+                "the size of the window is missing",
+                "Add --size. For example, --size 2 means 2x2, and --size 2,3 means 2 rows and 3 columns.",
+            )
         (description,) = self.builder.descriptions([LayerLine("pool", window)], numbered=False)
         self.window = sliding.bare_window(description)
 
@@ -179,7 +182,7 @@ class Col2imJob(_WindowJob):
             marked_zeros = trace.col(padded_input(layer, windows.x), layer.input.shape[1])
             cells = trace.with_marks_of(marked_zeros, trace.Grid.of(col))
             sections.append(matrices.col_section(cells, layer.geometry, layer.input.shape))
-            note = f"{self.shape}: each cell of col, added to the place that it came from"
+            note = f"{self.shape}: each value of col is added to the cell that it came from"
             sections.append(matrices.planes("output", note, folded.x))
         return Report(facts | {"input_shape": col.shape}, sections)
 
@@ -219,7 +222,7 @@ def _draw_kernel(name: str, weights: Weights, path: Path) -> None:
     format_name = figure_format(path)
     kernel_file = file_of(name)
     if kernel_file is not None and Guard([kernel_file], force=False).is_input(path):
-        raise ConvError(f"{path} is the kernel, and would be overwritten", "Choose another name.")
+        raise ConvError(f"the figure would overwrite the kernel file {path}", "Choose another name for the figure.")
     with Outbox() as outbox, outbox.open(path) as file:
         write_drawing(file, format_name, weights_drawing(public_name(name), weights))
 
@@ -235,7 +238,7 @@ def _titled_by_index(values: Section, network: Network) -> Section:
     leading_axes = network.layout.ndim - 2
     places = (trace.unravel(index, network.x.shape[1:-2])[-leading_axes:] for index in range(4))
     titled = [matrix._replace(title=str(list(place))) for matrix, place in zip(values.matrices, places, strict=False)]
-    return values._replace(note="the last two axes; --layout would name them", matrices=titled)
+    return values._replace(note="each table shows the last two axes. Add --layout to name the axes", matrices=titled)
 
 
 def _preview(network: Network) -> Section:

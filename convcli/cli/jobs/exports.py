@@ -27,7 +27,9 @@ _STAGE_FILE = rf"(\d+\.)?({_STAGES})\.({'|'.join(TENSOR_FORMATS)})"
 
 def plan_gradients(path: Path, guard: Guard) -> None:
     if path.suffix.lower() != ".npz" and not is_stream(path):
-        raise ConvError(f"--grads holds several arrays, so {path} must end in .npz", "--dump DIR writes other formats.")
+        raise ConvError(
+            f"--grads saves several arrays, so {path} must end in .npz", "For other formats, use --dump DIR."
+        )
     guard.claim(path, "--grads")
 
 
@@ -54,7 +56,8 @@ def plan_dump(run: Run, folder: Path, format_name: str, outbox: Outbox, guard: G
         guard.claim(path, "--dump")
         if path.exists() and not (replaces_a_dump or guard.force):
             raise ConvError(
-                f"{path} is no part of a dump, and would be overwritten", "Choose another folder, or add --force."
+                f"--dump would overwrite {path}, which is not from an earlier dump",
+                "Choose another folder. To replace the file, add --force.",
             )
         with about(str(path)):
             Destination(path, format_name).require_room((stage.size,), np.dtype(np.uint8))
@@ -137,6 +140,6 @@ def _refuse_leftovers(paths: list[Path]) -> None:
     if len(paths) > _MAX_LISTED_FILES:
         names += ", ..."
     raise ConvError(
-        f"{paths[0].parent} holds files of another dump, which would be mixed with this one's: {names}",
-        "Remove that dump first, or choose another folder.",
+        f"{paths[0].parent} holds files of another dump, which would be mixed with the new files: {names}",
+        "Remove those files first, or choose another folder.",
     )

@@ -50,7 +50,10 @@ class FilterJob(Job):
         if out_folder is None and has_folder:  # -o may name a new folder without a slash.
             name = options.output or ""
             if name in ("", "-") or format_of(Path(name).suffix) or os.path.exists(name):
-                raise ConvError(f"a folder's pictures cannot all go to {name}", "Give a folder, such as -o out/.")
+                raise ConvError(
+                    f"the input is a folder, so the output must be a folder too, not {name}",
+                    "Give a folder, such as -o out/.",
+                )
             out_folder = Path(name)
         if out_folder is None:
             (destination,) = outputs.destinations(arguments, options, default_format="png")
@@ -68,14 +71,15 @@ class FilterJob(Job):
     def read(self, argument: str, number: int) -> tuple[Tensor, InputWatch]:
         if os.path.isfile(argument) and os.path.getsize(argument) and not loading.picture_format_at(argument):
             raise ConvError(
-                f"{argument} is not a picture in a format that can be read", "If it is a tensor or a matrix, use conv."
+                f"{argument} is not a picture in a format that convcli can read",
+                "If it holds a tensor or a matrix, use conv.",
             )
         return super().read(argument, number)
 
     def process(self, name: str, tensor: Tensor, destination: Destination | None, outbox: Outbox) -> Report:
         assert destination is not None
         if tensor.picture is None:
-            raise ConvError("the input is not a picture", "conv takes tensors and text.")
+            raise ConvError("the input is not a picture", "For a tensor or a matrix, use conv.")
         destination = self._with_input_format(destination, tensor)
         source = file_of(name)
         if destination.path and source is not None:
@@ -109,7 +113,7 @@ class FilterJob(Job):
         if self._mirror and self._mirror.skipped:
             extensions = Counter(path.suffix.lower() or path.name for path in self._mirror.skipped)
             most_common = ", ".join(extension for extension, _ in extensions.most_common(5))
-            parts.append(f"{len(self._mirror.skipped):,} passed over ({most_common})")
+            parts.append(f"{len(self._mirror.skipped):,} skipped ({most_common})")
         return ", ".join(parts)
 
     def _still_to_do(self, tasks: list[Task]) -> list[Task]:
@@ -211,7 +215,10 @@ def _is_up_to_date(source: str, target: Path) -> bool:
     if not (os.path.isfile(source) and target.is_file()):
         return False
     if os.path.samefile(source, target):
-        raise ConvError(f"{target} replaces its input, so its date cannot tell if it is done", "Write another folder.")
+        raise ConvError(
+            f"--skip-existing cannot tell if {target} is done, because it is both the input and the output",
+            "Save the results in another folder.",
+        )
     # A picture that was copied or moved here may keep an old date, but the time of its last change of status is new.
     status = os.stat(source)
     changed_ns = max(status.st_mtime_ns, status.st_ctime_ns, os.lstat(source).st_ctime_ns)

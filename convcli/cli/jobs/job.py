@@ -128,7 +128,7 @@ class Job(ABC):
     def plan_outputs(self, inputs: Sequence[str]) -> list[Destination | None]:
         """Check the options that concern output files, and return where each input's result goes."""
         if self.output_options.format and self.output_options.output is None:
-            raise ConvError("--format has nothing to write", "Add -o FILE, or -o - for standard output.")
+            raise ConvError("--format needs an output file", "Add -o FILE, or -o - for standard output.")
         return outputs.destinations(inputs, self.output_options)
 
     def other_inputs(self) -> list[Path | int]:

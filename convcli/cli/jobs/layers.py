@@ -145,11 +145,13 @@ class LayerJob(Job):
     def plan_outputs(self, inputs: Sequence[str]) -> list[Destination | None]:
         inspect = self.inspect
         if inspect.dout is None and (inspect.grads is not None or inspect.lr is not None):
-            raise ConvError("--grads and --lr need the output's gradient", "Add --dout ones, or --dout FILE.")
+            raise ConvError("--grads and --lr need the gradient of the output", "Add --dout ones, or --dout FILE.")
         if not inspect.check and (inspect.rtol is not None or inspect.atol is not None):
-            raise ConvError("--rtol and --atol belong to --check", "Add --check FILE.")
+            raise ConvError("--rtol and --atol only work with --check", "Add --check FILE.")
         if len(inputs) > 1 and (inspect.exports or self.figure_options.wanted):
-            raise ConvError("--grads, --dump, --figure and --play take one input at a time", "Run it once for each.")
+            raise ConvError(
+                "--grads, --dump, --figure and --play work with only one input", "Run the command once for each input."
+            )
         self.figure_options.check(self.output_options.json)
         if inspect.dump is None:
             return super().plan_outputs(inputs)

@@ -28,7 +28,8 @@ def read_model_layers(
     shape = tuple(model_size or user_size for model_size, user_size in zip(model_sizes, user_sizes, strict=False))
     if len(shape) < len(model_sizes) or not all(shape):
         raise ConvError(
-            f"{model.path} takes {model.takes}, so its sizes are open", "Give them to shape, with --h and --w."
+            f"{model.path} takes {model.takes}, so the size of its input is not fixed",
+            "Run 'convcli shape --model FILE', and give the size with --h and --w.",
         )
     return model.read(model.layout.to_user_axes(shape), runtime, until), shape
 
@@ -55,7 +56,9 @@ def _list_archive(path: Path) -> tuple[dict[str, Any], Section]:
     arrays = [{"name": name, "shape": shape, "dtype": dtype} for name, (shape, dtype) in contents.items()]
     rows = [[name, dtype, times(shape) or "1"] for name, (shape, dtype) in contents.items()]
     listing = Listing(["name", "type", "shape"], rows, left_aligned=2)
-    section = Section(str(path), counted(len(rows), "array"), listing=listing, lines=["Pick one as FILE:NAME."])
+    section = Section(
+        str(path), counted(len(rows), "array"), listing=listing, lines=["To use one of these arrays, write FILE:NAME."]
+    )
     return {"arrays": arrays}, section
 
 

@@ -56,14 +56,17 @@ def destinations(
     if options.output is None:
         return [None] * len(inputs)
     if not options.output:
-        raise ConvError("-o is empty", "Give a file, a folder/ or - for standard output.")
+        raise ConvError("-o is empty", "Give a file name, a folder such as out/, or - for standard output.")
     if folder := output_folder(options):
         return [Destination.of(folder / output_name(argument, options.format), None) for argument in inputs]
     if len(inputs) > 1:
-        raise ConvError(f"{len(inputs)} inputs cannot all go to {options.output}", "Give a folder, such as -o out/.")
+        raise ConvError(
+            f"there are {len(inputs)} inputs, but {options.output} can hold only one result",
+            "Give a folder, such as -o out/.",
+        )
     path = None if options.output == "-" else Path(options.output)
     if path is not None and not os.path.isdir(path.parent):
-        raise ConvError(f"cannot write {path}: there is no folder {path.parent}", "Make it first.")
+        raise ConvError(f"cannot write {path}: there is no folder {path.parent}", "Create the folder first.")
     follows_extension = format_is_shared and path is not None and format_of(path.suffix)
     return [Destination.of(path, None if follows_extension else options.format, default_format)]
 
@@ -134,16 +137,22 @@ class Guard:
         if path is None or is_stream(path):
             number = STANDARD_OUTPUT if path is None else descriptor(path)
             if number is not None and os.path.isfile(number) and _identity(number) in self._inputs:
-                raise ConvError(f"{path or 'standard output'} leads into an input", "Write another file.")
+                raise ConvError(
+                    f"{path or 'standard output'} is redirected to an input file, which would be damaged",
+                    "Send the output to another file.",
+                )
             return
         name = _real_name(path)
         if name in self._owners:
             raise ConvError(
-                f"{self._owners[name]} and {owner} would both be written to {path}", "Give them other names."
+                f"{self._owners[name]} and {owner} would both be written to {path}", "Give them different names."
             )
         self._owners[name] = owner
         if self.is_input(path) and not self.force:
-            raise ConvError(f"{path} is an input, and would be overwritten", "Choose another name, or add --force.")
+            raise ConvError(
+                f"{path} is an input, and would be overwritten",
+                "Choose another name for the output. To replace the input, add --force.",
+            )
 
     def is_input(self, path: Path) -> bool:
         return os.path.exists(path) and _identity(path) in self._inputs
