@@ -134,7 +134,7 @@ def test_known_networks_have_their_known_sizes(cli, samples):
         (["pool --from 2", "pool"], "layer 1: --from 2 does not name a layer before this one"),
         (["add --with 1"], "--with 1"),
         (["add"], "second input"),
-        (["activation"], "no name"),
+        (["activation"], "needs the name"),
         (["conv -k 1", "dense --units 2"], "flatten"),
         (["flatten", "pool"], "no axis for a window"),
         (["flatten", "dense -k '1,2,3'"], "4 values"),

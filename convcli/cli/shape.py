@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from convcli import notation
 from convcli.cli.groups import option, switch
@@ -25,6 +25,9 @@ from convcli.errors import ConvError
 from convcli.geometry import Shape
 from convcli.layers.settings import Description
 from convcli.layout import is_channels_last, layout_name
+
+if TYPE_CHECKING:
+    from convcli.cli.layer_lines import LayerLine
 
 
 @dataclass(eq=False, repr=False)
@@ -189,7 +192,7 @@ def _network_costs(
     from convcli.cli.layer_lines import read_layers
     from convcli.network.binding import bind_shape
 
-    lines = read_layers(layer_file, layers)
+    lines = [_with_default_filters(line) for line in read_layers(layer_file, layers)]
     for number, line in enumerate(lines, 1):
         kernel = line.settings.get("kernel", "").strip()
         # A layer file may have been written for `run`, where such a kernel works, so it only gets a note.
@@ -197,9 +200,13 @@ def _network_costs(
             size_flag = "--units" if line.kind == "dense" else "--size"
             message = f"layer {number}: --kernel {kernel} is one weight, not a size"
             raise ConvError(message, f"To give a size, write {size_flag} {kernel}.")
-        if line.kind == "conv" and not kernel and not line.settings.get("depthwise"):
-            # Sizes can be worked out without --filters. As with --fh, the layer then has one filter.
-            lines[number - 1] = line._replace(settings={"filters": 1} | line.settings)
     builder = Builder()
     descriptions = builder.descriptions(lines, numbered=True)
     return bind_shape(shape, descriptions, channels_last if layout else None).costs, builder.notes
+
+
+def _with_default_filters(line: LayerLine) -> LayerLine:
+    """Give one filter to a conv layer that has only a size, as a layer that is described by --fh has."""
+    if line.kind != "conv" or any(line.settings.get(name) for name in ("kernel", "depthwise")):
+        return line
+    return line._replace(settings={"filters": 1} | line.settings)

@@ -67,12 +67,14 @@ def test_a_kind_of_layer_that_only_models_have_can_be_amended(cli, random):
 
 @pytest.mark.parametrize("amendment", ["0: --flip", "3: --flip", "first: --flip", "--flip"])
 def test_an_amendment_has_to_name_a_layer(cli, amendment):
-    assert f"--amend '{amendment}' names no layer from 1 to 2" in cli.error(f"{TWO_LAYERS} --amend='{amendment}'")
+    assert f"--amend '{amendment}' must start with a layer number from 1 to 2" in cli.error(
+        f"{TWO_LAYERS} --amend='{amendment}'"
+    )
 
 
 @pytest.mark.parametrize("flags", ["--amend '1: --scale 2'", "--amend 'all: --scale 2'", "--layer 'pool --scale 2'"])
 def test_a_flag_of_the_whole_network_is_refused_in_a_layer(cli, flags):
-    assert "--scale concerns the whole network" in cli.error(f"{TWO_LAYERS} {flags}")
+    assert "--scale applies to the whole network" in cli.error(f"{TWO_LAYERS} {flags}")
 
 
 def test_an_error_in_an_amendment_names_its_layer(cli):
@@ -88,7 +90,7 @@ def test_each_way_to_write_an_activation(cli, x, layer):
 
 
 def test_an_activation_needs_a_name(cli):
-    assert "layer 3: the activation has no name" in cli.error(f"{TWO_LAYERS} --layer activation")
+    assert "layer 3: the activation layer needs the name" in cli.error(f"{TWO_LAYERS} --layer activation")
 
 
 def test_a_file_of_only_comments_has_no_layers(cli):

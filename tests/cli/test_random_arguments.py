@@ -46,7 +46,7 @@ def test_each_argument_gets_other_values(cli):
     layer = "--layer 'conv -k random:5x5 --pad 2 --bias random:float32:1'"
     cli.ok(f"run random:5x5 {layer} {layer} --dout random:5x5 --dump d")
     arrays = {path.stem: np.load(path) for path in Path("d").glob("*.npy")}
-    for first, second in combinations(["x", "1.W", "2.W", "2.dout"], 2):
+    for first, second in combinations(["x", "1.W", "2.W", "dout"], 2):
         assert (arrays[first].ravel() != arrays[second].ravel()).any()
     assert arrays["1.b"] != arrays["2.b"]
     assert cli.run("conv random:5x5 -k 1 --check random:5x5")[0] == 1

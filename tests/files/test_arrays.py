@@ -32,7 +32,7 @@ def npy_bytes(array):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"", "nothing"),
+        (b"", "is empty"),
         (npy_bytes(np.ones((9, 9)))[:-8], "cut short"),
         (npy_bytes(np.ones((9, 9))).replace(b"(9, 9), }      ", b"(9999999, 99), }"[:15]), "damaged"),
         (npy_bytes(np.array([[None]])), "pickled"),

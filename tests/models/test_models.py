@@ -204,7 +204,7 @@ def test_show_lists_an_archive(cli):
 
 
 def test_flags_that_do_not_go_together(cli):
-    assert "there are both" in cli.error(f"{TINY} --layer pool")
+    assert "both --model and layers" in cli.error(f"{TINY} --layer pool")
     assert "Add --model" in cli.error("run x.npy --layer pool --runtime xnnpack")
     assert "no layer from 1 to 6" in cli.error(f"{TINY} --until 7")
     assert "did you mean xnnpack" in cli.error(f"{TINY} --runtime xnpack")
