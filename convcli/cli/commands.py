@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from convcli import notation
+from convcli.cli.flags import last_row_of, with_quote_hint
 from convcli.cli.groups import option, switch
 from convcli.cli.layer_lines import LayerLine, read_layers
 from convcli.cli.options import (
@@ -42,7 +43,6 @@ from convcli.cli.options import (
     SeedOption,
     WindowFlags,
 )
-from convcli.cli.quoting import last_row_of, with_quote_hint
 from convcli.display import terminal
 from convcli.errors import ConvError
 from convcli.notation import up_to

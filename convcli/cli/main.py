@@ -12,8 +12,7 @@ from threading import Lock, Timer
 from types import FrameType
 from typing import NoReturn
 
-from convcli.cli.flags import Status, as_flag, protect_from_parser
-from convcli.cli.quoting import watching_for_cut_matrix
+from convcli.cli.flags import Status, as_flag, protect_from_parser, watching_for_cut_matrix
 from convcli.engine import blas
 from convcli.errors import ConvError, out_of_memory, spelling
 

@@ -122,7 +122,7 @@ def _extract_name(parts: list[str], array_names: Collection[str]) -> tuple[str |
 def _field_and_value(modifier: str) -> tuple[str, Any]:
     """Return the field of `Modifiers` that one modifier sets, and the value that it sets."""
     modifier = modifier.lower().replace("_", "-")
-    if re.fullmatch(r"\d{1,18}([x×]\d{1,18})*", modifier):
+    if re.fullmatch(r"\d{1,99}([x×]\d{1,99})*", modifier):
         return "shape", tuple(map(int, re.split("[x×]", modifier)))
     if word_type := WordType.named(modifier):
         return "type", word_type

@@ -109,6 +109,7 @@ def test_the_name_in_an_output_folder(cli):
         ("conv 1,2 -k random:int8", "need a shape"),
         ("show random:0x4", "at least 1"),
         ("show random:999999x999999", "smaller shape"),
+        (f"show random:{10**30}x2", "smaller shape"),
         ("show random:1x1x1x1x1x1", "fewer axes"),
         ("show random:2x2:hex", "does not apply"),
         ("show random:2x2:int1", "not a known modifier"),

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from convcli.cli.building import Builder, as_input
-from convcli.cli.flags import Status, as_typed
+from convcli.cli.flags import QUOTE_HINT, Status, as_typed, last_row_of, with_hint_for_cut_input
 from convcli.cli.jobs import outputs
 from convcli.cli.jobs.inputs import InputFiles
 from convcli.cli.jobs.outputs import SummaryLines
 from convcli.cli.main import end_cleanly_on_bus_error
 from convcli.cli.options import InputOptions, OutputOptions
-from convcli.cli.quoting import QUOTE_HINT, last_row_of, with_hint_for_cut_input
 from convcli.display import summary
 from convcli.display.document import Section
 from convcli.display.terminal import ProgressBar, show, show_error, show_json

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from convcli.cli.flags import QUOTE_HINT, last_row_of, with_quote_hint
 from convcli.cli.jobs import outputs
 from convcli.cli.jobs.inputs import stage_and_file
 from convcli.cli.jobs.job import Job, Report, shape_facts
 from convcli.cli.jobs.outputs import SummaryLines
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options import FigureOptions, InputOptions, InspectOptions, OutputOptions
-from convcli.cli.quoting import QUOTE_HINT, last_row_of, with_quote_hint
 from convcli.display import shapes, summary
 from convcli.display.document import Section, figure
 from convcli.engine.arrays import Readable
