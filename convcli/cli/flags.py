@@ -1,43 +1,57 @@
-"""The words of a command line: spelling settings as flags, hints for unknown ones, and the exit statuses."""
+"""The words of a command line: spelling settings as flags, hints for common mistakes, and the exit statuses."""
 
 import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 
-from convcli.errors import ConvError
+from convcli.errors import ConvError, MisfitError
 from convcli.notation import commas
 
 _LOOKS_LIKE_A_FLAG = r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*|-:.*"
 
 # What people type from habit, and what to type here. Each key lists several words with the same hint.
 _COMMAND_HINTS = {
-    "blur sharpen edges edge convert": "Use filter, as in: convcli filter a.jpg -k 'gaussian(2)' -o b.jpg",
+    "blur sharpen edges edge convert": "Use filter. For example: convcli filter a.jpg -k 'gaussian(2)' -o b.jpg",
     "deconv upconv transposed": "Use conv with --transposed.",
-    "maxpool avgpool": "Use pool, with --mode avg for an average.",
+    "maxpool avgpool": "Use pool. It takes the maximum. For the average, add --mode avg.",
     "check diff compare": "Add --check FILE to conv, pool or run.",
 }
 _FLAG_HINTS = {
-    "--backward --grad --gradient --backprop": "The backward pass is --dout ones, or --dout GRADIENT.",
-    "--relu --sigmoid --tanh": "Give conv --activation NAME.",
-    "--no-bias": "It is --no-use-bias.",
-    "--filter": "conv takes the weights as --kernel, and their number as --filters.",
-    "--input --input-shape --height --width --channels": "shape takes --h, --w and --c. A file needs no flag.",
-    "--figure --play": "conv, pool and shape draw figures.",
-    "--in-place --overwrite": "To replace an input, give it as -o and add --force.",
-    "--strip": "It is --metadata none.",
-    "--blur --sharpen --sigma --radius": "Name a kernel, such as -k 'gaussian(3)' or -k 'unsharp(2, 0.7)'.",
-    "--recursive -r -R": "filter takes a folder's whole tree by itself.",
-    "--jobs -j": "It is --threads N. All cores are used unless it is given.",
-    "--resize --crop": "convcli neither resizes nor crops. 'pool --mode avg --size 2' halves a picture.",
-    "--rounding": "For a network or a model, give --runtime, or --amend 'all: --rounding RULE'.",
-    "-k": "conv, filter and conv layers take -k. A bare window has --size.",
-    "-s": "The step is --stride, and the window's size --size.",
-    "-p": "It is --pad.",
-    "-Q": "It is --quality.",
+    "--backward --grad --gradient --backprop": "To run the backward pass, add --dout ones, or --dout FILE.",
+    "--relu --sigmoid --tanh": "Use --activation in a convolution, as in --activation relu.",
+    "--no-bias": "Use --no-use-bias.",
+    "--filter": "In conv, --kernel gives the weights, and --filters gives the number of filters.",
+    "--input --input-shape --height --width --channels": (
+        "In shape, give the size of the input with --h, --w and --c. In other commands, write the file name with "
+        "no flag."
+    ),
+    "--figure --play": "The commands conv, pool and shape can draw figures.",
+    "--in-place --overwrite": "To replace an input file, give its name to -o and add --force.",
+    "--strip": "Use --metadata none.",
+    "--blur --sharpen --sigma --radius": "Use a kernel, such as -k 'gaussian(3)' or -k 'unsharp(2, 0.7)'.",
+    "--recursive -r -R": "You do not need it: filter always includes the subfolders.",
+    "--jobs -j": "Use --threads N. By default, convcli uses all processor cores.",
+    "--resize --crop": "convcli cannot resize or crop. To halve a picture, use 'convcli pool --mode avg --size 2'.",
+    "--rounding": "For a model, use --runtime. For a model or a network, you can use --amend 'all: --rounding RULE'.",
+    "--kernel -k": "To give the size of the window, use --size. Only conv and filter take weights with --kernel.",
+    "-s": "Use --stride for the step, or --size for the size of the window.",
+    "-p": "Use --pad.",
+    "-Q": "Use --quality.",
 }
+
+# A shell ends a command at a semicolon. So if a user types `conv 1,2;3,4 --kernel box3`, convcli gets only `conv 1,2`.
+# The only trace is a line that ends with one row of numbers. That may be on purpose, so the hint starts with "If".
+QUOTE_HINT = "If you typed more rows after a ';', the shell cut them off. Put the matrix in quotes: '1,2;3,4'."
+
+# A row with a space inside it was in quotes, so it does not match. The first space is from `protect_from_parser`.
+_ROW = r" ?[-+./\d]+(,[-+./\d]+)+"
+
+_command_line: ContextVar[Sequence[str]] = ContextVar("command_line", default=())
 
 
 class Status(IntEnum):
@@ -88,15 +102,59 @@ def hint_for_flag(word: str) -> str | None:
 
 def catch_common_mistakes(command: str, words: list[str]) -> None:
     """Catch the mistakes that the parser would accept, or would refuse without a useful message."""
-    if command == "shape" and any(word.startswith("-h") for word in words):
-        raise ConvError("shape has no option -h", "The input's height is --h, and the help is --help.")
+    if command == "shape" and any(word.startswith(("-h", "-H")) for word in words):
+        raise ConvError(
+            "shape has no flag -h or -H",
+            "For the height of the input, write --h with two dashes. For help, write --help.",
+        )
     if command == "shape" and words and words[0].endswith((".tflite", ".onnx")):
-        raise ConvError("shape takes no file by itself", "Put --model before it.")
+        raise ConvError(
+            "shape needs --model before the name of a model", f"For example: convcli shape --model {words[0]}"
+        )
     if command in ("shape", "conv") and any(word.startswith(("--pool-size", "--pool_size")) for word in words):
-        remedy = "Use pool, or for sizes alone: convcli shape --h 32 --layer 'pool --size 2'"
-        raise ConvError(f"--pool-size is for pooling, and {command} would make a convolution of it", remedy)
+        remedy = "Use the command pool. To get only the sizes, run: convcli shape --h 32 --layer 'pool --size 2'"
+        raise ConvError(f"--pool-size is for pooling, but {command} computes a convolution here", remedy)
     if command == "conv" and sum(word in ("-k", "--kernel") for word in words) > 1 and sys.stderr.isatty():
-        print("note: only the last --kernel counts. filter and run apply several in turn.", file=sys.stderr)
+        print("note: conv uses only the last --kernel. To apply several, use filter or run.", file=sys.stderr)
+
+
+@contextmanager
+def watching_for_cut_matrix(words: Sequence[str]) -> Iterator[None]:
+    """Remember the command line, and add the hint to errors that a cut input would explain."""
+    token = _command_line.set(words)
+    try:
+        yield
+    except ConvError as error:
+        raise with_hint_for_cut_input(error) from None
+    finally:
+        _command_line.reset(token)
+
+
+def last_row_of(*flags: str) -> list[str]:
+    """If the command line ends with one of these flags and one row of numbers, return those numbers."""
+    words = [part for word in _command_line.get()[-2:] for part in word.split("=", 1)]
+    if len(words) >= 2 and words[-2] in flags and _is_row(words[-1]):
+        return words[-1].split(",")
+    return []
+
+
+def with_quote_hint(error: ConvError) -> ConvError:
+    return ConvError(error.message, f"{error.remedy} {QUOTE_HINT}".strip())
+
+
+def with_hint_for_cut_input(error: ConvError) -> ConvError:
+    """Add the hint if the line ends with an input of one row, and either no flag arrived or the window does not fit."""
+    words = _command_line.get()
+    if len(words) < 2 or words[0] not in ("conv", "pool", "run", "im2col", "col2im"):
+        return error
+    ends_with_input_row = _is_row(words[-1]) and not words[-2].startswith("-")
+    if ends_with_input_row and (len(words) == 2 or isinstance(error, MisfitError)):
+        return with_quote_hint(error)
+    return error
+
+
+def _is_row(word: str) -> bool:
+    return bool(re.fullmatch(_ROW, word)) and not os.path.exists(word)
 
 
 def _words_for(settings: Mapping[str, object]) -> list[str]:

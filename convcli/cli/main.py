@@ -12,7 +12,7 @@ from threading import Lock, Timer
 from types import FrameType
 from typing import NoReturn
 
-from convcli.cli.flags import Status, as_flag, protect_from_parser
+from convcli.cli.flags import Status, as_flag, protect_from_parser, watching_for_cut_matrix
 from convcli.engine import blas
 from convcli.errors import ConvError, out_of_memory, spelling
 
@@ -37,9 +37,10 @@ def run(words: list[str]) -> int:
     from convcli.cli.app import parse
     from convcli.display.terminal import show_error
 
+    words = [protect_from_parser(word) for word in words]
     try:
-        with spelling(as_flag):
-            command = parse([protect_from_parser(word) for word in words])
+        with spelling(as_flag), watching_for_cut_matrix(words):
+            command = parse(words)
             status = command() or Status.DONE
         sys.stdout.flush()
         return status
@@ -133,4 +134,7 @@ def _as_conv_error(error: Exception) -> ConvError:
         return out_of_memory()
     if isinstance(error, OSError):
         return ConvError(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
-    return ConvError(f"internal error: {error!r}", "This is a fault in convcli. CONVCLI_DEBUG=1 shows where.")
+    return ConvError(
+        f"internal error: {error!r}",
+        "This is a bug in convcli. To see where it happened, set CONVCLI_DEBUG=1 and run the command again.",
+    )

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from convcli import notation
 from convcli.cli.groups import option, switch
@@ -19,25 +19,42 @@ from convcli.cli.options import (
 )
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
 from convcli.display import shapes
+from convcli.display.document import Section
 from convcli.display.terminal import show, show_json
 from convcli.errors import ConvError
 from convcli.geometry import Shape
 from convcli.layers.settings import Description
 from convcli.layout import is_channels_last, layout_name
 
+if TYPE_CHECKING:
+    from convcli.cli.layer_lines import LayerLine
+
 
 @dataclass(eq=False, repr=False)
 class SizeOptions:
     """The sizes of the input and of the filter."""
 
-    h: Annotated[int | None, option("", "--h", "H", "The input's height.", min=1)] = None
-    w: Annotated[int | None, option("", "--w", "W", "Its width. Default: --h. Without --h it is 1-D.", min=1)] = None
-    d: Annotated[int | None, option("", "--d", "D", "Its depth, which makes it 3-D.", min=1)] = None
-    c: Annotated[int, option("", "--c", "C", "Its channels.", min=1)] = 1
-    n: Annotated[int, option("", "--n", "N", "Images in the batch.", min=1)] = 1
-    fh: Annotated[int | None, option("", "--fh", "FH", "The filter's height.", min=1)] = None
-    fw: Annotated[int | None, option("", "--fw", "FW", "Its width. Default: --fh.", min=1)] = None
-    fd: Annotated[int | None, option("", "--fd", "FD", "Its depth. Default: --fh.", min=1)] = None
+    h: Annotated[int | None, option("", "--h --H", "H", "The height of the input.", min=1)] = None
+    w: Annotated[
+        int | None,
+        option(
+            "",
+            "--w --W",
+            "W",
+            "The width of the input, if it differs from --h. With --w and no --h, the input is 1-D.",
+            min=1,
+        ),
+    ] = None
+    d: Annotated[int | None, option("", "--d --D", "D", "The depth of the input, for a 3-D convolution.", min=1)] = None
+    c: Annotated[int, option("", "--c --C", "C", "The number of input channels. A colour picture has 3.", min=1)] = 1
+    n: Annotated[int, option("", "--n --N", "N", "The number of images in the batch.", min=1)] = 1
+    fh: Annotated[int | None, option("", "--fh --FH", "FH", "The height of the filter.", min=1)] = None
+    fw: Annotated[
+        int | None, option("", "--fw --FW", "FW", "The width of the filter, if it differs from --fh.", min=1)
+    ] = None
+    fd: Annotated[
+        int | None, option("", "--fd --FD", "FD", "The depth of the filter, if it differs from --fh.", min=1)
+    ] = None
 
 
 def shape(
@@ -49,23 +66,27 @@ def shape(
     layer: LayerOption = None,
     layer_file: LayerFileOption = None,
     layout: LayoutOption = None,
-    plain: Annotated[bool, switch("", "plain", "Print only the output's size along each axis.")] = False,
+    plain: Annotated[bool, switch("", "plain", "Print only the output size, such as: 3 3")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Work out output sizes and costs from numbers alone.
+    """Compute the output size and the cost of a layer or a network. No data is needed. You can type the letters of
+    the formula in upper or lower case: --S is --stride, --P is --pad, and --FN is --filters.
 
     convcli shape --h 4 --fh 2 --stride 1
-    convcli shape --h 224 --c 3 --fh 7 --filters 64 --stride 2 --pad same
+    convcli shape --H 224 --C 3 --FH 7 --FN 64 --S 2 --P 3
     convcli shape --h 5 --fh 3 --stride 2 --pad 1 --figure window.gif
-    convcli shape --h 28 --layer-file lenet.txt
-    convcli shape --model kws.tflite
+    convcli shape --h 28 --layer-file samples/lenet.txt
+    convcli shape --model samples/models/tiny.tflite
     """
     is_network = bool(layer or layer_file)
     model.require_one_source(is_network)
     if (is_network or model.model) and any([sizes.fh, sizes.fw, sizes.fd, *settings.values()]):
-        raise ConvError("with layers, the filter and window flags have no effect", "Put them inside each --layer.")
+        raise ConvError(
+            "flags such as --fh, --stride and --filters describe one layer, but you gave a network",
+            "Put them inside each --layer, as in: --layer 'conv --size 3 --stride 2 --filters 8'",
+        )
     if (is_network or model.model) and figure.wanted:
-        raise ConvError("a figure shows one layer", "Give its window with --fh, --stride and --pad.")
+        raise ConvError("a figure can show only one layer", "Describe that layer with --fh, --stride and --pad.")
     figure.check(json or plain)
     if model.model is not None:
         layers, input_shape, channels_last = _model_costs(model, sizes)
@@ -78,13 +99,15 @@ def shape(
     else:
         layout = default_layout()  # The sizes give the rank, so it only says where the channels go.
         channels_last = layout is not None and is_channels_last(layout)
+    notes: list[tuple[str, str]] = []
     if is_network:
-        layers = notation.up_to(
-            _network_costs(layer_file, layer or [], input_shape, layout, channels_last), model.until
-        )
+        layers, notes = _network_costs(layer_file, layer or [], input_shape, layout, channels_last)
+        layers = notation.up_to(layers, model.until)
     else:
         description = Description("conv", **settings)
         layers = [_layer_costs(_filter_size(sizes, description, rank), description, use_bias, input_shape)]
+    if notes and not (plain or json):
+        show([Section(facts=notes, verbatim=[""])], sys.stdout)
     _print(layers, input_shape, channels_last, is_network, plain, json)
     if figure.wanted:
         from convcli.cli.jobs.figures import show_geometry
@@ -112,7 +135,7 @@ def _print(
         sizes = layers[-1].output[2:] or layers[-1].output[1:]
         if not (sizes and all(sizes)):
             refusal = next(costs.refusal for costs in layers if costs.refusal)
-            raise ConvError(f"the output's size is not known, as {refusal}", "Leave out --plain to see the layers.")
+            raise ConvError(f"the output size is not known, because {refusal}", "Remove --plain to see the layers.")
         print(*sizes)
     elif is_network:
         show([shapes.network_section(layers, input_shape, channels_last)], sys.stdout)
@@ -126,21 +149,24 @@ def _input_sides(sizes: SizeOptions, may_be_empty: bool) -> Shape:
         plane = (sizes.h, sizes.w or sizes.h)
         return (sizes.d, *plane) if sizes.d else plane
     if sizes.d or sizes.fh or not (sizes.w or may_be_empty):
-        raise ConvError("shape needs the input's height", "Give --h, as in: convcli shape --h 28 --fh 3")
+        raise ConvError("shape needs the height of the input", "Add --h. For example: convcli shape --h 28 --fh 3")
     return (sizes.w,) if sizes.w else ()
 
 
 def _filter_size(sizes: SizeOptions, layer: Description, rank: int) -> Shape:
     if "size" in layer.given:
         if sizes.fh or sizes.fw or sizes.fd:
-            raise ConvError("--size says what --fh, --fw and --fd do", "Leave out one or the other.")
+            raise ConvError("you gave the size of the filter twice", "Use either --size, or --fh, --fw and --fd.")
         return notation.per_axis(layer.given["size"], "size", rank)
     if sizes.fd and rank < 3:
-        raise ConvError("--fd is a filter's depth, and the input has none", "Add --d.")
+        raise ConvError("--fd is the depth of the filter, but the input has no depth", "Add --d, or remove --fd.")
     default = sizes.fh if rank > 1 else sizes.fw
     if default is None:
         side, flag = ("height", "--fh") if rank > 1 else ("width", "--fw")
-        raise ConvError(f"shape needs the filter's {side}", f"Give {flag}, or layers with --layer or --layer-file.")
+        raise ConvError(
+            f"shape needs the {side} of the filter",
+            f"Add {flag}, such as {flag} 3. For a network, use --layer or --layer-file.",
+        )
     return (sizes.fd or default, default, sizes.fw or default)[-rank:]
 
 
@@ -151,7 +177,7 @@ def _layer_costs(size: Shape, layer: Description, use_bias: bool, input_shape: S
     if layer.transposed:
         notation.check_border(layer.pad_mode, layer.pad_value, transposed=True)
     elif any(layer.output_padding):
-        raise ConvError("--output-padding belongs to a transposed layer", "Add --transposed.")
+        raise ConvError("--output-padding only works in a transposed convolution", "Add --transposed.")
     window = notation.window(len(size), layer.stride or 1, layer.pad, layer.dilation, layer.output_padding)
     bind = window.bind_transposed if layer.transposed else window.bind
     geometry = bind(tuple(lengths), size)
@@ -160,10 +186,27 @@ def _layer_costs(size: Shape, layer: Description, use_bias: bool, input_shape: S
 
 def _network_costs(
     layer_file: str | None, layers: list[str], shape: Shape, layout: str | None, channels_last: bool
-) -> list[Costs]:
-    from convcli.cli.building import Builder
+) -> tuple[list[Costs], list[tuple[str, str]]]:
+    """Return the costs of each layer, and the notes about the layers' arguments."""
+    from convcli.cli.building import Builder, looks_like_a_size
     from convcli.cli.layer_lines import read_layers
     from convcli.network.binding import bind_shape
 
-    descriptions = Builder().descriptions(read_layers(layer_file, layers), numbered=True)
-    return bind_shape(shape, descriptions, channels_last if layout else None).costs
+    lines = [_with_default_filters(line) for line in read_layers(layer_file, layers)]
+    for number, line in enumerate(lines, 1):
+        kernel = line.settings.get("kernel", "").strip()
+        # A layer file may have been written for `run`, where such a kernel works, so it only gets a note.
+        if looks_like_a_size(kernel) and not line.is_from_file:
+            size_flag = "--units" if line.kind == "dense" else "--size"
+            message = f"layer {number}: --kernel {kernel} is one weight, not a size"
+            raise ConvError(message, f"To give a size, write {size_flag} {kernel}.")
+    builder = Builder()
+    descriptions = builder.descriptions(lines, numbered=True)
+    return bind_shape(shape, descriptions, channels_last if layout else None).costs, builder.notes
+
+
+def _with_default_filters(line: LayerLine) -> LayerLine:
+    """Give one filter to a conv layer that has only a size, as a layer that is described by --fh has."""
+    if line.kind != "conv" or any(line.settings.get(name) for name in ("kernel", "depthwise")):
+        return line
+    return line._replace(settings={"filters": 1} | line.settings)

@@ -111,7 +111,7 @@ def tree(cli, photo):
 def test_a_tree_is_mirrored(cli, tree):
     lines = cli.ok("filter photos -k sharpen -o out").splitlines()
     assert files("out") == tree and lines[0] == "photos/2023/IMG_1.JPG -> out/2023/IMG_1.JPG"
-    assert lines[3:] == ["3 pictures written, 2 passed over (.txt, .nef)"]
+    assert lines[3:] == ["3 pictures written, 2 skipped (.txt, .nef)"]
     cli.ok("filter photos/2023 photos/2024/ photos/notes.txt -k sharpen -o several/")
     assert files("several") == tree
 
@@ -189,12 +189,12 @@ def test_resuming_after_a_kill(cli, tree):
     "line, cause",
     [
         ("photos -k box3 -o photos", "would be overwritten"),
-        ("photos -k box3 -o photos --force --skip-existing", "cannot tell if it is done"),
+        ("photos -k box3 -o photos --force --skip-existing", "both the input and the output"),
         ("photos -k box3 -o one.png", "Give a folder"),
         ("photos/2023/IMG_1.JPG photos/2024/IMG_1.JPG -k box3 -o out/", "would both be written"),
         ("photos/notes.txt -k box3 -o b.png", "not a picture"),
         ("a.png -o b.png", "no kernel"),
-        ("a.png -k box3", "no output"),
+        ("a.png -k box3", "Add -o"),
         ("a.png -k gaussian -o b.png", "needs a size\nWrite it like 'gaussian(2)'"),
         ("a.png -k 'gabor(4,0' -o b.png", "Write it like 'gabor(8, 45)'"),
         ("a.png -k gaussian:2.5 -o b.png", "Write it like 'gaussian(2)'"),
