@@ -1,15 +1,14 @@
 """A layer's output shape, parameters, multiply-adds and receptive field, worked out from shapes alone."""
 
 from collections.abc import Iterator, Sequence
-from math import ceil
-from typing import TYPE_CHECKING, NamedTuple
+from math import gcd, prod
+from typing import NamedTuple
 
 from convcli.errors import ConvError, MisfitError, setting
-from convcli.geometry import Shape, WindowGeometry
+from convcli.geometry import Shape, WindowGeometry, ceil_div
 from convcli.notation import counted
 
-if TYPE_CHECKING:
-    from fractions import Fraction
+_MAX_PERIOD = 2**12  # A network that enlarges its input this many times has no known receptive field.
 
 
 class Costs(NamedTuple):
@@ -85,46 +84,113 @@ def conv_costs(
     return Costs("conv", output, geometry, col_shape, weights + biases, macs, transposed, biases=biases)
 
 
+class Reach(NamedTuple):
+    """The cells of the network's input that a tensor's cells depend on, along one axis.
+
+    After a layer that enlarges its input, neighbouring cells may depend on different numbers of input cells. That
+    pattern repeats, so one period of it is kept.
+    """
+
+    extents: Sequence[tuple[int, int]] = ((0, 0),)
+    """For each cell of one period, the first and the last input cell."""
+    jump: int = 1
+    """How far the extents move from one period to the next. Usually it is the product of the strides so far."""
+    formula: tuple[int, int, int] | None = None
+    """The earlier field, the window and the earlier jump, if the field is `earlier + (window - 1) * jump`."""
+
+    @property
+    def field(self) -> int:
+        """The receptive field of the cell that sees most."""
+        return max(last - first + 1 for first, last in self.extents)
+
+    def extent(self, cell: int) -> tuple[int, int]:
+        periods, phase = divmod(cell, len(self.extents))
+        first, last = self.extents[phase]
+        return first + periods * self.jump, last + periods * self.jump
+
+
 def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Shape | None]:
     """Yield each layer's receptive field: how many cells of the input one output sees, along each axis.
 
-    The field is None from an unsupported operator onwards. A layer's *jump* is the distance between two neighbouring
-    outputs, measured in cells of the network's input.
+    The field is None if it is not known.
+    """
+    for axes in reaches(layers, input_shape):
+        yield None if axes is None else tuple(reach.field for reach in axes)
+
+
+def reaches(layers: Sequence[Costs], input_shape: Shape) -> list[list[Reach] | None]:
+    """Work out each layer's `Reach` along each axis of the input.
+
+    It is None from an unsupported operator onwards, and from a reshape or a transpose, which mix up the axes.
     """
     rank = len(input_shape) - 2
-    fields: list[list[int | Fraction]] = [[1] * rank]
-    jumps: list[list[int | Fraction]] = [[1] * rank]
     shapes = [input_shape, *(layer.output for layer in layers)]
-    is_known = [True]
+    by_tensor: list[list[Reach] | None] = [[Reach()] * rank]
     for layer in layers:
-        sources = layer.sources
-        is_known.append(layer.is_computed and all(is_known[source] for source in sources))
-        field = [max(fields[source][index] for source in sources) for index in range(rank)]
-        jump = list(jumps[sources[0]])
-        for index, axis in enumerate(layer.geometry[:rank]):
-            if layer.transposed:
-                field[index] += (axis.span - 1) // axis.stride * jump[index]
-                jump[index] = _exact_quotient(jump[index], axis.stride)
-            else:
-                field[index] += (axis.span - 1) * jump[index]
-                jump[index] *= axis.stride
-        # An output without spatial axes sees the whole of the layer's input.
-        if len(layer.output) == 2 or layer.kind == "mean":
-            for index, length in enumerate(shapes[sources[0]][2:][:rank]):
-                field[index] += (length - 1) * jump[index]
-        fields.append(field)
-        jumps.append(jump)
-        yield tuple(map(ceil, field)) if is_known[-1] else None
+        sources = [(by_tensor[source], shapes[source]) for source in layer.sources]
+        known = [(axes, shape) for axes, shape in sources if axes is not None]
+        mixes_axes = layer.kind in ("reshape", "transpose") and prod(layer.output[2:]) > 1
+        if mixes_axes or not layer.is_computed or len(known) < len(sources):
+            by_tensor.append(None)
+            continue
+        after = []
+        for index in range(rank):
+            reach, length = _merged([(axes[index], _length(shape, index)) for axes, shape in known])
+            after.append(_reach_after(layer, index, reach, length))
+        by_tensor.append(after if all(len(reach.extents) < _MAX_PERIOD for reach in after) else None)
+    return by_tensor[1:]
+
+
+def _length(shape: Shape, index: int) -> int:
+    """The size of one spatial axis. A tensor that no longer has that axis counts as having one cell."""
+    return shape[2 + index] if 2 + index < len(shape) else 1
+
+
+def _merged(sources: Sequence[tuple[Reach, int]]) -> tuple[Reach, int]:
+    """Combine the reaches of a layer's inputs, each with its length. The widest field counts.
+
+    The jump is that of the longest input, because a shorter one is only broadcast.
+    """
+    reach, length = max(sources, key=lambda source: (source[1], source[0].field))
+    extra = max(source.field for source, _ in sources) - reach.field
+    return Reach([(first, last + extra) for first, last in reach.extents], reach.jump), length
+
+
+def _reach_after(layer: Costs, index: int, reach: Reach, length: int) -> Reach:
+    """Follow one axis through a layer, whose input has this `reach` and this `length`."""
+    if index < len(layer.geometry):
+        axis = layer.geometry[index]
+        if layer.transposed:
+            return _enlarged(reach, axis.stride, axis.span, axis.before)
+        return _under_window(reach, axis.span, axis.stride, axis.before)
+    if layer.kind == "upsample":
+        factor = _length(layer.output, index) // length
+        return _enlarged(reach, factor, factor, before=0)
+    if _length(layer.output, index) == 1:  # As after flatten, dense or mean, it sees the whole of the layer's input.
+        return _under_window(reach, length, stride=1, before=0)
+    return reach
+
+
+def _under_window(reach: Reach, span: int, stride: int, before: int) -> Reach:
+    period = len(reach.extents)
+    common = gcd(period, stride)
+    starts = (output * stride - before for output in range(period // common))
+    extents = [(reach.extent(start)[0], reach.extent(start + span - 1)[1]) for start in starts]
+    formula = (reach.field, span, reach.jump) if period == 1 else None
+    return Reach(extents, reach.jump * stride // common, formula)
+
+
+def _enlarged(reach: Reach, stride: int, span: int, before: int) -> Reach:
+    """Each cell of the layer's input goes into `span` outputs, and the next cell's outputs start `stride` later."""
+    extents = []
+    for output in range(min(len(reach.extents) * stride, _MAX_PERIOD)):
+        last = (output + before) // stride
+        first = min(ceil_div(output + before - span + 1, stride), last)
+        extents.append((reach.extent(first)[0], reach.extent(last)[1]))
+    return Reach(extents, reach.jump)
 
 
 def _require_groups(groups: int, total: int, what: str, error: type[ConvError]) -> None:
     if total % groups:
         divisors = [str(number) for number in range(1, min(total, 4096) + 1) if total % number == 0]
         raise error(f"{groups} groups do not divide {what}", f"Groups can be {', '.join(divisors)}.")
-
-
-def _exact_quotient(jump: int | Fraction, stride: int) -> Fraction:
-    """Divide exactly. A transposed layer's outputs lie between its inputs, so their jump can be a fraction."""
-    from fractions import Fraction
-
-    return Fraction(jump, stride)

@@ -10,6 +10,7 @@ from convcli.check.differences import MAX_DISTINCT_ERRORS, Differences
 from convcli.engine.arrays import Array
 from convcli.engine.tiles import Tile
 from convcli.errors import setting
+from convcli.geometry import Shape
 from convcli.notation import counted
 
 _AXIS_NOUNS = {
@@ -32,16 +33,18 @@ def describe(comparison: Comparison, differences: Differences | None) -> str:
     """All that stands out about a mismatch. `differences` is None if the shapes differ."""
     phrases = []
     if _is_reordered(comparison, differences):
-        phrases.append("the same values as ours, in another order")
+        phrases.append("the right values are there, but in another order")
     elif _is_moved_among_ties(comparison):
-        phrases.append("the gradient is only moved among cells of equal input, as when other maxima win exact ties")
+        phrases.append(
+            "the gradient only goes to other cells with equal input, as when max pooling breaks exact ties differently"
+        )
     if comparison.file.unknown_words:
-        phrases.append(f"{counted(comparison.file.unknown_words, 'word')} with x or z digits")
+        phrases.append(f"{counted(comparison.file.unknown_words, 'word')} with unknown digits (x or z)")
     if differences is None:
         phrases.append(_describe_size(prod(comparison.file.shape), prod(comparison.shape)))
     else:
         phrases += _describe_values(comparison, differences)
-        phrases.append(where(differences, comparison.engine_axes))
+        phrases.append(f"wrong values are found {where(differences, comparison.engine_axes)}")
     return "; ".join(phrases)
 
 
@@ -65,6 +68,29 @@ def where(differences: Differences, axes: str) -> str:
     return "everywhere" if (differences.map > 0).mean() > 0.75 else "in some places"
 
 
+@np.errstate(all="ignore")
+def first_wrong(comparison: Comparison) -> tuple[Shape, float, float] | None:
+    """Find the first wrong value in the user's order. Give its (N, C, ...) index, the expected value and the actual.
+
+    It computes the whole stage again, so it is only for small ones.
+    """
+    actual = comparison.actual()
+    if actual is None:
+        return None
+    interval = comparison.probe(Tile.whole(comparison.shape))
+    places = [tuple(place) for place in np.argwhere(actual.outside(interval)).tolist()]
+    if not places:
+        return None
+    place = min(places, key=comparison.to_user_axes)
+    return place, interval.values[place].item(), actual.values[place].item()
+
+
+def place_in_words(comparison: Comparison, place: Shape) -> str:
+    """Write an index such as "row 1, column 2"."""
+    axes = zip(comparison.axes, comparison.to_user_axes(place), strict=True)
+    return ", ".join(f"{_AXIS_NOUNS[letter]} {index}" for letter, index in axes)
+
+
 def _evenly_spaced(indices: Array, noun: str) -> Iterator[str]:
     """Describe the indices as a range, if they are one."""
     step, *other_steps = set(np.diff(indices).tolist())
@@ -76,12 +102,14 @@ def _evenly_spaced(indices: Array, noun: str) -> Iterator[str]:
 def _describe_size(actual: int, expected: int) -> str:
     """Compare the numbers of values of two arrays whose shapes differ."""
     if actual == expected:
-        return "as many values as ours, in another shape"
+        return "the number of values is right, but the shape is not"
     smaller, larger = sorted((actual, expected))
     if larger % smaller == 0 and smaller > 1:
         factor = larger // smaller
-        return f"{factor} times as many values as ours" if actual > expected else f"1/{factor} of our values"
-    return f"{counted(larger - smaller, 'value')} too {'many' if actual > expected else 'few'}"
+        if actual > expected:
+            return f"you have {factor} times as many values as expected"
+        return f"you have only 1/{factor} of the values"
+    return f"you have {counted(larger - smaller, 'value')} too {'many' if actual > expected else 'few'}"
 
 
 def _describe_values(comparison: Comparison, differences: Differences) -> Iterator[str]:
@@ -90,32 +118,35 @@ def _describe_values(comparison: Comparison, differences: Differences) -> Iterat
     if total > 0:
         yield _describe_magnitude(comparison, differences)
         if counts["undefined"]:
-            yield f"NaN or infinity in {counted(counts['undefined'], 'value')}"
+            yield f"you have NaN or infinity in {counted(counts['undefined'], 'value')}"
         if counts["zero"] == total:
-            yield "theirs is 0 there"
+            yield "your wrong values are all 0"
         yield from _describe_ratio(differences, total)
         if not differences.has_fractional_errors:
             yield from _describe_integer_errors(differences, total)
     if total >= _ENOUGH_VALUES:
-        for side in ("above", "below"):
+        for side, adjective in (("above", "high"), ("below", "low")):
             if counts[side] == total:
-                yield f"one-sided: always {side} ours"
+                yield f"your wrong values are all too {adjective}"
         for sign in ("negative", "positive"):
             if counts[sign] == total and differences.expected_signs[sign] < 0.75 * prod(differences.shape):
-                yield f"only where ours is {sign}"
+                yield f"only values that should be {sign} are wrong"
 
 
 def _describe_magnitude(comparison: Comparison, differences: Differences) -> str:
     error, largest = differences.largest_error, differences.largest_expected
     if comparison.file.is_integer_valued and error <= 1 < largest:
-        return "rounding-sized: at most 1"
+        return "the differences are at most 1, as small as rounding error"
     share = error / largest if largest else np.inf
     if share <= 100 * comparison.epsilon:
         atol = setting("atol", float(f"{2 * error:.0e}"))
-        return f"rounding-sized: {share:.1g} of the largest value, as FFT and Winograd methods give ({atol} allows it)"
+        size = f"{share:.1g} times the largest value"
+        return (
+            f"the differences are as small as the rounding error of FFT or Winograd methods: {size} ({atol} allows it)"
+        )
     if share <= 2**-6:
-        return f"small: at most {share:.1g} of the largest value"
-    return "gross"
+        return f"the differences are small: at most {share:.1g} times the largest value"
+    return "the differences are too large for rounding error"
 
 
 def _describe_ratio(differences: Differences, total: int) -> Iterator[str]:
@@ -124,13 +155,14 @@ def _describe_ratio(differences: Differences, total: int) -> Iterator[str]:
     if total >= 3 and 0 < ratio <= differences.max_ratio < ratio * (1 + 1e-4):
         exponent = round(log2(ratio))
         if abs(log2(ratio) - exponent) < 1e-4 and exponent != 0:
-            yield f"theirs is ours times 2^{exponent}"
+            yield f"each wrong value is the expected value times 2^{exponent}"
 
 
 def _describe_integer_errors(differences: Differences, total: int) -> Iterator[str]:
     if len(differences.integer_errors) <= MAX_DISTINCT_ERRORS:
         errors = sorted(differences.integer_errors.items())
-        yield "off by " + ", ".join(f"{int(error):+} in {count:,}" for error, count in errors)
+        amounts = (f"{int(error):+} in {counted(count, 'value')}" for error, count in errors)
+        yield f"yours minus expected is {', '.join(amounts)}"
     bits = differences.error_bits
     lowest_bit = bits & -bits
     trailing_zeros = lowest_bit.bit_length() - 1

@@ -102,7 +102,9 @@ def _rounding_causes(comparison: Comparison, differences: Differences | None) ->
                 explanation = f"only rounding differs: a plain {dtype} running sum strays this far over so many terms"
                 change = Change(explanation, tools="a loop in C, PyTorch's avg_pool2d")
                 return [Cause((change,), imitable=False, remedy="Sum in blocks, or in a wider type.")]
-    explanation = f"only rounding differs: it is our own {dtype} result, and these layers magnify its error"
+    explanation = (
+        f"only rounding differs: convcli gets the same in {dtype}, and these layers make its rounding error grow"
+    )
     our_rounding = Change(explanation, {"atol": 0})
     if len(comparison.network.layers) > 1 and comparison.changed([our_rounding]).reproduces(actual):
         return [Cause((our_rounding,))]

@@ -115,7 +115,7 @@ def _print(
             raise ConvError(f"the output's size is not known, as {refusal}", "Leave out --plain to see the layers.")
         print(*sizes)
     elif is_network:
-        show([shapes.network_section(layers, input_shape, channels_last)], sys.stdout)
+        show(shapes.network_sections(layers, input_shape, channels_last), sys.stdout)
     else:
         show(shapes.formula_sections(layers[0], input_shape, channels_last), sys.stdout)
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from convcli.display import matrices
-from convcli.display.document import Facts, Matrix, Section, figure
+from convcli.display.document import Facts, Highlight, Section, figure
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.rounding import ROUNDINGS, RULES, Requantization, RoundingRule, RoundingStep, TileStatistics
 from convcli.engine.word_type import bits_needed
 from convcli.explain.matrices import Grid, computed_rows
 from convcli.explain.worked_sum import RequantizingSteps, requantizing_steps
+from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
 from convcli.layers.layer import Layer
 from convcli.notation import counted
@@ -97,33 +98,37 @@ def zero_point_notes(layer: Layer) -> list[str]:
     """Say which zero points are subtracted before the sums. This goes with tables that show the sums' terms."""
     zero_points = {"input": layer.description.input_zero, "kernel": layer.description.kernel_zero}
     notes = [
-        f"the {tensor} less its zero point, {_range_text(zeros)}"
+        f"the {tensor} minus its zero point, {_range_text(zeros)}"
         for tensor, zeros in zero_points.items()
         if zeros is not None and zeros.any()
     ]
-    return [f"The sums take {', and '.join(notes)}."] if notes else []
+    return [f"The sums use {', and '.join(notes)}."] if notes else []
 
 
-def requantizing_sections(layer: Layer, xs: list[Readable], requantization: Requantization) -> Iterator[Section]:
-    """Make a table for each step from the accumulators on, with a row per position."""
+def requantizing_sections(
+    layer: Layer, xs: list[Readable], requantization: Requantization, example: Shape | None
+) -> Iterator[Section]:
+    """Make a table for each step from the accumulators on, with a row per position. The `example` is highlighted."""
     shape = layer.output.shape
     steps_at = cache(lambda position: requantizing_steps(layer, xs, position))
     has_weights = layer.parameters.weights is not None
-    column_label = matrices.numbered("f" if has_weights else "c")
+    columns = matrices.numbered("f" if has_weights else "c")
+    highlight = Highlight([int(np.ravel_multi_index(example, shape[2:]))], [0]) if example else None
 
     def table(title: str, note: str, pick: Callable[[RequantizingSteps], Array]) -> Section:
         grid = computed_rows(shape, shape[1], lambda position: pick(steps_at(position)))
-        matrix = matrices.by_position(grid, shape[0], shape[2:], column_label)
+        matrix = matrices.by_position(grid, shape[0], shape[2:], columns)._replace(role="result", highlight=highlight)
         return Section(title, f"{grid.shape}: {note}", matrices=[matrix])
 
     # With weights and no bias, the accumulators are the matrix product, which has been shown already.
     if layer.epilogue.has_bias or not has_weights:
-        yield table("acc", f"{_accumulated(layer)}, as the accumulator holds them", lambda steps: steps.accumulators)
+        yield table("acc", f"the accumulators, which hold {_accumulated(layer)}", lambda steps: steps.accumulators)
     if _has_factor(requantization) and layer.description.right_shift is None:
         factor = requantization.factor
         grid = Grid.of(np.stack([factor.multiplier, factor.shift]))
-        matrix = Matrix(*grid, row_label=lambda row: ("M", "S")[row], column_label=column_label)
-        yield Section("factor", f"{_range_text(factor.float64)}, as M × 2^(S-31)", matrices=[matrix])
+        matrix = matrices.labelled(grid, "", matrices.Labels(lambda row: ("M", "S")[row]), columns)
+        note = f"{_range_text(factor.float64)}, stored as M × 2^(S-31), with a multiplier M and a shift S"
+        yield Section("factor", note, matrices=[matrix._replace(role="weights")])
     zero = requantization.zero
     if _rounds(layer, requantization):
         rule = RULES[requantization.rounding]
@@ -134,7 +139,7 @@ def requantizing_sections(layer: Layer, xs: list[Readable], requantization: Requ
         else:
             scaling = f"acc{_times_factor(requantization)}"
         if layer.reduction.is_average:
-            scaling += " / the cells that count"
+            scaling += " / the number of cells"
         note = f"{scaling}{_in_floats(rule)}, {ROUNDINGS[rule.last].words}"
         yield table("scaled", note, lambda steps: steps.with_zero_point - zero)
     if zero:
@@ -143,7 +148,7 @@ def requantizing_sections(layer: Layer, xs: list[Readable], requantization: Requ
 
 def last_steps(layer: Layer, requantization: Requantization) -> str:
     """Say what leads from the last of the `requantizing_sections` to the output."""
-    narrowing = f"{_OVERFLOW_VERBS.get(requantization.overflow, 'narrowed')} to {requantization.word}"
+    narrowing = f"{_OVERFLOW_VERBS.get(requantization.overflow, 'converted')} to {requantization.word}"
     if layer.epilogue.activation.name == LINEAR.name:
         return narrowing
     return f"{_clamping(layer, requantization)}, {narrowing}"
@@ -151,7 +156,7 @@ def last_steps(layer: Layer, requantization: Requantization) -> str:
 
 def _accumulated(layer: Layer) -> str:
     if layer.epilogue.has_bias:
-        return "the product plus b"
+        return "the sums plus the bias b"
     return "the sums" if layer.reduction.length else "the values"
 
 

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from convcli.display.document import CellText
+
 if TYPE_CHECKING:
     from convcli.explain.matrices import Cell
-
-StyledText = tuple[str, str]
-"""A text and the name of its style in rich."""
 
 _MARK_SYMBOLS = {"": "", "padding": "·", "winner": "*"}
 # These go from weakest to strongest. They are mid tones, which can be read on both light and dark backgrounds.
@@ -27,8 +26,8 @@ def number_format(values: Sequence[float]) -> Callable[[float], str]:
     return _fixed_point_format(magnitudes, largest)
 
 
-def cell_styler(cells: Sequence[Cell]) -> Callable[[Cell], StyledText]:
-    """Make a function that formats and colours any of these cells: warm if it is positive, and cool if negative."""
+def cell_formatter(cells: Sequence[Cell], shows_size: bool) -> Callable[[Cell], CellText]:
+    """Make a function that formats any of these cells. With `shows_size`, positive is warm and negative is cool."""
     format_number = number_format([value for value, _ in cells])
     values = [value for value, mark in cells if mark != "padding" and math.isfinite(value)]
     low = min(values, default=0)
@@ -41,18 +40,18 @@ def cell_styler(cells: Sequence[Cell]) -> Callable[[Cell], StyledText]:
             return ""
         return "0" if value == 0 else format_number(value)
 
-    def style_cell(cell: Cell) -> StyledText:
+    def format_cell(cell: Cell) -> CellText:
         value, mark = cell
         symbol = _MARK_SYMBOLS[mark]
         if mark == "padding":
-            return symbol + padding_text(value), "dim"
+            return CellText(symbol + padding_text(value), "dim")
         strength = 0
-        if max_distance and math.isfinite(value):
+        if shows_size and max_distance and math.isfinite(value):
             strength = round(3 * (abs(value - neutral) / max_distance))
         colour = _POSITIVE_STYLES[strength] if value > 0 else _NEGATIVE_STYLES[strength]
-        return symbol + format_number(value), f"bold underline {colour}" if mark else colour
+        return CellText(symbol + format_number(value), f"bold {colour}" if mark else colour)
 
-    return style_cell
+    return format_cell
 
 
 def _prints_as_integer(magnitude: float) -> bool:

@@ -3,42 +3,92 @@
 `convcli shape` must start quickly, so this module does not import NumPy.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import batched
-from typing import Any
+from string import Formatter
+from typing import Any, cast
 
-from convcli.costs import Costs, receptive_fields
-from convcli.display.document import Listing, Section
+from convcli.costs import Costs, Reach, reaches, receptive_fields
+from convcli.display.document import Listing, Section, Sentence, listed
+from convcli.display.palette import Role
 from convcli.geometry import Axis, Shape
 from convcli.layout import Layout, window_letters
 from convcli.notation import SIDES, describe_window, one_or_each, times
 
 _FACTS_THAT_IDENTIFY_A_LAYER = ("layer", "inputs", "name", "operator", "refusal")
+_AXIS_NAMES = {"D": "depth", "H": "height", "W": "width"}
+_FORMULA_NOTES = {
+    "floor": "floor rounds down to an integer.",
+    "left": "Names such as left and right stand for the padding on that side.",
+}
+_FIELD_MEANING = "the part of the input that one output value depends on"
 
 
 def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> Iterator[Section]:
-    """Show how one layer's output size is worked out along each axis, and then its shapes and costs."""
+    """Show how one layer's output size and receptive field are worked out, and then its shapes and costs."""
     geometry = costs.geometry
     letters = window_letters(len(geometry)).upper()
+    layout = _layout(input_shape, channels_last)
+    window = f"filter {times(geometry.size)}, {describe_window(geometry)}"
+    yield Section(
+        f"output {times(costs.output[2:])}",
+        f"from input {times(input_shape[2:])}, {window}",
+        listing=_letters_listing(costs, input_shape),
+    )
+
     side_names = list(batched(SIDES[-len(geometry.pad) :], 2, strict=True))
     size_formula = _transposed_size_formula if costs.transposed else _size_formula
-    lines = []
+    working = []
     for index, axis in enumerate(geometry):
-        lines += size_formula(axis, letters[index], *side_names[index])
-    yield Section(verbatim=lines)
-
-    layout = _layout(input_shape, channels_last)
-    facts = [
-        ("input", f"{layout.to_user_axes(input_shape)} as ({', '.join(layout.name.upper())})"),
-        ("window", f"{times(geometry.size)}, {describe_window(geometry)}"),
-        ("output", f"{layout.to_user_axes(costs.output)}"),
-        ("col", _col_formula(costs)),
-        ("parameters", _parameters_formula(costs, input_shape[1])),
-        ("multiply-adds", f"{costs.macs:,}"),
-    ]
+        working += size_formula(axis, letters[index], *side_names[index])
+    words = {word for sentence in working for text, _ in sentence for word in re.findall(r"\w+", text)}
+    notes = [sentence for word, sentence in _FORMULA_NOTES.items() if word in words]
     if costs.unread_note:
-        facts.append(("note", costs.unread_note))
-    yield Section(facts=facts)
+        notes.append(f"Note: {costs.unread_note}.")
+    idea = "how far the copies of the filter reach" if costs.transposed else "how many times the filter fits"
+    yield Section("output size", f"{idea} along each axis", working=working, lines=notes)
+
+    (field,) = receptive_fields([costs], input_shape)
+    if field:
+        axes = zip(geometry, letters, field, strict=True)
+        working = [_field_formula(axis, letter, size, costs.transposed) for axis, letter, size in axes]
+        yield Section("receptive field", f"{times(field)}: {_FIELD_MEANING}", working=working)
+
+    output_letters = [{"N": "N", "C": "FN"}.get(letter, f"O{letter}") for letter in layout.name.upper()]
+    col_meaning = "what each input position adds to the output" if costs.transposed else "one window, copied by im2col"
+    rows = [
+        ["input", f"{layout.to_user_axes(input_shape)} as ({', '.join(layout.name.upper())})"],
+        ["output", f"{layout.to_user_axes(costs.output)} as ({', '.join(output_letters)})"],
+        ["col", _col_formula(costs)],
+        ["", f"Each row is {col_meaning}."],
+        ["parameters", _parameters_formula(costs, input_shape[1])],
+        ["multiply-adds", _multiply_adds_formula(costs)],
+    ]
+    roles: dict[str, Role] = {"input": "input", "parameters": "weights", "output": "result"}
+    yield Section(listing=Listing(["what", "size"], rows, left_aligned=2, is_prose=True, roles=roles))
+
+
+def network_sections(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> Iterator[Section]:
+    """Show a network's table, and then how its receptive field grows."""
+    yield network_section(layers, input_shape, channels_last)
+    rows = []
+    fields: list[Shape | None] = [(1,) * (len(input_shape) - 2), *receptive_fields(layers, input_shape)]
+    for number, (costs, axes) in enumerate(zip(layers, reaches(layers, input_shape), strict=True), 1):
+        if axes and fields[number] != fields[costs.sources[0]]:
+            rows.append([_layer_label(number, costs), *map(_growth, axes)])
+    if not rows:
+        return
+    axis_names = [_AXIS_NAMES[letter] for letter in window_letters(len(input_shape) - 2).upper()]
+    if all(len(set(row[1:])) == 1 for row in rows):
+        axis_names = [listed(axis_names)]
+    header = ["layer", *axis_names]
+    listing = Listing(header, [row[: len(header)] for row in rows], left_aligned=len(header))
+    lines = [
+        "It starts at 1, and each layer adds (window - 1)*jump. The jump is the product of all earlier strides."
+        " Padding counts too, so the field can be larger than the input."
+    ]
+    yield Section("receptive field", _FIELD_MEANING, listing=listing, lines=lines)
 
 
 def network_section(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> Section:
@@ -47,7 +97,7 @@ def network_section(layers: Sequence[Costs], input_shape: Shape, channels_last: 
     header = ["layer", f"output\n{layout.name}", "parameters", "multiply-\nadds", "col", "receptive\nfield"]
     rows = [["input", times(layout.to_user_axes(input_shape)), "", "", "", ""]]
     notes = []
-    fields = receptive_fields(layers, input_shape)
+    fields = list(receptive_fields(layers, input_shape))
     for number, (costs, field) in enumerate(zip(layers, fields, strict=True), 1):
         rows.append(
             [
@@ -67,8 +117,10 @@ def network_section(layers: Sequence[Costs], input_shape: Shape, channels_last: 
     macs = sum(costs.macs for costs in layers)
     rows.append(["total" if is_complete else "known total", "", f"{parameters:,}", f"{macs:,}", "", ""])
     if not is_complete:
-        notes.append("A ? depends on an operator that is not supported.")
-    return Section(listing=Listing(header, rows), lines=notes)
+        notes.append("A ? is not known, because it depends on an operator that is not supported.")
+    elif None in fields:
+        notes.append("The receptive field is not known (?) after a reshape, a transpose or a very large enlargement.")
+    return Section(listing=Listing(header, rows, totals=1, legend=_network_legend(layers, layout)), lines=notes)
 
 
 def output_text(costs: Costs, channels_last: bool) -> str:
@@ -145,6 +197,83 @@ def _layer_label(number: int, costs: Costs) -> str:
     return " ".join(parts)
 
 
+def _network_legend(layers: Sequence[Costs], layout: Layout) -> list[str]:
+    nouns = {"N": "images", "C": "channels", **_AXIS_NAMES}
+    legend = [f"{layout.name} is {' x '.join(nouns[letter] for letter in layout.name.upper())}."]
+    strided = [costs for costs in layers if any(axis.stride > 1 for axis in costs.geometry)]
+    if any(not costs.transposed for costs in strided):
+        legend.append("/2 means stride 2.")
+    if any(costs.transposed for costs in strided):
+        legend.append("*2 means transposed, with stride 2.")
+    if any(list(costs.sources) != [before] for before, costs in enumerate(layers)):
+        legend.append("'of' names the layers that a layer reads, where 0 is the input.")
+    return [*legend, "col is the matrix that im2col makes, with a row for each window."]
+
+
+def _letters_listing(costs: Costs, input_shape: Shape) -> Listing:
+    """Explain the letters of the formulas, and give their values."""
+    geometry = costs.geometry
+    letters = window_letters(len(geometry)).upper()
+    axis_names = listed([_AXIS_NAMES[letter] for letter in letters])
+
+    def per_axis(prefix: str, noun: str, sizes: Shape) -> list[str]:
+        names = ", ".join(prefix + letter for letter in letters)
+        return [names, f"{axis_names} of the {noun}", ", ".join(map(str, sizes))]
+
+    input_row = per_axis("", "input", input_shape[2:])
+    filter_row = per_axis("F", "filter (kernel)", geometry.size)
+    output_row = per_axis("O", "output", costs.output[2:])
+    padding = "cells cut from each side of the output" if costs.transposed else "cells added on each side of the input"
+    rows = [
+        input_row,
+        filter_row,
+        output_row,
+        ["S", "stride: how far the filter moves in one step", one_or_each([axis.stride for axis in geometry])],
+        ["P", f"padding: {padding}", one_or_each(geometry.pad)],
+        [
+            "dilation",
+            "distance between the cells that the filter reads",
+            one_or_each([axis.dilation for axis in geometry]),
+        ],
+        [
+            "N, C, FN",
+            "number of images, channels and filters",
+            f"{input_shape[0]}, {input_shape[1]}, {costs.output[1]}",
+        ],
+    ]
+    roles: dict[str, Role] = {input_row[0]: "input", filter_row[0]: "weights", output_row[0]: "result"}
+    return Listing(["letter", "meaning", "value"], rows, left_aligned=2, is_prose=True, roles=roles)
+
+
+def _field_formula(axis: Axis, letter: str, field: int, transposed: bool) -> Sentence:
+    """Work out one layer's receptive field along one axis."""
+    formula = "({weights} - 1)*dilation"
+    filled_in = f"({{weights}} - 1)*{axis.dilation}"
+    if transposed:
+        formula = f"floor({formula} / S)"
+        filled_in = f"floor({filled_in} / {axis.stride})"
+    return [
+        *_coloured(f"{_AXIS_NAMES[letter]:6} = 1 + {formula}", weights=f"F{letter}"),
+        *_coloured(f" = 1 + {filled_in} = {{input}}", weights=axis.kernel, input=field),
+    ]
+
+
+def _growth(reach: Reach) -> str:
+    """Work out a layer's receptive field along one axis, from the field before it."""
+    if reach.formula:
+        earlier, window, jump = reach.formula
+        return f"{earlier} + ({window} - 1)*{jump} = {reach.field}"
+    if len(reach.extents) > 1:
+        return f"up to {reach.field}, by position"
+    return str(reach.field)
+
+
+def _multiply_adds_formula(costs: Costs) -> str:
+    rows, _ = costs.col_shape or (0, 0)
+    weights = costs.parameters - costs.biases
+    return f"{costs.macs:,}: rows of col * weights = {rows}*{weights}"
+
+
 def _col_formula(costs: Costs) -> str:
     """Explain the shape of `col`, as in "(16, 9): N*OH*OW rows, C*FH*FW columns"."""
     letters = window_letters(len(costs.geometry)).upper()
@@ -174,27 +303,29 @@ def _parameters_formula(costs: Costs, channels: int) -> str:
     return f"{costs.parameters:,}: {formula} = {filled_in}"
 
 
-def _size_formula(axis: Axis, letter: str, before_name: str, after_name: str) -> list[str]:
+def _size_formula(axis: Axis, letter: str, before_name: str, after_name: str) -> list[Sentence]:
     """Work out the output size along one axis, such as H, whose two ends have names such as "top" and "bottom".
 
     The short formula of the textbooks is used whenever it applies.
     """
     length, kernel, stride, dilation, before, after, outputs = axis
     if dilation == 1 and before == after:
-        formula = f"({letter} + 2P - F{letter}) / S"
-        filled_in = f"({length} + 2*{before} - {kernel}) / {stride}"
+        formula = "({input} + 2P - {weights}) / S"
+        filled_in = f"({{input}} + 2*{before} - {{weights}}) / {stride}"
         if (length + 2 * before - kernel) % stride:
             formula = f"floor({formula})"
             filled_in = f"floor({filled_in})"
-        return [f"O{letter} = {formula} + 1", f"   = {filled_in} + 1 = {outputs}"]
-    return [
-        f"O{letter} = floor(({letter} + {before_name} + {after_name} - dilation*(F{letter}-1) - 1) / stride) + 1",
-        f"   = floor(({length} + {before} + {after} - {dilation}*({kernel}-1) - 1) / {stride}) + 1",
-        f"   = floor({length + before + after - axis.span} / {stride}) + 1 = {outputs}",
-    ]
+        steps = [f"{filled_in} + 1"]
+    else:
+        formula = f"floor(({{input}} + {before_name} + {after_name} - dilation*({{weights}}-1) - 1) / S)"
+        steps = [
+            f"floor(({{input}} + {before} + {after} - {dilation}*({{weights}}-1) - 1) / {stride}) + 1",
+            f"floor({length + before + after - axis.span} / {stride}) + 1",
+        ]
+    return _worked_formula(f"{formula} + 1", steps, letter, length, kernel, outputs)
 
 
-def _transposed_size_formula(axis: Axis, letter: str, before_name: str, after_name: str) -> list[str]:
+def _transposed_size_formula(axis: Axis, letter: str, before_name: str, after_name: str) -> list[Sentence]:
     """Work out the output size along one axis of a transposed convolution.
 
     Its `axis` is that of the ordinary convolution that it reverses, so the input and the output change places.
@@ -202,10 +333,28 @@ def _transposed_size_formula(axis: Axis, letter: str, before_name: str, after_na
     outputs, kernel, stride, dilation, before, after, length = axis
     output_padding = outputs - ((length - 1) * stride - before - after + axis.span)
     if dilation == 1 and before == after and not output_padding:
-        return [
-            f"O{letter} = ({letter} - 1)*S - 2P + F{letter}",
-            f"   = ({length} - 1)*{stride} - 2*{before} + {kernel} = {outputs}",
-        ]
-    formula = f"({letter}-1)*stride - {before_name} - {after_name} + dilation*(F{letter}-1) + 1 + output_padding"
-    filled_in = f"({length}-1)*{stride} - {before} - {after} + {dilation}*({kernel}-1) + 1 + {output_padding}"
-    return [f"O{letter} = {formula}", f"   = {filled_in} = {outputs}"]
+        formula = "({input} - 1)*S - 2P + {weights}"
+        filled_in = f"({{input}} - 1)*{stride} - 2*{before} + {{weights}}"
+    else:
+        formula = f"({{input}}-1)*S - {before_name} - {after_name} + dilation*({{weights}}-1) + 1 + output_padding"
+        filled_in = f"({{input}}-1)*{stride} - {before} - {after} + {dilation}*({{weights}}-1) + 1 + {output_padding}"
+    return _worked_formula(formula, [filled_in], letter, length, kernel, outputs)
+
+
+def _worked_formula(
+    formula: str, steps: list[str], letter: str, length: int, kernel: int, outputs: int
+) -> list[Sentence]:
+    """Write a formula with letters, and then its steps with numbers. All are templates for `_coloured`."""
+    in_letters = _coloured(f"{{result}} = {formula}", result=f"O{letter}", input=letter, weights=f"F{letter}")
+    steps = [*steps[:-1], f"{steps[-1]} = {{result}}"]
+    return [in_letters, *(_coloured(f"   = {step}", result=outputs, input=length, weights=kernel) for step in steps)]
+
+
+def _coloured(template: str, **values: object) -> Sentence:
+    """Fill in a template such as "{input} + 1". Each field is named after a role, and gets its colour."""
+    sentence: Sentence = []
+    for text, role, _, _ in Formatter().parse(template):
+        sentence.append((text, ""))
+        if role:
+            sentence.append((str(values[role]), cast(Role, role)))
+    return sentence

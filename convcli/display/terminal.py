@@ -3,8 +3,6 @@
 Plain lines are printed without rich, because loading it would take a third of a quick command's time.
 """
 
-import os
-import shutil
 import sys
 import textwrap
 import time
@@ -13,10 +11,10 @@ from typing import Any, TextIO
 
 import typer
 
-from convcli.display.document import Section, printable
+from convcli.display.document import Section
+from convcli.display.screen import Screen
 from convcli.errors import ConvError
 
-_MIN_WIDTH = 40
 _MIN_LABEL_WIDTH = 7
 _MAX_LABEL_WIDTH = 29  # A longer label gets a line of its own.
 _LABEL_GAP = 2
@@ -25,21 +23,20 @@ _PROGRESS_DELAY_SECONDS = 0.5
 _PROGRESS_INTERVAL_SECONDS = 0.1
 
 
-def has_colour(stream: TextIO) -> bool:
-    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return False
-    return bool(os.environ.get("FORCE_COLOR")) or stream.isatty()
+def show(sections: Iterable[Section], stream: TextIO) -> None:
+    """Print sections with a blank line between them."""
+    screen = Screen.of(stream)
+    for line in lines_of(sections, screen):
+        typer.echo(line, stream, color=screen.has_colour)
 
 
-def show(sections: Iterable[Section], stream: TextIO, colour: bool | None = None) -> None:
-    """Print sections with a blank line between them. By default, the stream decides whether colour is used."""
-    width = max(_MIN_WIDTH, shutil.get_terminal_size().columns)
-    if colour is None:
-        colour = has_colour(stream)
-    for index, section in enumerate(_sections_that_fit(sections, width)):
+def lines_of(sections: Iterable[Section], screen: Screen) -> Iterator[str]:
+    """Give the lines that `show` prints."""
+    explained: set[str] = set()
+    for index, section in enumerate(_sections_that_fit(sections, screen)):
         if index > 0:
-            typer.echo("", stream)
-        _print_section(section, stream, width, colour)
+            yield ""
+        yield from _section_lines(section, screen, explained)
 
 
 def show_json(facts: dict[str, Any], stream: TextIO) -> None:
@@ -50,10 +47,11 @@ def show_json(facts: dict[str, Any], stream: TextIO) -> None:
 
 def show_error(error: ConvError) -> None:
     """Print an error and its remedy on standard error."""
-    text = f"{typer.style('error:', fg='red', bold=True)} {printable(error.message)}"
+    screen = Screen.of(sys.stderr)
+    text = f"{typer.style('error:', fg='red', bold=True)} {screen.spell(error.message)}"
     if error.remedy:
-        text += f"\n{printable(error.remedy)}"
-    typer.echo(text, sys.stderr, color=has_colour(sys.stderr))
+        text += f"\n{screen.spell(error.remedy)}"
+    typer.echo(text, sys.stderr, color=screen.has_colour)
 
 
 class ProgressBar:
@@ -92,7 +90,7 @@ class ProgressBar:
             self._next_redraw = 0
 
 
-def _sections_that_fit(sections: Iterable[Section], width: int) -> Iterator[Section]:
+def _sections_that_fit(sections: Iterable[Section], screen: Screen) -> Iterator[Section]:
     """Replace each section whose matrices do not fit side by side with its narrower alternative, if it has one."""
     for section in sections:
         if not section.otherwise:
@@ -100,51 +98,66 @@ def _sections_that_fit(sections: Iterable[Section], width: int) -> Iterator[Sect
             continue
         from convcli.display import tables
 
-        if tables.fit_side_by_side(section, width):
+        if tables.fit_side_by_side(section, screen):
             yield section
         else:
             yield from section.otherwise
 
 
-def _print_section(section: Section, stream: TextIO, width: int, colour: bool) -> None:
-    def print_labelled(label: str, text: str, indent: int, **label_style: Any) -> None:
-        typer.echo(_wrap_beside_label(label, text, indent, width, label_style), stream, color=colour)
-
+def _section_lines(section: Section, screen: Screen, explained: set[str]) -> Iterator[str]:
+    """Give one section's lines. `explained` collects the sentences of legend that have been printed."""
     if section.title:
-        print_labelled(section.title, section.note, len(section.title) + _LABEL_GAP, bold=True)
+        yield from _beside_label(section.title, section.note, len(section.title) + _LABEL_GAP, screen, bold=True)
 
-    label_widths = [len(label) for label, _ in section.facts if len(label) <= _MAX_LABEL_WIDTH]
+    max_label_width = min(_MAX_LABEL_WIDTH, screen.width // 2)
+    label_widths = [len(label) for label, _ in section.facts if len(label) <= max_label_width]
     indent = max([_MIN_LABEL_WIDTH, *label_widths]) + _LABEL_GAP
     label_style = {"dim": True} if section.quiet_labels else {"fg": "cyan"}
     for label, text in section.facts:
-        print_labelled(label, text, indent, **label_style)
+        yield from _beside_label(label, text, indent, screen, **label_style)
 
-    legend = []
-    if section.matrices or section.listing or section.picture:
+    legend: list[str] = []
+    if section.matrices or section.listing or section.picture or section.working:
         from convcli.display import tables
 
-        legend = tables.print_tables(section, stream, width, colour)
-    for line in section.verbatim:
-        typer.echo(printable(line), stream)
-    for line in [*legend, *section.lines]:
-        print_labelled("", line, indent=0)
+        table_lines, legend = tables.section_lines(section, screen)
+        yield from table_lines
+    yield from map(screen.spell, section.verbatim)
+    for line in section.lines:
+        yield from _wrap(line, screen)
+
+    unexplained = [sentence for sentence in dict.fromkeys(legend) if sentence not in explained]
+    explained.update(unexplained)
+    for line in _wrap(" ".join(unexplained), screen):
+        yield _styled(line, screen, dim=True)
 
 
-def _wrap_beside_label(label: str, text: str, indent: int, width: int, label_style: dict[str, Any]) -> str:
+def _beside_label(label: str, text: str, indent: int, screen: Screen, **label_style: Any) -> list[str]:
     """Wrap text with an indent, and put a label in that margin. A label that is too long goes above the text."""
+    label = screen.spell(label)
+    if indent > screen.width // 2 + _LABEL_GAP:
+        indent = _LABEL_GAP
+    lines = _wrap(text, screen, indent)
+    if not label:
+        return lines
+    styled_label = _styled(label, screen, **label_style)
+    if not lines or len(label) + _LABEL_GAP > indent:
+        return [styled_label, *lines]
+    return [styled_label + lines[0][len(label) :], *lines[1:]]
+
+
+def _wrap(text: str, screen: Screen, indent: int = 0) -> list[str]:
+    """Wrap text only at spaces, so that numbers, flags and paths stay whole."""
     margin = " " * indent
-    wrapped = textwrap.fill(
-        printable(text),
-        width,
+    return textwrap.wrap(
+        screen.spell(text),
+        screen.width,
         initial_indent=margin,
         subsequent_indent=margin,
         break_long_words=False,
         break_on_hyphens=False,
     )
-    if not label:
-        return wrapped
-    label = printable(label)
-    styled_label = typer.style(label, **label_style)
-    if len(label) + _LABEL_GAP > indent:
-        return f"{styled_label}\n{wrapped}"
-    return styled_label + wrapped[len(label) :]
+
+
+def _styled(text: str, screen: Screen, **style: Any) -> str:
+    return typer.style(text, **style) if screen.has_colour else text

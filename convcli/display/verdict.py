@@ -9,16 +9,23 @@ from typing import Any
 
 from convcli.check import patterns
 from convcli.check.change import Cause, Change, settings_by_layer
+from convcli.check.comparison import Comparison
 from convcli.check.differences import Differences
 from convcli.check.folder import TENSOR_STAGES, CheckedFile, IgnoredFile
 from convcli.check.verdict import Verdict
-from convcli.display.document import Listing, Section, figure
+from convcli.display.document import Listing, Section, figure, listed
+from convcli.display.working import MAX_TERMS, in_one_line, working
 from convcli.explain.stages import is_gradient
+from convcli.explain.worked_sum import WorkedSum, work_out_gradient, work_out_output
 from convcli.files.vectors import jsonable
+from convcli.geometry import Shape
 from convcli.network.network import Network
 from convcli.notation import commas, counted
 
 _MAX_OTHER_FILES_NAMED = 4
+# A mismatch is worked out only in an example that is quick to compute again.
+_MAX_VALUES_WORKED_OUT = 2**12
+_MAX_MACS_WORKED_OUT = 2**20
 
 Settings = Mapping[int | None, Mapping[str, Any]]
 """Settings under the numbers of their layers. Those that are no layer's are under None."""
@@ -72,39 +79,91 @@ def verdict_sections(
     """The text for the file with this name. `as_text` spells settings, and `hint` is shown if there is no cause."""
     comparison, differences = verdict.comparison, verdict.differences
     stage = comparison.stage.name
-    values = counted(prod(comparison.file.shape), "value")
-    expected = "ours" if stage.is_network_output else f"our {stage}"
     if differences and verdict.match:
-        yield Section("match", f"{name} agrees with {expected} in all {values}", facts=_error_facts(differences))
+        reference = "ours" if stage.is_network_output else f"the expected {stage}"
+        note = f"{name} agrees with {reference} in all {counted(prod(comparison.file.shape), 'value')}"
+        yield Section("match", note, facts=_error_facts(differences))
         return
 
-    pattern = [("pattern", verdict.pattern)]
+    checked = ("checked", name if stage.is_network_output else f"{name}, as {stage}")
     if differences is None:
-        expected_size = f"{comparison.user_shape}, {counted(prod(comparison.shape), 'value')}"
-        note = f"{name} has shape {comparison.file.shape}, {values}; {expected} has {expected_size}"
-        tensor = comparison.file.tensor
-        lines = []
-        if tensor.format == "bin" and not verdict.causes:
-            lines.append(f"Its words were read as {tensor.array.dtype}. Another type may follow its name.")
-        yield Section("mismatch", note, facts=pattern, lines=lines)
+        yield _wrong_shape(verdict, checked)
     else:
-        differs = "differs" if stage.is_network_output else f"differs from {expected}"
-        note = f"{name} {differs} in {differences.total:,} of {values}"
-        facts = pattern + _error_facts(differences)
-        yield Section("mismatch", note, facts=facts, listing=_worst_values(verdict, differences))
-        if differences.map.size > 1:
-            rows = [" ".join(map(_map_symbol, row)) for row in differences.map]
-            yield Section("where", "in the plane: # most values differ, + some, . none", verbatim=rows)
+        yield from _wrong_values(verdict, differences, checked)
 
     for index, cause in enumerate(verdict.causes):
         yield _cause_section(verdict, cause, "or else" if index else "cause", as_text)
     if len(verdict.causes) > 1:
-        yield Section(lines=[f"These values cannot tell the {len(verdict.causes)} apart. The simplest is first."])
+        note = f"Each of these {len(verdict.causes)} causes gives your values. The simplest one is listed first."
+        yield Section(lines=[note])
     if not verdict.searched:
-        note = "None was searched for, as this format alters pixels. Check a .png or .npy file instead."
+        note = "convcli did not look for one, because this format changes pixels. Check a .png or .npy file instead."
         yield Section("no cause", note)
     elif not verdict.causes:
-        yield Section("no cause", f"None of the known slips gives these values. {hint}".strip())
+        yield Section("no cause", f"None of the common mistakes that convcli tries gives your values. {hint}".strip())
+
+
+def _wrong_shape(verdict: Verdict, checked: tuple[str, str]) -> Section:
+    comparison = verdict.comparison
+    yours = f"{comparison.file.shape}, with {counted(prod(comparison.file.shape), 'value')}"
+    expected = f"{comparison.user_shape}, with {counted(prod(comparison.shape), 'value')}"
+    tensor = comparison.file.tensor
+    lines = []
+    if tensor.format == "bin" and not verdict.causes:
+        lines.append(f"The file was read as {tensor.array.dtype}. To name another type, write FILE:TYPE.")
+    note = f"The shape is wrong: you have {yours}, and it should be {expected}."
+    return Section("mismatch", note, facts=[checked, ("pattern", verdict.pattern)], lines=lines)
+
+
+def _wrong_values(verdict: Verdict, differences: Differences, checked: tuple[str, str]) -> Iterator[Section]:
+    """Say how many values are wrong and, in a small example, work out the first of them. The details follow."""
+    total, size = differences.total, prod(differences.shape)
+    count = f"{total:,} of {counted(size, 'value')} {'is' if total == 1 else 'are'} wrong"
+    # Without a search, the file was compared with a picture as it would be written, and not with the sums.
+    first = patterns.first_wrong(verdict.comparison) if size <= _MAX_VALUES_WORKED_OUT and verdict.searched else None
+    if first is None:
+        yield Section("mismatch", f"{count}.")
+    else:
+        yield _first_wrong_value(verdict.comparison, f"{count}:" if total == 1 else f"{count}. The first one:", *first)
+
+    facts = [checked, ("pattern", verdict.pattern), *_error_facts(differences)]
+    if first is not None and total == 1:
+        yield Section(facts=[checked, _error_facts(differences)[-1]])
+        return
+    yield Section(facts=facts, listing=_worst_values(verdict, differences))
+    if differences.map.size > 1:
+        rows = [" ".join(map(_map_symbol, row)) for row in differences.map]
+        yield Section(
+            "where", "a map of rows and columns: # is mostly wrong, + is partly wrong, . is right", verbatim=rows
+        )
+
+
+def _first_wrong_value(comparison: Comparison, opening: str, place: Shape, expected: float, actual: float) -> Section:
+    """Show the right sum in the same sentence if it is short, and else below."""
+    where = patterns.place_in_words(comparison, place)
+    note = f"{opening} at {where} you have {figure(actual)}, and it should be {figure(expected)}"
+    worked = _worked_out(comparison, comparison.to_user_axes(place))
+    if worked is None:
+        return Section("mismatch", f"{note}.")
+    # The expected value may be more exact than the layer's own result.
+    worked = worked._replace(value=expected)
+    if short_sum := in_one_line(worked, figure):
+        return Section("mismatch", f"{note} {short_sum}.")
+    return Section("mismatch", f"{note}:", working=working(worked, figure))
+
+
+def _worked_out(comparison: Comparison, index: Shape) -> WorkedSum | None:
+    """Work out one expected value, if it is a short sum of an output or a gradient."""
+    stage, layers = comparison.stage, comparison.network.layers
+    if comparison.is_picture or not layers or sum(layer.costs.macs for layer in layers) > _MAX_MACS_WORKED_OUT:
+        return None
+    if stage.run is None:
+        worked = work_out_output(comparison.network, index)
+    elif stage.is_gradient:
+        worked = work_out_gradient(stage.run, str(stage.name), commas(index))
+    else:
+        return None
+    return worked if sum(group.term_count for group in worked.groups) <= MAX_TERMS else None
 
 
 def _error_facts(differences: Differences) -> list[tuple[str, str]]:
@@ -118,7 +177,7 @@ def _worst_values(verdict: Verdict, differences: Differences) -> Listing:
         index = str(list(verdict.comparison.to_user_axes(place)))
         actual_and_error = ["x", ""] if actual is None else [figure(actual), figure(actual - expected)]
         rows.append([index, figure(expected), *actual_and_error, f"{tolerance:.3g}"])
-    return Listing(["worst at", "ours", "theirs", "difference", "tolerance"], rows)
+    return Listing(["most wrong at", "expected", "yours", "difference", "tolerance"], rows)
 
 
 def _map_symbol(share_wrong: float) -> str:
@@ -142,7 +201,7 @@ def _cause_section(verdict: Verdict, cause: Cause, title: str, as_text: Callable
         lines.append(cause.remedy)
     elif imitable_changes:
         settings = as_text(_settings_of(verdict, imitable_changes))
-        lines.append(f"No setting imitates all of this; {settings} does a part.")
+        lines.append(f"No setting reproduces all of this. This reproduces a part: {settings}")
     return Section(facts=facts, lines=lines)
 
 
@@ -150,9 +209,7 @@ def _explanation(verdict: Verdict, change: Change) -> str:
     """A change's explanation, with its layers if the network numbers them."""
     if not (verdict.comparison.network.numbered and change.layers):
         return change.explanation
-    *others, last = map(str, change.layers)
-    layers = f"{', '.join(others)} and {last}" if others else last
-    return f"in layer {layers}, {change.explanation}"
+    return f"in layer {listed(change.layers)}, {change.explanation}"
 
 
 def _settings_of(verdict: Verdict, changes: Sequence[Change]) -> Settings:
@@ -198,14 +255,14 @@ def folder_sections(
         yield Section(facts=facts)
     bad = _first_mismatch(checked)
     if bad is None:
-        yield Section("match", f"ours agree with {counted(len(checked), 'file')}")
+        yield Section("match", f"No differences were found in {counted(len(checked), 'file')}.")
         return
     if is_gradient(bad.stage):
         yield Section("first bad gradient", f"{bad.stage}, of layer {bad.number}")
     else:
         note = str(bad.number) if bad.number else "0, the input"
         if bad.layers_without_file:
-            note += f", or one without a file before it: {commas(bad.layers_without_file)}"
+            note += f", or an earlier layer that has no file: {commas(bad.layers_without_file)}"
         yield Section("first bad layer", note)
     yield from verdict_sections(str(bad.path), bad.verdict, as_text)
 
@@ -239,14 +296,14 @@ def _ignored_lines(ignored: Sequence[IgnoredFile]) -> Iterator[str]:
         yield f"{'each is ' if len(names) > 1 else ''}{reason}: {', '.join(names)}"
     if others:
         shown = others if len(others) <= _MAX_OTHER_FILES_NAMED else [*others[:_MAX_OTHER_FILES_NAMED], "..."]
-        yield f"{counted(len(others), 'file')} named after no stage: {', '.join(shown)}"
+        yield f"{counted(len(others), 'file')} whose name is not a stage's: {', '.join(shown)}"
 
 
 def _outcome(verdict: Verdict) -> str:
     differences = verdict.differences
     if differences is None:
-        return "another shape"
+        return "wrong shape"
     error = differences.largest_error
     if differences.total:
-        return f"{differences.total:,} of {prod(differences.shape):,} differ, by up to {error:.3g}"
-    return f"match: off by up to {error:.2g}, as allowed" if error else "match"
+        return f"{differences.total:,} of {prod(differences.shape):,} are wrong, by up to {error:.3g}"
+    return f"match: differs by up to {error:.2g}, which is allowed" if error else "match"

@@ -6,25 +6,31 @@ from typing import Any
 import numpy as np
 
 from convcli.display import integers
-from convcli.display.document import Matrix, Section, figure
+from convcli.display.arithmetic import TERMS_SHOWN, addition, sign_before
+from convcli.display.document import Matrix, Section, figure, listed
+from convcli.display.palette import Role
 from convcli.engine.arrays import Array
-from convcli.explain.matrices import Cell, Grid, is_padding, unravel
+from convcli.explain.matrices import Cell, Grid, has_random_weights, is_padding, unravel
 from convcli.explain.worked_sum import TermGroup, WorkedSum, parse_index, work_out_gradient, work_out_output
 from convcli.files.vectors import jsonable
 from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
-from convcli.layers.layer import input_changes, sums_changes
+from convcli.layers.layer import Layer, input_changes, sums_changes
 from convcli.network.run import Run
 from convcli.notation import commas, counted
 
-_GROUPS_SHOWN = 4
-_TERMS_SHOWN = 9
-_AXIS_NOUNS = {1: ("cells",), 2: ("rows", "columns"), 3: ("slices", "rows", "columns")}
+RANDOM_WEIGHTS = "The weights are random, as in a layer that is not trained yet."
+STAMP = "Each input value is multiplied by the whole kernel. That result, a stamp, is added to the output."
+GROUPS_SHOWN = 4
+
+_CELLS_LISTED = 5
+_AXIS_NOUNS = {1: ("cell",), 2: ("row", "column"), 3: ("slice", "row", "column")}
 _GRADIENT_ORIGINS = {
-    "dx": "every output that read this cell, times the weight that it gave it",
-    "dW": "every output that used this weight, times the input cell under it",
-    "db": "every output of this filter",
+    "dx": "is a sum over the outputs that used this input cell: each one's gradient, times the weight that it used",
+    "dW": "is a sum over the outputs that used this weight: each one's gradient, times the input cell under the weight",
+    "db": "is the sum of the gradients of all outputs of this filter",
 }
+_FACTOR_ROLES: dict[str, Role] = {"weights": "weights", "weight": "weights", "input": "input"}
 
 
 @np.errstate(all="ignore")
@@ -42,18 +48,25 @@ def explained(run: Run, argument: str) -> tuple[dict[str, Any], list[Section]]:
 def sum_sections(worked: WorkedSum) -> Iterator[Section]:
     """Show where a value comes from, then its terms, then each step from their total to the value."""
     if worked.gradient:
-        yield Section(worked.name, f"sums the gradient of {_GRADIENT_ORIGINS[worked.gradient]}")
+        yield Section(worked.name, _GRADIENT_ORIGINS[worked.gradient])
     else:
-        notes = [f"the window shows {change}" for change in input_changes(worked.layer)]
-        yield Section(
-            worked.name, f"comes from {origin(worked)}", lines=[*notes, *integers.zero_point_notes(worked.layer)]
-        )
+        yield Section(worked.name, f"comes from {origin(worked)}", lines=_notes(worked.layer))
     if worked.is_copied_alpha:
         yield Section(facts=[("alpha", "is copied from the window's centre"), ("value", figure(worked.value))])
         return
     yield from _term_sections(worked)
     result = ("value", f"{worked.name} = {figure(worked.value)}")
     yield Section(facts=[*_combining(worked), *after_the_sum(worked), result])
+
+
+def _notes(layer: Layer) -> list[str]:
+    """Say what a reader must know to follow the terms."""
+    notes = [f"The window is shown as {change}." for change in input_changes(layer)]
+    if layer.description.transposed:
+        notes.append(STAMP)
+    if has_random_weights(layer):
+        notes.append(RANDOM_WEIGHTS)
+    return notes + integers.zero_point_notes(layer)
 
 
 def origin(worked: WorkedSum) -> str:
@@ -70,9 +83,19 @@ def origin(worked: WorkedSum) -> str:
 
 
 def spans(cells: Sequence[Sequence[int]]) -> str:
-    """Describe a window, as in "rows 0 to 2, columns 1 to 3"."""
+    """Describe a window, as in "rows 0 to 2, columns 1 to 3". With dilation, it is "rows 0, 2 and 4"."""
     nouns = _AXIS_NOUNS.get(len(cells), ())
-    return ", ".join(f"{noun} {side[0]} to {side[-1]}" for noun, side in zip(nouns, cells, strict=True))
+    return ", ".join(_span(noun, side) for noun, side in zip(nouns, cells, strict=True))
+
+
+def _span(noun: str, side: Sequence[int]) -> str:
+    if len(side) == 1:
+        return f"{noun} {side[0]}"
+    if abs(side[1] - side[0]) == 1:
+        return f"{noun}s {side[0]} to {side[-1]}"
+    if len(side) <= _CELLS_LISTED:
+        return f"{noun}s {listed(side)}"
+    return f"{noun}s {side[0]}, {side[1]}, ..., {side[-1]}"
 
 
 def after_the_sum(worked: WorkedSum, write: Callable[[float], str] = figure) -> Iterator[tuple[str, str]]:
@@ -80,15 +103,15 @@ def after_the_sum(worked: WorkedSum, write: Callable[[float], str] = figure) -> 
     if worked.adjusted is not None:
         yield "then", f"{', '.join(sums_changes(worked.layer))}: {write(worked.adjusted)}"
     if worked.bias is not None:
-        yield "bias", _addition([worked.before_bias, worked.bias], worked.before_activation, write)
+        yield "bias", addition([worked.before_bias, worked.bias], worked.before_activation, write)
     activation = worked.activation
     if worked.requantizing:
         yield from integers.requantizing_facts(worked.layer, worked.requantizing, worked.channel)
     elif activation.name != LINEAR.name:
-        among = ", among this position's channels," if activation.mixes_channels else ""
+        among = ", together with the other channels at this position," if activation.mixes_channels else ""
         yield "activation", f"{activation.name} of {write(worked.before_activation)}{among} is {write(worked.value)}"
     if worked.is_regularized:
-        yield "regularizer", _addition([worked.total, worked.remainder], worked.value, write)
+        yield "regularizer", addition([worked.total, worked.remainder], worked.value, write)
 
 
 def _json_facts(worked: WorkedSum) -> dict[str, Any]:
@@ -113,15 +136,15 @@ def _term_sections(worked: WorkedSum) -> Iterator[Section]:
     if not groups or not all(worked.cells):
         return
     if worked.cells:
-        yield from (_group_section(worked, group) for group in groups[:_GROUPS_SHOWN])
+        yield from (_group_section(worked, group) for group in groups[:GROUPS_SHOWN])
     # Without a window, each group is a single term. A few get a line each, and many stand in a row.
-    elif len(groups) <= _GROUPS_SHOWN:
+    elif len(groups) <= GROUPS_SHOWN:
         yield Section(facts=[(group.label, _single_term(group)) for group in groups])
     elif groups[0].factors is not None:
         values = np.array([group.values for group in groups])
         factors = np.array([group.factors for group in groups])
         row = TermGroup("", values, factors, values_name="input", total=worked.total)
-        yield Section(matrices=_tables(row), alike=False)
+        yield Section(matrices=_tables(worked, row), alike=False)
 
 
 def _single_term(group: TermGroup) -> str:
@@ -130,7 +153,7 @@ def _single_term(group: TermGroup) -> str:
 
 
 def _group_section(worked: WorkedSum, group: TermGroup) -> Section:
-    tables = _tables(group)
+    tables = _tables(worked, group)
     if worked.gradient:  # The factors of a gradient lie in the same cells as its values.
         tables = [_labelled_by_cell(table, group) for table in tables]
     else:
@@ -140,19 +163,19 @@ def _group_section(worked: WorkedSum, group: TermGroup) -> Section:
     return Section(group.label, matrices=tables, alike=False, lines=lines)
 
 
-def _tables(group: TermGroup) -> list[Matrix]:
+def _tables(worked: WorkedSum, group: TermGroup) -> list[Matrix]:
     """Make tables of a group's values and, if it has factors, of those and of the products."""
-    tables = [_table(group.values, group.values_name)]
+    tables = [_table(group.values, group.values_name, "gradient" if worked.gradient else "input")]
     if group.factors is not None:
-        tables.append(_table(group.factors, f"× {group.factors_name}"))
-        tables.append(_table(group.products, "= products"))
+        tables.append(_table(group.factors, f"× {group.factors_name}", _FACTOR_ROLES[group.factors_name]))
+        tables.append(_table(group.products, "= products", "result"))
     return tables
 
 
-def _table(values: Array, title: str) -> Matrix:
+def _table(values: Array, title: str, role: Role) -> Matrix:
     """The table has a column for each cell of the last axis, and a row for each cell of all the others."""
     grid = Grid.of(values.reshape(-1, values.shape[-1]))
-    return Matrix(*grid, title, row_label=lambda row: commas(unravel(row, values.shape[:-1])[1:]))
+    return Matrix(*grid, title, role=role, row_label=lambda row: commas(unravel(row, values.shape[:-1])[1:]))
 
 
 def _cell_at(group: TermGroup, row: int, column: int) -> Shape:
@@ -191,9 +214,12 @@ def _combining(worked: WorkedSum) -> Iterator[tuple[str, str]]:
     """Give the labelled lines that combine the groups into the total."""
     groups = worked.groups
     if not groups:
-        yield "sum", "has no terms: no output depends on this cell"
+        yield "sum", "is 0, because no output depends on this cell"
     elif worked.operation == "max":
-        yield "maximum", f"the first of the largest, at cell {commas(worked.winning_tap)} of the window"
+        yield (
+            "maximum",
+            f"the largest value, at cell {commas(worked.winning_tap)} of the window. In a tie, the first counts",
+        )
     elif worked.operation == "median":
         yield "sorted", _around_the_middle(_in_order(worked))
         middle = "middle" if len(_in_order(worked)) % 2 else "upper middle"
@@ -201,9 +227,10 @@ def _combining(worked: WorkedSum) -> Iterator[tuple[str, str]]:
     elif worked.operation == "average":
         yield "sum", _group_addition(groups[0])
         if not worked.requantizing:
-            yield "average", f"{figure(worked.total)} / {worked.divisor} cells that count"
+            yield "average", f"the sum divided by the number of cells: {figure(worked.total)} / {worked.divisor}"
     elif worked.operation == "hypot":
-        yield "length", f"hypot({', '.join(map(figure, worked.subtotals))}) = {figure(worked.total)}"
+        sign = sign_before(worked.total, figure)
+        yield "length", f"hypot({', '.join(map(figure, worked.subtotals))}) {sign} {figure(worked.total)}"
     elif len(groups) > 1:
         yield _adding_groups(worked)
 
@@ -219,7 +246,7 @@ def _around_the_middle(values: list[float]) -> str:
     if not values:
         return "no values"
     middle = len(values) // 2
-    shown = range(max(0, middle - _TERMS_SHOWN // 2), min(len(values), middle + _TERMS_SHOWN // 2 + 1))
+    shown = range(max(0, middle - TERMS_SHOWN // 2), min(len(values), middle + TERMS_SHOWN // 2 + 1))
     texts = [f"[{figure(values[place])}]" if place == middle else figure(values[place]) for place in shown]
     if shown.start > 0:
         texts.insert(0, "...")
@@ -229,25 +256,15 @@ def _around_the_middle(values: list[float]) -> str:
 
 
 def _adding_groups(worked: WorkedSum) -> tuple[str, str]:
-    addition = _addition(worked.subtotals, worked.total)
+    text = addition(worked.subtotals, worked.total)
     if not worked.cells:
-        return "sum", addition
-    hidden = len(worked.groups) - _GROUPS_SHOWN
+        return "sum", text
+    hidden = len(worked.groups) - GROUPS_SHOWN
     if hidden > 0:
-        addition += f" ({counted(hidden, 'plane') if worked.gradient else hidden} not shown above)"
-    return "planes" if worked.gradient else "channels", addition
+        text += f" ({counted(hidden, 'plane' if worked.gradient else 'channel')} not shown above)"
+    return "planes" if worked.gradient else "channels", text
 
 
 def _group_addition(group: TermGroup) -> str:
-    # One term more than is shown tells `_addition` that the sum goes on.
-    return _addition(group.terms[: _TERMS_SHOWN + 1].tolist(), group.total)
-
-
-def _addition(terms: Sequence[float], total: float, write: Callable[[float], str] = figure) -> str:
-    """Write a sum such as "1 + 2 - 4 = -1". Dots stand for the terms that there is no room for."""
-    parts = [write(terms[0])]
-    for term in terms[1:_TERMS_SHOWN]:
-        parts += ["-" if term < 0 else "+", write(abs(term))]
-    if len(terms) > _TERMS_SHOWN:
-        parts.append("+ ...")
-    return f"{' '.join(parts)} = {write(total)}"
+    # One term more than is shown tells `addition` that the sum goes on.
+    return addition(group.terms[: TERMS_SHOWN + 1].tolist(), group.total)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import cache
-from math import prod
+from itertools import product
+from math import isfinite, prod
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ from convcli.layers.weights import to_applied_form
 
 Mark = Literal["", "padding", "winner"]
 Cell = tuple[float, Mark]
+
+_POSITIONS_TRIED = {1: 32, 2: 7, 3: 3}  # along each axis, by the number of axes
+_TAPS_COMPARED = 5  # along each axis
 
 
 class Grid(NamedTuple):
@@ -73,6 +77,27 @@ def shown_input(layer: Layer, x: Readable) -> PaddedInput:
     if not layer.padding.counts and (any(layer.geometry.pad) or layer.description.ceil):
         return source._replace(dtype=FLOAT64, fill=-np.inf)
     return source
+
+
+def varied_position(source: PaddedInput) -> Shape:
+    """Choose a window to use as an example: one whose numbers differ, in the first image's first channel.
+
+    Only a few small windows are read, whatever the size of the input. Among equals, the first one is chosen.
+    """
+    geometry = source.geometry
+    count = _POSITIONS_TRIED[len(geometry)]
+    is_sampled = any(axis.outputs > count for axis in geometry)
+
+    def variety(position: Shape) -> float:
+        cells = (axis.window(place)[:_TAPS_COMPARED] for axis, place in zip(geometry, position, strict=True))
+        values = source.read(Tile((range(1), range(1), *cells))).ravel().tolist()
+        distinct = {value for value in values if isfinite(value)}
+        # Noise makes most windows of a photo differ a little. An edge is a better example.
+        contrast = max(distinct) - min(distinct) if distinct and is_sampled else 1
+        return len(distinct) * contrast
+
+    sides = (sorted({(2 * step + 1) * axis.outputs // (2 * count) for step in range(count)}) for axis in geometry)
+    return max(product(*sides), key=variety)
 
 
 def col(source: PaddedInput, channels: int) -> Grid:
@@ -130,6 +155,15 @@ def as_applied(layer: Layer, like_weights: Array | None = None) -> Array:
         return weights
     turned_alike = to_applied_form(weights_of(layer)._replace(values=like_weights), layer.description)
     return np.broadcast_to(for_engine(layer, turned_alike), weights.shape)
+
+
+def has_random_weights(layer: Layer) -> bool:
+    """Whether the weights were drawn at random, because the user gave none."""
+    description = layer.description
+    if layer.reduction.operation != "dot" or description.kernel is not None:
+        return False
+    sample = description.kernel_initializer(np.random.default_rng(0), (2, 2))
+    return bool(sample.min() < sample.max())
 
 
 def col_w(layer: Layer, like_weights: Array | None = None, group: int = 0) -> Array:

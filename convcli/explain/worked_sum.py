@@ -198,12 +198,19 @@ def work_out_output(network: Network, index: Shape) -> WorkedSum:
     """Work out one value of the last layer's output. The `index` is along the user's axes."""
     layer = network.layers[-1]
     cell = Tile.at(network.output_layout.engine(index, missing=0))
-    channel = cell.channels[0]
     position = cell.with_channels(range(layer.output.shape[1]))
     xs: list[Readable] = [
         placed(network.part(source, needed), needed, network.infos[source].shape) if source else network.x
         for source, needed in zip(network.sources[len(network.layers) - 1], layer.needs(position), strict=True)
     ]
+    return work_out_cell(layer, xs, cell, index)
+
+
+@np.errstate(all="ignore")
+def work_out_cell(layer: Layer, xs: list[Readable], cell: Tile, index: Shape) -> WorkedSum:
+    """Work out one cell of any layer's output from the layer's inputs. The user knows that cell by `index`."""
+    channel = cell.channels[0]
+    position = cell.with_channels(range(layer.output.shape[1]))
     terms = layer.terms(xs, cell)
     out = np.empty(position.shape, layer.output.dtype)
     forward(layer, xs, out, position)

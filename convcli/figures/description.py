@@ -5,18 +5,16 @@ tensor as a table of boxes. Each `AnimationStep` of the animation highlights som
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from convcli.display.document import Phrase as Phrase
 from convcli.display.document import Section
+from convcli.display.document import Sentence as Sentence
+from convcli.display.palette import Role as Role
 from convcli.engine.arrays import Array
 
 BoxKey = tuple[Any, ...]
 """The name of a tensor, followed by an index into it. Boxes that show the same value have the same key."""
-Role = Literal["", "input", "weights", "result", "gradient"]
-"""The part that a number plays in a sum. It decides the number's colour."""
-Phrase = tuple[str, Role]
-"""A piece of text that has one colour."""
-Sentence = list[Phrase]
 
 
 class Box(NamedTuple):

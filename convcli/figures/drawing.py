@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from PIL import Image, ImageFont
 
 from convcli.display.document import printable
+from convcli.display.palette import ROLE_COLOURS, RoleColours
 from convcli.engine.arrays import Array
 from convcli.figures.description import BoxKey, Role
 
@@ -38,27 +39,7 @@ _SVG_FONTS = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 Anchor = Literal["start", "middle", "end"]
 Point = tuple[float, float]
 
-
-class RoleColours(NamedTuple):
-    """The colours of the numbers that have one role, such as the weights."""
-
-    ink: str
-    """The colour of text."""
-    outline: str
-    """The outline of a highlighted box."""
-    tint: str
-    """The fill of a highlighted box."""
-
-
-# These are Okabe and Ito's hues and Tol's indigo, which colour-blind readers can tell apart.
-# A highlighted box also has an outline, so that colour is not the only cue.
-COLOURS: dict[Role, RoleColours] = {
-    "": RoleColours(TEXT_COLOUR, BORDER_COLOUR, BOX_COLOUR),
-    "input": RoleColours("#0063a0", "#0072b2", "#d3e8f7"),
-    "weights": RoleColours("#a35a00", "#e69f00", "#fdebc3"),
-    "result": RoleColours("#00704f", "#009e73", "#cdeee2"),
-    "gradient": RoleColours("#332288", "#332288", "#d5ccf2"),
-}
+COLOURS: dict[Role, RoleColours] = {"": RoleColours(TEXT_COLOUR, BORDER_COLOUR, BOX_COLOUR), **ROLE_COLOURS}
 
 
 class TextLine(NamedTuple):

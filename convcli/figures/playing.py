@@ -1,17 +1,16 @@
 """A figure in a terminal. Its panels are printed as tables, and the user steps through them with the keyboard."""
 
-import io
 import shutil
 from collections.abc import Iterator, Mapping
 from typing import TextIO
 
 import typer
 
-from convcli.display.document import Matrix, Section
-from convcli.display.terminal import has_colour, show
-from convcli.figures.description import AnimationStep, Box, BoxKey, BoxTable, Figure, Heading, Panel, plain_text
+from convcli.display.document import CellText, Matrix, Section
+from convcli.display.screen import Screen
+from convcli.display.terminal import lines_of, show
+from convcli.figures.description import AnimationStep, Box, BoxKey, BoxTable, Figure, Heading, Panel
 
-_ROLE_STYLES = {"input": "color(32)", "weights": "color(172)", "result": "color(36)", "gradient": "color(99)"}
 _MAX_BOXES_PER_AXIS = 10
 _HELP = "→ or space: next   ←: back   Home, End   q: quit"
 
@@ -42,7 +41,7 @@ def play(figure: Figure, stream: TextIO) -> None:
     try:
         while True:
             step, box_texts = frames[index]
-            stream.write(_CLEAR_SCREEN + _render_screen(figure, index, step, box_texts, has_colour(stream)))
+            stream.write(_CLEAR_SCREEN + _render_screen(figure, index, step, box_texts, Screen.of(stream)))
             stream.flush()
             key = typer.getchar()
             if key in _QUIT_KEYS:
@@ -68,14 +67,12 @@ def _index_after_key(key: str, index: int, last: int) -> int:
 
 
 def _render_screen(
-    figure: Figure, index: int, step: AnimationStep, box_texts: Mapping[BoxKey, str], colour: bool
+    figure: Figure, index: int, step: AnimationStep, box_texts: Mapping[BoxKey, str], screen: Screen
 ) -> str:
     """Render one frame, followed by a line of help. A frame that does not fit the terminal gets its short form."""
 
     def render(in_full: bool) -> list[str]:
-        buffer = io.StringIO()
-        show(_frame_sections(figure, index, step, box_texts, in_full), buffer, colour)
-        return buffer.getvalue().splitlines()
+        return list(lines_of(_frame_sections(figure, index, step, box_texts, in_full), screen))
 
     max_lines = shutil.get_terminal_size().lines - 1
     lines = render(in_full=True)
@@ -83,7 +80,7 @@ def _render_screen(
         lines = render(in_full=False)[:max_lines]
     if len(lines) < max_lines:
         lines.append("")
-    return "\n".join([*lines, _HELP])
+    return "\n".join([*lines, screen.spell(_HELP)])
 
 
 def _frame_sections(
@@ -102,7 +99,7 @@ def _frame_sections(
     if in_full and step.tables:
         yield from step.tables
     else:
-        yield Section(lines=[plain_text(sentence) for sentence in step.working])
+        yield Section(working=step.working)
 
 
 def _panel_matrix(panel: Panel, step: AnimationStep, box_texts: Mapping[BoxKey, str]) -> Matrix:
@@ -118,29 +115,28 @@ def _panel_matrix(panel: Panel, step: AnimationStep, box_texts: Mapping[BoxKey, 
         for text in (box.text, box_texts.get(box.key, ""))
     )
 
-    def styled_cell(row: int, column: int) -> tuple[str, str]:
+    def cell_text(row: int, column: int) -> CellText:
         box = table.boxes[rows[row]][columns[column]]
         if box is None:
-            return "… ", "dim"
-        text = _with_markers(box, box_texts.get(box.key, box.text), box.key in step.winner).rjust(width)
-        if box.key in lit:
-            return f"[{text}]", f"bold {_ROLE_STYLES[panel.role]}"
-        # Every box leaves room for brackets, so that the columns do not move from step to step.
-        return f"{text} ".rjust(width + 2), "dim" if box.is_padding else ""
+            return CellText("…", "dim")
+        text = _with_markers(box, box_texts.get(box.key, box.text), box.key in step.winner)
+        # All boxes are equally wide, so that the columns do not move from step to step.
+        return CellText(text.rjust(width), "dim" if box.is_padding else "", is_marked=box.key in lit)
 
     group_names = [name for name in (row_group, column_group) if name]
     return Matrix(
         (len(rows), len(columns)),
-        styled_cell,
+        cell_text,
         ", ".join([panel.title, *group_names]),
         row_label=lambda row: _label(table.rows[rows[row]]),
-        column_label=lambda column: _label(table.columns[columns[column]]) + " ",
-        is_painted=True,
+        column_label=lambda column: _label(table.columns[columns[column]]),
+        is_formatted=True,
+        role=panel.role,
     )
 
 
 def _with_markers(box: Box, text: str, is_winner: bool) -> str:
-    """Put "*" before a maximum and "·" before padding. A box that is still empty shows a full stop."""
+    """Put "*" before a pooling's choice and "·" before padding. A box that is still empty shows a full stop."""
     if is_winner:
         text = f"*{text}"
     if box.is_padding:

@@ -292,7 +292,7 @@ def uint8_for_int8(sample: Sample) -> Iterator[Change]:
     if is_int8_output and file.is_integer_valued and file.extent[1] < 128:
         # The file was read as int8, so adding 128 shows as a flip of the top bit.
         effect = _elementwise(lambda values: np.where(values < 0, values + 128.0, values - 128.0))
-        explanation = "the words are uint8, each value plus 128, where ours are int8"
+        explanation = "the words are uint8, each value plus 128, where int8 is expected"
         yield Change(explanation, tools="uint8 kernels", cost=1.2, effect=effect)
 
 

@@ -171,7 +171,7 @@ def scale_factor(layer: Layer) -> Iterator[Change]:
         return
     factor = requantization.factor
     for bits, ratio in ((1, "twice"), (-1, "half")):
-        explanation = f"the shift is off by one: the factor is {ratio} ours"
+        explanation = f"the shift is off by one: the factor is {ratio} the expected one"
         yield Change(explanation, cost=1.4, bug=partial(_with_shift_changed, bits))
     to_first_shift = factor.shift[0] - factor.shift
     if to_first_shift.any():

@@ -265,3 +265,5 @@ class LayerJob(Job):
             yield from walkthrough.backward_steps(run.network, run.tensors, run.backward, self.inspect.lr)
         elif view.gradient_tables:
             yield from walkthrough.gradients(run.network, run.backward, self.inspect.lr)
+        if view.output_table and not view.answer_or_figure and self.output_options.output is None:
+            yield walkthrough.next_steps(run.network)

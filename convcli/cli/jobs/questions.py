@@ -93,7 +93,7 @@ def _explain_hint(verdict: Verdict, stage_name: str) -> str:
         return ""
     index = commas(comparison.to_user_axes(verdict.differences.worst[0].place))
     prefix = "" if stage_name == "out" else f"{stage_name}:"
-    return f"--explain {prefix}{index} works out one of ours by hand."
+    return f"To see how an expected value is computed, add --explain {prefix}{index}"
 
 
 def _check_folder(run: Run, folder: Path, inspect: InspectOptions, networks_by_runtime: NetworksByRuntime) -> Report:
