@@ -5,7 +5,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from convcli.errors import ConvError, MisfitError, setting
-from convcli.geometry import Shape, WindowGeometry, ceil_div
+from convcli.geometry import Axis, Shape, WindowGeometry
 from convcli.notation import counted
 
 _MAX_PERIOD = 2**12  # A network that enlarges its input this many times has no known receptive field.
@@ -91,8 +91,8 @@ class Reach(NamedTuple):
     pattern repeats, so one period of it is kept.
     """
 
-    extents: Sequence[tuple[int, int]] = ((0, 0),)
-    """For each cell of one period, the first and the last input cell."""
+    extents: Sequence[tuple[int, int] | None] = ((0, 0),)
+    """For each cell of one period, the first and the last input cell. It is None if the cell depends on none."""
     jump: int = 1
     """How far the extents move from one period to the next. Usually it is the product of the strides so far."""
     formula: tuple[int, int, int] | None = None
@@ -101,12 +101,16 @@ class Reach(NamedTuple):
     @property
     def field(self) -> int:
         """The receptive field of the cell that sees most."""
-        return max(last - first + 1 for first, last in self.extents)
+        return max((last - first + 1 for first, last in filter(None, self.extents)), default=0)
 
-    def extent(self, cell: int) -> tuple[int, int]:
-        periods, phase = divmod(cell, len(self.extents))
-        first, last = self.extents[phase]
-        return first + periods * self.jump, last + periods * self.jump
+    def extent_of(self, cells: range) -> tuple[int, int] | None:
+        """Find the first and the last input cell that any of these cells depends on."""
+        period = len(self.extents)
+        ends: list[int] = []
+        for cell in (*cells[:period], *cells[-period:]):  # The cells in between only repeat these.
+            periods, phase = divmod(cell, period)
+            ends += (end + periods * self.jump for end in self.extents[phase] or ())
+        return (min(ends), max(ends)) if ends else None
 
 
 def receptive_fields(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Shape | None]:
@@ -129,7 +133,8 @@ def reaches(layers: Sequence[Costs], input_shape: Shape) -> list[list[Reach] | N
     for layer in layers:
         sources = [(by_tensor[source], shapes[source]) for source in layer.sources]
         known = [(axes, shape) for axes, shape in sources if axes is not None]
-        mixes_axes = layer.kind in ("reshape", "transpose") and prod(layer.output[2:]) > 1
+        flattens = prod(layer.output[2:]) == 1 and layer.output[:1] == input_shape[:1]
+        mixes_axes = layer.kind in ("reshape", "transpose") and not flattens
         if mixes_axes or not layer.is_computed or len(known) < len(sources):
             by_tensor.append(None)
             continue
@@ -153,40 +158,43 @@ def _merged(sources: Sequence[tuple[Reach, int]]) -> tuple[Reach, int]:
     """
     reach, length = max(sources, key=lambda source: (source[1], source[0].field))
     extra = max(source.field for source, _ in sources) - reach.field
-    return Reach([(first, last + extra) for first, last in reach.extents], reach.jump), length
+    extents = [extent and (extent[0], extent[1] + extra) for extent in reach.extents]
+    return Reach(extents, reach.jump), length
 
 
 def _reach_after(layer: Costs, index: int, reach: Reach, length: int) -> Reach:
     """Follow one axis through a layer, whose input has this `reach` and this `length`."""
     if index < len(layer.geometry):
         axis = layer.geometry[index]
-        if layer.transposed:
-            return _enlarged(reach, axis.stride, axis.span, axis.before)
-        return _under_window(reach, axis.span, axis.stride, axis.before)
-    if layer.kind == "upsample":
-        factor = _length(layer.output, index) // length
-        return _enlarged(reach, factor, factor, before=0)
-    if _length(layer.output, index) == 1:  # As after flatten, dense or mean, it sees the whole of the layer's input.
-        return _under_window(reach, length, stride=1, before=0)
+        return _after_transposed(reach, axis) if layer.transposed else _after_window(reach, axis)
+    outputs = _length(layer.output, index)
+    if layer.kind == "upsample":  # It is a transposed layer whose kernel is as long as its stride.
+        factor = outputs // length
+        return _after_transposed(reach, Axis(outputs, factor, factor, 1, 0, 0, length))
+    if outputs == 1:  # A flatten, a dense layer or a mean has one window, which covers all of its input.
+        return _after_window(reach, Axis(length, length, 1, 1, 0, 0, 1))
     return reach
 
 
-def _under_window(reach: Reach, span: int, stride: int, before: int) -> Reach:
+def _after_window(reach: Reach, axis: Axis) -> Reach:
     period = len(reach.extents)
-    common = gcd(period, stride)
-    starts = (output * stride - before for output in range(period // common))
-    extents = [(reach.extent(start)[0], reach.extent(start + span - 1)[1]) for start in starts]
-    formula = (reach.field, span, reach.jump) if period == 1 else None
-    return Reach(extents, reach.jump * stride // common, formula)
+    common = gcd(period, axis.stride)
+    extents = [reach.extent_of(axis.window(output)) for output in range(period // common)]
+    formula = (reach.field, axis.span, reach.jump) if period == 1 else None
+    return Reach(extents, reach.jump * axis.stride // common, formula)
 
 
-def _enlarged(reach: Reach, stride: int, span: int, before: int) -> Reach:
-    """Each cell of the layer's input goes into `span` outputs, and the next cell's outputs start `stride` later."""
-    extents = []
-    for output in range(min(len(reach.extents) * stride, _MAX_PERIOD)):
-        last = (output + before) // stride
-        first = min(ceil_div(output + before - span + 1, stride), last)
-        extents.append((reach.extent(first)[0], reach.extent(last)[1]))
+def _after_transposed(reach: Reach, axis: Axis) -> Reach:
+    """An output depends on the cells for which `cell * stride + tap * dilation - before` is that output."""
+    common = gcd(axis.stride, axis.dilation)
+    tap_step, cell_step = axis.stride // common, axis.dilation // common
+    extents: list[tuple[int, int] | None] = []
+    for output in range(min(len(reach.extents) * axis.stride, _MAX_PERIOD)):
+        offset, remainder = divmod(output + axis.before, common)
+        first_tap = offset * pow(cell_step, -1, tap_step) % tap_step
+        count = 0 if remainder else len(range(first_tap, axis.kernel, tap_step))
+        last_cell = (offset - first_tap * cell_step) // tap_step
+        extents.append(reach.extent_of(range(last_cell, last_cell - count * cell_step, -cell_step)))
     return Reach(extents, reach.jump)
 
 

@@ -146,7 +146,7 @@ def _describe_magnitude(comparison: Comparison, differences: Differences) -> str
         )
     if share <= 2**-6:
         return f"the differences are small: at most {share:.1g} times the largest value"
-    return "the differences are too large for rounding error"
+    return "the differences are too large to be rounding error"
 
 
 def _describe_ratio(differences: Differences, total: int) -> Iterator[str]:

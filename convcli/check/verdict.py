@@ -103,7 +103,7 @@ def _rounding_causes(comparison: Comparison, differences: Differences | None) ->
                 change = Change(explanation, tools="a loop in C, PyTorch's avg_pool2d")
                 return [Cause((change,), imitable=False, remedy="Sum in blocks, or in a wider type.")]
     explanation = (
-        f"only rounding differs: convcli gets the same in {dtype}, and these layers make its rounding error grow"
+        f"only rounding differs: convcli gets the same in {dtype}, and these layers magnify its rounding error"
     )
     our_rounding = Change(explanation, {"atol": 0})
     if len(comparison.network.layers) > 1 and comparison.changed([our_rounding]).reproduces(actual):

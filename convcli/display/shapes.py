@@ -6,6 +6,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import batched
+from math import gcd
 from string import Formatter
 from typing import Any, cast
 
@@ -249,9 +250,13 @@ def _field_formula(axis: Axis, letter: str, field: int, transposed: bool) -> Sen
     """Work out one layer's receptive field along one axis."""
     formula = "({weights} - 1)*dilation"
     filled_in = f"({{weights}} - 1)*{axis.dilation}"
-    if transposed:
-        formula = f"floor({formula} / S)"
-        filled_in = f"floor({filled_in} / {axis.stride})"
+    if transposed and axis.dilation == 1:
+        formula = "floor(({weights} - 1) / S)"
+        filled_in = f"floor(({{weights}} - 1) / {axis.stride})"
+    elif transposed:
+        common = gcd(axis.stride, axis.dilation)
+        formula = "floor(({weights} - 1)*gcd(S, dilation) / S)*dilation / gcd(S, dilation)"
+        filled_in = f"floor(({{weights}} - 1)*{common} / {axis.stride})*{axis.dilation} / {common}"
     return [
         *_coloured(f"{_AXIS_NAMES[letter]:6} = 1 + {formula}", weights=f"F{letter}"),
         *_coloured(f" = 1 + {filled_in} = {{input}}", weights=axis.kernel, input=field),

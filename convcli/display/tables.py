@@ -223,7 +223,7 @@ def _side_by_side(matrices: list[ShownMatrix], signs: Sequence[str], screen: Scr
 
 
 def _in_rows(matrices: list[ShownMatrix], gaps: list[str], margin: int, width: int) -> list[list[Drawn]]:
-    """Wrap tables into rows, as words are wrapped into lines. Each table but the first has a gap or a sign before it."""
+    """Wrap tables into rows, as words are wrapped into lines. The `gaps` go between them."""
     rows: list[list[Drawn]] = [[]]
     for matrix, gap in zip(matrices, ["", *gaps], strict=True):
         table = matrix.draw(margin, width - len(gap.lstrip()))

@@ -126,10 +126,10 @@ def _wrong_values(verdict: Verdict, differences: Differences, checked: tuple[str
     else:
         yield _first_wrong_value(verdict.comparison, f"{count}:" if total == 1 else f"{count}. The first one:", *first)
 
-    facts = [checked, ("pattern", verdict.pattern), *_error_facts(differences)]
-    if first is not None and total == 1:
-        yield Section(facts=[checked, _error_facts(differences)[-1]])
+    if first is not None and total == 1:  # One value has no pattern.
+        yield Section(facts=[checked, *_error_facts(differences)])
         return
+    facts = [checked, ("pattern", verdict.pattern), *_error_facts(differences)]
     yield Section(facts=facts, listing=_worst_values(verdict, differences))
     if differences.map.size > 1:
         rows = [" ".join(map(_map_symbol, row)) for row in differences.map]

@@ -30,7 +30,6 @@ from convcli.layers.sliding import padded_input
 from convcli.layers.training import Training
 from convcli.layout import Layout, reorder, window_letters
 from convcli.network.network import Backward, Network
-from convcli.notation import commas
 
 _COL2IM = "the input's gradient. col2im adds each cell of dcol to the input cell that it came from"
 _PLUS_REGULARIZER = ", plus the gradient of the regularizer"
@@ -51,18 +50,6 @@ def forward(network: Network, tensors: list[Readable], every_step: bool) -> Iter
     for number, layer in enumerate(network.layers, 1):
         sections = _layer_forward(layer, _LayerTensors.of(network, tensors, number))
         yield from _with_prefix(sections, prefix(network, number))
-
-
-def next_steps(network: Network) -> Section:
-    """Point to the flags that a learner is likely to want after the tables."""
-    first_value = commas([0] * len(network.output_shape))
-    flags = [f"--explain {first_value} (one sum)"]
-    reduction = network.layers[-1].reduction
-    if network.numbered:
-        flags.append("--steps (every layer)")
-    elif reduction.operation == "dot" or reduction.is_pooling:
-        flags.append("--figure a.gif (animation)")
-    return Section(lines=[f"Try {', '.join(flags)}, -o out.npy (save)."])
 
 
 def backward_steps(
@@ -368,7 +355,7 @@ def _working(layer: Layer, tensors: _LayerTensors, cell: Tile) -> list[Sentence]
     """Write out the sum for one cell of the output, unless it is very long."""
     if max(layer.reduction.length, layer.geometry.taps) > MAX_TERMS:
         return []
-    index = tensors.output_layout.to_user_axes(tuple(side[0] for side in cell))
+    index = tensors.output_layout.holding(tensors.out.shape).to_user_axes(tuple(side[0] for side in cell))
     return working(work_out_cell(layer, tensors.xs, cell, index), rounded)
 
 

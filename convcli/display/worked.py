@@ -227,7 +227,7 @@ def _combining(worked: WorkedSum) -> Iterator[tuple[str, str]]:
     elif worked.operation == "average":
         yield "sum", _group_addition(groups[0])
         if not worked.requantizing:
-            yield "average", f"the sum divided by the number of cells: {figure(worked.total)} / {worked.divisor}"
+            yield "average", f"{figure(worked.total)} / {counted(worked.divisor or 0, 'cell')}"
     elif worked.operation == "hypot":
         sign = sign_before(worked.total, figure)
         yield "length", f"hypot({', '.join(map(figure, worked.subtotals))}) {sign} {figure(worked.total)}"

@@ -33,7 +33,7 @@ def test_pairs_are_named_noise_is_not_and_a_right_result_passes(make, random):
     right = layer.compute(set())
     assert verdict_on(layer, right).match
     verdict = verdict_on(layer, right + random.integers(0, 2, right.shape))
-    assert not verdict.match and not verdict.causes and "always above ours" in verdict.pattern
+    assert not verdict.match and not verdict.causes and "all too high" in verdict.pattern
 
 
 X = np.random.default_rng(5).integers(-999, 999, (1, 6, 20, 24))
@@ -50,17 +50,19 @@ def changed(where, by):
     [
         (
             changed(np.s_[..., ::5], [1, -1, 1]),
-            "rounding-sized: at most 1; off by -1 in 200, +1 in 400; only in columns 0 to 20, in steps of 5",
+            "at most 1, as small as rounding error; yours minus expected is -1 in 200 values, +1 in 400 values; "
+            "wrong values are found only in columns 0 to 20, in steps of 5",
         ),
         (
             changed(np.s_[:, 2], [700, 900]),
-            "gross; off by +700 in 240, +900 in 240; one-sided: always above ours; only in channel 2",
+            "too large to be rounding error; yours minus expected is +700 in 240 values, +900 in 240 values; "
+            "your wrong values are all too high; wrong values are found only in channel 2",
         ),
         (changed(np.s_[:, :, 19], [5, 3]), "only in row 19"),
-        (changed(X < 0, [5, 3, 1]), "only where ours is negative"),
+        (changed(X < 0, [5, 3, 1]), "only values that should be negative are wrong"),
         (changed(X % 7 == 0, [4096, -4096]), "every difference is 2^12"),
-        (np.where(X % 5 == 0, X * 8, X), "theirs is ours times 2^3"),
-        (np.random.default_rng(1).permutation(X.ravel()), "the same values as ours, in another order"),
+        (np.where(X % 5 == 0, X * 8, X), "the expected value times 2^3"),
+        (np.random.default_rng(1).permutation(X.ravel()), "the right values are there, but in another order"),
         (X.ravel()[:1000], "1,880 values too few"),
         (np.where(X.max() == X, np.nan, X), "NaN or infinity in"),
     ],
@@ -75,7 +77,7 @@ def test_rivals_are_all_named(cli):
     np.save("x.npy", np.arange(11, 300, 8))
     np.save("y.npy", np.arange(11, 300, 8) // 8)
     out = " ".join(cli.run(f"conv x.npy -k 1 --multiplier {2**30} --shift -2 --check y.npy")[1].split())
-    assert all(words in out for words in ("xnnpack, onnxruntime", "SINGLE_ROUNDING", "cannot tell the 6 apart"))
+    assert all(words in out for words in ("xnnpack, onnxruntime", "SINGLE_ROUNDING", "Each of these 6 causes"))
 
 
 def test_ties_are_no_activation(cli):
@@ -95,7 +97,7 @@ def test_a_simulator_s_unknown_words(cli, name, unknown, form):
     ]:
         Path(name.partition(":")[0]).write_text("\n".join(lines) + "\n")
         status, out, _ = cli.run(f"conv x.npy -k 1,1 --check {name}")
-        assert status == 1 and f"differs in {differing} of" in out and "with x or z digits" in out
+        assert status == 1 and f"mismatch  {differing} of" in out and "with unknown digits" in out
         assert (cause or "no cause") in out
 
 

@@ -65,9 +65,8 @@ def test_each_gradient_is_explained(cli, name, random):
         place = np.unravel_index(np.abs(values).argmax(), values.shape)
         line = f"{command} --explain {path.stem}:{','.join(map(str, place))}"
         assert cli.json(line)["explain"]["value"] == values[place]
-        *_, total, value = (
-            text.rpartition("=")[2] for text in cli.ok(line).replace("\n  ", " ").splitlines() if " = " in text
-        )
+        lines = cli.ok(line).replace("≈", "=").replace("\n  ", " ").splitlines()
+        *_, total, value = (text.rpartition("=")[2] for text in lines if " = " in text)
         assert float(total.split()[0]) == pytest.approx(float(value), rel=1e-4, abs=1e-5)
 
 

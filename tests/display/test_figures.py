@@ -249,7 +249,7 @@ def test_each_map_of_a_grid_has_its_own_scale(cli):
 
 def test_without_a_terminal_every_frame_is_printed(cli):
     frames = cli.ok(f"{LINE} --play").split("step ")[1:]
-    assert len(frames) == 9 and "1   4   [9]  [6]   1" in frames[1] and "sum: 2 + 0 + 0 - 666 = -664" in frames[1]
+    assert len(frames) == 9 and "│ 1 │ 4 [9  6] 1 │" in frames[1] and "sum: 2 + 0 + 0 - 666 = -664" in frames[1]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

@@ -266,4 +266,6 @@ class LayerJob(Job):
         elif view.gradient_tables:
             yield from walkthrough.gradients(run.network, run.backward, self.inspect.lr)
         if view.output_table and not view.answer_or_figure and self.output_options.output is None:
-            yield walkthrough.next_steps(run.network)
+            from convcli.cli.jobs.questions import next_steps
+
+            yield next_steps(run.network)

@@ -1,4 +1,4 @@
-"""Answering `--explain` and `--check`."""
+"""Answering `--explain` and `--check`, and suggesting what to ask next."""
 
 import shlex
 from collections.abc import Callable
@@ -56,6 +56,18 @@ def answer(
             status = report.status
         sections += report.sections
     return Report(facts, sections, status)
+
+
+def next_steps(network: Network) -> Section:
+    """Point to the flags that a learner is likely to want after the tables."""
+    first_value = commas([0] * len(network.output_shape))
+    flags = [f"--explain {first_value} (one sum)"]
+    reduction = network.layers[-1].reduction
+    if network.numbered:
+        flags.append("--steps (every layer)")
+    elif reduction.operation == "dot" or reduction.is_pooling:
+        flags.append("--figure a.gif (animation)")
+    return Section(lines=[f"Try {', '.join(flags)}, -o out.npy (save)."])
 
 
 def _check_file(
