@@ -18,7 +18,7 @@ from convcli.layout import Layout, window_letters
 from convcli.notation import SIDES, describe_window, one_or_each, times
 
 _FACTS_THAT_IDENTIFY_A_LAYER = ("layer", "inputs", "name", "operator", "refusal")
-_AXIS_NAMES = {"D": "depth", "H": "height", "W": "width"}
+AXIS_NAMES = {"N": "images", "C": "channels", "D": "depth", "H": "height", "W": "width"}
 _FORMULA_NOTES = {
     "floor": "floor rounds down to an integer.",
     "left": "Names such as left and right stand for the padding on that side.",
@@ -76,11 +76,11 @@ def network_sections(layers: Sequence[Costs], input_shape: Shape, channels_last:
     rows = []
     fields: list[Shape | None] = [(1,) * (len(input_shape) - 2), *receptive_fields(layers, input_shape)]
     for number, (costs, axes) in enumerate(zip(layers, reaches(layers, input_shape), strict=True), 1):
-        if axes and fields[number] != fields[costs.sources[0]]:
+        if axes and all(fields[number] != fields[source] for source in costs.sources):
             rows.append([_layer_label(number, costs), *map(_growth, axes)])
     if not rows:
         return
-    axis_names = [_AXIS_NAMES[letter] for letter in window_letters(len(input_shape) - 2).upper()]
+    axis_names = [AXIS_NAMES[letter] for letter in window_letters(len(input_shape) - 2).upper()]
     if all(len(set(row[1:])) == 1 for row in rows):
         axis_names = [listed(axis_names)]
     header = ["layer", *axis_names]
@@ -89,6 +89,10 @@ def network_sections(layers: Sequence[Costs], input_shape: Shape, channels_last:
         "It starts at 1, and each layer adds (window - 1)*jump. The jump is the product of all earlier strides."
         " Padding counts too, so the field can be larger than the input."
     ]
+    if any(axis.dilation > 1 for costs in layers for axis in costs.geometry):
+        lines.append("With dilation, the window is 1 + (size - 1)*dilation cells wide.")
+    if any(len(costs.sources) > 1 for costs in layers):
+        lines.append("A layer with several inputs takes the largest of their fields.")
     yield Section("receptive field", _FIELD_MEANING, listing=listing, lines=lines)
 
 
@@ -199,8 +203,7 @@ def _layer_label(number: int, costs: Costs) -> str:
 
 
 def _network_legend(layers: Sequence[Costs], layout: Layout) -> list[str]:
-    nouns = {"N": "images", "C": "channels", **_AXIS_NAMES}
-    legend = [f"{layout.name} is {' x '.join(nouns[letter] for letter in layout.name.upper())}."]
+    legend = [f"{layout.name} is {' x '.join(AXIS_NAMES[letter] for letter in layout.name.upper())}."]
     strided = [costs for costs in layers if any(axis.stride > 1 for axis in costs.geometry)]
     if any(not costs.transposed for costs in strided):
         legend.append("/2 means stride 2.")
@@ -215,7 +218,7 @@ def _letters_listing(costs: Costs, input_shape: Shape) -> Listing:
     """Explain the letters of the formulas, and give their values."""
     geometry = costs.geometry
     letters = window_letters(len(geometry)).upper()
-    axis_names = listed([_AXIS_NAMES[letter] for letter in letters])
+    axis_names = listed([AXIS_NAMES[letter] for letter in letters])
 
     def per_axis(prefix: str, noun: str, sizes: Shape) -> list[str]:
         names = ", ".join(prefix + letter for letter in letters)
@@ -258,7 +261,7 @@ def _field_formula(axis: Axis, letter: str, field: int, transposed: bool) -> Sen
         formula = "floor(({weights} - 1)*gcd(S, dilation) / S)*dilation / gcd(S, dilation)"
         filled_in = f"floor(({{weights}} - 1)*{common} / {axis.stride})*{axis.dilation} / {common}"
     return [
-        *_coloured(f"{_AXIS_NAMES[letter]:6} = 1 + {formula}", weights=f"F{letter}"),
+        *_coloured(f"{AXIS_NAMES[letter]:6} = 1 + {formula}", weights=f"F{letter}"),
         *_coloured(f" = 1 + {filled_in} = {{input}}", weights=axis.kernel, input=field),
     ]
 
@@ -269,7 +272,7 @@ def _growth(reach: Reach) -> str:
         earlier, window, jump = reach.formula
         return f"{earlier} + ({window} - 1)*{jump} = {reach.field}"
     if len(reach.extents) > 1:
-        return f"up to {reach.field}, by position"
+        return f"{reach.field}, for the output that sees most"
     return str(reach.field)
 
 

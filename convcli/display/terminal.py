@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 import typer
 
-from convcli.display.document import Section
+from convcli.display.document import Section, printable
 from convcli.display.screen import Screen
 from convcli.errors import ConvError
 
@@ -122,7 +122,7 @@ def _section_lines(section: Section, screen: Screen, explained: set[str]) -> Ite
 
         table_lines, legend = tables.section_lines(section, screen)
         yield from table_lines
-    yield from map(screen.spell, section.verbatim)
+    yield from map(printable, section.verbatim)
     for line in section.lines:
         yield from _wrap(line, screen)
 

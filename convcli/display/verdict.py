@@ -13,6 +13,7 @@ from convcli.check.comparison import Comparison
 from convcli.check.differences import Differences
 from convcli.check.folder import TENSOR_STAGES, CheckedFile, IgnoredFile
 from convcli.check.verdict import Verdict
+from convcli.display.arithmetic import Writer
 from convcli.display.document import Listing, Section, figure, listed
 from convcli.display.working import MAX_TERMS, in_one_line, working
 from convcli.explain.stages import is_gradient
@@ -133,23 +134,23 @@ def _wrong_values(verdict: Verdict, differences: Differences, checked: tuple[str
     yield Section(facts=facts, listing=_worst_values(verdict, differences))
     if differences.map.size > 1:
         rows = [" ".join(map(_map_symbol, row)) for row in differences.map]
-        yield Section(
-            "where", "a map of rows and columns: # is mostly wrong, + is partly wrong, . is right", verbatim=rows
-        )
+        key = "'#' is mostly wrong, '+' is partly wrong, and '.' is right."
+        yield Section("where", "a map of the rows and columns", verbatim=rows, lines=[key])
 
 
 def _first_wrong_value(comparison: Comparison, opening: str, place: Shape, expected: float, actual: float) -> Section:
     """Show the right sum in the same sentence if it is short, and else below."""
     where = patterns.place_in_words(comparison, place)
-    note = f"{opening} at {where} you have {figure(actual)}, and it should be {figure(expected)}"
+    write: Writer = repr if figure(actual) == figure(expected) else figure  # They may differ only in later digits.
+    note = f"{opening} at {where} you have {write(actual)}, and it should be {write(expected)}"
     worked = _worked_out(comparison, comparison.to_user_axes(place))
     if worked is None:
         return Section("mismatch", f"{note}.")
     # The expected value may be more exact than the layer's own result.
     worked = worked._replace(value=expected)
-    if short_sum := in_one_line(worked, figure):
+    if short_sum := in_one_line(worked, write):
         return Section("mismatch", f"{note} {short_sum}.")
-    return Section("mismatch", f"{note}:", working=working(worked, figure))
+    return Section("mismatch", f"{note}:", working=working(worked, write))
 
 
 def _worked_out(comparison: Comparison, index: Shape) -> WorkedSum | None:

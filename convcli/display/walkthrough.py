@@ -36,7 +36,6 @@ _PLUS_REGULARIZER = ", plus the gradient of the regularizer"
 _ARRANGED = "arranged in rows and columns"
 _TRANSPOSE = ".T is the transpose: rows become columns."
 _BRACKETS = "[ ] marks the numbers of one example."
-_AXIS_NOUNS = {"n": "images", "c": "channels", "d": "depth", "h": "height", "w": "width"}
 
 
 def forward(network: Network, tensors: list[Readable], every_step: bool) -> Iterator[Section]:
@@ -507,7 +506,7 @@ def _random_layers_notes(network: Network) -> list[str]:
 
 def _axes_legend(layout: Layout) -> str:
     """Explain the letters that the summary gives to the input's axes."""
-    return f"{', '.join(layout.axes.upper())} is {', '.join(_AXIS_NOUNS[letter] for letter in layout.axes)}."
+    return ", ".join(f"{letter.upper()} = {shapes.AXIS_NAMES[letter.upper()]}" for letter in layout.axes) + "."
 
 
 def _with_legend(section: Section, *sentences: str) -> Section:

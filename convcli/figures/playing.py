@@ -12,6 +12,7 @@ from convcli.display.terminal import lines_of, show
 from convcli.figures.description import AnimationStep, Box, BoxKey, BoxTable, Figure, Heading, Panel
 
 _MAX_BOXES_PER_AXIS = 10
+_BOXES_IN_SHORT_FORMS = (_MAX_BOXES_PER_AXIS, 7, 5, 4, 3)
 _HELP = "→ or space: next   ←: back   Home, End   q: quit"
 
 # Terminals send several different sequences for one key. Those that start with \xe0 come from Windows.
@@ -33,7 +34,7 @@ def play(figure: Figure, stream: TextIO) -> None:
         for index, (step, box_texts) in enumerate(frames):
             if index > 0:
                 stream.write("\n")
-            show(_frame_sections(figure, index, step, box_texts, in_full=True), stream)
+            show(_frame_sections(figure, index, step, box_texts, in_full=True, max_boxes=_MAX_BOXES_PER_AXIS), stream)
         return
 
     index = next((index for index, step in enumerate(figure.steps) if step is figure.still), 0)
@@ -69,22 +70,24 @@ def _index_after_key(key: str, index: int, last: int) -> int:
 def _render_screen(
     figure: Figure, index: int, step: AnimationStep, box_texts: Mapping[BoxKey, str], screen: Screen
 ) -> str:
-    """Render one frame, followed by a line of help. A frame that does not fit the terminal gets its short form."""
+    """Render one frame, followed by a line of help. It is made shorter, bit by bit, until it fits the terminal."""
 
-    def render(in_full: bool) -> list[str]:
-        return list(lines_of(_frame_sections(figure, index, step, box_texts, in_full), screen))
+    def render(in_full: bool, max_boxes: int) -> list[str]:
+        return list(lines_of(_frame_sections(figure, index, step, box_texts, in_full, max_boxes), screen))
 
     max_lines = shutil.get_terminal_size().lines - 1
-    lines = render(in_full=True)
-    if len(lines) > max_lines:
-        lines = render(in_full=False)[:max_lines]
+    lines = render(True, _MAX_BOXES_PER_AXIS)
+    for max_boxes in _BOXES_IN_SHORT_FORMS:
+        if len(lines) > max_lines:
+            lines = render(False, max_boxes)
+    lines = lines[-max_lines:]  # The arithmetic is at the end, and matters most.
     if len(lines) < max_lines:
         lines.append("")
     return "\n".join([*lines, screen.spell(_HELP)])
 
 
 def _frame_sections(
-    figure: Figure, index: int, step: AnimationStep, box_texts: Mapping[BoxKey, str], in_full: bool
+    figure: Figure, index: int, step: AnimationStep, box_texts: Mapping[BoxKey, str], in_full: bool, max_boxes: int
 ) -> Iterator[Section]:
     """Describe one frame. Its short form has only the first equation, and the arithmetic as sentences.
 
@@ -93,7 +96,7 @@ def _frame_sections(
     yield Section(f"step {index + 1} of {len(figure.steps)}", f"{figure.title}: {figure.note}")
     equations = figure.equations if in_full and not step.tables else figure.equations[:1]
     for parts in equations:
-        matrices = [_panel_matrix(part, step, box_texts) for part in parts if isinstance(part, Panel)]
+        matrices = [_panel_matrix(part, step, box_texts, max_boxes) for part in parts if isinstance(part, Panel)]
         signs = [part for part in parts if isinstance(part, str)]
         yield Section(matrices=matrices, signs=signs)
     if in_full and step.tables:
@@ -102,13 +105,13 @@ def _frame_sections(
         yield Section(working=step.working)
 
 
-def _panel_matrix(panel: Panel, step: AnimationStep, box_texts: Mapping[BoxKey, str]) -> Matrix:
+def _panel_matrix(panel: Panel, step: AnimationStep, box_texts: Mapping[BoxKey, str], max_boxes: int) -> Matrix:
     """Show the part of a panel in which a step begins. Brackets mark the highlighted boxes."""
     lit = step.lit
     table = max(panel.pages, key=lambda page: sum(box.key in lit for box in page.every_box()))
     first_row, first_column = _first_lit_box(table, lit)
-    rows, row_group = _visible_range(table.rows, first_row)
-    columns, column_group = _visible_range(table.columns, first_column)
+    rows, row_group = _visible_range(table.rows, first_row, max_boxes)
+    columns, column_group = _visible_range(table.columns, first_column, max_boxes)
     width = max(
         len(_with_markers(box, text, is_winner=False))
         for box in table.every_box()
@@ -154,18 +157,19 @@ def _first_lit_box(table: BoxTable, lit: set[BoxKey]) -> tuple[int, int]:
     return row, column
 
 
-def _visible_range(headings: list[Heading | None], focus: int) -> tuple[range, str]:
+def _visible_range(headings: list[Heading | None], focus: int, max_boxes: int) -> tuple[range, str]:
     """Choose the rows, or the columns, to show: those in the same group as `focus`. Also return that group's name.
 
-    If the group is too long, the range starts just before `focus`, which is where the window is.
+    If the group is too long, the range starts at or just before `focus`, which is where the window is.
     """
     focus_heading = headings[focus]
     assert focus_heading is not None
     group = focus_heading.group
     members = [index for index, heading in enumerate(headings) if heading and heading.group == group]
     stop = members[-1] + 1
-    start = max(members[0], min(focus - 1, stop - _MAX_BOXES_PER_AXIS))
-    return range(start, min(stop, start + _MAX_BOXES_PER_AXIS)), group
+    before_focus = 1 if max_boxes > 4 else 0
+    start = max(members[0], min(focus - before_focus, stop - max_boxes))
+    return range(start, min(stop, start + max_boxes)), group
 
 
 def _label(heading: Heading | None) -> str:

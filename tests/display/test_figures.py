@@ -277,6 +277,15 @@ def test_in_a_terminal_keys_step(cli):
         player.kill()
 
 
+def test_a_short_terminal_keeps_the_sum_in_view(cli, samples, monkeypatch):
+    monkeypatch.setenv("LINES", "24")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setattr("typer.getchar", lambda: "q")
+    monkeypatch.setenv("NO_COLOR", "1")
+    screen = cli.ok(f"conv {samples}/photo.jpg -k box3 --play").partition("\x1b[J")[2]
+    assert screen.startswith("step") and "output[" in screen and len(screen.splitlines()) <= 24
+
+
 def test_steps_in_python(tmp_path):
     x = np.arange(9).reshape(3, 3)
     steps = conv_steps(x, [[1, 0], [0, -1]], dout="ones")

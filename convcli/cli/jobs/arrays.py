@@ -135,7 +135,7 @@ class Im2colJob(_WindowJob):
             facts, output_lines = self.deliver(bind(Input(col)), None, destination, outbox)
         sections = [Section(facts=[*self.input_lines(name, network, tensor), *_window_lines(layer), *output_lines])]
         if self.shows_steps:
-            sections.append(matrices.planes("input", str(network.input_shape), x, padded))
+            sections.append(matrices.planes("input", str(network.input_shape), x, padded, role="input"))
             sections.append(matrices.col_section(trace.col(padded, x.shape[1]), layer.geometry, x.shape))
         return Report(facts | {"input_shape": network.input_shape, "layout": network.layout.name}, sections)
 
@@ -172,7 +172,7 @@ class Col2imJob(_WindowJob):
             cells = trace.with_marks_of(marked_zeros, trace.Grid.of(col))
             sections.append(matrices.col_section(cells, layer.geometry, layer.input.shape))
             note = f"{self.shape}: each cell of col, added to the place that it came from"
-            sections.append(matrices.planes("output", note, folded.x))
+            sections.append(matrices.planes("output", note, folded.x, role="result"))
         return Report(facts | {"input_shape": col.shape}, sections)
 
 
