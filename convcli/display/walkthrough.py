@@ -284,7 +284,10 @@ def _pooling_forward(layer: Layer, tensors: _LayerTensors) -> Iterator[Section]:
     source = grids.shown_input(layer, tensors.x)
     example = _Example.at(layer, grids.varied_position(source))
     noun = layer.reduction.noun
-    heading = Section("pooling", f"A window slides over the input. Each output value is the {noun} of one window.")
+    idea = f"A window slides over the input. Each output value is the {noun} of one window."
+    if layer.reduction.operation == "median":
+        idea += " If two values are in the middle, the larger one is taken."
+    heading = Section("pooling", idea)
     col = _by_window(layer, grids.pooling_col(layer, tensors.x))
     col = col._replace(role="input", highlight=Highlight([example.row * layer.input.shape[1]], range(col.shape[1])))
     im2col = Section("col", f"{col.shape}: im2col copies each window into one row", matrices=[col])
