@@ -55,6 +55,7 @@ def backward_steps(
     network: Network, tensors: list[Readable], backward: Backward, rate: float | None
 ) -> Iterator[Section]:
     """Show each layer's backward pass, from the last to the first, and then the descent step if there is a `rate`."""
+    yield Section("backward pass", "A gradient says how fast the loss changes when one value changes.")
     for number in range(len(network.layers), 0, -1):
         sections = _layer_backward(
             network.layers[number - 1],

@@ -60,8 +60,11 @@ def edges(pixels):
     return np.dstack([strength[..., :3], pixels[1:-1, 1:-1, 3]])
 
 
-def product_table(text, title="col @ col_W"):
+def product_table(cli, command, title="col @ col_W"):
     """The rows that the table `col @ col_W` shows, by their output positions."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", "50")  # The matrices then stand one below another.
+        text = re.sub(r"[][│]", " ", cli.ok(command))
     table = text.partition(f"\n{title}")[2].partition("\n\n")[0]
     rows = re.findall(r"^ *(\d+),(\d+) +(.+)$", table, re.MULTILINE)
     assert rows
@@ -93,7 +96,7 @@ def test_a_later_layer_is_explained_and_shown_from_the_colours(cli, pixels, weig
     assert_array_equal(explanation["window"], maps[0, :, 2:4, 3:5])
     assert explanation["value"] == expected[2, 3, 1]
 
-    for position, sums in product_table(cli.ok(f"{command} --steps"), "2.col @ col_W").items():
+    for position, sums in product_table(cli, f"{command} --steps", "2.col @ col_W").items():
         assert_array_equal(sums, expected[position])
 
 
@@ -146,7 +149,7 @@ def test_a_blur_has_a_gradient_only_if_alpha_is_plain_data(cli, pixels, random):
 
 def test_the_product_table_of_a_blur_comes_before_the_division_by_alpha(cli, pixels):
     expected = filtered(premultiplied(pixels), BOX)
-    for position, sums in product_table(cli.ok("conv a.png --kernel box3 --steps")).items():
+    for position, sums in product_table(cli, "conv a.png --kernel box3 --steps").items():
         assert sums == pytest.approx([expected[position][0]], abs=0.051)
 
 
