@@ -138,7 +138,7 @@ def _print(
             raise ConvError(f"the output size is not known, because {refusal}", "Remove --plain to see the layers.")
         print(*sizes)
     elif is_network:
-        show([shapes.network_section(layers, input_shape, channels_last)], sys.stdout)
+        show(shapes.network_sections(layers, input_shape, channels_last), sys.stdout)
     else:
         show(shapes.formula_sections(layers[0], input_shape, channels_last), sys.stdout)
 

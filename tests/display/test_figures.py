@@ -382,7 +382,7 @@ def test_dead_maps_are_marked_in_a_grid(cli):
 
 def test_without_a_terminal_every_frame_is_printed(cli):
     frames = cli.ok(f"{LINE} --play").split("step ")[1:]
-    assert len(frames) == 9 and "1   4   [9]  [6]   1" in frames[1] and "sum: 2 + 0 + 0 - 666 = -664" in frames[1]
+    assert len(frames) == 9 and "│ 1 │ 4 [9  6] 1 │" in frames[1] and "sum: 2 + 0 + 0 - 666 = -664" in frames[1]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -408,6 +408,15 @@ def test_in_a_terminal_keys_step(cli):
         assert player.wait(20) == 0
     finally:
         player.kill()
+
+
+def test_a_short_terminal_keeps_the_sum_in_view(cli, samples, monkeypatch):
+    monkeypatch.setenv("LINES", "24")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setattr("typer.getchar", lambda: "q")
+    monkeypatch.setenv("NO_COLOR", "1")
+    screen = cli.ok(f"conv {samples}/photo.jpg -k box3 --play").partition("\x1b[J")[2]
+    assert screen.startswith("step") and "output[" in screen and len(screen.splitlines()) <= 24
 
 
 def test_steps_in_python(tmp_path):

@@ -1,4 +1,4 @@
-"""Answering `--explain` and `--check`."""
+"""Answering `--explain` and `--check`, and suggesting what to ask next."""
 
 import shlex
 from collections.abc import Callable
@@ -60,6 +60,18 @@ def answer(
     return Report(facts, sections, status)
 
 
+def next_steps(network: Network) -> Section:
+    """Point to the flags that a learner is likely to want after the tables."""
+    first_value = commas([0] * len(network.output_shape))
+    flags = [f"--explain {first_value} (one sum)"]
+    reduction = network.layers[-1].reduction
+    if network.numbered:
+        flags.append("--steps (every layer)")
+    elif reduction.operation == "dot" or reduction.is_pooling:
+        flags.append("--figure a.gif (animation)")
+    return Section(lines=[f"Try {', '.join(flags)}, -o out.npy (save)."])
+
+
 def _check_file(
     run: Run,
     argument: str,
@@ -100,7 +112,7 @@ def _explain_hint(verdict: Verdict, stage_name: str) -> str:
         return ""
     index = commas(comparison.to_user_axes(verdict.differences.worst[0].place))
     prefix = "" if stage_name == "out" else f"{stage_name}:"
-    return f"--explain {prefix}{index} works out one of ours by hand."
+    return f"To see how an expected value is computed, add --explain {prefix}{index}"
 
 
 def _check_folder(run: Run, folder: Path, inspect: InspectOptions, networks_by_runtime: NetworksByRuntime) -> Report:
