@@ -78,6 +78,7 @@ class Builder:
         if "kernel" in settings:
             kernel = read("kernel")
             settings |= {"kernel": kernel.array, "bias": kernel.bias}
+            settings["kernel_is_random"] = loading.is_random(line.settings["kernel"], line.folder)
         for name in sorted(line.settings.keys() & {"bias", *QUANTIZING}):
             settings[name] = read(name).array
         if "weights" in settings:

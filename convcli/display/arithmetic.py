@@ -1,13 +1,14 @@
 """Writing sums and products, with "≈" wherever the printed numbers are rounded too much for "="."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 
 from convcli.display.document import Phrase, Sentence, figure
 from convcli.display.palette import Role
 
 TERMS_SHOWN = 9
+DOTS: Phrase = ("…", "")
 
 Writer = Callable[[float], str]
 """It formats a number."""
@@ -21,6 +22,13 @@ def rounded(value: float) -> str:
     if isinstance(value, int) or len(in_full) <= 7:
         return in_full
     return f"{value:.1f}" if 100 <= abs(value) < 1e7 else f"{value:.4g}"
+
+
+def is_rounded(value: float, write: Writer) -> bool:
+    """Tell whether `write` drops digits of a value. Those past the seventh are only the rounding error of float32."""
+    if isinstance(value, int) or not math.isfinite(value):
+        return False
+    return float(write(value)) not in (value, float(figure(value)))
 
 
 def relation(terms: Sequence[Term], total: float, write: Writer, divisor: int = 1) -> str:
@@ -58,8 +66,25 @@ def product(term: Term, roles: Sequence[Role], write: Writer) -> Sentence:
     return joined(factors, "×")
 
 
-def joined(parts: Iterable[Sentence], separator: str) -> Sentence:
-    phrases: list[Phrase] = []
+def joined(parts: Iterable[Sentence], separator: str, line_length: float = math.inf) -> Sentence:
+    """Join as many parts as a line has room for. Dots follow if some are left out."""
+    phrases: Sentence = []
     for part in parts:
+        if phrases and sum(len(text) for text, _ in [*phrases, *part]) > line_length:
+            if phrases[-1] != DOTS:
+                phrases += [(separator, ""), DOTS]
+            break
         phrases += [(separator, ""), *part]
     return phrases[1:]
+
+
+def with_gaps(shown: Sequence[int], every_number: range) -> Iterator[int | None]:
+    """Give the numbers that are shown, with None in place of each run of numbers that is left out."""
+    expected = every_number.start
+    for number in shown:
+        if number != expected:
+            yield None
+        yield number
+        expected = number + 1
+    if expected != every_number.stop:
+        yield None

@@ -3,7 +3,10 @@
 from typing import Literal, NamedTuple
 
 Role = Literal["", "input", "weights", "result", "gradient"]
-"""The part that a number plays in a sum. It decides the number's colour."""
+"""The part that a number plays in a sum. It decides the number's colour.
+
+In a sentence, "result" marks only computed values, and never their names: the 85 of "output[1, 1] = 85".
+"""
 
 
 class RoleColours(NamedTuple):

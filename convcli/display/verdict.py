@@ -15,7 +15,7 @@ from convcli.check.folder import TENSOR_STAGES, CheckedFile, IgnoredFile
 from convcli.check.verdict import Verdict
 from convcli.display.arithmetic import Writer
 from convcli.display.document import Listing, Section, figure, listed
-from convcli.display.working import MAX_TERMS, in_one_line, working
+from convcli.display.working import MAX_TERMS, Style, in_one_line, working
 from convcli.explain.stages import is_gradient
 from convcli.explain.worked_sum import WorkedSum, work_out_gradient, work_out_output
 from convcli.files.vectors import jsonable
@@ -150,7 +150,7 @@ def _first_wrong_value(comparison: Comparison, opening: str, place: Shape, expec
     worked = worked._replace(value=expected)
     if short_sum := in_one_line(worked, write):
         return Section("mismatch", f"{note} {short_sum}.")
-    return Section("mismatch", f"{note}:", working=working(worked, write))
+    return Section("mismatch", f"{note}:", working=working(worked, Style(write)))
 
 
 def _worked_out(comparison: Comparison, index: Shape) -> WorkedSum | None:

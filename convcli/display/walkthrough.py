@@ -13,7 +13,7 @@ from convcli.display.arithmetic import rounded
 from convcli.display.document import Highlight, Matrix, Section, Sentence, listed
 from convcli.display.palette import Role
 from convcli.display.worked import RANDOM_WEIGHTS, STAMP
-from convcli.display.working import MAX_TERMS, working
+from convcli.display.working import MAX_TERMS, Style, working
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
@@ -359,7 +359,7 @@ def _working(layer: Layer, tensors: _LayerTensors, cell: Tile) -> list[Sentence]
     if max(layer.reduction.length, layer.geometry.taps) > MAX_TERMS:
         return []
     index = tensors.output_layout.holding(tensors.out.shape).to_user_axes(tuple(side[0] for side in cell))
-    return working(work_out_cell(layer, tensors.xs, cell, index), rounded)
+    return working(work_out_cell(layer, tensors.xs, cell, index), Style(rounded))
 
 
 def _padded_input(

@@ -158,10 +158,12 @@ def as_applied(layer: Layer, like_weights: Array | None = None) -> Array:
 
 
 def has_random_weights(layer: Layer) -> bool:
-    """Whether the weights were drawn at random, because the user gave none."""
+    """Whether the weights were drawn at random, either by an initializer or for a kernel such as random:3x3."""
     description = layer.description
-    if layer.reduction.operation != "dot" or description.kernel is not None:
+    if layer.reduction.operation != "dot":
         return False
+    if description.kernel is not None:
+        return description.kernel_is_random
     sample = description.kernel_initializer(np.random.default_rng(0), (2, 2))
     return bool(sample.min() < sample.max())
 

@@ -6,7 +6,6 @@ tensor as a table of boxes. Each `AnimationStep` of the animation highlights som
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from math import isfinite
 from typing import Any, NamedTuple
 
 from convcli.display.document import Phrase as Phrase
@@ -160,10 +159,3 @@ def short(value: float) -> str:
     if magnitude >= 1:
         return f"{value:.2f}"
     return f"{value:.3f}"
-
-
-def is_rounded(value: float) -> bool:
-    """Tell whether `short` drops digits of a value. Those past the seventh are only the rounding error of float32."""
-    if isinstance(value, int) or not isfinite(value):
-        return False
-    return float(short(value)) not in (value, float(f"{value:.7g}"))

@@ -9,10 +9,11 @@ from functools import cache
 from itertools import product
 
 from convcli.display.worked import sum_sections
+from convcli.display.working import last_steps
 from convcli.explain.excerpt import Excerpt
 from convcli.explain.worked_sum import WorkedSum, work_out_output
 from convcli.figures import sentences
-from convcli.figures.description import AnimationStep, BoxKey, Figure
+from convcli.figures.description import AnimationStep, BoxKey, Figure, short
 from convcli.figures.panels import (
     Equation,
     Panels,
@@ -98,7 +99,7 @@ def transposed_figure(panels: Panels) -> Figure:
         if panels.bare:
             answers[output_key] = AnimationStep(terms, sentences.of_origin(output))
         else:
-            working = [*step.working, *sentences.of_last_steps(output, output.total)]
+            working = [*step.working, *last_steps(output, output.total, short)]
             answers[key] = answers[output_key] = step._replace(terms=terms, working=working)
     still = steps[0] if panels.bare else fullest(answers, "output")
     return Figure("", "", [as_tensors, as_matrices], steps, answers, still)

@@ -4,6 +4,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+from convcli.display.working import ROLES, group_equation
 from convcli.engine.arrays import Readable
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile
@@ -24,7 +25,7 @@ from convcli.figures.panels import (
     unpadded_reader,
 )
 from convcli.figures.scattering import DrawnTerm, GrowingSums, ScaledKernels, cell_values, fullest, merged
-from convcli.figures.sentences import ROLES, operand, plain
+from convcli.figures.sentences import operand, plain
 from convcli.geometry import Shape
 from convcli.layers.layer import after_steps
 from convcli.layers.records import Gradients
@@ -115,7 +116,7 @@ def _gathering_step(panels: Panels, group: TermGroup, filter: int, position: Sha
         (excerpt.group_channels.index(channel), *tap) for channel in excerpt.channels for tap in excerpt.main_taps()
     ]
     terms = [[*boxes, key] for boxes in window_boxes(excerpt, group.values_name, "dcol", filter, position)]
-    equation = sentences.equation(panels.name(key), sentences.window_sum(group, taps), group.total)
+    equation = group_equation(panels.name(key), group, sentences.style_for(group, taps))
     return AnimationStep(terms, [equation], {key: short(group.total)})
 
 

@@ -3,13 +3,14 @@
 A tensor's planes stand one below another, so that each channel of the input lines up with that of the kernel.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import product
 from math import prod
 
 import numpy as np
 
+from convcli.display.arithmetic import with_gaps
 from convcli.engine.arrays import Readable
 from convcli.engine.patches import PaddedInput
 from convcli.explain.excerpt import Excerpt
@@ -247,18 +248,6 @@ def position_caption(excerpt: Excerpt, position: Shape) -> str:
 def window_key(name: str, position: Shape, channel: int, tap: Shape) -> BoxKey:
     """The key of a box in a matrix like `col`."""
     return name, *position, channel, *tap
-
-
-def with_gaps(shown: Sequence[int], every_number: range) -> Iterator[int | None]:
-    """Give the numbers that are shown, with None in place of each run of numbers that is left out."""
-    expected = every_number.start
-    for number in shown:
-        if number != expected:
-            yield None
-        yield number
-        expected = number + 1
-    if expected != every_number.stop:
-        yield None
 
 
 # Reading the excerpt's image.

@@ -11,14 +11,16 @@ from math import isfinite
 from string import ascii_lowercase
 from typing import NamedTuple
 
+from convcli.display.arithmetic import DOTS, with_gaps
 from convcli.display.worked import spans
+from convcli.display.working import ROLES
 from convcli.engine.arrays import Readable
 from convcli.explain.excerpt import Excerpt
 from convcli.explain.matrices import is_padding
 from convcli.figures import sentences
 from convcli.figures.description import AnimationStep, BoxKey, Panel, Sentence, short
-from convcli.figures.panels import Panels, position_caption, tensor_reader, window_key, with_gaps
-from convcli.figures.sentences import DOTS, ROLES, operand, plain
+from convcli.figures.panels import Panels, position_caption, tensor_reader, window_key
+from convcli.figures.sentences import operand, plain
 from convcli.geometry import Shape
 
 _ROUNDING_ERROR = 1e-5  # What float32 may leave over, relative to the sizes of a sum's terms.

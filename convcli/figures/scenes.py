@@ -6,6 +6,7 @@ import numpy as np
 
 from convcli.errors import ConvError, setting
 from convcli.explain.excerpt import Excerpt, Focus, weight_in_focus
+from convcli.explain.matrices import has_random_weights
 from convcli.explain.worked_sum import parse_index
 from convcli.figures import forward, gradients, pooling_gradient
 from convcli.figures.description import BoxKey, Figure, Thumbnail
@@ -14,7 +15,6 @@ from convcli.figures.panels import Panels
 from convcli.geometry import Shape, WindowGeometry
 from convcli.layers.conv import weights_of
 from convcli.layers.layer import Layer
-from convcli.layers.settings import Description
 from convcli.network.network import Backward, Network
 from convcli.notation import counted, describe_border, describe_window, times
 from convcli.pictures.rendering import output_thumbnail, thumbnail
@@ -54,7 +54,7 @@ def figure_of(
     equations = with_meanings(figure.equations if with_col else figure.equations[:-1], excerpt, bool(backward))
     left_out = _left_out_notes(excerpt)
     notes = [_window_note(excerpt), *left_out]
-    if not bare and not layer.reduction.is_pooling and _has_random_weights(layer.description):
+    if not bare and has_random_weights(layer):
         notes.append("the weights are random")
     if any(box.is_padding for box in figure.every_box()):
         notes.append("dashed cells are padding")
@@ -121,13 +121,6 @@ def _window_note(excerpt: Excerpt) -> str:
         elif not layer.padding.counts:
             note += ", which is ignored"
     return note
-
-
-def _has_random_weights(description: Description) -> bool:
-    """Weights that were not given come from an initializer, which is random unless it fills in one constant."""
-    if description.kernel is not None:
-        return False
-    return bool(np.ptp(description.kernel_initializer(np.random.default_rng(0), (2, 2))))
 
 
 def _left_out_notes(excerpt: Excerpt) -> list[str]:

@@ -1,28 +1,19 @@
-"""The working under a figure: a `WorkedSum` in sentences, with each number in the colour of its box."""
+"""The pieces of the sentences under a figure, with each number in the colour of its box."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from convcli.display.worked import after_the_sum, origin
+from convcli.display import arithmetic
+from convcli.display.worked import origin
+from convcli.display.working import Style, working
 from convcli.explain.excerpt import Excerpt
 from convcli.explain.worked_sum import TermGroup, WorkedSum
-from convcli.figures.description import Phrase, Role, Sentence, is_rounded, plain_text, short
-from convcli.figures.panels import with_gaps
+from convcli.figures.description import Phrase, Role, Sentence, plain_text, short
 from convcli.geometry import Shape
 
 _LINE_LENGTH = 112
-DOTS: Phrase = ("…", "")
-# The colour of the numbers that come from each tensor.
-ROLES: dict[str, Role] = {
-    "input": "input",
-    "window": "input",
-    "weights": "weights",
-    "kernel": "weights",
-    "dout": "gradient",
-    "dz": "gradient",
-}
 
 
 class _RoundedNumber(NamedTuple):
@@ -38,7 +29,7 @@ def plain(text: str) -> Phrase:
 
 def number(value: float, role: Role, in_brackets: bool = False) -> Phrase:
     text = f"({short(value)})" if in_brackets else short(value)
-    return _RoundedNumber(text, role) if is_rounded(value) else (text, role)
+    return _RoundedNumber(text, role) if arithmetic.is_rounded(value, short) else (text, role)
 
 
 def operand(value: float, role: Role) -> Phrase:
@@ -65,38 +56,20 @@ def equation(name: str, terms: Sentence, value: float) -> Sentence:
 
 
 def value_of(name: str, value: float, role: Role) -> Sentence:
-    """Write "name = value"."""
+    """Write "name = value" for a value that is given, such as an input."""
     written = number(value, role)
-    return [plain(name) if role == "result" else (name, role), equals(written), written]
-
-
-def term(group: TermGroup, index: int) -> Sentence:
-    """Write one term of a group, such as "3×(-1)". The `index` is a flat one."""
-    value = operand(group.values.item(index), ROLES[group.values_name])
-    if group.factors is None:
-        return [value]
-    return [value, plain("×"), operand(group.factors.item(index), ROLES[group.factors_name])]
+    return [(name, role), equals(written), written]
 
 
 def joined(terms: Iterable[Sentence], separator: str = " + ") -> Sentence:
-    """Join as many terms as a line has room for. Dots follow if some are left out."""
-    sentence: Sentence = []
-    has_more = False
-    for phrases in terms:
-        if sentence and len(plain_text([*sentence, *phrases])) > _LINE_LENGTH:
-            has_more = True
-            break
-        sentence += [plain(separator), *phrases]
-    if has_more and sentence[-1:] != [DOTS]:
-        sentence += [plain(separator), DOTS]
-    return sentence[1:] or [plain("0")]
+    """Join as many terms as a line of a figure has room for. No terms at all are written as 0."""
+    return arithmetic.joined(terms, separator, _LINE_LENGTH) or [plain("0")]
 
 
-def window_sum(group: TermGroup, taps: list[Shape]) -> Sentence:
-    """Write the sum of a window's terms at these taps. Dots stand for the other taps."""
-    indices = [int(np.ravel_multi_index(tap, group.values.shape)) for tap in taps]
-    shown = with_gaps(indices, range(group.values.size))
-    return joined([DOTS] if index is None else term(group, index) for index in shown)
+def style_for(group: TermGroup, taps: Iterable[Shape]) -> Style:
+    """Make the style that writes out only the terms at these taps of a window."""
+    terms = [int(np.ravel_multi_index(tap, group.values.shape)) for tap in taps]
+    return Style(short, terms=terms, line_length=_LINE_LENGTH)
 
 
 def of_origin(worked: WorkedSum) -> list[Sentence]:
@@ -106,52 +79,14 @@ def of_origin(worked: WorkedSum) -> list[Sentence]:
 
 def of_output(worked: WorkedSum, excerpt: Excerpt) -> list[Sentence]:
     """Work out the output of one window."""
-    if worked.is_copied_alpha:
-        return [equation(worked.name, [plain("the alpha at the centre of the window")], worked.value)]
-    is_pooling = worked.layer.reduction.is_pooling
-    first_lines = []
-    total = worked.total
-    if is_pooling:
-        terms, total = _pooling(worked)
-        if worked.operation == "median":
-            first_lines = _finding_the_median(worked.groups[0])
-    elif len(worked.groups) == 1:
-        terms = window_sum(worked.groups[0], excerpt.main_taps())
+    window = worked.groups[0]
+    if worked.layer.reduction.is_pooling:
+        style = Style(short, terms=range(window.term_count), line_length=_LINE_LENGTH)
     else:
-        first_lines = list(_channel_sums(worked, excerpt))
-        terms = joined([operand(subtotal, "result")] for subtotal in worked.subtotals)
-
-    last_steps = of_last_steps(worked, total)
-    if not last_steps:
-        return [*first_lines, equation(worked.name, terms, worked.value)]
-    return [*first_lines, [plain("" if is_pooling else "sum: "), *with_result(terms, total)], *last_steps]
-
-
-def of_last_steps(worked: WorkedSum, total: float) -> list[Sentence]:
-    """Show the way from `total` to the output. There is nothing to show if they are the same thing."""
-    steps: list[Sentence] = [[plain(f"{label}: "), (text, "result")] for label, text in after_the_sum(worked, short)]
-    is_converted = worked.layer.output.dtype.kind != "f" and total != worked.value
-    if not steps and not is_converted:
-        return []
-    lines = [*steps, value_of(worked.name, worked.value, "result")]
-    one_line = joined(lines, "; ")
-    return lines if one_line[-1] == DOTS else [one_line]
-
-
-def _channel_sums(worked: WorkedSum, excerpt: Excerpt) -> Iterator[Sentence]:
-    for channel in excerpt.channels:
-        group = worked.groups[excerpt.group_channels.index(channel)]
-        yield [plain(f"{group.label}: "), *with_result(window_sum(group, excerpt.main_taps()), group.total)]
-
-
-def _pooling(worked: WorkedSum) -> tuple[Sentence, float]:
-    """Write the maximum, the median or the average of a window, and give its result too."""
-    (group,) = worked.groups
-    if worked.divisor is None:
-        listed = joined(([number(value.item(), "input")] for value in group.terms), ", ")
-        return [plain(f"{worked.operation}("), *listed, plain(")")], group.values.item(worked.winning_tap)
-    added = joined([operand(value.item(), "input")] for value in group.terms)
-    return [plain("("), *added, plain(f") / {worked.divisor}")], worked.total / worked.divisor
+        channels = [excerpt.group_channels.index(channel) for channel in excerpt.channels]
+        style = style_for(window, excerpt.main_taps())._replace(groups=channels)
+    first_lines = _finding_the_median(window) if worked.operation == "median" else []
+    return [*first_lines, *working(worked, style)]
 
 
 def _finding_the_median(window: TermGroup) -> list[Sentence]:

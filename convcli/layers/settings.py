@@ -674,6 +674,8 @@ class Description:
 
     kernel_name = option(Family.WEIGHTS, _text, "")
     """The name that was given as the kernel, such as box3. It becomes `kernel` once the input's axes are known."""
+    kernel_is_random = option(Family.WEIGHTS, _boolean, False)
+    """The kernel was generated for an argument such as random:3x3."""
 
     # The rest have no flags: the readers of model files set them.
     name = option(Family.SOURCE, _text, "")

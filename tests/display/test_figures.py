@@ -258,7 +258,12 @@ def test_only_results_have_the_role_of_a_result():
 
 @pytest.mark.parametrize(
     "flags, are_random",
-    [("--size 2 --filters 1", True), ("--size 2 --filters 1 --kernel-initializer ones", False), ("-k '1,2'", False)],
+    [
+        ("--size 2 --filters 1", True),
+        ("--size 2 --filters 1 --kernel-initializer ones", False),
+        ("-k '1,2'", False),
+        ("-k random:2x2", True),
+    ],
 )
 def test_random_weights_are_called_random(cli, flags, are_random):
     cli.ok(f"conv '1,2;3,4' {flags} --figure a.svg")
@@ -323,7 +328,7 @@ def test_names_stay_text_and_folders_stay_private(cli):
         ("pool x.png x.png --figure a.png", "one input"),
         ("pool x.png --play --json", "--play"),
         ("pool x.png --explain 9,9 --figure a.png", "outside"),
-        ("kernels x.png --figure x.png", "overwritten"),
+        ("kernels x.png --figure x.png", "overwrite"),
         ("kernels --figure a.png", "needs a kernel"),
         ("shape --h 8 --layer pool --figure a.png", "one layer"),
     ],

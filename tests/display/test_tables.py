@@ -130,7 +130,7 @@ def test_the_example_is_the_same_in_every_table(cli, monkeypatch, random, sides)
         ("pool 7,1,4 --size 1,3 --mode median", "output[0, 0] = median(7, 1, 4) = 4"),
         ("pool 1,2,4 --size 1,3 --mode avg", "output[0, 0] = (1 + 2 + 4) / 3 ≈ 2.333"),
         ("conv 1,2 -k 0.1,0.2", "output[0, 0] = 1×0.1 + 2×0.2 = 0.5"),
-        ("conv 1,2,4 -k 1,1,1 --normalize-kernel", "= 1×0.3333 + 2×0.3333 + 4×0.3333 ≈ 2.333"),
+        ("conv 1,2,4 -k 1,1,1 --normalize-kernel", "≈ 1×0.3333 + 2×0.3333 + 4×0.3333 ≈ 2.333"),
         ("conv 1,2 -k 3,-4 --bias 7", "sum: 1×3 + 2×(-4) = -5\nbias: -5 + 7 = 2\noutput[0, 0] = 2"),
         ("conv 1,2 -k 3,4 --transposed", "output[0, 1] = 1×4 + 2×3 = 10"),
     ],

@@ -107,7 +107,7 @@ def test_a_chain_forward_and_backward(cli, arrays, random):
 
 def test_a_chain_is_planned_before_any_work_and_errors_name_their_layer(cli):
     assert "layer 2: the window does not fit" in cli.error("run '1,2;3,4' --layer pool --layer pool -o y.npy")
-    assert "layer 1: No such option" in cli.error("run 1,2 --layer 'pool --kernel 3'")
+    assert "layer 1: the flag --kernel" in cli.error("run 1,2 --layer 'pool --kernel 3'")
     assert "layer 2: --kernel: unknown kernel" in cli.error("shape --h 9 --layer pool --layer 'conv --kernel sobl-x'")
 
 
