@@ -60,12 +60,18 @@ class Steps:
     def col_W(self) -> Array:
         return self._forward_stage("col_W")
 
-    def save(self, path: str | PathLike[str], col: bool = True) -> None:
-        """Write the figure as .gif, .png, .svg or .html. Without `col`, it has no matrices."""
+    def save(
+        self, path: str | PathLike[str], col: bool = True, *, blank: bool = False, delay: float | None = None
+    ) -> None:
+        """Write the figure as .gif, .png, .svg, .html, .md or .tex.
+
+        Without `col`, it has no matrices. `blank` leaves out every result, and `delay` is the seconds for each step.
+        """
         format_name = files.figure_format(Path(path))
-        figure = self._figure(col)
+        files.check_delay(delay, format_name)
+        figure = self._figure(col, blank)
         with Outbox() as outbox, outbox.open(Path(path)) as file:
-            files.write_figure(file, format_name, figure)
+            files.write_figure(file, format_name, figure, delay=delay)
 
     def __repr__(self) -> str:
         text = io.StringIO()
@@ -92,10 +98,10 @@ class Steps:
             sections += walkthrough.backward_steps(run.network, run.tensors, run.backward, None)
         return sections
 
-    def _figure(self, with_col: bool = True) -> Figure:
+    def _figure(self, with_col: bool = True, blank: bool = False) -> Figure:
         with working(self._threads):
             backward = None if self._run.dout is None else self._run.backward
-            return figure_of(self._run.network, backward, self._explain, with_col=with_col)
+            return figure_of(self._run.network, backward, self._explain, with_col=with_col, blank=blank)
 
 
 def conv_steps(x: ArrayLike, w: ArrayLike | None = None, b: ArrayLike | None = None, **settings: Any) -> Steps:

@@ -25,6 +25,7 @@ from convcli.cli.options import (
     OUTPUT_HELP,
     QUALITY_HELP,
     THREADS_HELP,
+    BlankOption,
     ConvFlags,
     FigureFileOption,
     FigureOptions,
@@ -113,6 +114,8 @@ def run(
     input_options: InputOptions,
     output_options: OutputOptions,
     inspect: InspectOptions,
+    figure: FigureFileOption = None,
+    blank: BlankOption = False,
 ) -> int:
     """Run several layers, one after another, or run a model file. The kinds of layer are conv, pool, dense, flatten,
     batchnorm, activation, add and concat. convcli checks all layers before it starts the work.
@@ -123,11 +126,12 @@ def run(
     convcli run samples/models/x.npy --model samples/models/tiny.tflite
     """
     model.require_one_source(bool(layer or layer_file))
+    figure_options = FigureOptions(figure, blank=blank)
     if model.model is not None:
         from convcli.cli.jobs.inputs import InputFiles
         from convcli.cli.jobs.models import ModelJob
 
-        job = ModelJob(model, amend or [], input_options, output_options, inspect)
+        job = ModelJob(model, amend or [], input_options, output_options, inspect, figure_options)
         return job.run(InputFiles(inputs, output_options.threads))
 
     def read_lines() -> list[LayerLine]:
@@ -139,7 +143,7 @@ def run(
         input_options,
         output_options,
         inspect,
-        FigureOptions(),
+        figure_options,
         numbered=True,
         layer_file=layer_file,
     )

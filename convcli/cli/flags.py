@@ -30,7 +30,9 @@ _FLAG_HINTS = {
         "In shape, give the size of the input with --h, --w and --c. In other commands, write the file name with "
         "no flag."
     ),
-    "--figure --play": "The commands conv, pool and shape can draw figures.",
+    "--figure": "The commands conv, pool, run, shape and kernels can draw figures.",
+    "--blank": "The commands conv, pool, run and shape can make exercises.",
+    "--play --delay": "Only the figure of one layer moves. Draw it with conv, pool or shape.",
     "--in-place --overwrite": "To replace an input file, give its name to -o and add --force.",
     "--strip": "Use --metadata none.",
     "--blur --sharpen --sigma --radius": "Use a kernel, such as -k 'gaussian(3)' or -k 'unsharp(2, 0.7)'.",

@@ -72,6 +72,8 @@ TOPICS = {
         "it shows the backward pass. For a large input, it shows only a part.",
         "A .gif moves the window through all positions. A .png or .svg shows one position, which you can choose with "
         "--explain. In an .html page, point at a number to highlight the numbers that are connected to it.",
+        "A .md or .tex file has the tables and every sum, as Markdown or LaTeX. Add --blank to make an exercise.",
+        "For a network, run and shape draw each layer with its output shape, parameters and receptive field.",
     ],
     "integers": [
         "If the input and the weights are integers, the result is exact. Its type is int32 or int64. A value that "

@@ -64,7 +64,16 @@ LayerFileOption = Annotated[
     ),
 ]
 FigureFileOption = Annotated[
-    str | None, option("figures", "--figure", "FILE", "Draw the steps in a .gif, .png, .svg or .html file.")
+    str | None, option("figures", "--figure", "FILE", "Draw a figure: .gif, .png, .svg, .html, .md or .tex.")
+]
+BlankOption = Annotated[
+    bool,
+    switch(
+        "figures",
+        "blank",
+        "Leave every result out of the figure, to make an exercise. The same command without --blank "
+        "makes its solution.",
+    ),
 ]
 KernelLayoutOption = Annotated[str | None, flag_of("kernel_layout")]
 UseBiasOption = Annotated[bool, flag_of("use_bias")]
@@ -128,6 +137,16 @@ class FigureOptions:
             "Show the im2col matrices in the figure. This is on by default. Use --no-col to leave them out.",
         ),
     ] = True
+    blank: BlankOption = False
+    delay: Annotated[
+        float | None,
+        option(
+            "figures",
+            "--delay",
+            "SECONDS",
+            "Show each step of a .gif for this long. It also sets the pace of Play in an .html page.",
+        ),
+    ] = None
 
     @property
     def wanted(self) -> bool:
@@ -136,9 +155,15 @@ class FigureOptions:
     def check(self, prints_json: bool) -> None:
         """Refuse a figure that could not be written or played, before any work is done."""
         if self.figure is not None:
-            from convcli.figures.files import figure_format
+            from convcli.figures.files import check_delay, figure_format
 
-            figure_format(Path(self.figure))
+            check_delay(self.delay, figure_format(Path(self.figure)))
+        elif self.delay is not None:
+            raise ConvError(
+                "--delay only works with an animated figure", "Add --figure FILE.gif or --figure FILE.html."
+            )
+        if self.blank and not self.wanted:
+            raise ConvError("--blank only works with a figure", "Add --figure FILE, such as --figure exercise.png.")
         if self.play and prints_json:
             raise ConvError("--play cannot be used with --json or --plain", "Remove one of these flags.")
 

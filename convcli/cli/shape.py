@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from convcli import notation
@@ -27,7 +28,9 @@ from convcli.layers.settings import Description
 from convcli.layout import is_channels_last, layout_name
 
 if TYPE_CHECKING:
+    from convcli.cli.building import Builder
     from convcli.cli.layer_lines import LayerLine
+    from convcli.network.network import Network
 
 
 @dataclass(eq=False, repr=False)
@@ -75,7 +78,7 @@ def shape(
     convcli shape --h 4 --fh 2 --stride 1
     convcli shape --H 224 --C 3 --FH 7 --FN 64 --S 2 --P 3
     convcli shape --h 5 --fh 3 --stride 2 --pad 1 --figure window.gif
-    convcli shape --h 28 --layer-file samples/lenet.txt
+    convcli shape --h 28 --layer-file samples/lenet.txt --figure lenet.png
     convcli shape --model samples/models/tiny.tflite
     """
     is_network = bool(layer or layer_file)
@@ -85,12 +88,16 @@ def shape(
             "flags such as --fh, --stride and --filters describe one layer, but you gave a network",
             "Put them inside each --layer, as in: --layer 'conv --size 3 --stride 2 --filters 8'",
         )
-    if (is_network or model.model) and figure.wanted:
-        raise ConvError("a figure can show only one layer", "Describe that layer with --fh, --stride and --pad.")
+    _check_figure(figure, is_network or model.model is not None)
     figure.check(json or plain)
     if model.model is not None:
-        layers, input_shape, channels_last = _model_costs(model, sizes)
+        layers, descriptions, input_shape, channels_last = _model_costs(model, sizes)
         _print(layers, input_shape, channels_last, is_network=True, plain=plain, json=json)
+        if figure.wanted:
+            from convcli.cli.jobs.figures import show_network
+
+            outline = shapes.NetworkOutline(layers, descriptions, input_shape, channels_last)
+            show_network(outline, figure, [Path(model.model)], quiet=plain or json)
         return
     input_shape = (sizes.n, sizes.c, *_input_sides(sizes, may_be_empty=is_network and sizes.c > 1))
     rank = len(input_shape) - 2
@@ -101,29 +108,51 @@ def shape(
         channels_last = layout is not None and is_channels_last(layout)
     notes: list[tuple[str, str]] = []
     if is_network:
-        layers, notes = _network_costs(layer_file, layer or [], input_shape, layout, channels_last)
-        layers = notation.up_to(layers, model.until)
+        network, builder = _bound_network(layer_file, layer or [], input_shape, layout, channels_last)
+        layers = notation.up_to(network.costs, model.until)
+        notes = builder.notes
     else:
         description = Description("conv", **settings)
         layers = [_layer_costs(_filter_size(sizes, description, rank), description, use_bias, input_shape)]
     if notes and not (plain or json):
         show([Section(facts=notes, verbatim=[""])], sys.stdout)
     _print(layers, input_shape, channels_last, is_network, plain, json)
-    if figure.wanted:
+    if figure.wanted and is_network:
+        from convcli.cli.jobs.figures import show_network
+
+        outline = shapes.NetworkOutline(layers, network.descriptions[: len(layers)], input_shape, channels_last)
+        sources = [Path(layer_file) if layer_file else None, *builder.watch.files]
+        show_network(outline, figure, sources, quiet=plain or json)
+    elif figure.wanted:
         from convcli.cli.jobs.figures import show_geometry
 
         show_geometry(layers[0], input_shape, settings, figure, quiet=plain or json)
 
 
-def _model_costs(options: ModelOptions, sizes: SizeOptions) -> tuple[list[Costs], Shape, bool]:
-    """Return the costs of a model's layers, the shape of its input, and whether it has channels last."""
+def _check_figure(figure: FigureOptions, is_network: bool) -> None:
+    """Refuse the flags that this kind of figure cannot use."""
+    if is_network and (figure.play or figure.delay is not None):
+        flag = "--play" if figure.play else "--delay"
+        raise ConvError(f"{flag} is for an animation, but the figure of a network does not move", f"Remove {flag}.")
+    if figure.blank and not is_network:
+        raise ConvError(
+            "this figure shows only where the window goes, so --blank has no results to leave out",
+            "For an exercise on sizes, give the layer as a network: --layer 'conv --size 3 --stride 2'",
+        )
+
+
+def _model_costs(
+    options: ModelOptions, sizes: SizeOptions
+) -> tuple[list[Costs], list[Description | None], Shape, bool]:
+    """Return the costs and descriptions of a model's layers, the shape of its input, and whether channels are last."""
     from convcli.cli.jobs.listing import read_model_layers
     from convcli.models import ModelFile
 
     sides = _input_sides(sizes, may_be_empty=True)
     model = ModelFile(options.model or "")
     contents, input_shape = read_model_layers(model, sizes.n, sides, options.runtime, options.until)
-    return [layer.costs for layer in contents.layers], input_shape, model.layout.channels_last
+    descriptions = [layer.description for layer in contents.layers]
+    return [layer.costs for layer in contents.layers], descriptions, input_shape, model.layout.channels_last
 
 
 def _print(
@@ -184,10 +213,10 @@ def _layer_costs(size: Shape, layer: Description, use_bias: bool, input_shape: S
     return conv_costs(geometry, images, channels, filters, groups, use_bias, layer.transposed)
 
 
-def _network_costs(
+def _bound_network(
     layer_file: str | None, layers: list[str], shape: Shape, layout: str | None, channels_last: bool
-) -> tuple[list[Costs], list[tuple[str, str]]]:
-    """Return the costs of each layer, and the notes about the layers' arguments."""
+) -> tuple[Network, Builder]:
+    """Bind the layers to the input's shape. Also return the builder, which knows the files that were read."""
     from convcli.cli.building import Builder, looks_like_a_size
     from convcli.cli.layer_lines import read_layers
     from convcli.network.binding import bind_shape
@@ -202,7 +231,7 @@ def _network_costs(
             raise ConvError(message, f"To give a size, write {size_flag} {kernel}.")
     builder = Builder()
     descriptions = builder.descriptions(lines, numbered=True)
-    return bind_shape(shape, descriptions, channels_last if layout else None).costs, builder.notes
+    return bind_shape(shape, descriptions, channels_last if layout else None), builder
 
 
 def _with_default_filters(line: LayerLine) -> LayerLine:

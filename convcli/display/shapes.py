@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from itertools import batched
 from math import gcd
 from string import Formatter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from convcli.costs import Costs, Reach, reaches, receptive_fields
 from convcli.display.document import Listing, Section, Sentence, listed
 from convcli.display.palette import Role
 from convcli.geometry import Axis, Shape
+from convcli.layers.settings import Description
 from convcli.layout import Layout, window_letters
 from convcli.notation import SIDES, describe_window, one_or_each, times
 
@@ -23,7 +24,17 @@ _FORMULA_NOTES = {
     "floor": "floor rounds down to an integer.",
     "left": "Names such as left and right stand for the padding on that side.",
 }
-_FIELD_MEANING = "the part of the input that one output value depends on"
+FIELD_MEANING = "the part of the input that one output value depends on"
+
+
+class NetworkOutline(NamedTuple):
+    """What is known of a network without any data."""
+
+    layers: Sequence[Costs]
+    descriptions: Sequence[Description | None]
+    """A model's operator that is not supported has no description."""
+    input_shape: Shape
+    channels_last: bool
 
 
 def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> Iterator[Section]:
@@ -54,7 +65,7 @@ def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> I
     if field:
         axes = zip(geometry, letters, field, strict=True)
         working = [_field_formula(axis, letter, size, costs.transposed) for axis, letter, size in axes]
-        yield Section("receptive field", f"{times(field)}: {_FIELD_MEANING}", working=working)
+        yield Section("receptive field", f"{times(field)}: {FIELD_MEANING}", working=working)
 
     output_letters = [{"N": "N", "C": "FN"}.get(letter, f"O{letter}") for letter in layout.name.upper()]
     col_meaning = "what each input position adds to the output" if costs.transposed else "one window, copied by im2col"
@@ -93,7 +104,7 @@ def network_sections(layers: Sequence[Costs], input_shape: Shape, channels_last:
         lines.append("With dilation, the window is 1 + (size - 1)*dilation cells wide.")
     if any(len(costs.sources) > 1 for costs in layers):
         lines.append("A layer with several inputs takes the largest of their fields.")
-    yield Section("receptive field", _FIELD_MEANING, listing=listing, lines=lines)
+    yield Section("receptive field", FIELD_MEANING, listing=listing, lines=lines)
 
 
 def network_section(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> Section:

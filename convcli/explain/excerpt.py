@@ -54,7 +54,8 @@ class Excerpt:
     """The part of a convolution or a pooling that a figure shows.
 
     `filters` and `channels` are those that are shown, out of one group's `group_filters` and `group_channels`.
-    `positions`, `taps` and `cells` hold what is shown along each axis. `filter` and `position` are those in focus.
+    `positions`, `taps` and `cells` hold what is shown along each axis.
+    `filter`, `channel` and `position` are those in focus.
     """
 
     def __init__(self, layer: Layer, focus: Focus, starts_in_the_middle: bool) -> None:
@@ -67,8 +68,8 @@ class Excerpt:
         self.group, self.group_filters, self.group_channels = _group_in_focus(layer, focus)
         self.filter = self.group_filters[0] if focus.filter is None else focus.filter
         self.filters = _few_of(self.group_filters, self.filter)
-        channel = self.group_channels[0] if focus.channel is None else focus.channel
-        self.channels = [channel] if len(geometry) == 3 else _few_of(self.group_channels, channel)
+        self.channel = self.group_channels[0] if focus.channel is None else focus.channel
+        self.channels = [self.channel] if len(geometry) == 3 else _few_of(self.group_channels, self.channel)
 
         limits = _limits(len(geometry), is_one_plane=len(self.channels) == len(self.filters) == 1)
         axes = list(zip(geometry, limits, strict=True))

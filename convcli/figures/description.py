@@ -77,7 +77,10 @@ class AnimationStep(NamedTuple):
     tables: Sequence[Section] = ()
     """A longer form of the arithmetic, for a terminal."""
     letters: Mapping[BoxKey, str] = {}
-    """Boxes that are multiplied together have the same letter, where their places alone would not show that."""
+    """Boxes that are multiplied together have the same letter, where their places alone would not show that.
+
+    The first sentence of `working` then explains the letters.
+    """
     caption: str = ""
     """Which step of the animation this is, such as "position 3 of 9"."""
 
@@ -114,6 +117,15 @@ class Figure(NamedTuple):
     thumbnails: Sequence[Thumbnail] = ()
     is_partial: bool = False
     """Whether the layer has positions, channels or filters that the panels leave out."""
+    explained: BoxKey | None = None
+    """The key of the value that the user asked for, if any. `still` is then its step."""
+    is_exercise: bool = False
+    """Whether the results are left out."""
+
+    def note_with(self, padding_look: str) -> str:
+        """Return the note. If there is padding, it also says what that looks like, such as "dashed cells"."""
+        has_padding = any(box.is_padding for box in self.every_box())
+        return f"{self.note}; {padding_look} are padding" if has_padding else self.note
 
     def panels(self) -> Iterator[Panel]:
         return (part for equation in self.equations for part in equation if isinstance(part, Panel))

@@ -31,6 +31,7 @@ NUMBER_SIZE = 16
 NOTE_SIZE = 14
 LABEL_SIZE = 12
 
+PADDING_LOOK = "dashed cells"
 THUMBNAIL_NOTE = "the tables show the framed part"
 
 BASELINE_DROP = 0.35

@@ -1,21 +1,21 @@
-"""An enlarged picture of one kernel, or of a layer's filters."""
+"""One kernel or a layer's filters, as an enlarged picture and as tables."""
 
+from itertools import batched
 from math import ceil, sqrt
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ImageColor
 
+from convcli.display.arithmetic import with_gaps
 from convcli.engine.arrays import Array
-from convcli.figures.description import short
+from convcli.figures.description import Box, BoxTable, Heading, Panel, short
 from convcli.figures.drawing import (
     BACKGROUND,
     LABEL_SIZE,
     MUTED_COLOUR,
-    NOTE_SIZE,
     NUMBER_SIZE,
     TEXT_COLOUR,
-    TITLE_SIZE,
     Bitmap,
     Drawing,
     Graphic,
@@ -23,7 +23,8 @@ from convcli.figures.drawing import (
     text_line,
     text_width,
 )
-from convcli.figures.layout import MARGIN, title_lines
+from convcli.figures.handout import Handout, Part, StillFigure, as_paragraphs
+from convcli.figures.layout import BODY_TOP, MARGIN, titled_drawing
 from convcli.geometry import ceil_div
 from convcli.layers.weights import Weights
 from convcli.notation import counted, times
@@ -34,7 +35,6 @@ _ZERO_RGB = ImageColor.getrgb("#f0f2f4")
 _POSITIVE_RGB = ImageColor.getrgb("#c25700")
 _LUMA_WEIGHTS = (0.3, 0.6, 0.1)
 
-_BODY_TOP = MARGIN + 68  # below the title and the note
 _BOX_GAP = 3
 _BITMAP_GAP = 12
 _LABEL_HEIGHT = 20
@@ -44,6 +44,8 @@ _MAX_SIDE_WITH_NUMBERS = 15  # A larger kernel is shown in colours only.
 _MAX_FILTERS = 256  # when each filter is one bitmap
 _MAX_FILTERS_BY_CHANNEL = 8  # when each filter is a row of bitmaps, one for each channel
 _MAX_CHANNELS = 16
+_MAX_TABLES = 64
+_TABLES_PER_ROW = 3
 
 _SIGN_COLOURS = "Orange is above 0, and blue is below 0."
 
@@ -56,30 +58,73 @@ class _Swatch(NamedTuple):
     is_dead: bool
 
 
-def weights_drawing(name: str, weights: Weights) -> Drawing:
+def weights_figure(name: str, weights: Weights) -> StillFigure:
     """Draw a kernel or a layer's filters. A 1-D window is one row, and a 3-D one has its slices one below another."""
     standard = weights.standard
     filters, channels, *window = standard.shape
     planes = standard.reshape(filters, channels, -1, standard.shape[-1])
     title = name if len(name) <= _MAX_TITLE_LENGTH else f"{name[: _MAX_TITLE_LENGTH - 3]}..."
     if weights.is_one_kernel:
-        return _draw_kernel(title, planes[0, 0])
-    layer = f"{counted(filters, 'filter')} of {times(window)} over {counted(channels, 'channel')}"
-    return _draw_filters(title, planes, f"{layer}, read as {weights.axes}")
+        kernel = planes[0, 0]
+        note = f"{times(kernel.shape)}, sum {short(round(kernel.sum(dtype=float).item(), 9))}"
+        handout = Handout(title, note, [Part(equation=[_kernel_panel("kernel", kernel)])])
+        return StillFigure(_draw_kernel(title, kernel, note), handout)
+    note = (
+        f"{counted(filters, 'filter')} of {times(window)} over {counted(channels, 'channel')}, read as {weights.axes}"
+    )
+    return StillFigure(_draw_filters(title, planes, note), Handout(title, note, _filter_parts(planes)))
 
 
-def _draw_kernel(title: str, kernel: Array) -> Drawing:
+def _filter_parts(weights: Array) -> list[Part]:
+    """Give each filter a heading, and a table for each of its channels."""
+    channels = min(weights.shape[1], _MAX_CHANNELS)
+    shown = weights[: _MAX_TABLES // channels, :channels]
+    parts = []
+    if shown.shape != weights.shape:
+        note = f"Showing {counted(len(shown), 'filter')} and {counted(channels, 'channel')}."
+        parts.append(Part(paragraphs=as_paragraphs([note])))
+    for index, kernels in enumerate(shown):
+        parts.append(Part(f"filter {index}"))
+        panels = [_kernel_panel(f"channel {channel}", kernel) for channel, kernel in enumerate(kernels)]
+        for first, *others in batched(panels, _TABLES_PER_ROW, strict=False):
+            row: list[Panel | str] = [first]
+            for panel in others:
+                row += ["", panel]
+            parts.append(Part(equation=row))
+    return parts
+
+
+def _kernel_panel(title: str, kernel: Array) -> Panel:
+    """Show a 2-D kernel's numbers. Of a large one, show the middle."""
+
+    def shown(length: int) -> list[int | None]:
+        start = max(0, (length - _MAX_SIDE_WITH_NUMBERS) // 2)
+        return list(with_gaps(range(length)[start : start + _MAX_SIDE_WITH_NUMBERS], range(length)))
+
+    def headings(numbers: list[int | None]) -> list[Heading | None]:
+        return [None if number is None else Heading(str(number)) for number in numbers]
+
+    def box(row: int | None, column: int | None) -> Box | None:
+        if row is None or column is None:
+            return None
+        return Box((title, row, column), short(kernel.item(row, column)), "this weight")
+
+    rows, columns = map(shown, kernel.shape)
+    boxes = [[box(row, column) for column in columns] for row in rows]
+    return Panel(title, "", "weights", [BoxTable(headings(rows), headings(columns), boxes)])
+
+
+def _draw_kernel(title: str, kernel: Array, note: str) -> Drawing:
     """Draw one 2-D kernel, with its numbers if there is room for them."""
     rows, columns = kernel.shape
     longer_side = max(rows, columns)
     colours = _diverging_colours(kernel)
-    total = short(round(kernel.sum(dtype=float).item(), 9))
-    notes = [f"{times(kernel.shape)}, sum {total}", _SIGN_COLOURS if kernel.min() < 0 else "Orange is above 0."]
+    notes = [note, _SIGN_COLOURS if kernel.min() < 0 else "Orange is above 0."]
     if longer_side > _MAX_SIDE_WITH_NUMBERS:
         width = max(columns * 480 / longer_side, 24)
         height = max(rows * 480 / longer_side, 24)
         notes.append(f"The strongest colour stands for {short(_magnitudes(kernel).max().item())}.")
-        return _with_title(title, notes, width, height, [Bitmap(MARGIN, _BODY_TOP, width, height, colours)])
+        return titled_drawing(title, notes, width, height, [Bitmap(MARGIN, BODY_TOP, width, height, colours)])
 
     texts = [[short(value) for value in row] for row in kernel.tolist()]
     font_size = 26 if longer_side <= 5 else NUMBER_SIZE
@@ -89,7 +134,7 @@ def _draw_kernel(title: str, kernel: Array) -> Drawing:
     graphics: list[Graphic] = []
     for row, column in np.ndindex(rows, columns):
         x = MARGIN + column * pitch
-        y = _BODY_TOP + row * pitch
+        y = BODY_TOP + row * pitch
         fill = colours[row, column]
         is_light = fill @ _LUMA_WEIGHTS > 140
         text_colour = TEXT_COLOUR if is_light else BACKGROUND
@@ -97,7 +142,7 @@ def _draw_kernel(title: str, kernel: Array) -> Drawing:
             Rectangle(x, y, side, side, "#" + fill.tobytes().hex()),
             text_line(x + side / 2, y + side / 2, texts[row][column], font_size, text_colour, anchor="middle"),
         ]
-    return _with_title(title, notes, columns * pitch, rows * pitch, graphics)
+    return titled_drawing(title, notes, columns * pitch, rows * pitch, graphics)
 
 
 def _draw_filters(title: str, weights: Array, note: str) -> Drawing:
@@ -151,7 +196,7 @@ def _draw_grid(title: str, notes: list[str], swatches: list[_Swatch], per_row: i
     for index, (label, pixels, is_dead) in enumerate(swatches):
         row, column = divmod(index, per_row)
         x = MARGIN + column * column_pitch
-        y = _BODY_TOP + row * row_pitch
+        y = BODY_TOP + row * row_pitch
         graphics += [
             text_line(x, y + 9, label, LABEL_SIZE, MUTED_COLOUR),
             Bitmap(x, y + _LABEL_HEIGHT, width, height, pixels),
@@ -159,27 +204,7 @@ def _draw_grid(title: str, notes: list[str], swatches: list[_Swatch], per_row: i
         if is_dead:
             middle = y + _LABEL_HEIGHT + height / 2
             graphics.append(text_line(x + width / 2, middle, "≈ 0", NUMBER_SIZE, anchor="middle", bold=True))
-    return _with_title(title, notes, per_row * column_pitch, ceil_div(len(swatches), per_row) * row_pitch, graphics)
-
-
-def _with_title(title: str, notes: list[str], width: float, height: float, graphics: list[Graphic]) -> Drawing:
-    """Finish a drawing whose graphics fill `width` by `height`. The first note goes above them, and the rest below."""
-    subtitle, *legend = notes
-    bottom = _BODY_TOP + height
-    legend_lines = [
-        text_line(MARGIN, bottom + (index + 1) * _LABEL_HEIGHT, line, NOTE_SIZE, MUTED_COLOUR)
-        for index, line in enumerate(legend)
-    ]
-    title_width = 1.1 * text_width(title, TITLE_SIZE)  # Bold text is wider.
-    width = max(
-        width, title_width, text_width(subtitle, NUMBER_SIZE), *(text_width(line, NOTE_SIZE) for line in legend)
-    )
-    return Drawing(
-        width=round(width) + 2 * MARGIN,
-        height=round(bottom) + len(legend) * _LABEL_HEIGHT + MARGIN,
-        graphics=[*title_lines(title, subtitle), *graphics, *legend_lines],
-        description=f"{title}: {subtitle}. {' '.join(legend)}",
-    )
+    return titled_drawing(title, notes, per_row * column_pitch, ceil_div(len(swatches), per_row) * row_pitch, graphics)
 
 
 def _magnitudes(values: Array) -> Array:

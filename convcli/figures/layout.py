@@ -31,6 +31,7 @@ from convcli.figures.drawing import (
     MUTED_COLOUR,
     NOTE_SIZE,
     NUMBER_SIZE,
+    PADDING_LOOK,
     PANEL_TITLE_SIZE,
     TEXT_COLOUR,
     THUMBNAIL_NOTE,
@@ -48,10 +49,10 @@ from convcli.figures.drawing import (
 )
 
 MARGIN = 32
+BODY_TOP = MARGIN + 76  # below the figure's title and note
 
 _LINE_HEIGHT = 29  # of the arithmetic below the panels
 _LEGEND_LINE_HEIGHT = 21
-_BODY_TOP = MARGIN + 76  # below the figure's title and note
 _SIGN_WIDTH = 52
 _EQUATION_GAP = 56
 _SLIDE_ASPECT = 16 / 9
@@ -118,6 +119,7 @@ class Sheet:
     def __init__(self, figure: Figure, is_still: bool = False) -> None:
         """Lay out the figure. A still picture needs room for the arithmetic of only one step."""
         self.figure = figure
+        self.note = figure.note_with(PADDING_LOOK)
         steps = [figure.still] if is_still else figure.steps
         legend = [panel for panel in figure.panels() if panel.meaning]
 
@@ -125,21 +127,21 @@ class Sheet:
         caption_width = max(text_width(step.caption, PANEL_TITLE_SIZE) for step in steps)
         min_width = max(
             1.1 * text_width(figure.title, TITLE_SIZE) + _SIGN_WIDTH + caption_width,
-            text_width(figure.note, NUMBER_SIZE),
+            text_width(self.note, NUMBER_SIZE),
             *(text_width(plain_text(line), WORKING_SIZE) for step in steps for line in step.working),
             *(text_width(f"{panel.title}: {panel.meaning}", NOTE_SIZE) for panel in legend),
         )
         text_height = line_count * _LINE_HEIGHT + len(legend) * _LEGEND_LINE_HEIGHT
-        body = _arrange_equations(_equation_blocks(figure), min_width, _BODY_TOP + text_height + 2 * MARGIN)
+        body = _arrange_equations(_equation_blocks(figure), min_width, BODY_TOP + text_height + 2 * MARGIN)
 
-        self.working_top = _BODY_TOP + body.height + 40
+        self.working_top = BODY_TOP + body.height + 40
         self.width = round(max(body.width, min_width)) + 2 * MARGIN
         self.height = round(self.working_top + text_height - _LINE_HEIGHT / 2) + MARGIN
         divider_y = self.working_top - 24
         divider = Polyline([(MARGIN, divider_y), (self.width - MARGIN, divider_y)], BOX_COLOUR)
         self.marks = [
-            *_on_every_page(title_lines(figure.title, figure.note)),
-            *body.marks_at(MARGIN, _BODY_TOP),
+            *_on_every_page(_title_lines(figure.title, self.note)),
+            *body.marks_at(MARGIN, BODY_TOP),
             *_on_every_page([divider, *_legend_lines(legend, self.working_top + line_count * _LINE_HEIGHT + 4)]),
         ]
 
@@ -164,7 +166,7 @@ class Sheet:
                 text_line(self.width - MARGIN, MARGIN + 12, step.caption, PANEL_TITLE_SIZE, MUTED_COLOUR, anchor="end")
             )
         arithmetic = " ".join(f"{plain_text(line).removesuffix('.')}." for line in step.working)
-        description = f"{self.figure.title}: {self.figure.note}. {arithmetic}"
+        description = f"{self.figure.title}: {self.note}. {arithmetic}"
         return Drawing(self.width, self.height, graphics, description)
 
     def _working_lines(self, sentences: list[Sentence]) -> Iterator[TextLine]:
@@ -180,12 +182,32 @@ def _legend_lines(panels: list[Panel], top: float) -> Iterator[TextLine]:
         yield TextLine(MARGIN, top + index * _LEGEND_LINE_HEIGHT, parts, NOTE_SIZE)
 
 
-def title_lines(title: str, note: str) -> list[Graphic]:
+def _title_lines(title: str, note: str) -> list[Graphic]:
     """Place a figure's title, and the note below it."""
     return [
         text_line(MARGIN, MARGIN + 10, title, TITLE_SIZE, bold=True),
         text_line(MARGIN, MARGIN + 40, note, NUMBER_SIZE, MUTED_COLOUR),
     ]
+
+
+def titled_drawing(title: str, notes: list[str], width: float, height: float, graphics: list[Graphic]) -> Drawing:
+    """Finish a drawing whose graphics fill `width` by `height`. The first note goes above them, and the rest below."""
+    subtitle, *legend = notes
+    bottom = BODY_TOP + height
+    legend_lines = [
+        text_line(MARGIN, bottom + (index + 1) * _LEGEND_LINE_HEIGHT, line, NOTE_SIZE, MUTED_COLOUR)
+        for index, line in enumerate(legend)
+    ]
+    title_width = 1.1 * text_width(title, TITLE_SIZE)  # Bold text is wider.
+    width = max(
+        width, title_width, text_width(subtitle, NUMBER_SIZE), *(text_width(line, NOTE_SIZE) for line in legend)
+    )
+    return Drawing(
+        width=round(width) + 2 * MARGIN,
+        height=round(bottom) + len(legend) * _LEGEND_LINE_HEIGHT + MARGIN,
+        graphics=[*_title_lines(title, subtitle), *graphics, *legend_lines],
+        description=f"{title}: {subtitle}. {' '.join(legend)}",
+    )
 
 
 def _draw_box(box: PlacedBox, is_lit: bool, is_winner: bool, box_texts: Mapping[BoxKey, str]) -> list[Graphic]:

@@ -9,7 +9,6 @@ document.querySelectorAll(".convcli-figure:not([data-ready])").forEach((root) =>
   const pages = [...root.querySelectorAll("[data-page]")];
   const pageCount = new Set(pages.map((page) => page.dataset.page)).size;
   const working = find(".working");
-  const stepMilliseconds = 1200;
 
   let current = data.still;
   let isStepping = false; // Until the first step is taken, every result is filled in.
@@ -96,7 +95,7 @@ document.querySelectorAll(".convcli-figure:not([data-ready])").forEach((root) =>
 
   function play() {
     goTo(isAtStep() ? current : 0);
-    timer = setInterval(goForward, stepMilliseconds);
+    timer = setInterval(goForward, data.stepMilliseconds);
     find("[data-do=play]").textContent = "Pause";
   }
 

@@ -20,8 +20,10 @@ from convcli.figures.description import (
     Sentence,
     Thumbnail,
 )
-from convcli.figures.drawing import COLOURS, THUMBNAIL_NOTE, Drawing, as_svg, escaped, png_address
+from convcli.figures.drawing import COLOURS, PADDING_LOOK, THUMBNAIL_NOTE, Drawing, as_svg, escaped, png_address
 from convcli.figures.pointing import explanations
+
+_DEFAULT_DELAY = 1.2
 
 _KEYS = """<p>Keys: ← and → move the window, and space plays or pauses. Tab enters a table, the arrow keys then move
 in it, and Escape leaves it.</p>"""
@@ -54,17 +56,17 @@ def still_fragment(drawing: Drawing) -> str:
     return f'<div class="convcli-still"><style>{style}</style>\n{as_svg(drawing)}</div>'
 
 
-def interactive(figure: Figure, source: str = "") -> str:
+def interactive(figure: Figure, source: str = "", delay: float | None = None) -> str:
     """Return a figure as an HTML fragment, for a page or a notebook. `source` is the name of the input.
 
-    If the viewer strips scripts, the still picture remains.
+    Play shows each step for `delay` seconds. If the viewer strips scripts, the still picture remains.
     """
     key_numbers = {key: number for number, key in enumerate(dict.fromkeys(box.key for box in figure.every_box()))}
-    data = json.dumps(_script_data(figure, key_numbers), separators=(",", ":"))
+    data = json.dumps(_script_data(figure, key_numbers, delay or _DEFAULT_DELAY), separators=(",", ":"))
     data = data.replace("<", "\\u003c")  # No text in the data may close its script element.
     about_source = f"<p>Input: {escaped(source)}</p>" if source else ""
     html = f"""<div class="convcli-figure" tabindex="-1"><style>{_read_asset("page.css")}{_colour_rules()}</style>
-<div class="heading"><strong>{escaped(figure.title)}</strong> <span>{escaped(figure.note)}</span>
+<div class="heading"><strong>{escaped(figure.title)}</strong> <span>{escaped(figure.note_with(PADDING_LOOK))}</span>
 <span class="hint">Point at a cell, or tap it, for an explanation.</span></div>
 <div class="controls">
 <button type="button" data-do="previous">Previous</button>
@@ -225,7 +227,7 @@ def _group_name(name: str, columns: int) -> str:
     return f'<th class="group" colspan="{columns}">{escaped(name)}</th>'
 
 
-def _script_data(figure: Figure, key_numbers: Mapping[BoxKey, int]) -> dict[str, Any]:
+def _script_data(figure: Figure, key_numbers: Mapping[BoxKey, int], delay: float) -> dict[str, Any]:
     """Return the data for `page.js`. It lists each step once, the animation's first, and refers to steps by index."""
     steps_by_key = explanations(figure)
     steps_by_id = {id(step): step for step in (*figure.steps, *steps_by_key.values(), figure.still)}
@@ -249,6 +251,7 @@ def _script_data(figure: Figure, key_numbers: Mapping[BoxKey, int]) -> dict[str,
 
     return {
         "steps": [step_data(step) for step in steps_by_id.values()],
+        "stepMilliseconds": round(1000 * delay),
         "animated": len(figure.steps),
         "explanations": [index_by_id[id(steps_by_key[key])] for key in key_numbers],
         "still": index_by_id[id(figure.still)],

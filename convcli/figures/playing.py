@@ -93,7 +93,7 @@ def _frame_sections(
 
     The full form has the step's tables in place of the sentences or, if there are no tables, every equation.
     """
-    yield Section(f"step {index + 1} of {len(figure.steps)}", f"{figure.title}: {figure.note}")
+    yield Section(f"step {index + 1} of {len(figure.steps)}", f"{figure.title}: {figure.note_with('cells with ·')}")
     equations = figure.equations if in_full and not step.tables else figure.equations[:1]
     for parts in equations:
         matrices = [_panel_matrix(part, step, box_texts, max_boxes) for part in parts if isinstance(part, Panel)]

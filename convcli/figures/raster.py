@@ -26,17 +26,22 @@ def write_png(file: BinaryIO, drawing: Drawing) -> None:
     _render(drawing, _choose_scale(drawing, _PNG_SIDE)).save(file, "png", compress_level=3)
 
 
-def write_gif(file: BinaryIO, drawings: list[Drawing]) -> None:
-    """Write an animation that loops, with one frame for each drawing."""
+def write_gif(file: BinaryIO, drawings: list[Drawing], delay: float | None = None) -> None:
+    """Write an animation that loops, with one frame for each drawing. Each lasts `delay` seconds, if that is given."""
     scale = _choose_scale(drawings[0], _GIF_SIDE)
     palette = _shared_palette(_render(drawings[len(drawings) // 2], scale))
     first, *others = (
         _render(drawing, scale).quantize(palette=palette, dither=Image.Dither.NONE) for drawing in drawings
     )
-    frame_ms = _ANIMATION_MS // len(drawings) // 10 * 10  # GIF counts in hundredths of a second.
-    frame_ms = min(max(frame_ms, _MIN_FRAME_MS), _MAX_FRAME_MS)
-    durations = [frame_ms] * len(others) + [_LAST_FRAME_MS]
-    first.save(file, "gif", save_all=True, append_images=others, duration=durations, loop=0)
+    first.save(file, "gif", save_all=True, append_images=others, duration=_durations(len(drawings), delay), loop=0)
+
+
+def _durations(frames: int, delay: float | None) -> list[int]:
+    """Give each frame its milliseconds. They are multiples of 10, because GIF counts in hundredths of a second."""
+    if delay is not None:
+        return [10 * round(100 * delay)] * frames
+    frame_ms = min(max(_ANIMATION_MS // frames // 10 * 10, _MIN_FRAME_MS), _MAX_FRAME_MS)
+    return [frame_ms] * (frames - 1) + [_LAST_FRAME_MS]
 
 
 def _choose_scale(drawing: Drawing, wanted_side: int) -> float:

@@ -1,7 +1,5 @@
 """Which figure a layer gets, and which part of the layer it shows."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from convcli.errors import ConvError, setting
@@ -9,18 +7,17 @@ from convcli.explain.excerpt import Excerpt, Focus, weight_in_focus
 from convcli.explain.matrices import has_random_weights
 from convcli.explain.worked_sum import parse_index
 from convcli.figures import forward, gradients, pooling_gradient
-from convcli.figures.description import BoxKey, Figure, Thumbnail
+from convcli.figures.description import BoxKey, Figure
+from convcli.figures.exercises import as_exercise
 from convcli.figures.legend import with_meanings
 from convcli.figures.panels import Panels
-from convcli.geometry import Shape, WindowGeometry
+from convcli.figures.thumbnails import thumbnails_of
+from convcli.geometry import WindowGeometry
 from convcli.layers.conv import weights_of
 from convcli.layers.layer import Layer
 from convcli.network.network import Backward, Network
 from convcli.notation import counted, describe_border, describe_window, times
-from convcli.pictures.rendering import output_thumbnail, thumbnail
-from convcli.pictures.tones import filters_each_channel
 
-_THUMBNAIL_SIDE = 400
 _GRADIENTS = {"dx": "dx", "dw": "dW", "db": "db"}
 
 
@@ -31,10 +28,12 @@ def figure_of(
     explain: str | None = None,
     bare: bool = False,
     with_col: bool = True,
+    blank: bool = False,
 ) -> Figure:
     """Make the figure of a network's only layer.
 
-    It shows the backward pass if there is one, unless `explain` asks for an output. A `bare` figure has no numbers.
+    It shows the backward pass if there is one, unless `explain` asks for an output. A `bare` figure has no numbers,
+    and a `blank` one has no results.
     """
     (layer,) = network.layers
     if layer.reduction.operation != "dot" and not layer.reduction.is_pooling:
@@ -51,19 +50,20 @@ def figure_of(
 
     excerpt = Excerpt(layer, focus, starts_in_the_middle=network.input.is_picture and not bare)
     figure = _untitled_figure(Panels(network, excerpt, bare), backward)
+    if explained_key is not None:
+        figure = figure._replace(explained=explained_key, still=figure.answers[explained_key])
+    if blank:
+        figure = as_exercise(figure, excerpt, bool(backward))
     equations = with_meanings(figure.equations if with_col else figure.equations[:-1], excerpt, bool(backward))
     left_out = _left_out_notes(excerpt)
     notes = [_window_note(excerpt), *left_out]
     if not bare and has_random_weights(layer):
         notes.append("the weights are random")
-    if any(box.is_padding for box in figure.every_box()):
-        notes.append("dashed cells are padding")
     return figure._replace(
         title=f"{_title(layer)}, backward" if backward else _title(layer),
         note="; ".join(notes),
         equations=equations,
-        still=figure.still if explained_key is None else figure.answers[explained_key],
-        thumbnails=[] if bare else _thumbnails(network, excerpt, with_output=not backward),
+        thumbnails=[] if bare else thumbnails_of(network, excerpt, with_output=not (backward or blank)),
         is_partial=bool(left_out) or not excerpt.is_uncut,
     )
 
@@ -145,33 +145,3 @@ def _left_out_notes(excerpt: Excerpt) -> list[str]:
     if not is_per_channel and len(shown_filters) < filters:
         parts.append(f"{len(shown_filters)} of {counted(filters, 'filter')}")
     return [f"showing {', '.join(parts)}"] if parts else []
-
-
-def _thumbnails(network: Network, excerpt: Excerpt, with_output: bool) -> list[Thumbnail]:
-    """Make small pictures of a 2-D input and its output, if the panels show only a part of them."""
-    if excerpt.is_uncut or len(excerpt.geometry) != 2 or min(network.x.shape[2:]) == 1:
-        return []
-    input_part: Sequence[Sequence[int]] = excerpt.cells
-    output_part: Sequence[Sequence[int]] = excerpt.positions
-    output_channel = excerpt.filter
-    if excerpt.layer.description.transposed:
-        input_part, output_part = output_part, input_part
-        output_channel = excerpt.channels[0]
-
-    pixels = thumbnail(network, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE, excerpt.image)
-    thumbnails = [Thumbnail("whole input", "input", pixels, _crop(input_part, network.x.shape))]
-    if with_output and min(network.output.shape[2:]) > 1:
-        has_feature_maps = network.output.shape[1] > 1 and not filters_each_channel(excerpt.layer)
-        title = f"whole output, filter {output_channel}" if has_feature_maps else "whole output"
-        pixels = output_thumbnail(network, _THUMBNAIL_SIDE, excerpt.image, output_channel if has_feature_maps else None)
-        thumbnails.append(Thumbnail(title, "result", pixels, _crop(output_part, network.output.shape)))
-    return thumbnails
-
-
-def _crop(part: Sequence[Sequence[int]], shape: Shape) -> tuple[float, float, float, float]:
-    """Give the edges of some rows and columns, as fractions of a tensor's height and width."""
-    rows, columns = part
-    height, width = shape[2:]
-    edges = (columns[0] / width, rows[0] / height, (columns[-1] + 1) / width, (rows[-1] + 1) / height)
-    left, top, right, bottom = (min(max(edge, 0), 1) for edge in edges)
-    return left, top, right, bottom

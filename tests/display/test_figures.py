@@ -14,13 +14,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from convcli import conv_steps, pool_steps
 from convcli.figures.description import plain_text, short
-from convcli.figures.drawing import COLOURS, PlacedBox
+from convcli.figures.drawing import COLOURS, Drawing, PlacedBox, text_line
 from convcli.figures.layout import Sheet
 from convcli.figures.pointing import explanations
+from convcli.figures.raster import write_png
+from convcli.pictures.rendering import output_thumbnail
 from tests import cases, reference
 from tests.display import pointing_reference
 
@@ -292,6 +294,59 @@ def test_the_window_slides_in_a_gif(cli):
     assert len(set(places)) == 9 and places == sorted(places)
 
 
+def test_the_delay_is_the_time_of_each_step(cli):
+    cli.ok(f"{LINE} --figure a.gif --delay 0.29")
+    assert [frame.info["duration"] for frame in ImageSequence.Iterator(Image.open("a.gif"))] == [290] * 9
+    pool_steps(np.ones((4, 4))).save("a.html", delay=3)
+    assert '"stepMilliseconds":3000' in Path("a.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("sign", "≈×…")
+def test_a_picture_has_the_signs_of_the_sums(sign):
+    def pixels(text):
+        file = io.BytesIO()
+        write_png(file, Drawing(40, 40, [text_line(10, 20, text, 19)], ""))
+        return Image.open(file).tobytes()
+
+    assert pixels(sign) not in (pixels(" "), pixels("\u4e00"))  # The font has no Chinese, and draws a box for it.
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--size 3 --filters 6 --bias 1,2,3,4,-90,6 --activation relu --flip",
+        "--size 3,2 --filters 6 --activation softmax --transpose-kernel",
+        "--size 3 --filters 6 --groups 3 --no-use-bias --normalize-kernel",
+        "--size 3 --filters 6 --depthwise",
+        "--size 3 --filters 6 --transposed --stride 2",
+        "--size 3 --filters 6 --transposed --groups 3",
+        "-k random:int8:6x3x2x2 --kernel-layout oihw --kernel-zero 3 --input-scale 1 --output-scale 900"
+        " --kernel-scale 1,2,3,4,5,6 --dtype int8",
+    ],
+)
+def test_the_picture_of_the_output_shows_one_filter(cli, random, flags):
+    Image.fromarray(random.integers(0, 200, (30, 40, 3), np.uint8)).save("photo.png")
+    expected = cli.array(f"conv photo.png {flags}")[..., 4].astype(float)
+    cli.ok(f"conv photo.png {flags} --explain 9,9,4 --figure a.html")
+    _, address = re.findall(r'src="data:image/png;base64,([^"]*)"', Path("a.html").read_text("utf-8"))
+    pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(address))))
+    scale = len(pixels) // len(expected)
+    assert pixels[::scale, ::scale, 0] == pytest.approx(255 * (expected - expected.min()) / np.ptp(expected), abs=0.6)
+
+
+def test_the_picture_of_the_output_computes_only_its_filter(cli, random, monkeypatch):
+    filters = []
+
+    def spy(network, *arguments):
+        filters.append(network.output.shape[1])
+        return output_thumbnail(network, *arguments)
+
+    monkeypatch.setattr("convcli.figures.thumbnails.output_thumbnail", spy)
+    Image.fromarray(random.integers(0, 200, (30, 40, 3), np.uint8)).save("photo.png")
+    cli.ok("conv photo.png --size 3 --filters 64 --figure a.svg")
+    assert filters == [1]
+
+
 def test_a_photo_gives_a_small_file(cli, random):
     Image.fromarray(random.integers(0, 256, (600, 900, 4), np.uint8)).save("photo.png")
     for name in ("a.gif", "a.png", "a.svg", "a.html"):
@@ -322,7 +377,7 @@ def test_names_stay_text_and_folders_stay_private(cli):
 @pytest.mark.parametrize(
     "line, cause",
     [
-        (f"{LINE} --figure a.pdf", ".gif, .png, .svg or .html"),
+        (f"{LINE} --figure a.pdf", ".gif, .png, .svg, .html, .md or .tex"),
         ("pool x.png --figure x.png", "is an input"),
         ("pool x.png -o y.png --figure y.png", "both be written"),
         ("pool x.png x.png --figure a.png", "one input"),
@@ -330,7 +385,20 @@ def test_names_stay_text_and_folders_stay_private(cli):
         ("pool x.png --explain 9,9 --figure a.png", "outside"),
         ("kernels x.png --figure x.png", "overwrite"),
         ("kernels --figure a.png", "needs a kernel"),
-        ("shape --h 8 --layer pool --figure a.png", "one layer"),
+        ("shape --h 8 --layer 'conv -k x.png' --figure x.png", "overwrite"),
+        ("run x.png --layer pool --figure x.png", "is an input"),
+        ("shape --h 8 --layer pool --play", "does not move"),
+        ("shape --h 8 --layer pool --figure a.gif --delay 1", "does not move"),
+        ("run x.png --layer pool --figure a.gif --delay 1", "one layer moves"),
+        ("pool x.png --blank", "Add --figure"),
+        ("run x.png --layer pool --blank", "Add --figure"),
+        ("shape --h 8 --fh 3 --figure a.png --blank", "no results"),
+        ("kernels box3 --figure a.png --blank", "can make exercises"),
+        ("pool x.png --delay 1", "Add --figure"),
+        ("pool x.png --delay 1 --play", "Add --figure"),
+        ("pool x.png --delay 1 --figure a.png", "does not move"),
+        ("pool x.png --delay 0 --figure a.gif", "from 0.02 to 600"),
+        ("pool x.png --delay nan --figure a.gif", "from 0.02 to 600"),
     ],
 )
 def test_refusals(cli, line, cause):

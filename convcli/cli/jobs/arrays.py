@@ -10,7 +10,7 @@ import numpy as np
 from convcli.cli.building import read_kernel
 from convcli.cli.jobs import outputs
 from convcli.cli.jobs.job import Job, Report, shape_facts
-from convcli.cli.jobs.outputs import Guard, SummaryLines
+from convcli.cli.jobs.outputs import SummaryLines
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options import InputOptions, OutputOptions, WindowFlags
 from convcli.display import matrices, summary
@@ -215,16 +215,14 @@ def show_kernel(name: str, kernel_layout: str | None, figure_file: str | None, a
 
 
 def _draw_kernel(name: str, weights: Weights, path: Path) -> None:
-    from convcli.cli.jobs.figures import public_name
-    from convcli.figures.files import figure_format, write_drawing
-    from convcli.figures.filters import weights_drawing
+    from convcli.cli.jobs.figures import public_name, require_not_a_source
+    from convcli.figures.files import figure_format, write_still
+    from convcli.figures.filters import weights_figure
 
     format_name = figure_format(path)
-    kernel_file = file_of(name)
-    if kernel_file is not None and Guard([kernel_file], force=False).is_input(path):
-        raise ConvError(f"the figure would overwrite the kernel file {path}", "Choose another name for the figure.")
+    require_not_a_source(path, [file_of(name)])
     with Outbox() as outbox, outbox.open(path) as file:
-        write_drawing(file, format_name, weights_drawing(public_name(name), weights))
+        write_still(file, format_name, weights_figure(public_name(name), weights))
 
 
 def _looks_like_filters(network: Network) -> bool:

@@ -1,7 +1,7 @@
 """Writing the figure of `--figure`, and playing that of `--play`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -10,14 +10,20 @@ import numpy as np
 
 from convcli.cli.building import Builder
 from convcli.cli.flags import as_typed
+from convcli.cli.jobs.outputs import Guard
 from convcli.cli.layer_lines import LayerLine
 from convcli.cli.options import FigureOptions, FilterAndWindowFlags
 from convcli.costs import Costs
 from convcli.display.document import Section
+from convcli.display.shapes import NetworkOutline
 from convcli.display.summary import source_name
 from convcli.display.terminal import show
+from convcli.errors import ConvError
 from convcli.figures.description import Figure
-from convcli.figures.files import figure_format, write_figure
+from convcli.figures.files import figure_format, write_figure, write_still
+from convcli.figures.handout import StillFigure
+from convcli.figures.network_drawing import network_drawing
+from convcli.figures.network_table import network_handout, network_table
 from convcli.figures.playing import play
 from convcli.figures.scenes import figure_of
 from convcli.files.outbox import Outbox
@@ -45,9 +51,46 @@ def deliver_figure(figure: Figure, options: FigureOptions, outbox: Outbox, sourc
     if options.figure is not None:
         path = Path(options.figure)
         with outbox.open(path) as file:
-            write_figure(file, figure_format(path), figure, public_name(source))
-        lines.append(("figure", f"{figure.title.lower()} -> {path}"))
+            write_figure(file, figure_format(path), figure, public_name(source), options.delay)
+        lines.append(_summary_line(figure.title, path, options))
+    if figure.is_exercise and figure.is_partial:
+        lines.append(
+            ("note", "the exercise shows only a part of the layer. Check that it has all that its results need")
+        )
     return lines, partial(play, figure) if options.play else None
+
+
+def write_network(outline: NetworkOutline, options: FigureOptions, outbox: Outbox) -> list[tuple[str, str]]:
+    """Write the figure of a network, and return the summary's lines."""
+    assert options.figure is not None
+    path = Path(options.figure)
+    table = network_table(outline, options.blank)
+    with outbox.open(path) as file:
+        write_still(file, figure_format(path), StillFigure(network_drawing(table), network_handout(table)))
+    return [_summary_line(table.title, path, options)]
+
+
+def _summary_line(title: str, path: Path, options: FigureOptions) -> tuple[str, str]:
+    kind = ", as an exercise" if options.blank else ""
+    return "figure", f"{title.lower()}{kind} -> {path}"
+
+
+def require_not_a_source(path: Path, sources: Iterable[Path | int | None]) -> None:
+    """Refuse a figure's name if it is one of the files that the figure is made from."""
+    if Guard([file for file in sources if file is not None], force=False).is_input(path):
+        raise ConvError(f"the figure would overwrite {path}, which is an input", "Choose another name for the figure.")
+
+
+def show_network(
+    outline: NetworkOutline, options: FigureOptions, sources: Iterable[Path | int | None], quiet: bool
+) -> None:
+    """Draw the figure of `shape` for a network, which was read from the files `sources`."""
+    assert options.figure is not None
+    require_not_a_source(Path(options.figure), sources)
+    with Outbox() as outbox:
+        lines = write_network(outline, options, outbox)
+    if not quiet:
+        show([Section(), Section(facts=lines)], sys.stdout)
 
 
 def show_geometry(

@@ -227,11 +227,17 @@ class LayerJob(Job):
     def _draw(self, name: str, network: Network, backward: Backward | None, outbox: Outbox) -> DeliveredFigure:
         if not self.figure_options.wanted:
             return [], None
-        from convcli.cli.jobs.figures import deliver_figure
+        from convcli.cli.jobs.figures import deliver_figure, write_network
         from convcli.figures.scenes import figure_of
 
-        drawing = figure_of(network, backward, self.inspect.explain, with_col=self.figure_options.col)
-        return deliver_figure(drawing, self.figure_options, outbox, name)
+        options = self.figure_options
+        if self.numbered:
+            outline = shapes.NetworkOutline(
+                network.costs, network.descriptions, network.x.shape, network.layout.channels_last
+            )
+            return write_network(outline, options, outbox), None
+        drawing = figure_of(network, backward, self.inspect.explain, with_col=options.col, blank=options.blank)
+        return deliver_figure(drawing, options, outbox, name)
 
     def _export(self, run: Run, outbox: Outbox) -> SummaryLines:
         """Write the files of --grads and --dump."""

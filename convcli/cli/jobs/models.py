@@ -23,9 +23,10 @@ class ModelJob(LayerJob):
         input_options: InputOptions,
         output_options: OutputOptions,
         inspect: InspectOptions,
+        figure: FigureOptions,
     ) -> None:
         path = model_options.model
-        super().__init__([], input_options, output_options, inspect, FigureOptions(), numbered=True, layer_file=path)
+        super().__init__([], input_options, output_options, inspect, figure, numbered=True, layer_file=path)
         self.model_options = model_options
         self.amendments = amendments
         self.model = ModelFile(path or "")
