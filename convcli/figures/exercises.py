@@ -87,8 +87,9 @@ def _further_steps(excerpt: Excerpt) -> Iterator[Sentence]:
         if name in description.given and name not in _ALREADY_SUBTRACTED:
             value = description.given[name]
             if name in QUANTIZING:
-                numbers = np.broadcast_to(np.ravel(getattr(description, name)), layer.output.shape[1])[channels]
-                value = document.listed([document.figure(number) for number in numbers.tolist()])
+                numbers = np.ravel(getattr(description, name))
+                shown = numbers[channels] if numbers.size > 1 else numbers
+                value = document.listed([document.figure(number) for number in shown.tolist()])
             settings.append(f"{name.replace('_', ' ')} {value}")
     if settings:
         yield [plain(f"Store the output with these settings: {', '.join(settings)}.")]

@@ -27,7 +27,7 @@ _PREAMBLE = r"""\documentclass{article}
 \newcommand{\fitted}[1]{\par
   \sbox0{#1}%
   \ifdim\wd0>\linewidth \sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi
-  \ifdim\dimexpr\ht0+\dp0\relax>0.85\textheight \sbox0{\resizebox*{!}{0.85\textheight}{\usebox0}}\fi
+  \ifdim\dimexpr\ht0+\dp0\relax>0.9\textheight \sbox0{\resizebox*{!}{0.9\textheight}{\usebox0}}\fi
   \usebox0\par\medskip}
 \newcommand{\tensor}[2]{\begin{tabular}{@{}c@{}}#1\\{}#2\end{tabular}}
 \newcommand{\sign}[1]{\quad{\Large #1}\quad}

@@ -18,6 +18,7 @@ from convcli.figures import forward, gradients, panels, pooling_gradient
 from convcli.figures.handout import Handout, Part, as_paragraphs
 from convcli.figures.markdown import as_markdown
 from tests import reference
+from tests.runtimes import Onnx
 
 EXAMPLE = "conv '1,2,0;4,9,6;7,3,5' -k '10,0;0,-1'"
 HOSTILE = r"\input{x} $a_b^c$ 5% #1 &amp; ~~é~~ <b> *c* _d_ `e` [f](g) ![h][i] j|k -- 中"
@@ -226,3 +227,16 @@ def test_a_deep_network_stays_readable(cli):
     shortcuts = [points for points in lines if len(points) == 6 and points[5] - points[1] > 100]
     assert len(shortcuts) == 50 and len({points[2] for points in shortcuts}) == 1
     assert Image.open("a.png").height >= int(root.get("height"))
+
+
+def test_a_model_with_an_unknown_operator_and_a_hostile_name(cli, random):
+    model = Onnx(random.standard_normal((1, 2, 6, 6), np.float32))
+    convolved = model.add("Conv", "x", np.ones((4, 2, 3, 3), np.float32), name="<b>|$_\n")
+    model.add("Relu", model.add("Erf", model.add("Transpose", convolved, perm=[0, 1, 3, 2])))
+    model.save("m.onnx")
+    for extension in ("md", "svg", "png", "tex"):
+        cli.ok(f"shape --model m.onnx --figure a.{extension} --blank")
+    _, conv, transpose, unknown, *_ = tables("a.md")[0]
+    assert conv[1].endswith("name: <b>|$_\\n") and "<b>|$_\\n" in svg_texts("a.svg")
+    assert conv[2:] == ["", "", ""] and transpose[2:] == ["1x4x4x4", "", "?"]
+    assert unknown[0] == "3 Erf" and unknown[3:] == ["?", "?"]

@@ -124,6 +124,16 @@ def test_the_page_loads_nothing_and_shows_a_file_name_as_text(page):
     assert "<img src=x onerror=alert(1)>.npy" in page.find("body").text
 
 
+def test_an_exercise_asks_and_never_answers(cli, browser):
+    cli.ok("conv '1,2,0;4,9,6;7,3,5' -k '10,0;0,-1' --blank --delay 0.05 --figure page.html")
+    page = Page(browser, "page.html")
+    page.point(OUTPUT, 3)
+    assert page.working() == "What is output[1, 1]?" and page.lit(INPUT) == ["9", "6", "3", "5"]
+    page.button("play").click()
+    page.wait_until(lambda: page.caption() == "position 4 of 4")
+    assert not any(box.text for panel in (OUTPUT, COL) for box in page.cells(panel))
+
+
 # Layout.
 
 LARGE_FIGURES = [
