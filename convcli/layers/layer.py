@@ -346,7 +346,25 @@ def notes(layer: Layer) -> list[tuple[str, str]]:
     lines = [step.note for step in layer.steps if step.note]
     if unread := layer.costs.unread_note:
         lines.append(("note", unread))
+    if across := _note_on_kernel_across_signal(layer):
+        lines.append(("note", across))
     return lines
+
+
+def _note_on_kernel_across_signal(layer: Layer) -> str:
+    """Point out a row of weights on a single column, or the reverse. That is valid, but it is rarely meant."""
+    axis = layer.input.signal_axis
+    if axis is None or layer.description.kind != "conv" or layer.description.transposed:
+        return ""
+    along, across = layer.geometry[axis], layer.geometry[1 - axis]
+    if along.length == 1 or along.kernel > 1 or across.kernel == 1:
+        return ""
+    signal, kernel, example = ("row", "column", "1,2,1") if axis else ("column", "row", "'1;2;1'")
+    return (
+        f"the input is one {signal} and the kernel is one {kernel}, so the kernel lies across the {signal}. "
+        f"Each window holds only one input value. To slide along the {signal}, write the kernel as a {signal}, "
+        f"such as {example}."
+    )
 
 
 def input_changes(layer: Layer) -> list[str]:

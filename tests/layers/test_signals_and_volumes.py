@@ -204,3 +204,17 @@ def test_a_window_with_three_axes_needs_no_layout_in_python(random):
 
 def test_a_named_median_refuses_a_second_size(cli):
     assert "--size" in cli.error("conv 1,2,3,4,5 -k 'median(3)' --size 5")
+
+
+@pytest.mark.parametrize(
+    ("signal", "across", "along", "name"),
+    [("'1;2;4'", "1,2,1", "'1;2;1'", "column"), ("1,2,4", "'1;2;1'", "1,2,1", "row")],
+)
+def test_the_summary_says_when_a_kernel_lies_across_a_signal(cli, signal, across, along, name):
+    line = f"conv {signal} --pad same -k"
+    summary = " ".join(cli.ok(f"{line} {across}").split())
+    assert f"lies across the {name}" in summary and f"such as {along}." in summary
+    assert cli.array(f"{line} {across}").ravel().tolist() == [2, 4, 8]
+    assert cli.array(f"{line} {along}").ravel().tolist() == [4, 9, 10]
+    for kernel in (along, "box3", "2"):
+        assert "across" not in cli.ok(f"{line} {kernel}")
