@@ -290,7 +290,8 @@ class OutputComparison(Comparison):
         self.tone = None
         """How values become pixel levels. It is None if they are the same."""
         if file.tensor.picture and rules.style:
-            self.picture, self._planned_tone = plan_picture(network, rules.source, file.tensor.format, rules.style)
+            style = _style_of_file(rules.style, file.tensor.array.dtype, network)
+            self.picture, self._planned_tone = plan_picture(network, rules.source, file.tensor.format, style)
             self.tone = None if self._planned_tone.rule == "exact" else self._planned_tone
             self.is_picture = True
             self.is_stretched = self._planned_tone.needs_result
@@ -492,6 +493,15 @@ class StageComparison(Comparison):
             for axes in (f"oi{window}", f"{window}io", f"o{window}i", f"io{window}"):
                 yield Change(f"its axes are in another order: {spelled(axes)}", axes=axes)
         yield from _transpositions(self.axes)
+
+
+def _style_of_file(style: PictureStyle, file_dtype: np.dtype, network: Network) -> PictureStyle:
+    """A picture of floats, or of signed integers that the input does not have, holds values and not pixel levels."""
+    is_wider_integer = file_dtype.kind == network.output.dtype.kind == "i" and network.input.array.dtype.kind == "u"
+    user_chose_pixels = style.range != "auto" or style.bits or style.grid
+    if (file_dtype.kind == "f" or is_wider_integer) and not user_chose_pixels:
+        return style._replace(range="exact")
+    return style
 
 
 def _transpositions(axes: str) -> Iterator[Change]:

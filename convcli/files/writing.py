@@ -61,7 +61,7 @@ class PictureStyle(NamedTuple):
     """The options for writing a picture. A field is None if the user did not give that option."""
 
     range: str
-    """How values become pixel levels: one of `RANGES`."""
+    """How values become pixel levels: one of `RANGES`, or "exact" for a checked file that holds the values."""
     grid: bool
     quality: int | None
     metadata: str | None = None

@@ -174,6 +174,9 @@ def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> ToneMap
     pixel_dtype = np.dtype(np.uint16 if writes_16_bits else np.uint8)
     opaque = opaque_level(network.output)
     clipped = ToneMapping("clip", pixel_dtype, 0, white, opaque)
+    exact = ToneMapping("exact", network.output.dtype, opaque=opaque)
+    if style.range == "exact":
+        return exact
     if style.range != "auto":
         return clipped._replace(rule=style.range)
 
@@ -191,7 +194,7 @@ def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> ToneMap
     if max_bits > 16:
         type_is_chosen = any(layer.description.dtype is not None for layer in network.layers)
         if not keeps_brightness or type_is_chosen or network.output.dtype == input_dtype:
-            return ToneMapping("exact", network.output.dtype, opaque=opaque)
+            return exact
         return ToneMapping("clip", input_dtype, *type_extent(input_dtype), opaque)
     if not filters_ordinary_pixels:
         centres_zero = style.is_editor and not all(map(_keeps_brightness, filters))

@@ -7,6 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from tests import reference
@@ -247,3 +248,60 @@ def test_a_fault_in_one_layer_of_a_chain(cli):
     cause = check(cli, line)["causes"][0]
     assert "in layer 1, the kernel is flipped" in cause["explanation"] and "in layer 2" in cause["explanation"]
     assert check(cli, f"{line} {shlex.join(cause['flags'])}")["match"]
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 1e308])
+@pytest.mark.parametrize(
+    ("command", "holder"),
+    [
+        ("pool x.npy --global", "x"),
+        ("pool x.npy --global", "y"),
+        ("conv x.npy -k w.npy --kernel-layout oihw", "x"),
+        ("conv x.npy -k w.npy --kernel-layout oihw", "w"),
+        ("conv x.npy -k w.npy --kernel-layout oihw", "y"),
+    ],
+)
+def test_a_wrong_value_is_reported_beside_one_that_is_huge_or_not_finite(cli, command, holder, value):
+    arrays = {"x": np.arange(1.0, 13).reshape(1, 3, 2, 2), "w": np.ones((3, 3, 2, 2))}
+    if holder in arrays:
+        arrays[holder].flat[0] = value
+    x, w = arrays["x"], arrays["w"]
+    y = x.max((0, 2, 3)) if command.startswith("pool") else (x * w).sum((1, 2, 3))
+    y[-1] = 7
+    if holder == "y":
+        y[0] = value
+    for name, array in (arrays | {"y": y}).items():
+        np.save(name, array)
+    status, out, err = cli.run(f"{command} --layout nchw --check y.npy --json")
+    assert (status, err) == (1, "")
+    assert json.loads(out)["check"]["differing"] == (2 if holder == "y" else 1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [
+        (np.full((3, 3), 1 / 9), np.float32),
+        (np.full((3, 3), 1 / 9), np.float64),
+        (np.array([[0, -1, 0], [-1, 5, -1], [0, -1, 0]]), np.float32),
+        (np.array([[0, -1, 0], [-1, 5, -1], [0, -1, 0]]), np.int32),
+    ],
+)
+def test_a_tiff_of_exact_values_is_not_compared_with_pixels(cli, random, kernel, dtype):
+    x = random.integers(0, 256, (12, 14), np.uint8)
+    Image.fromarray(x).save("x.png")
+    np.save("k.npy", kernel)
+    y = reference.conv_by_taps(x[None, None].astype(float), kernel[None, None])[0, 0].astype(dtype)
+    line = "conv x.png -k k.npy --check y.tif"
+    tifffile.imwrite("y.tif", y)
+    assert cli.json(line)["check"]["match"]
+    y[3, 4] += 1
+    tifffile.imwrite("y.tif", y)
+    assert json.loads(cli.run(f"{line} --json")[1])["check"]["differing"] == 1
+
+
+def test_a_float_tiff_of_pixels_matches_if_the_range_is_given(cli, random):
+    x = random.integers(0, 256, (12, 14), np.uint8)
+    Image.fromarray(x).save("x.png")
+    y = reference.conv_by_taps(x[None, None].astype(float), np.full((1, 1, 3, 3), 1 / 9))[0, 0]
+    tifffile.imwrite("y.tif", np.rint(y).astype(np.float32))
+    assert cli.json("conv x.png -k box3 --range clip --check y.tif")["check"]["match"]

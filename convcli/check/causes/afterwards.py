@@ -114,7 +114,7 @@ def factor_and_offset(sample: Sample) -> Iterator[Change]:
     if comparison.stage.is_gradient:
         yield from _mean_for_sum(comparison.network.output.shape, epsilon)
     elif sample.expects_integers and sample.file.is_integer_valued and not sample.changes:
-        yield from _right_shifts(np.abs(sample.expected).max(), max(abs(file_low), abs(file_high)))
+        yield from _right_shifts(finite_abs(sample.expected).max(), max(abs(file_low), abs(file_high)))
 
 
 def _offset_per_channel(sample: Sample) -> Iterator[Change]:
@@ -220,7 +220,8 @@ def _mean_for_sum(output_shape: Shape, epsilon: float) -> Iterator[Change]:
 
 def _right_shifts(largest_expected: float, largest_actual: float) -> Iterator[Change]:
     """Every plausible shift. A shifted sum may wrap or saturate so often that no sample shows its factor."""
-    lost_bits = int(np.log2(2 * largest_expected / (largest_actual + 1) + 1))
+    ratio = min(largest_expected / (largest_actual + 1), 2**_MAX_SHIFT)
+    lost_bits = int(np.log2(2 * ratio + 1))
     for bits in range(1, min(_MAX_SHIFT, lost_bits + 2)):
         explanation = f"every value is divided by {2**bits} and rounded down: a right shift by {bits}"
         effect = _elementwise(partial(_shifted_right, bits))
