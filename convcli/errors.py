@@ -78,7 +78,9 @@ def about(subject: str) -> Iterator[None]:
 
 
 def out_of_memory(prefix: str = "") -> ConvError:
-    return ConvError(f"{prefix}out of memory", "Only .npy files and TIFFs may be larger than memory.")
+    return ConvError(
+        f"{prefix}out of memory", "Use less data, or use .npy or TIFF files, which may be larger than memory."
+    )
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConvError:

@@ -178,12 +178,12 @@ class Window(NamedTuple):
             outputs -= 1  # PyTorch's rule: the last window must not start in the padding.
         if outputs < 1:
             dilated = f" ({kernel} cells at dilation {dilation})" if span != kernel else ""
-            padded = f" ({length} + {before + after} of padding)" if before + after else ""
+            padded = f" ({length} plus {before + after} of padding)" if before + after else ""
             sufficient_pad = setting("pad", (span - length + 1) // 2)
             raise MisfitError(
-                f"the window does not fit: it is {span} {_SIZE_ADJECTIVES[index]}{dilated} "
-                f"and the input only {length + before + after}{padded}",
-                f"Use a smaller window, or pad the input: {setting('pad', 'same')}, or {sufficient_pad}.",
+                f"the window does not fit: it is {span} {_SIZE_ADJECTIVES[index]}{dilated}, "
+                f"but the input is only {length + before + after} {_SIZE_ADJECTIVES[index]}{padded}",
+                f"Use a smaller window, or add padding with {setting('pad', 'same')} or {sufficient_pad}.",
             )
         return Axis(length, kernel, stride, dilation, before, after, outputs)
 
@@ -193,23 +193,26 @@ class Window(NamedTuple):
         output_padding = self.output_padding[index]
         if output_padding >= max(stride, dilation):
             raise ConvError(
-                f"the output padding {output_padding} is not below the stride {stride} or the dilation {dilation}",
-                f"It can be at most {max(stride, dilation) - 1}.",
+                f"the output padding must be smaller than the stride ({stride}) or the dilation ({dilation}), "
+                f"but it is {output_padding}",
+                f"Use an output padding of at most {max(stride, dilation) - 1}.",
             )
         span = _span(kernel, dilation)
         before, after = self._padding(index, outputs * stride, span)
         length = (outputs - 1) * stride + span - before - after + output_padding
         if self.pad in ("same", "same-lower"):
             if output_padding:
-                message = f"{self.pad} padding makes the output {outputs * stride} {_SIZE_ADJECTIVES[index]}"
+                message = f"the padding '{self.pad}' makes the output {outputs * stride} {_SIZE_ADJECTIVES[index]}"
                 raise ConvError(
-                    f"{message}, so it has no use for an output padding of {output_padding}", "Leave one out."
+                    f"{message}, so an output padding of {output_padding} cannot be added",
+                    f"Remove {setting('output_padding')}, or give the padding as a number.",
                 )
             length = outputs * stride
         if length < 1:
             raise MisfitError(
-                f"the padding leaves no output: it crops {before + after} from {length + before + after}",
-                "A transposed layer's padding is taken off its output. Use less.",
+                f"the padding leaves no output: it removes {before + after} cells, "
+                f"but the output is only {length + before + after} {_SIZE_ADJECTIVES[index]}",
+                "Use less padding. In a transposed convolution, padding removes cells from the output.",
             )
         return Axis(length, kernel, stride, dilation, before, after, outputs)
 

@@ -1,4 +1,4 @@
-"""Limits on sizes. Anything past a limit is refused before memory is allocated for it."""
+"""Limits on sizes. Anything above a limit is refused before memory is allocated for it."""
 
 import os
 import sys
@@ -23,9 +23,9 @@ RESULT_BYTES = 2**40
 
 
 def enforce(amount: int, limit: int, what: str, remedy: str = "") -> None:
-    """Raise an error if `amount` is past `limit`. `what` names the unit, such as "pixels"."""
+    """Raise an error if `amount` is above `limit`. `what` names the unit, such as "pixels"."""
     if amount > limit:
-        raise ConvError(f"{amount:,} {what} is past the limit of {limit:,}", remedy)
+        raise ConvError(f"too many {what}: {amount:,}, but the limit is {limit:,}", remedy)
 
 
 def memory_bytes() -> int:
@@ -44,7 +44,9 @@ def memory_bytes() -> int:
 def require_memory(size: int, what: str, remedy: str = "") -> None:
     """Raise an error if `size` bytes cannot fit in memory."""
     if size > memory_bytes():
-        raise ConvError(f"{what} needs {in_bytes(size)}, and there is {in_bytes(memory_bytes())} of memory", remedy)
+        raise ConvError(
+            f"{what} needs {in_bytes(size)} of memory, but there is only {in_bytes(memory_bytes())}", remedy
+        )
 
 
 def in_bytes(size: int) -> str:

@@ -15,7 +15,7 @@ Sizes = SupportsIndex | str | Sequence[Any]
 
 SIDES = ("front", "back", "top", "bottom", "left", "right")
 _MAX_NUMBER = 2**31 - 1
-_AXES_BY_RANK = ("", "the one axis", "height and width", "depth, height and width")
+_AXES_BY_RANK = ("", "", "height and width", "depth, height and width")
 
 
 def parse_integers(value: Sizes, what: str, counts: Iterable[int], least: int, example: str) -> Shape:
@@ -53,8 +53,8 @@ def per_axis(value: Sizes, what: str, rank: int, least: int = 1, along_row: bool
     if len(numbers) == 1:
         return (least,) * (rank - 1) + numbers if along_row else numbers * rank
     if len(numbers) != rank:
-        axes = f"each of {_AXES_BY_RANK[rank]}" if rank > 1 else _AXES_BY_RANK[rank]
-        raise _wrong_count(what, numbers, rank, f"Give one number, or one for {axes}.")
+        remedy = f"Give one number, or one for each of {_AXES_BY_RANK[rank]}." if rank > 1 else "Give one number."
+        raise _wrong_count(what, numbers, rank, remedy)
     return numbers
 
 
@@ -62,17 +62,26 @@ def padding(value: Sizes) -> str | Shape:
     """Read a padding, which is a name such as `same` or some numbers."""
     if isinstance(value, str) and value[:1].isalpha():
         return one_of("padding", value.replace("_", "-"), NAMED_PADDINGS)
-    return parse_integers(value, "padding", [1, 2, 3, 4, 6], 0, "1, PH,PW, TOP,BOTTOM,LEFT,RIGHT or same")
+    return parse_integers(
+        value,
+        "padding",
+        [1, 2, 3, 4, 6],
+        0,
+        "1 (all sides), 1,2 (height, width), 1,1,2,2 (top, bottom, left, right) or same",
+    )
 
 
 def check_border(mode: str, value: float | None, transposed: bool) -> None:
     """Raise an error if a pad mode and a pad value conflict with each other, or with a transposed layer."""
     mode = one_of("pad mode", mode, PAD_MODES)
     if value is not None and mode != "zeros":
-        raise ConvError(f"pad mode {mode} copies cells, so it has no use for a pad value", "Leave one out.")
+        raise ConvError(
+            f"the pad mode {mode} copies cells of the input, so it cannot use a pad value",
+            f"Remove {setting('pad_value')} or {setting('pad_mode')}.",
+        )
     if transposed and (mode != "zeros" or value):
-        message = "a transposed layer's padding is taken off its output, so it holds nothing"
-        raise ConvError(message, f"Leave out {setting('pad_value' if value else 'pad_mode')}.")
+        message = "in a transposed convolution, padding removes cells from the output, so there is no border to fill"
+        raise ConvError(message, f"Remove {setting('pad_value' if value else 'pad_mode')}.")
 
 
 def window(
@@ -88,7 +97,12 @@ def window(
     sides = padding(pad)
     if not isinstance(sides, str) and len(sides) != 2 * rank:
         if len(sides) not in (1, rank):
-            raise _wrong_count("padding", sides, rank, "Give one number, one per axis, or before and after for each.")
+            raise _wrong_count(
+                "padding",
+                sides,
+                rank,
+                "Give one number, or one for each axis, or two for each axis (before and after).",
+            )
         sides = tuple(side for side in per_axis(sides, "padding", rank, 0, along_row) for _ in range(2))
     return Window(
         per_axis(stride, "stride", rank, 1, along_row),
@@ -116,14 +130,18 @@ def two_weight_orders(text: str) -> tuple[str, str]:
     """Read a pair of axis orders, such as hwio:oihw."""
     orders = str(text).split(":")
     if len(orders) != 2 or sorted(orders[0].lower()) != sorted(orders[1].lower()):
-        raise ConvError(f"cannot read '{text}' as two orders of axes", "Give the same letters twice, like hwio:oihw.")
+        raise ConvError(
+            f"cannot read '{text}' as two orders of axes", "Write the same letters in two orders, such as hwio:oihw."
+        )
     return weight_axes(orders[0]), weight_axes(orders[1])
 
 
 def up_to(layers: list[Any], last: int | None) -> list[Any]:
     """Return the layers up to number `last`, counted from 1, as the `until` setting asks. None means all."""
     if last is not None and not 1 <= last <= len(layers):
-        raise ConvError(f"{setting('until', last)} names no layer from 1 to {len(layers)}")
+        raise ConvError(
+            f"{setting('until', last)} is not a layer of this network", f"Give a number from 1 to {len(layers)}."
+        )
     return layers[:last]
 
 
@@ -183,7 +201,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def _wrong_count(what: str, numbers: Shape, rank: int, remedy: str) -> MisfitError:
-    message = f"the {what} {commas(numbers)} has {len(numbers)} numbers, and the window {counted(rank, 'axis')}"
+    message = f"the {what} {commas(numbers)} has {len(numbers)} numbers, but the window has {counted(rank, 'axis')}"
     return MisfitError(message, remedy)
 
 

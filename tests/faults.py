@@ -34,7 +34,7 @@ WINDOW = {
     "transpose": ("kernel", "kernel is transposed"),
     "weights as hwio": ("flattening", "flattened"),
     "window moves by 1": ("stride", "moves by 1"),
-    "input as nhwc": ("input", "input lies in memory"),
+    "input as nhwc": ("input", "input is stored with"),
     "bgr": ("colours", "BGR, not RGB"),
     "last channel dropped": ("channels", "last input channel is left out"),
     "edge padding": ("padding", "copies of the edge"),
@@ -185,10 +185,10 @@ def int8_layer(random, sizes=None):
 
     own = {
         "no zero": ("zero", "input's zero point is missing"),
-        "zero negated": ("zero", "input's zero point is negated"),
-        "padded with 0": ("padding", "left out of the padding"),
+        "zero negated": ("zero", "input's zero point has the wrong sign"),
+        "padded with 0": ("padding", "not used for the padding"),
         "no output zero": ("output zero", "output's zero point is missing"),
-        "output zero negated": ("output zero", "output's zero point is negated"),
+        "output zero negated": ("output zero", "output's zero point has the wrong sign"),
         "unsigned": ("sign", "input is read as unsigned"),
         "16 bits": ("accumulator", "only 16 bits, and wraps"),
         "one factor": ("factor", "one factor"),
@@ -221,7 +221,7 @@ def pooling(random):
     own = {
         "relu": ("activation", "starts at 0|relu is added"),
         "tanh": ("activation", "tanh is added"),
-        "overhang": ("mode", "overhang"),
+        "overhang": ("mode", "divides by the full window size"),
         "other mode": ("mode", "takes each window's"),
         "floor": ("size", "rounded down"),
     }
@@ -263,7 +263,7 @@ def signal(random):
             out[..., tap::2][..., : x.shape[2]] += np.einsum("ncw,cf->nfw", x, taps[..., tap])
         return out[..., 1:-3] if "cropped" in faults else out[..., 2:-2]
 
-    faults = {"flip": WINDOW["flip"], "centred": ("pad", "keep the size"), "cropped": ("pad", "cropped one cell")}
+    faults = {"flip": WINDOW["flip"], "centred": ("pad", "keep its size"), "cropped": ("pad", "cropped one cell")}
     settings = {"transposed": True, "stride": 2, "pad": 2} if is_transposed else {"pad": "causal"}
     return Planted("conv", x, settings | {"kernel": w}, faults, compute)
 
@@ -278,7 +278,7 @@ def folded(dcol, shape, stride, pad, faults):
     return dx[..., pad : pad + shape[2], pad : pad + shape[3]]
 
 
-BACKWARD = {"stride forgotten": ("stride", "forgets the stride"), "mean": ("scale", "mean over the batch")}
+BACKWARD = {"stride forgotten": ("stride", "ignores the stride"), "mean": ("scale", "mean over the batch")}
 
 
 def conv_gradient(random, sizes=None):
@@ -323,7 +323,13 @@ def pool_gradient(random):
         return folded(dcol.reshape(*dout.shape, 2, 2), x.shape, 2, 0, faults)
 
     return Planted(
-        "pool", x, {}, {"ties": ("ties", "every tied maximum"), "mean": BACKWARD["mean"]}, compute, "dx", dout
+        "pool",
+        x,
+        {},
+        {"ties": ("ties", "each one gets the whole gradient"), "mean": BACKWARD["mean"]},
+        compute,
+        "dx",
+        dout,
     )
 
 

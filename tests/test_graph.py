@@ -86,7 +86,7 @@ def test_tensors_of_any_rank(random, monkeypatch):
     assert_array_equal(Run(network).tensors[2][(slice(3, 9),)], vector[3:9])
 
 
-@pytest.mark.parametrize(("source", "message"), [("later", "does not name a layer before"), ("y", "no tensor named")])
+@pytest.mark.parametrize(("source", "message"), [("later", "is not an earlier layer"), ("y", "no tensor named")])
 def test_a_name_must_be_that_of_an_input_or_an_earlier_layer(source, message):
     with pytest.raises(ConvError, match=f"layer 1: .*{message}"):
         network_of(np.ones((1, 1, 4, 4)), [Description("pool", from_=source), Description("pool", name="later")])

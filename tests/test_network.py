@@ -129,9 +129,9 @@ def test_known_networks_have_their_known_sizes(cli, samples):
 @pytest.mark.parametrize(
     ("lines", "words"),
     [
-        (["pool", "add --with 0"], "layer 2: add needs inputs of the same shape, and they are 1 channel of 1x1 and 1"),
+        (["pool", "add --with 0"], "layer 2: add needs inputs of the same shape, but they are 1 channel of 1x1 and 1"),
         (["pool", "concat --with 0"], "2x2"),
-        (["pool --from 2", "pool"], "layer 1: --from 2 does not name a layer before this one"),
+        (["pool --from 2", "pool"], "layer 1: --from 2 is not an earlier layer"),
         (["add --with 1"], "--with 1"),
         (["add"], "second input"),
         (["activation"], "needs the name"),
@@ -139,7 +139,7 @@ def test_known_networks_have_their_known_sizes(cli, samples):
         (["flatten", "pool"], "no axis for a window"),
         (["flatten", "dense -k '1,2,3'"], "4 values"),
         (["batchnorm --weights bn.npz:nrom"], "Choose from: norm"),
-        (["batchnorm --weights bn.npz:norm"], "2 values, and the input 1"),
+        (["batchnorm --weights bn.npz:norm"], "2 values, but the input has 1 channel"),
         (["pool --global --size 2"], "--size"),
     ],
 )

@@ -67,7 +67,7 @@ def require_gradient_match(
 
 def _refuse_tolerances(rtol: float | None, atol: float | None) -> None:
     if rtol is not None or atol is not None:
-        raise ConvError("rtol and atol belong to check", "Add check=theirs.")
+        raise ConvError("rtol and atol only work with check", "Add check=your_result, or remove rtol and atol.")
 
 
 def _works_in_bfloat16(network: Network, actual: ArrayLike) -> bool:

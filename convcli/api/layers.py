@@ -130,8 +130,9 @@ class Convolution(_Layer):
         x = real_array(x, "x")
         if "layout" not in self.settings and not isinstance(weights, str) and not 3 <= weights.ndim == x.ndim <= 5:
             raise ConvError(
-                f"x must be (N, C, ...) and W (FN, C, ...), and their shapes are {x.shape} and {weights.shape}",
-                "Give both four axes, or three or five; or name another layout.",
+                "x must have shape (N, C, ...) and W must have shape (FN, C, ...), "
+                f"but their shapes are {x.shape} and {weights.shape}",
+                "Give both the same number of axes: 3, 4 or 5. For another order of axes, add the keyword layout.",
             )
         # Float64 weights give a float64 result, as NumPy would promote it in the book's code.
         dtype = "float64" if getattr(weights, "dtype", None) == np.float64 else None

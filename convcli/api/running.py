@@ -53,7 +53,10 @@ def with_arguments(settings: dict[str, Any], **arguments: Any) -> dict[str, Any]
         if keyword is None:
             settings[name] = value
         elif value is not None and not np.array_equal(keyword, value):
-            raise ConvError(f"this call already sets {name}, and the keyword differs", f"Leave out {name}.")
+            raise ConvError(
+                f"this call already sets {name}, but the keyword {name} gives another value",
+                f"Remove the keyword {name}.",
+            )
     return settings
 
 
@@ -152,5 +155,8 @@ def _layout_and_rank(user_layout: str | None, ndim: int, required_rank: int | No
         layout = Layout(rank, is_channels_last(layout), ndim).name
     if required_rank and rank != required_rank:
         axes = notation.counted(required_rank, "axis")
-        raise ConvError(f"layout {layout} is not for a window of {axes}", "Use conv or max_pool.")
+        raise ConvError(
+            f"the layout {layout} does not fit a window with {axes}",
+            "Use the function conv or max_pool, which accepts any layout.",
+        )
     return layout, rank

@@ -487,11 +487,11 @@ class StageComparison(Comparison):
         if is_feature_maps:
             layout = Layout(len(self.shape) - 2, not self.axes.endswith("c"), len(self.axes))
             place = "last" if layout.channels_last else "first"
-            yield Change(f"its axes are in another order: channels {place}", axes=layout.axes)
+            yield Change(f"the axes are in another order: channels {place}", axes=layout.axes)
         elif is_weights:
             window = "".join(letter for letter in "dhw" if letter in self.axes)
             for axes in (f"oi{window}", f"{window}io", f"o{window}i", f"io{window}"):
-                yield Change(f"its axes are in another order: {spelled(axes)}", axes=axes)
+                yield Change(f"the axes are in another order: {spelled(axes)}", axes=axes)
         yield from _transpositions(self.axes)
 
 

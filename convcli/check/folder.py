@@ -74,7 +74,10 @@ def read_folder(folder: Path, run: Run) -> tuple[list[StageFile], list[IgnoredFi
     for path in paths:
         name = _normalized(path.stem)
         if name == "0_out":
-            raise ConvError(f"{path} is of no layer: they are numbered from 1", "Add 1 to each number. The input is x.")
+            raise ConvError(
+                f"{path} is named after layer 0, but layers are numbered from 1",
+                "Add 1 to the number in each file name. The file of the input is named x.",
+            )
         if name not in stages or not path.is_file():
             ignored.append(IgnoredFile(path, _why_ignored(path, run)))
             continue
@@ -83,8 +86,10 @@ def read_folder(folder: Path, run: Run) -> tuple[list[StageFile], list[IgnoredFi
         files.append(StageFile(path, tensor, number, StageName.parse(stage.name).array))
     if not any(file.number for file in files):
         reasons = [f"{file.path.name} is {file.reason}." for file in ignored if file.reason]
-        remedy = reasons[0] if reasons else "Name the files like 3.out.bin, or after their tensors."
-        raise ConvError(f"{folder} holds no layer's output", remedy)
+        remedy = (
+            reasons[0] if reasons else "Name the files like 3.out.bin, or use the names of the tensors in the model."
+        )
+        raise ConvError(f"{folder} has no file with the output of a layer", remedy)
     return sorted(files, key=_computing_order), ignored
 
 
@@ -154,12 +159,12 @@ def _why_ignored(path: Path, run: Run) -> str:
         return ""
     last = len(run.network.layers)
     if _layer_in_name(path) > last:
-        return f"of a layer after layer {last}, the last that is run"
+        return f"for a later layer, but only the layers up to {last} are run"
     if is_gradient(match["array"]) and run.dout is None:
         return f"a gradient, which needs {setting('dout')}"
     if name in _stages_by_file_name(run):
-        return "of the whole network, which has more layers than are run"
-    return "of a stage that the network does not have"
+        return "for the whole network, but only some of its layers are run"
+    return "for a stage that the network does not have"
 
 
 def _layer_in_name(path: Path) -> int:

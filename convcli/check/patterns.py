@@ -36,10 +36,11 @@ def describe(comparison: Comparison, differences: Differences | None) -> str:
         phrases.append("the right values are there, but in another order")
     elif _is_moved_among_ties(comparison):
         phrases.append(
-            "the gradient only goes to other cells with equal input, as when max pooling breaks exact ties differently"
+            "the gradient goes to other cells with the same input value, "
+            "as when max pooling chooses another of several equal maxima"
         )
     if comparison.file.unknown_words:
-        phrases.append(f"{counted(comparison.file.unknown_words, 'word')} with unknown digits (x or z)")
+        phrases.append(f"{counted(comparison.file.unknown_words, 'value')} with unknown digits (x or z)")
     if differences is None:
         phrases.append(_describe_size(prod(comparison.file.shape), prod(comparison.shape)))
     else:

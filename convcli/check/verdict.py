@@ -99,11 +99,18 @@ def _rounding_causes(comparison: Comparison, differences: Differences | None) ->
         for order in LOOP_ORDERS:
             loop = _with_arithmetic(comparison, loop_order=order)
             if _accepts_worst(loop, actual, differences) and loop.reproduces(actual):
-                explanation = f"only rounding differs: a plain {dtype} running sum strays this far over so many terms"
+                explanation = f"only rounding differs: a {dtype} running sum of so many terms has an error of this size"
                 change = Change(explanation, tools="a loop in C, PyTorch's avg_pool2d")
-                return [Cause((change,), imitable=False, remedy="Sum in blocks, or in a wider type.")]
+                return [
+                    Cause(
+                        (change,),
+                        imitable=False,
+                        remedy="To reduce the error, add the terms in blocks, or use a type with more bits.",
+                    )
+                ]
     explanation = (
-        f"only rounding differs: convcli gets the same in {dtype}, and these layers magnify its rounding error"
+        f"only rounding differs: convcli gets the same values in {dtype}, "
+        "because these layers make rounding errors grow"
     )
     our_rounding = Change(explanation, {"atol": 0})
     if len(comparison.network.layers) > 1 and comparison.changed([our_rounding]).reproduces(actual):
@@ -129,8 +136,8 @@ def _other_stages(run: Run, comparison: Comparison, differences: Differences | N
             other = comparison_of(run, name, file, comparison.rules)
             actual = other.actual()
             if actual is not None and _is_roughly_equal(other, actual) and other.reproduces(actual):
-                change = Change(f"it is another stage: it equals {name}, not {checked}")
-                yield Cause((change,), imitable=False, remedy=f"If that is meant, check it as {name}.")
+                change = Change(f"the values are those of another stage: they equal {name}, not {checked}")
+                yield Cause((change,), imitable=False, remedy=f"If you meant that stage, check the values as {name}.")
 
 
 def _is_roughly_equal(comparison: Comparison, actual: Actual) -> bool:

@@ -44,7 +44,8 @@ def decoding(format_name: str) -> Iterator[None]:
     except Exception as error:
         reason = " ".join(str(error).split())[:120] or type(error).__name__
         raise ConvError(
-            f"this {format_name} file is damaged, cut short or of a rare kind ({reason})", "Save it again."
+            f"this {format_name} file is damaged, incomplete or of an unsupported kind ({reason})",
+            "Save or download the file again.",
         ) from None
 
 
@@ -56,10 +57,10 @@ def read_npy(file: BinaryIO) -> Tensor:
         size = prod(shape) * dtype.itemsize
         available = file.seek(0, os.SEEK_END) - start
         if available < size:
-            raise EOFError(f"shape {shape} needs {size:,} bytes, and it has {available:,}")
+            raise EOFError(f"shape {shape} needs {size:,} bytes, but the file has only {available:,}")
         file.seek(start + size)
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
-            raise ConvError("it holds several arrays, one after another", "Save each in a file of its own.")
+            raise ConvError("the file holds several arrays, one after another", "Save each array in a separate file.")
         array = _read_bytes(file, start, size).view(dtype).reshape(shape, order="F" if fortran_order else "C")
         return Tensor(real_array(array), "npy")
 
@@ -69,11 +70,16 @@ def read_raw(file: BinaryIO, modifiers: Modifiers, dump_type: WordType | None) -
     modifiers.allow_only("raw bytes", "raw", "big_endian")
     word_type = modifiers.type or dump_type
     if word_type is None:
-        raise ConvError("raw bytes state no type or shape", "Add them after the name, like :int8:28x28.")
+        raise ConvError(
+            "a file of raw bytes does not say its type or shape", "Add them after the file's name, like :int8:28x28."
+        )
     size = file.seek(0, os.SEEK_END)
     if size % word_type.bytes:
-        message = f"{size} bytes are not a whole number of {word_type} words, of {word_type.bytes} bytes each"
-        raise ConvError(message, "Add their type after the name, like :int16.")
+        message = (
+            f"the file has {size} bytes, which is not a multiple of {word_type.bytes}, "
+            f"the size of one {word_type} value"
+        )
+        raise ConvError(message, "Add the right type after the file's name, like :int16.")
     data = _read_bytes(file, 0, size)
     byte_order = ">" if modifiers.big_endian else "<"
     if word_type.kind == "bfloat":
@@ -90,13 +96,18 @@ def read_npz(file: BinaryIO, modifier_parts: list[str]) -> Tensor:
         if not headers:
             raise ConvError(
                 "this zip archive holds no arrays",
-                "Save a spreadsheet as CSV, and a PyTorch or Keras model as .safetensors; pickles are never loaded.",
+                "Save a spreadsheet as CSV, and a PyTorch or Keras model as .safetensors. "
+                "convcli never loads pickle files.",
             )
 
         def load(name: str) -> Array:
             with archive.open(f"{name}.npy") as stream:
                 shape, _, dtype = _read_npy_header(stream)
-                limits.require_memory(prod(shape) * dtype.itemsize, f"'{name}'", "Large arrays stream as .npy files.")
+                limits.require_memory(
+                    prod(shape) * dtype.itemsize,
+                    f"'{name}'",
+                    "Save it as a .npy file, which may be larger than memory.",
+                )
                 stream.seek(0)
                 return npy.read_array(stream, allow_pickle=False)
 
@@ -110,7 +121,9 @@ def read_safetensors(file: BinaryIO, path: Path | None, modifier_parts: list[str
     from safetensors import safe_open
 
     if path is None or not path.is_file():
-        raise ConvError("a .safetensors file cannot be read from a pipe", "Give it as FILE:NAME.")
+        raise ConvError(
+            "a .safetensors file cannot be read from a pipe", "Give the file's name and the array's name, as FILE:NAME."
+        )
     with decoding(".safetensors"), safe_open(path, "numpy") as model:
 
         def load(name: str) -> Array:
@@ -177,7 +190,10 @@ def _read_npy_header(stream: IO[bytes], refuse_objects: bool = True) -> tuple[Sh
     read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read_header(stream)
     if dtype.hasobject and refuse_objects:
-        raise ConvError("it holds pickled Python objects, and loading them could run code", "Save plain numbers.")
+        raise ConvError(
+            "the file holds pickled Python objects, and loading them could run code",
+            "Save an array that holds only numbers.",
+        )
     return shape, fortran_order, dtype
 
 

@@ -72,7 +72,7 @@ class Modifiers(NamedTuple):
             raise unknown_modifier(self.name, f", and {kind} has no named arrays")
         for keyword, (field, value) in _KEYWORDS.items():
             if field not in fields and getattr(self, field) == value:
-                raise ConvError(f"':{keyword}' does not apply to {kind}", "Remove it.")
+                raise ConvError(f"':{keyword}' does not apply to {kind}", f"Remove ':{keyword}'.")
 
     def choose_array(self, arrays: Mapping[str, str]) -> str:
         """Return the name of the array to read. `arrays` maps each name to its size, for the error message."""
@@ -80,8 +80,8 @@ class Modifiers(NamedTuple):
             entries = [f"{name} {size}".strip() for name, size in arrays.items()]
             listing = ", ".join(entries[:_MAX_LISTED_ARRAYS])
             if len(entries) > _MAX_LISTED_ARRAYS:
-                listing += ", ...; 'convcli show FILE' lists an archive"
-            raise ConvError(f"it holds {len(arrays)} arrays; pick one with FILE:NAME", listing)
+                listing += ", ...; to list them all, run 'convcli show FILE'"
+            raise ConvError(f"the file holds {len(arrays)} arrays, so choose one with FILE:NAME", listing)
         if self.name is not None and self.name not in arrays:
             raise unknown_name("array", self.name, arrays)
         return self.name or next(iter(arrays))
@@ -105,7 +105,7 @@ def checked_reshape(array: Array, shape: Shape, source: str) -> Array:
     limits.enforce(len(shape), limits.TEXT_NESTING, "axes")
     if prod(shape) != array.size:
         remedy = "Check the shape, and check that the file is complete." if array.size < prod(shape) else ""
-        raise ConvError(f"{source} {shape} needs {prod(shape):,} values, and there are {array.size:,}", remedy)
+        raise ConvError(f"{source} {shape} needs {prod(shape):,} values, but there are {array.size:,}", remedy)
     return array.reshape(shape)
 
 

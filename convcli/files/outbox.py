@@ -141,7 +141,9 @@ def require_disk(folder: Path, size: int, what: str = "the result", remedy: str 
     """Refuse to write `size` bytes to a folder that has less free space."""
     free = shutil.disk_usage(folder).free
     if size > free:
-        raise ConvError(f"{what} needs {limits.in_bytes(size)}, and {folder} has {limits.in_bytes(free)} free", remedy)
+        raise ConvError(
+            f"{what} needs {limits.in_bytes(size)}, but {folder} has only {limits.in_bytes(free)} free", remedy
+        )
 
 
 def memory_mapped_array(file: BinaryIO, shape: Shape, dtype: np.dtype) -> Array:
@@ -181,7 +183,7 @@ def temporary_file(size: int = 0) -> Iterator[BinaryIO]:
 
     with about("a temporary file"):
         folder = Path(tempfile.gettempdir())
-    require_disk(folder, size, "a temporary file", "Set TMPDIR to a folder with more room.")
+    require_disk(folder, size, "a temporary file", "Set TMPDIR to a folder with more free space.")
     with about(f"a temporary file in {folder}"), tempfile.TemporaryFile() as file:
         yield file
 

@@ -50,7 +50,7 @@ def is_picture_extension(extension: str) -> bool:
 def known_format(extension: str) -> str:
     """Return the format that an extension stands for, or raise an error if convcli cannot write it."""
     if extension.lower().removeprefix(".") in ("heic", "heif"):
-        raise ConvError("HEIC is only read", "Write .jpg, .avif or .png.")
+        raise ConvError("convcli can read HEIC, but cannot write it", "Write a .jpg, .avif or .png file.")
     format_name = format_of(extension)
     if format_name is None:
         raise unknown_name("format", extension.removeprefix("."), TENSOR_FORMATS + PICTURE_FORMATS)
@@ -89,14 +89,18 @@ class Destination(NamedTuple):
             if stream.is_standard_output and stream.format not in TEXT_FORMATS and sys.stdout.isatty():
                 alternative = f"add {setting('format', 'csv')}" if default_format == "npy" else "write a file"
                 raise ConvError(
-                    f"{stream.format} is binary, and the output is a terminal", f"Pipe it, or {alternative}."
+                    f"{stream.format} is a binary format, so it cannot be printed in a terminal",
+                    f"Send it to another program with |, or {alternative}.",
                 )
             return stream
         if not (requested_format or path.suffix):
-            remedy = f"Add one, such as .{default_format}, or a / for a folder."
-            raise ConvError(f"{path} has no ending to tell its format", remedy)
+            remedy = f"Add an extension, such as .{default_format}. For a folder, end the name with /."
+            raise ConvError(f"{path} has no extension, so its format is not known", remedy)
         if requested_format and format_of(path.suffix) not in (None, known_format(requested_format)):
-            raise ConvError(f"{setting('format', requested_format)} contradicts the ending of {path}", "Leave it out.")
+            raise ConvError(
+                f"{setting('format', requested_format)} does not match the extension of {path}",
+                f"Remove {setting('format')}, or change the extension.",
+            )
         return cls(path, known_format(requested_format or path.suffix))
 
     @property
@@ -110,7 +114,7 @@ class Destination(NamedTuple):
     def require_room(self, shape: Shape, dtype: np.dtype) -> None:
         """Refuse a result that is too large to write as text, or too large for the disk."""
         if self.format in TEXT_FORMATS:
-            limits.enforce(prod(shape), limits.TEXT_RESULT_VALUES, "values as text", "Write a .npy file.")
+            limits.enforce(prod(shape), limits.TEXT_RESULT_VALUES, "values for a text file", "Write a .npy file.")
         elif self.path is not None and not is_stream(self.path):
             require_disk(self.path.parent, prod(shape) * dtype.itemsize)
 

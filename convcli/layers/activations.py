@@ -262,7 +262,7 @@ def _scaled_elu(alpha: float, scale: float) -> Activation:
 
 def _celu(alpha: float = 1.0) -> Activation:
     if not alpha:
-        raise ConvError("celu's alpha cannot be 0")
+        raise ConvError("the alpha of celu cannot be 0")
     return _pointwise(
         lambda z: np.maximum(z, 0) + alpha * np.expm1(np.minimum(z, 0) / alpha),
         lambda z: np.exp(np.minimum(z, 0) / alpha),
@@ -284,7 +284,7 @@ def _threshold(threshold: float, default_value: float) -> Activation:
 
 def _squareplus(b: float = 4.0) -> Activation:
     if b <= 0:
-        raise ConvError(f"squareplus's b must be above 0, not {b}")
+        raise ConvError(f"the b of squareplus must be above 0, not {b}")
 
     def below_zero(z: Array) -> Array:
         """Return squareplus of -|z|, by a formula in which nothing cancels."""

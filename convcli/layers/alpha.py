@@ -47,14 +47,16 @@ class Alpha(NamedTuple):
             if not description.transposed:
                 bias = None if layer.epilogue.bias is None else np.append(layer.epilogue.bias, 0)
                 return _beside_alpha(kind(description.replace(bias=bias, groups=1), [x]))
-        raise ConvError("the picture has alpha, which this layer has no rule for", _as_data())
+        raise ConvError(
+            "the picture has an alpha channel (transparency), which this layer does not support", _as_data()
+        )
 
 
 class _ReadColours(Step):
     """A layer of filters reads the colour channels, and alpha ends there."""
 
     def __init__(self) -> None:
-        self.note = _note("the layer reads the colour channels and leaves alpha out")
+        self.note = _note("the layer reads only the colour channels, and ignores alpha")
 
     def before(self, layer: Layer, x: Readable) -> Readable:
         return LazyArray(layer.input.shape, x.dtype, memory_order(x), x.__getitem__)
@@ -125,7 +127,9 @@ def _beside_alpha(layer: Layer) -> Layer:
     """Make a layer that filters each channel on its own hand alpha on."""
     x = layer.input
     if layer.description.is_quantized:
-        raise ConvError("the picture has alpha, which an integer layer has no rule for", _as_data())
+        raise ConvError(
+            "the picture has an alpha channel (transparency), which a quantized layer does not support", _as_data()
+        )
     return layer.replace(
         steps=(*_steps_for(layer), *layer.steps),
         epilogue=layer.epilogue._replace(activation=_on_colours(layer.epilogue.activation)),
@@ -145,7 +149,7 @@ def _steps_for(layer: Layer) -> tuple[Step, ...]:
             return (_HandOnAlpha(certainty),)
         return _HandOnAlpha(certainty, "colour is weighted by alpha, and alpha is filtered too"), Normalize(certainty)
 
-    kept = "alpha is kept as it is at each window's centre"
+    kept = "alpha is copied from the centre of each window"
     if not layer.types.exact and (unsharp := Normalize.for_unsharp_mask(layer, certainty)):
         return _KeepAlpha(certainty, f"the blur is weighted by alpha, and {kept}"), unsharp
     if alpha.ignores_hidden_colours or layer.reduction.operation == "median":
@@ -179,8 +183,8 @@ def _on_colours(activation: Activation) -> Activation:
 
 
 def _as_data() -> str:
-    return f"Add {setting('alpha', 'channel')} to treat it as data."
+    return f"Add {setting('alpha', 'channel')} to treat alpha as an ordinary channel."
 
 
 def _note(words: str) -> tuple[str, str]:
-    return "alpha", f"{words} ({setting('alpha', 'channel')} makes it plain data)"
+    return "alpha", f"{words} ({setting('alpha', 'channel')} makes it an ordinary channel)"

@@ -219,12 +219,19 @@ class Conv(Sliding):
         kernel = description.kernel
         if kernel is None:
             if description.size is None or (description.filters is None and not description.depthwise):
-                remedy = f"Give {setting('kernel')}, such as sobel-x, or {setting('filters')} with {setting('size')}."
+                remedy = (
+                    f"Add {setting('kernel', 'sobel-x')}, for example. For random weights, "
+                    f"add {setting('filters')} and {setting('size')}."
+                )
                 raise ConvError("there is no kernel", remedy)
             return self._make_weights(sliding.window_size(description.size, self.input), description.filters, None)
         if kernel.ndim > rank + 2:
-            message = f"the kernel has shape {kernel.shape}, and the window {counted(rank, 'axis')}"
-            raise MisfitError(message, f"Give at most {rank + 2} axes, or another {setting('layout')}.")
+            message = (
+                f"the kernel has shape {kernel.shape}, which is too many axes for a window with {counted(rank, 'axis')}"
+            )
+            raise MisfitError(
+                message, f"Give a kernel with at most {rank + 2} axes, or use another {setting('layout')}."
+            )
         is_one_row = kernel.ndim == 2 and len(kernel) == 1
         if kernel.ndim > rank and not is_one_row:
             return read_weights(kernel, description, self.input)
@@ -235,7 +242,7 @@ class Conv(Sliding):
             return self._make_weights(plain.standard.shape[2:], description.filters, plain.standard[0, 0])
         if description.groups not in (1, self.input.shape[1]):
             remedy = f"Add {setting('filters')} to use {setting('groups')}."
-            raise ConvError(f"a {rank}-D kernel filters each channel on its own", remedy)
+            raise ConvError(f"a {rank}-D kernel filters each channel on its own, so there are no groups", remedy)
         return plain
 
     def _make_weights(self, size: Shape, filters: int | None, kernel: Array | None) -> Weights:
@@ -383,7 +390,8 @@ class Dense(Conv):
         images, channels, *sides = x.shape
         if prod(sides) > 1 and not description.flattens:
             message = (
-                f"a dense layer takes a row of values, and its input is {counted(channels, 'map')} of {times(sides)}"
+                "a dense layer needs one row of values, "
+                f"but its input is {counted(channels, 'feature map')} of {times(sides)}"
             )
             raise MisfitError(message, "Put a flatten layer before it.")
         super().__init__(description, [x._replace(shape=(images, channels * prod(sides)))])
@@ -406,17 +414,25 @@ class Dense(Conv):
         kernel, units = self.description.kernel, self.description.units
         if kernel is None:
             if units is None:
-                raise ConvError("there are no weights", f"Give {setting('units')}, or {setting('kernel')}.")
+                raise ConvError(
+                    "the dense layer has no weights",
+                    f"Give them with {setting('kernel')}, or add {setting('units')} for random weights.",
+                )
             return self._make_weights((), units, None)
         if kernel.ndim not in (1, 2):
-            raise ConvError(f"a dense layer's weights are a matrix, and these have shape {kernel.shape}")
+            raise ConvError(f"the weights of a dense layer must be a matrix, but they have shape {kernel.shape}")
         weights = read_weights(kernel, self.description, self.input)
         if self.input.has_assumed_order and weights.axes == "oi":
             choices = f"{setting('layout', 'nchw')} (PyTorch) or {setting('layout', 'nhwc')} (TFLite)"
-            message = "these weights may expect maps that were flattened channels first"
-            raise ConvError(message, f"Say which with {choices}.")
+            message = (
+                "it is not clear whether these weights expect an input that was flattened with channels first or last"
+            )
+            raise ConvError(message, f"Add {choices}.")
         if units not in (None, len(weights.standard)):
-            raise ConvError(f"{setting('units', units)}, but the weights have {len(weights.standard)}", "Leave it out.")
+            raise ConvError(
+                f"you gave {setting('units', units)}, but the weights have {counted(len(weights.standard), 'unit')}",
+                f"Remove {setting('units')}.",
+            )
         return weights
 
 
@@ -485,7 +501,7 @@ def _minus_kernel_zero(kernels: Array, description: Description) -> Array:
         quantizing.require_zero_points_fit(WordType.of(kernels.dtype), "kernel_zero", zeros, "the kernel's type")
     largest = int(max(map(abs, extent(kernels))))
     if largest + int(np.abs(zeros).max()) >= 2**63:
-        raise ConvError(f"the weights less {setting('kernel_zero')} are past int64")
+        raise ConvError(f"the weights minus {setting('kernel_zero')} are too large for int64")
     return quantizing.minus_zero_point(kernels, zeros.reshape(-1, *[1] * (kernels.ndim - 1)), largest)
 
 
@@ -495,11 +511,16 @@ def _check_sizes(description: Description, x: ArrayInfo, weights: Weights, filte
     limits.enforce(prod(size), limits.KERNEL_CELLS, "kernel cells")
     count_filters(filters, groups, description.depthwise)
     if description.filters not in (None, filters):
-        raise ConvError(f"{setting('filters', description.filters)}, but the weights have {filters}", "Leave it out.")
+        raise ConvError(
+            f"you gave {setting('filters', description.filters)}, but the weights have {counted(filters, 'filter')}",
+            f"Remove {setting('filters')}.",
+        )
     if description.size is not None:
         meanings = sliding.window_size(description.size, x), notation.per_axis(description.size, "size", len(size))
         if size not in meanings:
-            raise ConvError(f"{setting('size')} does not match the kernel, which is {times(size)}", "Leave it out.")
+            raise ConvError(
+                f"{setting('size')} does not match the kernel, which is {times(size)}", f"Remove {setting('size')}."
+            )
 
 
 def _read_bias(description: Description, filters: int) -> Array | None:
@@ -511,8 +532,8 @@ def _read_bias(description: Description, filters: int) -> Array | None:
             return np.zeros(filters)
         return description.bias_initializer(_random(description, stream=1), (filters,))
     if bias.size not in (1, filters) or not is_flat(bias.shape):
-        message = f"the bias has shape {bias.shape}, and there are {filters} output channels"
-        raise MisfitError(message, "Give one value, or one per output channel.")
+        message = f"the bias has shape {bias.shape}, but the layer has {counted(filters, 'output channel')}"
+        raise MisfitError(message, "Give one value, or one for each output channel.")
     return np.broadcast_to(bias.ravel(), filters)
 
 

@@ -97,15 +97,18 @@ class Types(NamedTuple):
         value = values[does_not_fit][0]
         if values.dtype.kind == "f" and np.isnan(value):
             raise ConvError(
-                f"the result has missing cells, and NaN does not fit {self.word}",
-                f"Leave out {setting('dtype')}: a TIFF then gets the input's no-data value. "
+                f"the result has missing cells, but {self.word} cannot hold NaN",
+                f"Remove {setting('dtype')}. A TIFF output then marks them with the no-data value of the input. "
                 f"Or fill in small holes with {setting('missing', 'fill')}.",
             )
-        remedy = f"Choose a wider {setting('dtype')}, or leave it out."
+        remedy = f"Choose a larger type with {setting('dtype')}, or remove {setting('dtype')}."
         if self.result.kind != "f" and abs(value) < np.inf:
-            remedy = f"Choose a wider {setting('dtype')}, or {setting('overflow', 'saturate')} or wrap."
+            remedy = (
+                f"Choose a larger type with {setting('dtype')}. Or add {setting('overflow', 'saturate')} to clamp "
+                f"such values, or {setting('overflow', 'wrap')} to wrap them around."
+            )
         written = f"{value:.15g}" if values.dtype.kind == "f" else value
-        raise ConvError(f"the result holds {written}, which does not fit {self.word}", remedy)
+        raise ConvError(f"the result holds {written}, which does not fit in {self.word}", remedy)
 
 
 def without_torch(values: Any) -> Any:
@@ -127,7 +130,7 @@ def real_array(values: ArrayLike, what: str = "the array") -> Array:
     try:
         array = np.asarray(without_torch(values))
     except ValueError:
-        raise ConvError(f"{what} is ragged: its rows differ in length") from None
+        raise ConvError(f"{what} has rows of different lengths", "Every row needs the same number of values.") from None
     if array.dtype.kind not in "biuf" and np.can_cast(array.dtype, FLOAT32):  # such as the bfloat16 of ml_dtypes
         array = array.astype(FLOAT32)
     if array.dtype.kind not in "biuf":
@@ -182,8 +185,8 @@ def choose_types(dtype: np.dtype, bound: int | None, wanted: np.dtype | None = N
     if bound is not None and bound < 2**63:
         return Types(_exact_work_type(bound), integer_type(bound) if wanted is None else wanted, bound)
     if bound is not None and (wanted is None or wanted.kind != "f"):
-        message = f"exact sums could reach {min(bound, 10**308):.3g}, which is past int64"
-        raise ConvError(message, f"Add {setting('dtype', 'float64')} to accept rounding.")
+        message = f"the sums could reach {min(bound, 10**308):.3g}, which is too large for int64"
+        raise ConvError(message, f"Add {setting('dtype', 'float64')} to compute in floats, which may round the result.")
     needs_float64 = bound is not None or (wanted is not None and precision(wanted) == FLOAT64)
     work = FLOAT64 if needs_float64 else precision(dtype)
     return Types(work, work if wanted is None else wanted)

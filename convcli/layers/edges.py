@@ -36,7 +36,7 @@ class Edges(Sliding):
         super().__init__(description, inputs)
         if self.input.rank < 2:
             axes = counted(self.input.rank, "axis")
-            raise MisfitError(f"edge strength needs rows and columns, and the window has {axes}")
+            raise MisfitError(f"edge strength needs rows and columns, but the window has {axes}")
         kernels = np.asarray(named(description.operator))[0]
         self.parameters = Parameters(kernels=kernels)
         depth = (1,) if self.input.rank == 3 else ()  # Like any 2-D kernel, it filters each slice on its own.
@@ -95,7 +95,9 @@ class Edges(Sliding):
         return Terms(window.repeat(2, 0), ["x", "y"], kernels, cells, is_length=True)
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
-        raise ConvError("edge strength has no backward pass", "Its two kernels have one, such as sobel-x and sobel-y.")
+        raise ConvError(
+            "edge strength has no backward pass", "Use a kernel for one direction, such as sobel-x or sobel-y."
+        )
 
     def _filters(self, kernel: Array, dtype: np.dtype) -> Filters:
         channels = self.input.shape[1]

@@ -56,7 +56,7 @@ class Elementwise(Layer):
             labels.append("constant")
         if self.description.is_quantized:
             is_rescaled = self.description.gains or input_factor(self)
-            change = "rescaled" if is_rescaled else "less its zero point"
+            change = "rescaled" if is_rescaled else "minus its zero point"
             labels = [f"{label} ({value}), {change}" for label, value in zip(labels, values, strict=True)]
         return Terms(np.array([term.item() for term in self._converted_operands(xs, cell)]), labels)
 
@@ -240,7 +240,9 @@ class ThroughFloats(Elementwise):
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         if self._form.output_scale is not None:
-            raise ConvError("a quantised layer has no gradient", "Take the gradient of the model in floats.")
+            raise ConvError(
+                "a quantized layer has no gradient", "To get gradients, use the float version of the model."
+            )
         return Gradients([stored(dsums, allocate, types.result) * self._form.scales[0]])
 
 
@@ -271,10 +273,13 @@ def common_type(inputs: list[ArrayInfo]) -> np.dtype:
 def require_alike(layer: Layer, shapes: list[Shape], rule: str) -> None:
     kind = layer.description.kind
     if len(shapes) < 2:
-        raise ConvError(f"{kind} needs a second input", f"Add {setting('with_', 0)}, or another layer's number.")
+        raise ConvError(
+            f"{kind} needs a second input",
+            f"Add {setting('with_', 0)} for the network's input, or give the number of an earlier layer.",
+        )
     if len(set(shapes)) > 1:
         described = " and ".join(_described(info.shape) for info in layer.inputs)
-        raise MisfitError(f"{kind} needs inputs of {rule}, and they are {described}", "Check the padding and strides.")
+        raise MisfitError(f"{kind} needs inputs of {rule}, but they are {described}", "Check the padding and strides.")
 
 
 def _described(shape: Shape) -> str:
@@ -285,7 +290,7 @@ def _broadcast(shapes: list[Shape]) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
-        raise MisfitError(f"its operands differ in shape: {' and '.join(map(times, shapes))}") from None
+        raise MisfitError(f"its inputs have different shapes: {' and '.join(map(times, shapes))}") from None
 
 
 def _under(tile: Tile, shape: Shape) -> Tile:

@@ -70,7 +70,7 @@ def _fans(shape: Shape) -> tuple[int, int]:
 def _orthogonal(gain: float = 1.0) -> Initializer:
     def draw(rng: np.random.Generator, shape: Shape) -> Array:
         if len(shape) < 2:
-            raise ConvError("orthogonal needs a matrix, so it cannot initialize a bias")
+            raise ConvError("the initializer orthogonal needs a matrix, so it cannot initialize a bias")
         rows = prod(shape[:-1])
         columns = shape[-1]
         q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))

@@ -69,8 +69,8 @@ _EXAMPLES = {
 }
 # Names that users may try and that are not kernels, each with its remedy.
 _NOT_KERNELS = {
-    **dict.fromkeys(("grey", "gray", "greyscale", "grayscale"), "That is {grey}."),
-    **dict.fromkeys(("bilateral", "canny"), "That is no convolution, so convcli does not have it."),
+    **dict.fromkeys(("grey", "gray", "greyscale", "grayscale"), "To make a picture grey, use {grey}."),
+    **dict.fromkeys(("bilateral", "canny"), "That filter is not a convolution, so convcli does not have it."),
 }
 _SYNONYMS = {
     **dict.fromkeys(("blur", "smooth"), "gaussian"),
@@ -134,7 +134,7 @@ def with_kernel_name(description: Description, name: str) -> Description:
     description = description.replace(kernel=None)
     if size := _median_size(name):
         if description.size:
-            raise ConvError(f"the kernel {name} states its own size", f"Leave out {setting('size')}.")
+            raise ConvError(f"the kernel {name} already has a size", f"Remove {setting('size')}.")
         return description.replace(kind="pool", mode="median", size=size, stride=description.stride or 1)
     if description.kind == "conv" and _normalized(name) in EDGES:
         return description.replace(kind="edges", operator=_normalized(name))
@@ -166,12 +166,13 @@ def fitted_to_input(description: Description, x: ArrayInfo) -> Description:
     is_one_row = weights.ndim == 2 and len(weights) == 1
     if weights.ndim > x.rank and not is_one_row:
         message = (
-            f"the kernel {description.kernel_name} has {weights.ndim} axes, and the window {counted(x.rank, 'axis')}"
+            f"the kernel {description.kernel_name} has {weights.ndim} axes, "
+            f"but the window has {counted(x.rank, 'axis')}"
         )
         if weights.ndim == 2:
             raise MisfitError(message, "For a signal, use a kernel such as box5 or 'gaussian(2)', or type one: 1,2,1.")
         layouts = f"{setting('layout', 'dhw')}, dhwc or cdhw"
-        raise MisfitError(message, f"It needs a stack of pictures, or a volume with {layouts}.")
+        raise MisfitError(message, f"This kernel needs a stack of pictures, or a 3-D array with {layouts}.")
     return description.replace(kernel=weights)
 
 
@@ -216,7 +217,8 @@ def unknown_kernel(name: str) -> ConvError:
 
     if re.search(r"[a-z)]\s*[,+;]\s*[a-z]+\b(?!\s*=)", text):
         return ConvError(
-            f"'{name}' names several kernels", "Give them one at a time. filter and run apply them in turn."
+            f"'{name}' names several kernels",
+            "Give one kernel at a time. The commands filter and run can apply several, one after another.",
         )
     if stem in _NOT_KERNELS:
         return ConvError(f"unknown kernel '{name}'", _NOT_KERNELS[stem].format(grey=setting("grey")))
@@ -225,7 +227,7 @@ def unknown_kernel(name: str) -> ConvError:
         return ConvError(problem, f"Write it like {_EXAMPLES[stem]}.")
     if stem in (*FIXED, *EDGES) and re.search(r"\d|\(", name):
         alternative = f", or {_EXAMPLES['unsharp']}" if stem == "sharpen" else ""
-        return ConvError(f"the kernel {stem} takes no size", f"Write just {stem}{alternative}.")
+        return ConvError(f"the kernel {stem} has a fixed size", f"Write only {stem}{alternative}.")
     guess = ""
     if close_names := get_close_matches(stem, [*FIXED, *EDGES, *_EXAMPLES, *_SYNONYMS], n=1, cutoff=0.7):
         meant = _SYNONYMS.get(close_names[0], close_names[0])
@@ -275,7 +277,7 @@ def gaussian(sigma: float | PerAxis, size: int | PerAxis | None = None) -> Named
 
 def unsharp(sigma: float | PerAxis, amount: float = 1) -> NamedKernel:
     if not math.isfinite(amount):
-        raise ConvError("a kernel's amount must be finite")
+        raise ConvError(f"the amount of a kernel must be a finite number, not {amount}")
     blur = gaussian(sigma)
 
     def make(rank: int) -> Array:
@@ -367,7 +369,10 @@ def _stated_axes(*parameters: Sequence[float]) -> int | None:
     """Return how many axes these parameters state, or None if each is a single number."""
     counts = {len(numbers) for numbers in parameters} - {1}
     if len(counts) > 1:
-        raise ConvError("the kernel's parameters differ in their number of axes")
+        raise ConvError(
+            "the numbers in the kernel's name are for different numbers of axes",
+            "Write each one with the same axes, as in 'dog(1x1, 2x2)'.",
+        )
     return max(counts, default=None)
 
 

@@ -70,7 +70,9 @@ class Layer(ABC):
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         if unused := [name for name in description.given if name not in self.settings]:
-            raise ConvError(f"{setting(unused[0])} does not apply to this {description.kind} layer", "Leave it out.")
+            raise ConvError(
+                f"{setting(unused[0])} does not apply to this {description.kind} layer", f"Remove {setting(unused[0])}."
+            )
         self.description = description
         self.inputs = inputs
         self.input = inputs[0]
@@ -422,7 +424,7 @@ def types_for_moving(description: Description, x: ArrayInfo, dtype: np.dtype, bo
 
 def limit_result(shape: Shape, dtype: np.dtype) -> None:
     remedy = "Check the padding and the number of filters."
-    limits.enforce(prod(shape) * dtype.itemsize, limits.RESULT_BYTES, "bytes of result", remedy)
+    limits.enforce(prod(shape) * dtype.itemsize, limits.RESULT_BYTES, "bytes in the result", remedy)
 
 
 def channel_totals(values: Readable, dtype: np.dtype) -> Array:

@@ -22,8 +22,8 @@ def leaving_out_missing(layer: Layer) -> Layer:
     if not layer.geometry:
         return layer
     if layer.description.transposed:
-        remedy = f"Fill them in first, or give {setting('missing', 'spread')}."
-        raise ConvError("a transposed layer has no rule for missing cells", remedy)
+        remedy = f"Fill in the missing cells first, or add {setting('missing', 'spread')}."
+        raise ConvError("a transposed convolution cannot skip missing cells", remedy)
     steps: list[Step] = list(layer.steps)
     # A maximum or a median skips NaN by itself, and the steps for alpha deal with missing cells too.
     if not (layer.reduction.picks or any(isinstance(step, Normalize | FillIn) for step in steps)):
@@ -46,7 +46,7 @@ class _StayMissing(UncertainCells):
     """An output is missing if the cell at its window's centre is, in any channel that it reads."""
 
     certainty = _MISSING
-    sums_words = "kept missing if the window's centre is"
+    sums_words = "set to missing if the centre of the window is missing"
 
     def backend(self, layer: Layer, xs: list[Readable], region: Tile) -> Backend:
         backend = super().backend(layer, xs, region)

@@ -43,7 +43,8 @@ def resolve[Thing](kind: str, table: Mapping[str, Callable[..., Thing]], text: s
         for key, parameter in parameters.items()
     )
     raise ConvError(
-        f"cannot read the arguments of {kind} '{text}'", f"Write it like {name}({usage}), with plain values."
+        f"cannot read the arguments of {kind} '{text}'",
+        f"Write it like {name}({usage}). Each argument must be a value, not a formula.",
     )
 
 

@@ -17,6 +17,7 @@ from convcli.layers.layer import Layer, channel_totals, types_for_sums
 from convcli.layers.records import ArrayInfo, Gradients, Parameters, Reduction, Terms
 from convcli.layers.settings import Description, settings_of
 from convcli.layers.weights import Weights
+from convcli.notation import counted
 
 # The names in PyTorch, Keras and ONNX.
 _GAIN_NAMES = ("weight", "gamma", "scale")
@@ -42,7 +43,7 @@ class BatchNorm(Layer):
         mean = _vector(arrays, _MEAN_NAMES, channels, default=0)
         variance = _vector(arrays, _VARIANCE_NAMES, channels, default=1) + epsilon_of(description)
         if not variance.min() > 0:
-            raise ConvError(f"the variance plus epsilon must be above 0, and it is {variance.min():g}")
+            raise ConvError(f"the variance plus epsilon must be above 0, but it is {variance.min():g}")
         self._deviation = np.sqrt(variance)
         factor = gain / self._deviation
         self.parameters = Parameters(Weights(gain, "o", 0), kernels=factor[:, None], offsets=-mean)
@@ -120,10 +121,13 @@ def _vector(
         if arrays is not None and name in arrays:
             vector = real_array(arrays[name], name)
             if vector.size != channels:
-                raise MisfitError(f"{name} has {vector.size} values, and the input {channels} channels")
+                raise MisfitError(
+                    f"{name} has {counted(vector.size, 'value')}, but the input has {counted(channels, 'channel')}"
+                )
             return vector.astype(FLOAT64).ravel()
     if arrays is not None and not is_optional:
         raise ConvError(
-            f"the weights have no {' or '.join(names[:3])}", f"They have: {', '.join(arrays) or 'nothing'}."
+            f"the weights have no {' or '.join(names[:3])}",
+            f"The file has these arrays: {', '.join(arrays) or 'nothing'}.",
         )
     return np.full(channels, default, FLOAT64)

@@ -82,10 +82,11 @@ class UncertainCells(Step):
         self, layer: Layer, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate
     ) -> Gradients:
         if self.certainty.opaque:
-            remedy = f"Add {setting('alpha', 'channel')} to treat it as data."
-            raise ConvError("the picture has alpha, which has no gradient", remedy)
+            remedy = f"Add {setting('alpha', 'channel')} to treat alpha as an ordinary channel."
+            raise ConvError("the picture has an alpha channel (transparency), which has no gradient", remedy)
         raise ConvError(
-            "the input has missing cells, which have no gradient", "Fill them in first, in a step of its own."
+            "the input has missing cells, which have no gradient",
+            "Fill in the missing cells first, with a separate command.",
         )
 
 

@@ -56,10 +56,10 @@ class Pool(Sliding):
         taken = self.reduction.noun
         size = times(self.geometry.size)
         if self.description.global_:
-            return f"{taken} of each whole {size} map"
+            return f"{taken} of each whole {size} channel"
         words = f"{taken} of each {size} window, {sliding.describe_window(self)}"
         if self.reduction.is_average and any(self.geometry.pad):
-            words += ", which counts" if self.padding.counts else ", which does not count"
+            words += ", which counts as input" if self.padding.counts else ", which is ignored"
         return words
 
     def matrices(self) -> dict[str, UnfoldedMatrix]:
@@ -130,7 +130,10 @@ class Pool(Sliding):
         if not description.global_:
             return sliding.window_size(description.size or (2,), self.input)
         if unused := [name for name in description.given if name in ("size", "stride", "pad", "dilation")]:
-            raise ConvError(f"global pooling takes each whole map, so it has no use for {setting(unused[0])}")
+            raise ConvError(
+                f"global pooling uses each whole channel as its window, so {setting(unused[0])} does not apply",
+                f"Remove {setting(unused[0])}.",
+            )
         return self.input.shape[2:]
 
     def _average_types(self) -> Types:
@@ -153,7 +156,10 @@ class Pool(Sliding):
             return Types(precision(dtype), result)
         value = self.padding.value
         if value is not None and not (is_integer_valued(value) and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max):
-            raise ConvError(f"the pad value {value} does not fit the input's type, {dtype}", "Use another, or none.")
+            raise ConvError(
+                f"the pad value {value} does not fit in the input's type, {dtype}",
+                f"Use another value, or remove {setting('pad_value')}.",
+            )
         work = centred_type(self.input_zeros[0], self.input.magnitude) if self.input_zeros[0] else dtype
         bound = max(map(abs, sliding.input_range(self)))
         if self.description.is_quantized:
@@ -175,8 +181,9 @@ class Pool(Sliding):
             suspects = [range(axis.outputs)] if axis.dilation > axis.length else ends
             if not all(pooling.counts(axis, outputs, range(axis.length)).all() for outputs in suspects):
                 raise ConvError(
-                    f"with padding {axis.before} and {axis.after}, a window of {axis.kernel} holds only padding",
-                    f"Use less padding, or give it a value with {setting('pad_value')}.",
+                    f"with {axis.before} cells of padding before the input and {axis.after} after it, "
+                    f"a window of size {axis.kernel} holds only padding",
+                    f"Use less padding, or give the padding a value with {setting('pad_value')}.",
                 )
 
 
@@ -213,7 +220,7 @@ class Mean(Layer):
         self._set_output((images, channels, *kept_axes), types_for_sums(description, self.input.dtype, bound))
 
     def describe(self) -> str:
-        return f"the mean of each whole {times(self.input.shape[2:])} map"
+        return f"the mean of each whole {times(self.input.shape[2:])} channel"
 
     def _needs(self, region: Tile) -> list[Tile]:
         return [Tile((region.images, *Tile.whole(self.input.shape)[1:]))]

@@ -37,7 +37,7 @@ def broadcast_setting(description: Description, name: str, count: int, noun: str
     """Return a setting with one value for each of `count` things. The user may have given one value for all."""
     values: Array | None = getattr(description, name)
     if values is not None and len(values) not in (1, count):
-        message = f"{setting(name)} has {len(values)} values, and the layer {counted(count, noun)}"
+        message = f"{setting(name)} has {len(values)} values, but the layer has {counted(count, noun)}"
         raise MisfitError(message, "Give one value" + (f", or one for each {noun}." if count > 1 else "."))
     return np.broadcast_to(default if values is None else values, count)
 
@@ -47,9 +47,12 @@ def input_zeros(description: Description, words: list[WordType]) -> list[int]:
     if not description.is_quantized:
         return [0] * len(words)
     if float_words := [word for word in words if not word.is_integer]:
-        remedy = "Quantise it first, or declare whole values with their type, such as int8."
+        remedy = (
+            "Quantize the input first. If its values are already integers, give them an integer type, such as int8."
+        )
         raise ConvError(
-            f"{_first_quantizing_setting(description)} is for integers, and the input is {float_words[0]}", remedy
+            f"{_first_quantizing_setting(description)} needs an input of integers, but the input is {float_words[0]}",
+            remedy,
         )
     zeros = broadcast_setting(description, "input_zero", len(words), "input").tolist()
     for word, zero in zip(words, zeros, strict=True):
@@ -76,8 +79,11 @@ def require_zero_points_fit(word: WordType, name: str, zeros: Any, what: str) ->
     """Refuse zero points that the type `word` cannot hold. `name` is their setting, and `what` describes the type."""
     low, high = word.extent
     if outside := [zero for zero in np.ravel(zeros).tolist() if not low <= zero <= high]:
-        remedy = f"Give one from {low} to {high}. CMSIS-NN's and TFLite's input_offset is minus the zero point."
-        raise ConvError(f"{setting(name, outside[0])} lies outside {what}, {word}", remedy)
+        remedy = (
+            f"Give a zero point from {low} to {high}. In CMSIS-NN and TFLite, "
+            "input_offset is the zero point with the opposite sign."
+        )
+        raise ConvError(f"{setting(name, outside[0])} does not fit in {what}, {word}", remedy)
 
 
 def factor_form(description: Description, settings: frozenset[str]) -> tuple[str, ...]:
@@ -94,11 +100,14 @@ def factor_form(description: Description, settings: frozenset[str]) -> tuple[str
     if not forms:
         return ()
     if len(forms) > 1:
-        message = f"{first_given(forms[0])} and {first_given(forms[1])} both give the factor"
-        raise ConvError(message, "Leave out one of them.")
+        message = f"{first_given(forms[0])} and {first_given(forms[1])} both set the factor that scales the sums"
+        raise ConvError(message, "Remove one of them.")
     form = tuple(name for name in forms[0] if name in settings)
     if missing := [setting(name) for name in form if name not in user_settings]:
-        raise ConvError(f"{first_given(form)} is only a part of the factor", f"Add {' and '.join(missing)}.")
+        raise ConvError(
+            f"{first_given(form)} is not enough to compute the factor that scales the sums",
+            f"Add {' and '.join(missing)}.",
+        )
     return form
 
 
@@ -128,7 +137,8 @@ def factor_of_scales(input: Any, kernel: Any, output: Any) -> ScaleFactor:
         )
     if not (in_float64.max() < 2.0**62 and np.isfinite(in_float32).all()):
         raise ConvError(
-            f"the scales give a factor of {in_float64.max():.3g}", "Check them: it is input * kernel / output."
+            f"the scales give a factor of {in_float64.max():.3g}, which is too large",
+            "Check the scales. The factor is input scale * kernel scale / output scale.",
         )
     return ScaleFactor.of_floats(in_float32, in_float64)
 
@@ -173,8 +183,8 @@ def require_gradient(description: Description) -> None:
     if description.overflow not in (None, "error"):
         culprits.append("overflow")
     if culprits:
-        message = f"{setting(culprits[0])} makes a quantised layer, which has no gradient"
-        raise ConvError(message, "Take the gradient of the layer in floats.")
+        message = f"{setting(culprits[0])} makes this a quantized layer, which has no gradient"
+        raise ConvError(message, "To get gradients, use the layer without quantization.")
 
 
 class FloatForm(NamedTuple):
@@ -236,14 +246,16 @@ def _refuse_contradictions(types: Types, description: Description) -> None:
     integer_settings = [name for name in description.given if name in QUANTIZING | STORAGE_SETTINGS]
     if not types.exact and QUANTIZING.intersection(integer_settings):
         raise ConvError(
-            f"{_first_quantizing_setting(description)} is for whole weights, biases and pad values",
-            "Quantise them first.",
+            f"{_first_quantizing_setting(description)} needs weights, biases and pad values that are integers",
+            "Quantize them first.",
         )
     if integer_settings and not types.word.is_integer:
-        message = f"{setting(integer_settings[0])} is for a result of integers, and this one is {types.word}"
+        message = f"{setting(integer_settings[0])} needs a result of integers, but the result is {types.word}"
         raise ConvError(message, f"Give an integer type, such as {setting('dtype', 'int8')}.")
     if not types.exact and types.rounding not in ROUNDINGS:
-        message = f"{setting('rounding', types.rounding)} applies the factor of an integer layer, and these are floats"
+        message = (
+            f"{setting('rounding', types.rounding)} works only in a quantized layer, but this layer computes in floats"
+        )
         raise ConvError(message, f"Choose from: {', '.join(ROUNDINGS)}.")
 
 
@@ -257,12 +269,17 @@ def _stored_clamp(activation: Activation, description: Description, zero: int, h
     Without scales, the activation's limits count the output's steps above the zero point.
     """
     if activation.clamp is None:
-        message = f"the activation {activation.name} is no clamp, and an integer layer has only those"
+        message = f"a quantized layer can only clamp values, so it cannot use the activation {activation.name}"
         raise ConvError(message, "Choose from: relu, relu6, 'relu(max_value=N)', hard_tanh.")
     scale = description.output_scale
     if scale is None and has_factor and activation.name in _CLAMPS_IN_REAL_UNITS:
-        message = f"{activation.name} clamps at a real value, and without {setting('output_scale')} that has no place"
-        raise ConvError(message, "Give the steps above the zero point, as in 'relu(max_value=96)'.")
+        message = (
+            f"{activation.name} clamps at a real value, "
+            f"which cannot be turned into an integer without {setting('output_scale')}"
+        )
+        raise ConvError(
+            message, "Give the limit as an integer that is counted from the zero point, as in 'relu(max_value=96)'."
+        )
 
     def stored(limit: float) -> int | None:
         with np.errstate(all="ignore"):

@@ -72,7 +72,11 @@ class Concat(Layer):
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
-        require_alike(self, [(x.shape[0], *x.shape[2:]) for x in inputs], "the same shape but for channels")
+        require_alike(
+            self,
+            [(x.shape[0], *x.shape[2:]) for x in inputs],
+            "the same shape (only the number of channels may differ)",
+        )
         self._starts = [0, *accumulate(x.shape[1] for x in inputs)]
         types = types_for_moving(description, self.input, common_type(inputs), max(x.magnitude for x in inputs))
         self._set_output((self.input.shape[0], self._starts[-1], *self.input.shape[2:]), types)
@@ -109,7 +113,9 @@ class Rearrange(Layer):
         self.padding = Padding(value=description.pad_value)
         shape = self._new_shape(self._layout(x.shape).to_user_axes(x.shape))
         if not 2 <= len(shape) <= 5 or min(shape) < 1:
-            raise MisfitError(f"it gives the shape {shape}, and a tensor has 2 to 5 axes")
+            raise MisfitError(
+                f"the output would have shape {shape}, but it must have 2 to 5 axes, and no axis may be empty"
+            )
         limit_result(shape, x.dtype)
         bound = max(x.magnitude, abs(int(self._fill))) if x.magnitude else 0
         self._set_output(self._layout(shape).engine(shape), types_for_moving(description, x, x.dtype, bound))
@@ -168,7 +174,7 @@ class Rearrange(Layer):
             return tuple(size + numbers[2 * axis] + numbers[2 * axis + 1] for axis, size in enumerate(shape))
         if kind == "upsample" and len(numbers) == len(shape):
             return tuple(size * factor for size, factor in zip(shape, numbers, strict=True))
-        raise MisfitError(f"a {kind} by {commas(numbers)} does not suit an input of shape {shape}")
+        raise MisfitError(f"{kind} with the numbers {commas(numbers)} does not fit an input of shape {shape}")
 
     def _move(self, x: Array, fill: float) -> Array:
         kind, numbers = self.description.kind, self.description.arrangement

@@ -174,16 +174,16 @@ def _number(name: str, value: Any) -> float:
 def _epsilon(name: str, value: Any) -> float:
     epsilon = _number(name, value)
     if not 0 <= epsilon < inf:
-        raise ConvError(f"{setting(name)} must be finite and at least 0, not {epsilon:g}", "1e-5 is usual.")
+        raise ConvError(f"{setting(name)} must be finite and at least 0, not {epsilon:g}", "A common value is 1e-5.")
     return epsilon
 
 
 def _vector(name: str, value: Any) -> Array:
     values = _array(name, value, setting(name))
     if not is_flat(values.shape):
-        raise ConvError(f"{setting(name)} has shape {values.shape}", "Give one value, or a list.")
+        raise ConvError(f"{setting(name)} has shape {values.shape}", "Give one value, or one row of values.")
     if name.startswith("output") and values.size > 1:
-        raise ConvError(f"{setting(name)} has {values.size} values", "Give one.")
+        raise ConvError(f"{setting(name)} has {values.size} values", "Give only one value.")
     return values.ravel()
 
 
@@ -192,7 +192,7 @@ def _integers(low: int = -(2**63) + 1, high: int = 2**63 - 1) -> Parser[Array]:
         values = _vector(name, value)
         for number in values.tolist():
             if not number.is_integer():
-                raise ConvError(f"{setting(name)} must be a whole number, not {number:g}")
+                raise ConvError(f"{setting(name)} must be an integer, not {number:g}")
             if not low <= number <= high:
                 raise ConvError(f"{setting(name)} must be from {low} to {high}, not {int(number)}")
         return values.astype("int64")
@@ -209,7 +209,7 @@ def _scales(name: str, value: Any) -> Array:
         scales = values.astype(np.float32)
     is_valid = (scales > 0) & np.isfinite(scales)
     if not is_valid.all():
-        raise ConvError(f"{setting(name)} must be positive and fit float32, not {values[~is_valid][0]:g}")
+        raise ConvError(f"{setting(name)} must be above 0 and fit in float32, not {values[~is_valid][0]:g}")
     return scales
 
 

@@ -67,7 +67,10 @@ def place_windows(description: Description, x: ArrayInfo, size: Shape) -> Window
 def _advice_for_a_signal(description: Description, axis: int, length: int) -> str:
     line, size, kernel = ("row", (1, length), "1,2,1") if axis else ("column", (length, 1), "'1;2;1'")
     if "kernel" in description.given or description.kind == "edges":
-        return f"The input is a single {line}. Give a kernel that is one too, such as {kernel}, box5 or 'gaussian(2)'."
+        return (
+            f"The input is a single {line}. Give a kernel that is also a {line}, such as {kernel}, "
+            "box5 or 'gaussian(2)'."
+        )
     return f"The input is a single {line}. To slide along it, give {setting('size', notation.commas(size))}."
 
 
@@ -159,7 +162,7 @@ def in_own_type(source: PaddedInput) -> PaddedInput:
 def unfold(source: PaddedInput, allocate: Allocate = in_memory) -> Array:
     """Make `col`."""
     shape = source.geometry.col_shape(*source.x.shape[:2])
-    limits.enforce(prod(shape) * source.dtype.itemsize, limits.RESULT_BYTES, "bytes of col")
+    limits.enforce(prod(shape) * source.dtype.itemsize, limits.RESULT_BYTES, "bytes in col")
     col = allocate(shape, source.dtype)
     patches.unfold(source, col)
     return col
@@ -171,8 +174,8 @@ def require_col(col: Array, shape: Shape, geometry: WindowGeometry) -> None:
     expected = geometry.col_shape(*shape[:2])
     if col.shape != expected:
         raise MisfitError(
-            f"col has shape {col.shape}, but this input and window unfold to {expected}",
-            "It needs N*OH*OW rows and C*FH*FW columns: give the shape, size, stride and padding that made it.",
+            f"col has shape {col.shape}, but for this input and window it must have shape {expected}",
+            "col needs N*OH*OW rows and C*FH*FW columns. Give the same shape, size, stride and padding as for im2col.",
         )
 
 

@@ -125,7 +125,9 @@ def _min_max_norm(min_value: float = 0.0, max_value: float = 1.0, rate: float = 
         try:
             norms = np.sqrt(np.square(weights).sum(tuple(axis) if isinstance(axis, Sequence) else axis, keepdims=True))
         except ValueError, TypeError:
-            raise ConvError(f"a constraint's axis {axis} does not fit weights of shape {weights.shape}") from None
+            raise ConvError(
+                f"the constraint uses axis {axis}, which does not exist in weights of shape {weights.shape}"
+            ) from None
         target_norms = rate * np.clip(norms, min_value, max_value) + (1 - rate) * norms
         return weights * target_norms / (norms + _NORM_EPSILON)
 

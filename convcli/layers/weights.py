@@ -63,7 +63,7 @@ class Weights(NamedTuple):
         absolute_totals = np.abs(standard, dtype=np.float64).sum(filter_axes, keepdims=True)
         if (np.abs(totals) <= 1e-6 * absolute_totals).any():
             raise ConvError(
-                "the kernel sums to 0, so it cannot be made to sum to 1", f"Leave out {setting('normalize_kernel')}."
+                "the kernel sums to 0, so it cannot be scaled to sum to 1", f"Remove {setting('normalize_kernel')}."
             )
         return self._replace(values=self.like(standard / totals))
 
@@ -124,7 +124,9 @@ def _reflattened(standard: Array, written_order: str, read_order: str, groups: i
     """Flatten weights in one order and read them back in another. `groups` has the same meaning as in `Weights`."""
     axes = f"oi{window_letters(standard.ndim - 2)}"
     if sorted(written_order) != sorted(axes):
-        raise ConvError(f"the order {written_order} does not fit weights with the axes {axes}")
+        raise ConvError(
+            f"the order {written_order} must use the same letters as the axes of the weights, which are {axes}"
+        )
     form = Weights(standard, axes, standard.ndim - 2, groups)
     stored = form.like(standard)
     misread = reorder(stored, axes, written_order).reshape(reorder(stored, axes, read_order).shape)
@@ -133,9 +135,7 @@ def _reflattened(standard: Array, written_order: str, read_order: str, groups: i
 
 def _apply_transpose(standard: Array, description: Description) -> Array:
     if description.transpose_kernel and standard.ndim < 4:
-        raise ConvError(
-            "a window of one axis has no rows and columns to swap", f"Leave out {setting('transpose_kernel')}."
-        )
+        raise ConvError("a 1-D kernel has no rows and columns to swap", f"Remove {setting('transpose_kernel')}.")
     return standard.swapaxes(-1, -2) if description.transpose_kernel else standard
 
 
@@ -179,7 +179,11 @@ def weights_without_input(kernel: Array, order: str | None) -> Weights:
     if order is not None:
         order = notation.weight_axes(order)
         if len(order) != kernel.ndim:
-            raise ConvError(f"kernel layout {order} does not name the axes of weights of shape {kernel.shape}")
+            raise ConvError(
+                f"the kernel layout {order} has {counted(len(order), 'axis')}, "
+                f"but the weights have shape {kernel.shape}",
+                "Give one letter for each axis of the weights.",
+            )
         return Weights(kernel, order, max(1, kernel.ndim - 2))
     if kernel.ndim < 3:
         return Weights(np.atleast_2d(kernel), "hw", 2)
@@ -215,7 +219,7 @@ def _choose(candidates: list[Weights], description: Description, x: ArrayInfo) -
             setting("kernel_layout", _full_order(weights.axes, description, x.rank)) for weights in candidates
         )
         raise ConvError(
-            f"weights of shape {candidates[0].values.shape} can be read as {meanings}", f"Say which with {choices}."
+            f"weights of shape {candidates[0].values.shape} can be read as {meanings}", f"To choose one, add {choices}."
         )
     return candidates[0]
 
@@ -264,7 +268,10 @@ def _user_order(description: Description, rank: int) -> str | None:
     """Return the order that the user gave as `kernel_layout`, if any. It must suit the window's rank."""
     order = description.kernel_layout
     if order and len(order) != rank + 2:
-        message = f"kernel layout {order} is for a window of {counted(len(order) - 2, 'axis')}, and this one has {rank}"
+        message = (
+            f"the kernel layout {order} is for a window with {counted(len(order) - 2, 'axis')}, "
+            f"but this window has {rank}"
+        )
         raise MisfitError(message, f"Check {setting('layout')} and {setting('kernel_layout')}.")
     return order
 
@@ -325,14 +332,19 @@ def _misfit_error(candidates: list[Weights], description: Description, x: ArrayI
     channels = x.shape[1]
     groups = description.groups
     noun = "channel" if x.rank else "value"
-    start = f"the input has {counted(channels, noun)}, but weights {kernel.shape}"
+    start = f"the input has {counted(channels, noun)}, but weights of shape {kernel.shape}"
     if description.depthwise and not description.transposed:
         window = spelled(window_letters(x.rank)).strip("()")
         forms = f"({window}, {channels}, M), (1, {window}, {channels}*M) or ({channels}*M, 1, {window})"
-        return MisfitError(f"{start} are not depthwise ones for them", f"Give {forms}.")
+        return MisfitError(
+            f"{start} do not fit a depthwise convolution of that input",
+            f"Give weights of shape {forms}. M is the number of filters for each channel.",
+        )
     count_groups(channels, groups, description.depthwise)  # It raises a better error if the groups are the problem.
     factor = 1 if description.transposed else groups
-    wanted = " or ".join(f"{weights.standard.shape[1] * factor} as {spelled(weights.axes)}" for weights in candidates)
+    wanted = ", or ".join(
+        f"{weights.standard.shape[1] * factor} if their axes are {spelled(weights.axes)}" for weights in candidates
+    )
     grouped = f" in {groups} groups" if groups > 1 else ""
     return MisfitError(f"{start}{grouped} need {wanted}", _remedy(candidates, description, x))
 
@@ -362,6 +374,7 @@ def _remedy(candidates: list[Weights], description: Description, x: ArrayInfo) -
             and filters % (channels // filter_channels) == 0
         ):
             return (
-                f"If each filter reads {filter_channels} of them, add {setting('groups', channels // filter_channels)}."
+                f"If each filter reads only {filter_channels} of the channels, "
+                f"add {setting('groups', channels // filter_channels)}."
             )
     return general_advice

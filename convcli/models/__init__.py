@@ -50,7 +50,7 @@ class ModelContents(NamedTuple):
         descriptions = []
         for number, layer in enumerate(self.layers, 1):
             if layer.description is None:
-                remedy = f"{setting('until', number - 1)} runs the layers before it." if number > 1 else ""
+                remedy = f"To run only the layers before it, add {setting('until', number - 1)}." if number > 1 else ""
                 refusal = layer.costs.refusal or f"the input of {layer.costs.operator} has no known size"
                 raise ConvError(f"layer {number}: {refusal}", remedy)
             descriptions.append(layer.description)
@@ -68,13 +68,16 @@ class ModelFile:
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
         with about(str(path)):
-            limits.enforce(self.path.stat().st_size, limits.MODEL_BYTES, "bytes of model")
+            limits.enforce(self.path.stat().st_size, limits.MODEL_BYTES, "bytes in the model")
             self._file = _open_by_format(self.path.read_bytes(), self.path)
             self.shape: tuple[int | None, ...] = self._file.input_shape
             """The shape of the model's input, with None where any size will do."""
             self.dtype: np.dtype = self._file.input_dtype
             if not 2 <= len(self.shape) <= 5 or self.dtype is None or self.dtype.kind not in "iuf":
-                raise ConvError(f"it takes {self.takes}", "Only numbers with 2 to 5 axes are supported.")
+                raise ConvError(
+                    f"the model takes {self.takes}",
+                    "convcli supports only models whose input is numbers with 2 to 5 axes.",
+                )
         self.layout = Layout(len(self.shape) - 2, self._file.channels_last, len(self.shape))
 
     @property
@@ -90,7 +93,7 @@ class ModelFile:
             numbers = {name: builder.operand(key, name).number for key, name in self._file.outputs.items()}
             outputs = {name: number for name, number in numbers.items() if number}
             if not outputs:
-                raise ConvError("it has no layers that lead to its output")
+                raise ConvError("the model has no layers that lead to its output")
         layers = builder.layers[: max(outputs.values())]
         return ModelContents(layers, outputs) if until is None else ModelContents(up_to(layers, until), {})
 
@@ -99,7 +102,10 @@ class ModelFile:
         input = input.with_missing_counted()
         input.require_rule_for_no_data()
         if input.missing_cells and input.missing != "spread":
-            raise ConvError("a model has no rule for missing cells", "Fill them in first, with conv or filter.")
+            raise ConvError(
+                "the input has missing cells, which a model cannot skip",
+                f"Fill them in first: use conv or filter with {setting('missing', 'fill')}.",
+            )
         layout = self.layout
         reordered = _in_model_axes(input, self)
         x = None
@@ -107,10 +113,13 @@ class ModelFile:
             x = reordered.view(layout, self.dtype if self.dtype.kind == "f" else None)
         if x is None or not self.suits(layout.to_user_axes(x.shape)):
             remedy = self._picture_hint(input) if input.is_picture else _layout_hint(input)
-            raise ConvError(f"the model takes {self.takes}, and the input has shape {input.array.shape}", remedy)
+            raise ConvError(f"the model takes {self.takes}, but the input has shape {input.array.shape}", remedy)
         values = layout.from_engine(_read_all(x))
         if values.dtype != self.dtype and not _can_convert(values, self.dtype):
-            message = f"the model takes {self.takes}, and the input holds other values, of type {values.dtype}"
+            message = (
+                f"the model takes {self.takes}, but the input has {values.dtype} values that cannot be "
+                "converted to that type"
+            )
             raise ConvError(message, self._quantizing_hint(input, values.shape))
         return Input(values.astype(self.dtype, copy=False), order_name(layout.channels_last), input.output_layout)
 
@@ -127,7 +136,7 @@ class ModelFile:
     def _picture_hint(self, picture: Input) -> str:
         """Say what would give a picture the model's shape."""
         if len(self.shape) != 4:
-            return "Give it an array, as a picture has other axes."
+            return "This model does not take a picture. Give it an array, such as a .npy file."
         has_channels_last = self.layout.channels_last or (self.shape[1] not in (1, 3, 4) and self.shape[3] in (1, 3, 4))
         if has_channels_last:
             _, height, width, channels = self.shape
@@ -141,7 +150,7 @@ class ModelFile:
         if channels == 1 and colours == 3 and not picture.grey:
             advice.append(f"Add {setting('grey')}.")
         elif channels not in (None, 1 if picture.grey else colours, pixels.shape[-1]):
-            advice.append(f"Give it {counted(channels or 0, 'channel')}.")
+            advice.append(f"Use a picture with {counted(channels or 0, 'channel')}.")
         return " ".join(advice)
 
     def _quantizing_hint(self, input: Input, shape: Shape) -> str:
@@ -155,20 +164,24 @@ class ModelFile:
         if input_dtype.kind != "f" and input_dtype.itemsize == self.dtype.itemsize:
             offset = np.iinfo(input_dtype).min - np.iinfo(self.dtype).min
             unwanted = [setting(name) for name in ("scale", "mean", "std") if getattr(input, name) is not None]
-            advice = [f"Leave out {' and '.join(unwanted)}."] if unwanted else []
+            advice = [f"Remove {' and '.join(unwanted)}."] if unwanted else []
             if offset:
                 advice.append(
-                    f"Give {setting('mean', offset)}, which moves every {input_dtype} value into {self.dtype}."
+                    f"Add {setting('mean', offset)}, "
+                    f"which moves every {input_dtype} value into the range of {self.dtype}."
                 )
             return " ".join(advice)
         if input.is_picture and input_dtype.kind != "f" and self.dtype.itemsize == 1:
             options = f"{setting('kernel', 'identity')} {setting('bits', 8)}"
-            return f"Make it a picture of 8 bits first: convcli filter PICTURE {options} -o NEW.png"
+            return f"Convert the picture to 8 bits first: convcli filter PICTURE {options} -o NEW.png"
         quantization = self.read(shape).input_quantization
         if quantization is None:
             return ""
         scale, zero = quantization
-        return f"If they are real values, quantise each x as round(x / {scale:.9g}) + {zero}, clamped to {self.dtype}."
+        return (
+            f"If they are real values, quantize them first: compute round(x / {scale:.9g}) + {zero}, "
+            f"and clamp it to the range of {self.dtype}."
+        )
 
 
 def _open_by_format(data: bytes, path: Path) -> Any:
@@ -179,12 +192,13 @@ def _open_by_format(data: bytes, path: Path) -> Any:
         with decoding("model"):
             return TfliteFile(data)
     if path.suffix.lower() != ".onnx":
-        raise ConvError("this is neither a .tflite nor an .onnx model", "Export it as one of those.")
+        raise ConvError("this is neither a .tflite nor an .onnx model", "Export the model in one of these two formats.")
     try:
         from convcli.models.onnx import OnnxFile
     except ModuleNotFoundError:
         raise ConvError(
-            "reading .onnx needs the onnx package", "Install convcli with its extra, as in: pip install '.[onnx]'"
+            "reading .onnx needs the onnx package",
+            "To install it, run this in the folder of convcli: pip install '.[onnx]'",
         ) from None
     with decoding("model"):
         return OnnxFile(data, path.parent)
@@ -243,6 +257,7 @@ def _can_convert(values: np.ndarray, dtype: np.dtype) -> bool:
 def _layout_hint(input: Input) -> str:
     if input.layout:
         return (
-            f"{setting('layout', input.layout)} speaks of the input's own axes. Leave it out if they are the model's."
+            f"{setting('layout', input.layout)} describes the axes of the input, not those of the model. "
+            "Remove it if the input already has the order that the model takes."
         )
-    return f"If its axes are in another order, give {setting('layout')}."
+    return f"If the axes of the input are in another order, add {setting('layout')}."

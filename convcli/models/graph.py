@@ -63,14 +63,19 @@ class LayerListBuilder:
     def operand(self, key: Hashable, name: str) -> Operand:
         """Return the tensor with this key. `name` is for the error message."""
         if key not in self.tensors:
-            raise ModelError(f"an operator reads '{name}', which none before it makes", "Is there a cycle?")
+            raise ModelError(
+                f"an operator reads '{name}', but no earlier operator makes it",
+                "Check that the model has no cycle, and export it again.",
+            )
         return self.tensors[key]
 
     def reserve(self, shape: Shape) -> None:
         """Count a computed constant against the limit. Without one, a tiny file could ask for any amount of memory."""
         self._computed_values += prod(shape)
         try:
-            limits.enforce(self._computed_values, self._max_computed_values, "values of computed constants")
+            limits.enforce(
+                self._computed_values, self._max_computed_values, "values in the constants that the model computes"
+            )
         except ConvError as error:
             raise ModelError(error.message) from None
 
@@ -105,7 +110,7 @@ class LayerListBuilder:
         except ConvError:
             raise
         except ArithmeticError, AttributeError, LookupError, TypeError, ValueError:
-            raise ConvError("its inputs or attributes have a form that we cannot read") from None
+            raise ConvError("its inputs or attributes have a form that convcli cannot read") from None
         node.require_all_read()
         description.check()
         if description.constant is not None:
@@ -149,7 +154,7 @@ class LayerListBuilder:
         shape = operand.shape
         dtype = operand.dtype
         is_supported_shape = len(shape) in _SUPPORTED_NDIMS and min(shape) > 0
-        require(is_supported_shape, f"its input has shape {shape}, and a tensor has 2 to 5 axes")
+        require(is_supported_shape, f"its input has shape {shape}, but it must have 2 to 5 axes")
         if dtype is None or dtype.kind not in "iuf":
             raise ConvError(f"its input has the type {dtype}")
         magnitude = 0
@@ -170,12 +175,15 @@ class LayerListBuilder:
             sizes_agree = all(declared_size in (None, size) for size, declared_size in pairs)
             require(
                 len(shape) == len(declared) and sizes_agree,
-                f"we would make the shape {shape} of it, where the file states {declared}",
+                f"the file says that its output has shape {declared}, but convcli would compute shape {shape}",
             )
         if result.dtype is not None:
             are_both_floats = result.dtype.kind == output.dtype.kind == "f"
             if not are_both_floats:
-                require(result.dtype == output.dtype, f"it gives {result.dtype}, where we would give {output.dtype}")
+                require(
+                    result.dtype == output.dtype,
+                    f"its output has the type {result.dtype}, but convcli would compute {output.dtype}",
+                )
 
 
 class Quantization(NamedTuple):
@@ -326,7 +334,7 @@ class Node:
     def input(self, index: int) -> Operand:
         operand = self.optional_input(index)
         if operand is None:
-            raise ConvError(f"it lacks input {index + 1}")
+            raise ConvError(f"its input number {index + 1} is missing")
         return operand
 
     def optional_input(self, index: int) -> Operand | None:
@@ -352,7 +360,7 @@ class Node:
                 is_short = isinstance(value, int | float | str) or (isinstance(value, list) and len(value) <= 8)
                 raise ConvError(f"it has {name} = {value}" if is_short else f"it has {name}")
         for index, operand in enumerate(self._inputs):
-            require(operand is None or index in self._read_inputs, f"it has an input {index + 1}")
+            require(operand is None or index in self._read_inputs, f"it has an extra input, number {index + 1}")
 
 
 def require(condition: object, reason: str) -> None:

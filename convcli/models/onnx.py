@@ -88,7 +88,7 @@ class OnnxFile:
             self.constants[sparse.values.name] = Operand(None, None, None, problem="it has a sparse constant")
         inputs = [_declared_tensor(info) for info in graph.input if info.name not in self.constants]
         if len(inputs) != 1:
-            raise ConvError(f"it has {len(inputs)} inputs, and only models with one are supported")
+            raise ConvError(f"the model has {len(inputs)} inputs, but only models with one input are supported")
         self.input_name = inputs[0].name
         self.input_dtype = inputs[0].dtype
         self.input_shape = tuple(size or None for size in inputs[0].sizes or ())
@@ -366,7 +366,7 @@ def _read_quantization(node: Node) -> Quantization:
         node.ignore("saturate")  # It is only for float8.
         dtype = helper.tensor_dtype_to_np_dtype(stated_type or onnx.TensorProto.UINT8)
     else:
-        require(stated_type in (None, 0, onnx.TensorProto.FLOAT), "it gives another type than float32")
+        require(stated_type in (None, 0, onnx.TensorProto.FLOAT), "its output is not float32")
         dtype = x.dtype if x else None
     return _scale_and_zero(node, 1, dtype, node.attribute("axis", 1))
 
@@ -400,13 +400,13 @@ def _qlinear(node: Node) -> Description:
         operands.append(integers._replace(quantization=_scale_and_zero(node, index + 1, integers.dtype)))
     if form.bias is not None:
         operands.append(node.optional_input(form.bias))
-    require(node.optional_input(form.output_scale), "it gives floats")
+    require(node.optional_input(form.output_scale), "its output is floats")
     output = _scale_and_zero(node, form.output_scale, node.input(0).dtype)
     return READERS[form.plain](node.with_inputs(operands, node.result._replace(quantization=output)))
 
 
 def _refuse_extra_outputs(node: Node) -> Description:
-    raise ConvError("its further outputs are used")
+    raise ConvError("the model uses more than its first output")
 
 
 _READERS = READERS | dict.fromkeys(_QLINEAR, _qlinear) | {"QuantizeLinear": _quantize, "DequantizeLinear": _dequantize}
@@ -422,7 +422,10 @@ def _load_tensor(tensor: Any, folder: Path) -> Array:
         if not (folder / location).resolve().is_relative_to(folder.resolve()):
             raise ModelError(f"its tensor '{tensor.name}' lies outside the model's folder, in {location}")
         if not (folder / location).is_file():
-            raise ModelError(f"its weights are in {location}, which is not there", "Put that file beside the model.")
+            raise ModelError(
+                f"the model's weights are in the file {location}, which is missing",
+                "Put that file in the same folder as the model.",
+            )
     return numpy_helper.to_array(tensor, str(folder))
 
 

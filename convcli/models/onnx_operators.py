@@ -52,7 +52,7 @@ def _convolution(node: Node, channel_axes: str = "oi", **settings: Any) -> Descr
     weights = node.input(1)
     bias = node.optional_input(2)
     size = weights.constant.shape[2:]
-    require(tuple(node.attribute("kernel_shape", size)) == size, "its kernel_shape is not that of its weights")
+    require(tuple(node.attribute("kernel_shape", size)) == size, "its kernel_shape does not match its weights")
     settings |= _window_settings(node) | {"kernel_layout": channel_axes + window_letters(len(size))}
     return operators.weighted(node, "conv", x, weights, bias, groups=node.attribute("group", 1), **settings)
 
@@ -65,7 +65,7 @@ def _dense(node: Node) -> Description:
     x = node.input(0)
     weights = node.input(1)
     bias = node.optional_input(2)
-    require(len(x.shape) == weights.constant.ndim == 2, "it multiplies more than two matrices")
+    require(len(x.shape) == weights.constant.ndim == 2, "its inputs are not both 2-D matrices")
     if bias is None:
         node.ignore("beta")
     return operators.weighted(node, "dense", x, weights, bias, kernel_layout="oi" if node.attribute("transB") else "io")
@@ -74,7 +74,10 @@ def _dense(node: Node) -> Description:
 def _pool(mode: str, node: Node) -> Description:
     settings = {"size": tuple(node.attribute("kernel_shape")), "mode": mode, "ceil": bool(node.attribute("ceil_mode"))}
     if mode == "avg":
-        require(node.result.quantization is None, "on integers, the order of its float sums decides its ties")
+        require(
+            node.result.quantization is None,
+            "it is quantized, and its rounding depends on the order in which the runtime adds floats",
+        )
         settings["count_pad"] = bool(node.attribute("count_include_pad"))
     node.ignore("storage_order")  # It only affects the second output, the indices of the maxima.
     return operators.scale_preserving(node, "pool", [node.input(0)], **settings, **_window_settings(node))
@@ -101,7 +104,7 @@ def _elementwise(kind: str, change: Callable[[Array], Array] | None, node: Node)
     first = node.input(0)
     second = node.input(1)
     if change:
-        require(second.number is None and second.is_float, "its second operand is no constant float")
+        require(second.number is None and second.is_float, "its second input is not a float constant")
         with np.errstate(all="ignore"):
             second = Operand.of(np.asarray(change(second.constant)))
     return operators.elementwise(node, kind, [first, second])
@@ -118,7 +121,7 @@ def _gelu(node: Node) -> Description:
 def _hard_sigmoid(node: Node) -> Description:
     slope = node.attribute("alpha", 0.2)
     offset = node.attribute("beta", 0.5)
-    require(isclose(slope, 1 / 6, rel_tol=1e-6) and offset == 0.5, "its slope is not 1/6")
+    require(isclose(slope, 1 / 6, rel_tol=1e-6) and offset == 0.5, "its slope is not 1/6, or its offset is not 0.5")
     return operators.activation(node, "hard_sigmoid")
 
 
@@ -133,7 +136,9 @@ def _softmax(name: str, node: Node) -> Description:
     takes_later_axes_too = node.attribute("opset", node.opset) < 13
     axis = node.attribute("axis", 1 if takes_later_axes_too else -1)
     has_more_axes = takes_later_axes_too and prod(node.input(0).shape[2:]) > 1
-    require(operators.is_channel_axis(node, axis) and not has_more_axes, "it is over another axis than the channels")
+    require(
+        operators.is_channel_axis(node, axis) and not has_more_axes, "it does not work along the channel axis alone"
+    )
     return operators.activation(node, name)
 
 
@@ -177,7 +182,7 @@ def _resize(node: Node) -> Description:
     scales = _input_or_attribute(node, 1 if is_before_opset_11 else 2, "scales")
     sizes = _input_or_attribute(node, 3, "sizes")
     if not sizes:
-        require(all(scale == int(scale) for scale in scales), "it does not enlarge by whole factors")
+        require(all(scale == int(scale) for scale in scales), "it does not enlarge by integer factors")
         sizes = tuple(int(scale) * size for scale, size in zip(scales, node.input(0).shape, strict=True))
     return operators.upsample(node, sizes)
 

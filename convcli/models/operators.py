@@ -37,7 +37,7 @@ def weighted(node: Node, kind: str, x: Operand, weights: Operand, bias: Operand 
     if node.result.quantization:
         settings |= _weight_settings(x, weights, bias, axes.index("o"))
     else:
-        require(weights.is_float and (bias is None or bias.is_float), "its weights alone are quantised")
+        require(weights.is_float and (bias is None or bias.is_float), "its weights are quantized, but its input is not")
     if bias is None:
         return layer(kind, [x], use_bias=False, **settings)
     require(prod(bias.constant.shape[:-1]) == 1, "its bias differs from row to row")
@@ -55,10 +55,10 @@ def elementwise(node: Node, kind: str, operands: list[Operand], activation: str 
     settings = _integer_settings(node, kind, [first, second]) | {"broadcasts": True, "activation": activation}
 
     ranks_agree = len(second_shape) <= ndim if has_constant else len(second_shape) == ndim
-    require(ranks_agree, "its operands differ in rank")
+    require(ranks_agree, "its inputs have different numbers of axes")
     second_shape = (1,) * (ndim - len(second_shape)) + second_shape
     can_broadcast = all(a == b or 1 in (a, b) for a, b in zip(first.shape, second_shape, strict=True))
-    require(can_broadcast, "its operands differ in shape")
+    require(can_broadcast, "its inputs have different shapes")
 
     if has_constant:
         settings["constant"] = node.target.layout(ndim).to_engine(second.constant.reshape(second_shape))
@@ -78,7 +78,7 @@ def activation(node: Node, name: str, is_clamp: bool = False) -> Description:
     output = node.result.quantization
     if output is None or (is_clamp and node.target.name != "onnxruntime"):
         return layer("activation", [x], activation=name, **_integer_settings(node, "clamp", [x]))
-    require(output.dtype.itemsize == 1, "it has words of more than 8 bits")
+    require(output.dtype.itemsize == 1, "it has integers of more than 8 bits")
     settings = _integer_settings(node, "table", [x])
     return layer("activation", [x], activation=name, in_floats=node.target.rules["order"], **settings)
 
@@ -115,7 +115,7 @@ def mean(node: Node, axes: Shape, keeps_axes: bool) -> Description:
     ndim = len(shape)
     spatial_axes = list(range(1, ndim - 1) if node.target.channels_last else range(2, ndim))
     averaged_axes = sorted({axis % ndim for axis in axes})
-    require(spatial_axes and averaged_axes == spatial_axes, "it is not over whole maps")
+    require(spatial_axes and averaged_axes == spatial_axes, "it does not average each whole channel")
     settings = _integer_settings(node, "mean", [x])
     count = prod(shape[axis] for axis in spatial_axes)
     if settings:
@@ -164,8 +164,8 @@ def transpose(node: Node, order: Shape) -> Description:
 def concat(node: Node, axis: int) -> Description:
     operands = node.inputs_from(0)
     for operand in operands:
-        require(operand.number is not None, operand.problem or "it joins a constant")
-    require(is_channel_axis(node, axis), "it joins along another axis than the channels")
+        require(operand.number is not None, operand.problem or "one of its inputs is a constant")
+    require(is_channel_axis(node, axis), "it does not join its inputs along the channel axis")
     return scale_preserving(node, "concat" if len(operands) > 1 else "activation", operands)
 
 
@@ -181,7 +181,7 @@ def upsample(node: Node, shape: Shape) -> Description:
     """Describe nearest-neighbour resizing to `shape`, by an integer factor along each axis."""
     x = node.input(0)
     pairs = list(zip(shape, x.shape, strict=True))
-    require(all(new >= old and new % old == 0 for new, old in pairs), "it does not enlarge by whole factors")
+    require(all(new >= old and new % old == 0 for new, old in pairs), "it does not enlarge by integer factors")
     return scale_preserving(node, "upsample", [x], arrangement=tuple(new // old for new, old in pairs))
 
 
@@ -228,18 +228,21 @@ def _weight_settings(x: Operand, weights: Operand, bias: Operand | None, filter_
     """Check the quantisation of the weights and the bias, and return the weights' scale and zero point as settings."""
     quantization = weights.quantization
     if quantization is None:
-        raise ConvError("its input is quantised, and its weights are not")
+        raise ConvError("its input is quantized, but its weights are not")
     require(weights.constant.dtype in (np.int8, np.uint8), f"its weights have the type {weights.constant.dtype}")
     is_per_filter = quantization.axis is None or quantization.axis % weights.constant.ndim == filter_axis
     require(
-        len(quantization.scale) == 1 or is_per_filter, "its weights have scales along another axis than the filters"
+        len(quantization.scale) == 1 or is_per_filter, "its weights have several scales, but not one for each filter"
     )
     if bias is not None:
         require(bias.constant.dtype in (np.int32, np.int64), f"its bias has the type {bias.constant.dtype}")
     if bias is not None and bias.quantization:
         scale_of_sums = _per_tensor(x.quantization).scale * quantization.scale
         has_scale_of_sums = np.allclose(bias.quantization.scale, scale_of_sums, rtol=1e-6, atol=0)
-        require(has_scale_of_sums and not bias.quantization.zero.any(), "its bias has a scale of its own")
+        require(
+            has_scale_of_sums and not bias.quantization.zero.any(),
+            "its bias has a zero point, or a scale that is not input scale * kernel scale",
+        )
     return {"kernel_scale": quantization.scale, "kernel_zero": quantization.zero if quantization.zero.any() else None}
 
 

@@ -53,7 +53,9 @@ class TfliteFile:
         self._model = tflite.Model.GetRootAs(data)
         self._subgraph = self._model.Subgraphs(0)
         if self._subgraph.InputsLength() != 1:
-            raise ConvError(f"it has {self._subgraph.InputsLength()} inputs, and only models with one are supported")
+            raise ConvError(
+                f"the model has {self._subgraph.InputsLength()} inputs, but only models with one input are supported"
+            )
         self._input = self._subgraph.Inputs(0)
         declared = self._declared_tensor(self._input)
         stored_shape = _vector(self._subgraph.Tensors(self._input).ShapeAsNumpy())
@@ -93,7 +95,7 @@ class TfliteFile:
     def _declared_tensor(self, index: int) -> DeclaredTensor:
         """Return what the file says about the tensor with this index."""
         if not 0 <= index < self._subgraph.TensorsLength():
-            raise ModelError(f"an operator names tensor {index}, which is not there")
+            raise ModelError(f"an operator uses tensor {index}, which does not exist")
         tensor = self._subgraph.Tensors(index)
         type_name = _TYPE_NAMES.get(tensor.Type(), f"number {tensor.Type()}")
         dtype = np.dtype(type_name) if _NUMBER_TYPES.fullmatch(type_name) else None
@@ -101,7 +103,7 @@ class TfliteFile:
         parameters = tensor.Quantization()
         quantization = None
         if parameters and parameters.DetailsType():
-            problem = "it is quantised in blocks, or in a custom way"
+            problem = "it is quantized in blocks, or in a custom way"
         elif parameters and parameters.ScaleLength() and dtype is not None and dtype.kind in "iu":
             zeros = np.broadcast_to(parameters.ZeroPointAsNumpy(), parameters.ScaleLength())
             quantization = Quantization(parameters.ScaleAsNumpy(), zeros, dtype, parameters.QuantizedDimension())
@@ -205,7 +207,7 @@ def _options(operator: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     table_of_slots = stored.Pos - stored.Get(number_types.SOffsetTFlags, stored.Pos)
     slots = range(_FIRST_SLOT, stored.Get(number_types.VOffsetTFlags, table_of_slots), _SLOT_BYTES)
     if any(stored.Offset(slot) for slot in slots[len(values) :]):
-        values["an option that is newer than our schema"] = None
+        values["an option that is too new for convcli"] = None
     return values, defaults
 
 
@@ -236,7 +238,7 @@ def _fields(options: Any) -> dict[str, Any]:
 
 def _fused_activation(node: Node) -> str | None:
     code = node.attribute("fused_activation_function", 0)
-    require(code in _FUSED_ACTIVATIONS, "its fused activation is no clamp")
+    require(code in _FUSED_ACTIVATIONS, "its fused activation does more than clamp values to a range")
     return _FUSED_ACTIVATIONS[code]
 
 
@@ -314,7 +316,7 @@ def _dense(node: Node) -> Description:
     node.ignore("asymmetric_quantize_inputs")  # It is for quantised weights on floats, which are refused.
     if len(x.shape) == 2:
         node.ignore("keep_num_dims")
-    require(prod(x.shape[1:]) == weights.constant.shape[-1], "it takes several rows of each image")
+    require(prod(x.shape[1:]) == weights.constant.shape[-1], "it reads each image as several rows, not as one row")
     return _weighted(node, "dense", x, weights, node.optional_input(2), kernel_layout="oi", flattens=len(x.shape) > 2)
 
 
@@ -337,21 +339,21 @@ def _elementwise(kind: str, node: Node) -> Description:
         scales = [output.scale, *(operand.quantization.scale for operand in operands if operand.quantization)]
         exponents = np.log2(np.concatenate(scales))
         is_plain_shift = np.allclose(exponents, np.rint(exponents), rtol=0, atol=1e-3)
-        require(not is_plain_shift, "on int16 with scales that are powers of 2, it has a formula of its own")
+        require(not is_plain_shift, "it uses a special formula for int16 with scales that are powers of 2")
     return operators.elementwise(node, kind, operands, _fused_activation(node))
 
 
 def _subtract(node: Node) -> Description:
     x = node.input(0)
     other = node.input(1)
-    require(x.is_float and other.number is None, "it subtracts more than a constant float")
+    require(x.is_float and other.number is None, "it subtracts something other than a float constant")
     node.ignore("pot_scale_int16")
     return operators.elementwise(node, "add", [x, Operand.of(np.asarray(-other.constant))], _fused_activation(node))
 
 
 def _float_activation(name: str, node: Node) -> Description:
     """Read an activation that is supported only on floats."""
-    require(node.result.quantization is None, "in integers it has a formula of its own")
+    require(node.result.quantization is None, "it uses a special formula for integers")
     if name == "leaky_relu":
         name = f"leaky_relu({node.attribute('alpha', 0.0)!r})"
     return operators.activation(node, name)

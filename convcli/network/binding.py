@@ -129,9 +129,9 @@ def _choose(input: Input, outcomes: Outcomes, descriptions: Sequence[Description
         (_the_only_candidate, ""),
         (_a_row_as_a_matrix, ""),
         (_as_named, ""),
-        (_the_only_fit, "the only one that fits"),
-        (_like_pictures, "the only one that looks like pictures"),
-        (_all_the_same, "both are the same"),
+        (_the_only_fit, "the only layout that fits"),
+        (_like_pictures, "the only layout that looks like pictures"),
+        (_all_the_same, "both layouts give the same result"),
     ]
     for rule, reason in rules:
         if layout := rule(input, outcomes):
@@ -237,7 +237,7 @@ def _signals_hint(input: Input, outcomes: Outcomes, descriptions: Sequence[Descr
 def _nothing_fits_error(input: Input, outcomes: Outcomes) -> ConvError:
     errors = {layout: error for layout, error in outcomes.items() if isinstance(error, ConvError)}
     reasons = "; ".join(f"as {layout.name}, {error.message}" for layout, error in errors.items())
-    message = f"shape {input.array.shape} fits in no {setting('layout')}: {reasons}"
+    message = f"the input of shape {input.array.shape} does not fit with any {setting('layout')}: {reasons}"
     return ConvError(message, errors[_most_usual(errors)].remedy)
 
 
@@ -260,8 +260,8 @@ def _ambiguity_error(input: Input, layouts: list[Layout]) -> ConvError:
         if name == layout.name:
             choice += " (Keras)" if layout.channels_last else " (PyTorch)"
         choices.append(choice)
-    message = f"shape {shape} can be read as {' or '.join(interpretations)}"
-    return ConvError(message, f"Say which with {' or '.join(choices)}.")
+    message = f"the input of shape {shape} can be read as {' or '.join(interpretations)}"
+    return ConvError(message, f"To choose one, add {' or '.join(choices)}.")
 
 
 def _describe_input(layout: Layout, shape: Shape) -> str:

@@ -76,7 +76,7 @@ class Graph:
             is_named_input = isinstance(tensor, str) and source in self.inputs
             if not (0 <= source < number or is_named_input):
                 layers = f", or a layer from 1 to {number - 1}" if number > 1 else ""
-                message = f"{setting(name, tensor)} does not name a layer before this one"
+                message = f"{setting(name, tensor)} is not an earlier layer"
                 raise ConvError(message, f"Give 0 for the network's input{layers}.")
             sources.append(source)
         return sources

@@ -96,8 +96,9 @@ class Input(NamedTuple):
             cells = counted(self.missing_cells or 0, "cell")
             raise ConvError(
                 f"the file's no-data value, {self.no_data:g}, marks {cells} as missing",
-                f"Add {setting('missing', 'ignore')} to leave them out, fill to fill them in, spread to lose every "
-                "window that holds one, or none to take the value as a number.",
+                f"Add {setting('missing', 'ignore')} to skip these cells. Other choices are fill (fill them in), "
+                "spread (a window with a missing cell gives a missing result) and none (treat the value "
+                "as an ordinary number).",
             )
 
     def view(self, layout: Layout, dtype: np.dtype | None = None) -> Readable:
@@ -142,8 +143,8 @@ def _no_data_as_nan(no_data: float, dtype: np.dtype, values: Array) -> Array:
 def _srgb_decoder(level_dtype: np.dtype, dtype: np.dtype) -> Callable[[Array], Array]:
     """Return a function from the sRGB levels of a picture of this type to linear light."""
     if level_dtype.kind != "u" or level_dtype.itemsize > 2:
-        message = f"{setting('linear')} takes sRGB levels of 8 or 16 bits, and the input is {level_dtype.name}"
-        raise ConvError(message, "Leave it out. Measured data is usually linear already.")
+        message = f"{setting('linear')} needs an sRGB picture of 8 or 16 bits, but the input is {level_dtype.name}"
+        raise ConvError(message, f"Remove {setting('linear')}. Measured data is usually linear already.")
     white = int(np.iinfo(level_dtype).max)
     table = (white * srgb.to_linear(np.arange(white + 1) / white)).astype(dtype)
 
@@ -170,7 +171,9 @@ def _on_colours(x: Readable, colours: int, dtype: np.dtype, change: Callable[[Ar
 def _grey(x: Readable, colours: int, dtype: np.dtype) -> LazyArray:
     """Replace red, green and blue by their luma, which is not rounded. Alpha stays as it is."""
     if colours != 3:
-        raise MisfitError(f"{setting('grey')} takes red, green and blue, and the input has {colours} channels")
+        raise MisfitError(
+            f"{setting('grey')} needs 3 channels (red, green and blue), but the input has {colours} channels"
+        )
 
     def read(index: Index) -> Array:
         red, green, blue, *alpha = x[index[0], slice(0, x.shape[1]), *index[2:]].swapaxes(0, 1)
@@ -202,13 +205,13 @@ def _scaled(x: Readable, scaling: list[Array], colours: int, dtype: np.dtype) ->
     """Apply (x * scale - mean) / std to the first `colours` channels. Alpha stays as it is."""
     _, _, std = scaling
     if not std.all():
-        raise ConvError(f"{setting('std')} cannot be 0")
+        raise ConvError(f"{setting('std')} cannot be 0, because the input is divided by it")
     work_dtype = dtype if all(fits(numbers, dtype) for numbers in scaling) else FLOAT64
     vectors = [np.full(x.shape[1], neutral, work_dtype) for neutral in _NEUTRAL_SCALING.values()]
     for name, numbers, vector in zip(_NEUTRAL_SCALING, scaling, vectors, strict=True):
         if numbers.size not in (1, colours):
-            message = f"{setting(name)} has {numbers.size} values and the input {colours} channels"
-            raise MisfitError(message, "Give one value, or one per channel.")
+            message = f"{setting(name)} has {numbers.size} values, but the input has {counted(colours, 'channel')}"
+            raise MisfitError(message, "Give one value, or one for each channel.")
         vector[:colours] = numbers.ravel()
 
     def read(index: Index) -> Array:

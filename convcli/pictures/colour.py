@@ -58,8 +58,8 @@ def require_srgb_curve(picture: PictureInfo) -> None:
     else:
         has_srgb_curve = _is_srgb(chunks)
     if not has_srgb_curve:
-        message = f"{setting('linear')} undoes the sRGB curve, and the file says that its levels follow another"
-        raise ConvError(message, "Leave it out, or convert the picture to sRGB first.")
+        message = f"{setting('linear')} needs an sRGB picture, but the file says that it uses another tone curve"
+        raise ConvError(message, f"Remove {setting('linear')}, or convert the picture to sRGB first.")
 
 
 def _has_srgb_curve(profile: bytes) -> bool:
@@ -117,8 +117,10 @@ def express_colour_space(
     if cicp is None and (picture.cicp == SRGB or _is_srgb(dict(picture.png_colour))):
         return picture, []
     space = _describe_colour_space(cicp) if cicp else "PNG's gamma and primaries"
-    problem = f"{format_name} cannot name the colour space ({space})"
-    return picture._replace(cicp=UNSPECIFIED), [f"{problem}: the values are unconverted and unlabelled; .png keeps it"]
+    problem = f"{format_name} cannot record the colour space ({space})"
+    return picture._replace(cicp=UNSPECIFIED), [
+        f"{problem}. The values were not converted, so the colours may look wrong. A .png file can record it."
+    ]
 
 
 def _as_icc_profile(cicp: Cicp, is_grey: bool) -> bytes | None:
@@ -155,4 +157,4 @@ def _describe_colour_space(cicp: Cicp) -> str:
         curve = "sRGB's curve"
     else:
         curve = _HIGH_RANGE_CURVES.get(cicp.transfer, f"curve {cicp.transfer}")
-    return f"{primaries}, {curve}" if cicp.full_range else f"{primaries}, {curve}, narrow"
+    return f"{primaries}, {curve}" if cicp.full_range else f"{primaries}, {curve}, narrow range"

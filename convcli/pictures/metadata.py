@@ -77,7 +77,7 @@ def describe_output(change: PictureChange, picture: PictureInfo) -> tuple[Pictur
     keeps_pages = change.keeps_images or all(_has_new_depth(change, stack) for stack in source_stacks)
     keeps_stacks = keeps_pages and (change.keeps_channels or change.colours == 1)
     if picture.stacks and not keeps_stacks:
-        note = "the stack's axes and channel names do not fit the result, and are left out"
+        note = "the stack's axes and channel names do not fit the result, so they are not saved"
         return picture._replace(stacks=()), [note]
     return picture, []
 
@@ -97,12 +97,13 @@ def metadata_level_in_place(picture: PictureInfo, format_name: str) -> str:
     if lost:
         raise ConvError(
             f"the replaced file would lose {', '.join(lost[:3])}",
-            f"Write another file, or add {setting('metadata', 'all')} to lose that and keep the rest.",
+            f"Write to another file. Or add {setting('metadata', 'all')} to accept this loss and "
+            "keep the other metadata.",
         )
     if _has_location(picture.metadata):
         raise ConvError(
-            "the file says where it was taken, and would be replaced",
-            f"Add {setting('metadata', 'all')} to keep the location, or {setting('metadata', 'basic')} to lose it.",
+            "the file would be replaced, and it holds the location where the picture was taken",
+            f"Add {setting('metadata', 'all')} to keep the location, or {setting('metadata', 'basic')} to remove it.",
         )
     return "all"
 

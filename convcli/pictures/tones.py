@@ -120,7 +120,9 @@ class ToneMapping(NamedTuple):
     def __str__(self) -> str:
         """Describe the mapping, for the summary."""
         if self.rule == "exact":
-            return f"the exact {self.dtype} values ({setting('range', 'clip')}, abs or stretch makes pixels)"
+            return (
+                f"the exact {self.dtype} values (for ordinary pixels, add {setting('range', 'clip')}, abs or stretch)"
+            )
         bottom, top = type_extent(self.dtype)
         levels = f"{bottom}..{top}"
         source = f"{self.low:.6g}..{self.high:.6g}"
@@ -130,7 +132,7 @@ class ToneMapping(NamedTuple):
             "kernel": f"the kernel's possible range {source} mapped to {levels}",
             "stretch": f"the result's range {source} stretched to {levels}",
             "spread": f"{source} stretched to {levels}",
-            "each": f"each map's own range stretched to {levels}",
+            "each": f"the range of each feature map stretched to {levels}",
         }[self.rule]
         if self.rule == "spread" and self.low < 0:
             text += ", with 0 at mid-grey"

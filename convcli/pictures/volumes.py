@@ -30,10 +30,10 @@ def as_volumes(pages: Array, picture: PictureInfo, may_cross_other_axis: bool) -
     if "Z" not in names:
         described = " and ".join(f"{axis.name} ({axis.size})" for axis in axes)
         if len(axes) > 1:
-            message = f"a 3-D window moves along Z, and the stack has only the axes {described}"
+            message = f"a 3-D window moves along the Z axis, but the stack has only the axes {described}"
             raise ConvError(message, "Use a 2-D kernel, which filters each plane on its own.")
         if not may_cross_other_axis and names not in ([], [_UNNAMED]):
-            message = f"a 3-D window moves along Z, and the stack has only the axis {described}"
+            message = f"a 3-D window moves along the Z axis, but the stack has only the axis {described}"
             raise ConvError(message, f"To move along that axis, use conv with {setting('layout', 'dhwc')}.")
         return pages
     if len(axes) == 1:
@@ -53,7 +53,10 @@ def _page_axes(picture: PictureInfo) -> list[_PageAxis]:
     """Return the axes along which the pages lie, slowest first. Those of size 1 are left out."""
     forms = {(stack.axes, stack.sizes) for stack in picture.stacks}
     if len(forms) > 1:
-        raise ConvError("a 3-D window needs stacks of one shape, and this file has several", "Save each as a file.")
+        raise ConvError(
+            "a 3-D window needs stacks of the same shape, but this file has several shapes",
+            "Save each stack in a separate file.",
+        )
     axes = [_PageAxis("series", len(picture.stacks))]
     for letters, sizes in forms:
         names = [letter if letter not in "QI" else _UNNAMED for letter in letters] or [_UNNAMED] * len(sizes)

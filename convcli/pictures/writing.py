@@ -80,7 +80,9 @@ class PictureFile:
         picture, self._notes = self._describe_in_format(source, change)
         metadata, self.dropped = choose_metadata(source.metadata, style.metadata or "none", format_name)
         if source.no_data is not None and (format_name != "tif" or self.grid):
-            self._notes.append("only a plain tif can declare a no-data value, so any missing cells are black")
+            self._notes.append(
+                "missing cells are black, because only a TIFF that is not a grid can store a no-data value"
+            )
         storage = source.storage._replace(compression=style.compression or source.storage.compression)
         self.picture = picture._replace(metadata=metadata, storage=storage)
         self._require_writable(shape, change.colours)
@@ -102,13 +104,13 @@ class PictureFile:
         """Refuse to lose alpha, depth or lossless coding. This is for a file that replaces its input, the only copy."""
         storage = self._source.storage
         if self._loses_alpha:
-            raise ConvError("the replaced file would lose its alpha", "Write another file.")
+            raise ConvError("the replaced file would lose its alpha channel (transparency)", "Write to another file.")
         if storage.bits > self.can.bits and self.style.bits is None:
-            remedy = f"Write a .png or .tif file, or add {setting('bits', 8)} to lose that."
-            raise ConvError("the replaced file would lose its depth of more than 8 bits", remedy)
+            remedy = f"Write a .png or .tif file, or add {setting('bits', 8)} to accept this loss."
+            raise ConvError("the replaced file has more than 8 bits per value, and would be reduced to 8 bits", remedy)
         if storage.lossless and self.can.lossy and not self.is_lossless_webp and self.style.quality is None:
-            remedy = f"Write a .png or .tif file, or add {setting('quality', _DEFAULT_QUALITY)} to lose that."
-            raise ConvError("the replaced file would lose its lossless coding", remedy)
+            remedy = f"Write a .png or .tif file, or add {setting('quality', _DEFAULT_QUALITY)} to accept this loss."
+            raise ConvError("the replaced file is lossless, and would get lossy compression", remedy)
 
     def arrange(self, pixels: Array, about_zero: Array | None = None) -> tuple[Array, list[str]]:
         """Return (N, H, W, C) pixels in a form that the format can hold, and notes on what was changed or lost.
@@ -116,12 +118,12 @@ class PictureFile:
         `about_zero` is a mask of the maps that a grid labels as "about 0".
         """
         if self.grid:
-            note = f"{len(pixels) * pixels.shape[3]} maps as a grid of tiles (.tif keeps channels)"
+            note = f"{len(pixels) * pixels.shape[3]} feature maps, shown as a grid (a .tif file keeps them as channels)"
             return _as_grid(pixels, about_zero), [note]
         notes = list(self._notes)
         if self._loses_alpha:
             pixels = _composite_on_white(pixels)
-            notes.append(f"{self.name} has no alpha, so the picture was laid on white")
+            notes.append(f"{self.name} has no transparency, so the picture was put on a white background")
         if self.name == "gif" and pixels.shape[3] > 1:
             notes.append("gif has at most 256 colours, and no partial transparency")
         elif self.is_lossless_webp:
@@ -154,35 +156,42 @@ class PictureFile:
         """Refuse pixels that the format cannot hold, or that exceed a limit."""
         images, height, width, channels = shape
         if images > 1 and not self.grid and not self.can.stacks:
-            remedy = f"Write .tif or .png, or add {setting('grid')}."
+            remedy = f"Write a .tif or .png file, or add {setting('grid')}."
             raise ConvError(f"{self.name} cannot hold a stack of {images} pictures", remedy)
         if self.name == "pgm" and colours == 3 and not self.grid:
-            raise ConvError("pgm holds only grey pictures", f"Write .ppm, or add {setting('grid')}.")
+            raise ConvError("pgm holds only grey pictures", f"Write a .ppm file, or add {setting('grid')}.")
         if self.grid:
-            limits.enforce(images * channels, limits.PICTURE_PARTS, "tiles in a grid", "Write .npy, or a plain .tif.")
+            limits.enforce(
+                images * channels,
+                limits.PICTURE_PARTS,
+                "tiles in a grid",
+                "Write a .npy file, or a .tif file that is not a grid.",
+            )
         elif self.name != "tif":
-            limits.enforce(images, limits.PICTURE_PARTS, "frames in an animation", "Write .tif or .npy.")
+            limits.enforce(images, limits.PICTURE_PARTS, "frames in an animation", "Write a .tif or .npy file.")
         if self.grid or self.name != "tif":  # These are encoded in memory.
-            remedy = "Write .npy, or a plain .tif."
+            remedy = "Write a .npy file, or a .tif file that is not a grid."
             pixel_count = images * height * width * (channels if self.grid else 1)
             limits.enforce(pixel_count, limits.PICTURE_PIXELS, "pixels", remedy)
             limits.require_memory(math.prod(shape) * self.dtype.itemsize, "the picture", remedy)
         self._require_sides(height, width)
 
     def _require_sides(self, height: int, width: int) -> None:
-        limits.enforce(max(height, width), self.can.longest_side, f"pixels on a side of a {self.name}", "Write .png.")
+        limits.enforce(
+            max(height, width), self.can.longest_side, f"pixels on a side of a {self.name}", "Write a .png file."
+        )
 
 
 def max_sample_bits(format_name: str, change: PictureChange, style: PictureStyle) -> int:
     """Return how many bits a sample of the output may have."""
     if format_name not in FORMATS:
-        message = f"{format_name} is only read, so there is nothing of ours to compare it with"
+        message = f"convcli cannot write {format_name}, so it cannot make the expected picture to compare with"
         raise ConvError(message, "Save it as PNG.")
     max_bits = FORMATS[format_name].bits
     if not style.bits:
         return min(max_bits, 16) if is_grid(format_name, change, style) else max_bits
     if style.bits > max_bits:
-        raise ConvError(f"{format_name} holds only 8 bits", f"Write .png or .tif, or leave out {setting('bits')}.")
+        raise ConvError(f"{format_name} holds only 8 bits", f"Write a .png or .tif file, or remove {setting('bits')}.")
     return style.bits
 
 

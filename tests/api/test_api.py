@@ -89,15 +89,15 @@ def forwarded(layer):
         (lambda: Conv2D(4, 1).set_weights([X]), "the layer needs"),
         (lambda: conv2d(X, np.ones((2, 2, 3, 5))), "the input has 3 channels"),
         (lambda: conv2d(X, np.ones((5, 3, 2, 2)), [1, 2]), "5 output channels"),
-        (lambda: conv2d(X, np.ones((5, 5))), "5 high and the input only 4"),
+        (lambda: conv2d(X, np.ones((5, 5))), "5 high, but the input is only 4"),
         (lambda: conv2d(X + 1j, [[1]]), "complex"),
-        (lambda: conv2d([[1, 2], [3]], [[1]]), "ragged"),
+        (lambda: conv2d([[1, 2], [3]], [[1]]), "rows of different lengths"),
         (lambda: conv2d(np.ma.masked_equal(X, 1), [[1]]), "masked"),
         (lambda: conv2d(X[:0], [[1]]), "empty"),
         (lambda: conv2d(X, [[1]], pad=10**8), "limit"),
         (lambda: max_pool2d(X, layout="whc"), "layout"),
         (lambda: im2col(X[0], 2, 2), "four axes"),
-        (lambda: col2im(X[0, 0], (1, 1, 4, 4), 2, 2), r"unfold to \(9, 4\)"),
+        (lambda: col2im(X[0, 0], (1, 1, 4, 4), 2, 2), r"must have shape \(9, 4\)"),
     ],
 )
 def test_bad_input_is_a_value_error(call, words):

@@ -112,7 +112,7 @@ def test_python_raises_the_verdict_in_its_own_words(random):
     conv2d(x, w, check=reference.conv(x, w) + 0.01, atol=0.02)
     with pytest.raises(Mismatch, match="starts at 0"):
         max_pool(x - 1, check=reference.pool(x - 1, (2, 2), stride=(2, 2))[0].clip(0))
-    with pytest.raises(ConvError, match="belong to check"):
+    with pytest.raises(ConvError, match="only work with check"):
         conv2d(x, w, atol=1)
 
 

@@ -78,7 +78,7 @@ def test_the_working_of_a_gradient(cli):
 def test_a_file_of_another_stage_is_named(cli, random):
     command = command_for(cli, "one layer", random)
     status, out, _ = cli.run(f"{command} --check d/dW.npy")
-    assert status == 1 and "it equals dW, not out" in out
+    assert status == 1 and "they equal dW, not out" in out
 
 
 def test_accumulators_get_a_diagnosis(cli, random):
@@ -134,7 +134,7 @@ def test_no_file_of_a_folder_is_skipped_silently(cli):
     compared = {f"{stage}.npy" for stage in ("x", "1.col", "1.W", "1.col_W", "1.b", "1.out")}
     assert names == sorted({path.name for path in Path("d").iterdir()} - compared)
     summary = " ".join(cli.ok(f"{TWO_LAYERS} --until 1 --check d").split())
-    assert all(name in summary for name in names) and "needs --dout" in summary and "after layer 1" in summary
+    assert all(name in summary for name in names) and "needs --dout" in summary and "layers up to 1" in summary
 
 
 @pytest.mark.parametrize("level", [0, 0.37])
@@ -172,4 +172,4 @@ def test_identical_windows_are_exact_ties(cli, random, level, activation):
     assert status == 1 and "ties" not in json.loads(out)["check"]["pattern"]
     if level:
         np.save("other", gradient(last_wins=True))
-        assert "exact ties" in json.loads(cli.run(f"{line} --check dx=other.npy --json")[1])["check"]["pattern"]
+        assert "equal maxima" in json.loads(cli.run(f"{line} --check dx=other.npy --json")[1])["check"]["pattern"]

@@ -82,7 +82,7 @@ def test_layers_that_magnify_rounding_do_not_open_the_door(cli, random):
     saved(x=random.normal(size=(1, 8, 10, 10)), w=random.normal(size=(8, 8, 3, 3)))
     line = "run x.npy --layout nchw" + " --layer 'conv -k w.npy --pad 1 --activation tanh'" * 30
     expected = cli.array(line)
-    assert "magnify" in verdict(cli, line, expected)["causes"][0]["explanation"]
+    assert "errors grow" in verdict(cli, line, expected)["causes"][0]["explanation"]
     for wrong in (np.zeros_like(expected), expected[..., ::-1]):
         assert verdict(cli, line, wrong)["causes"] == []
 
@@ -179,7 +179,7 @@ def test_a_cause_does_more_than_widen_the_tolerance(cli, random):
     w = random.integers(0, 2**12, (2, 8, 3, 3))
     np.save("w.npy", w)
     causes = verdict(cli, LAYER, reference.conv(x, w) + 100)["causes"]
-    assert all("+100" in cause["explanation"] for cause in causes)
+    assert all("increased by 100" in cause["explanation"] for cause in causes)
     saved(x=random.normal(size=(1, 4, 6, 6)), w=random.normal(size=(2, 4, 3, 3)))
     assert verdict(cli, f"{LAYER} --bias -25 --activation silu", np.zeros((2, 4, 4), np.float32))["causes"] == []
 

@@ -96,7 +96,7 @@ def test_inputs_are_overwritten_only_by_force(cli):
 
 def test_a_result_too_large_for_the_disk_is_refused(cli, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
-    assert "has 1.0 kB free" in cli.error("conv 1,2 --kernel 1 --pad 9000,9000 -o y.npy")
+    assert "has only 1.0 kB free" in cli.error("conv 1,2 --kernel 1 --pad 9000,9000 -o y.npy")
 
 
 def test_a_failed_write_leaves_the_old_file(cli):
@@ -193,7 +193,7 @@ def test_a_large_picture_is_read_early_with_the_same_result_or_error(cli, random
     Image.fromarray(pixels).save(path)
     assert cli.process("conv x.png --kernel 2 -o y.npy").returncode == 0 and (np.load("y.npy") == 2.0 * pixels).all()
     path.write_bytes(path.read_bytes()[:400_000])
-    assert "cut short" in cli.error("conv x.png --kernel 2")
+    assert "incomplete" in cli.error("conv x.png --kernel 2")
 
 
 def test_two_inputs_with_one_output_name_are_refused_first(cli):

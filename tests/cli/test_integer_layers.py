@@ -98,7 +98,7 @@ def test_words_have_their_width(cli, dtype, words, extension):
 def test_a_declared_word_is_the_input_s_type(cli):
     Path("x.csv").write_text("2000,-2000\n")
     assert cli.array(f"conv x.csv:int12 -k 4 --multiplier {2**30} --shift 0").tolist() == [[2047, -2048]]
-    assert "outside the input's type, int12" in cli.error("conv x.csv:int12 -k 1 --input-zero 2048")
+    assert "does not fit in the input's type, int12" in cli.error("conv x.csv:int12 -k 1 --input-zero 2048")
 
 
 def test_a_chain_of_floats_and_integers_is_checked(cli, random):
@@ -123,7 +123,7 @@ def test_pictures_keep_the_levels_that_the_layer_made(cli, samples):
 
 
 @pytest.mark.parametrize(
-    "bug", ["negated", "first one's shift", "clamped at -127", "uint8", "double-floor", "floor-double"]
+    "bug", ["wrong sign", "shift of the first filter", "clamped at -127", "uint8", "double-floor", "floor-double"]
 )
 def test_bugs_of_a_port_are_named(cli, random, bug):
     x = random.integers(-128, 128, (1, 3, 12, 12), np.int8)
@@ -131,7 +131,7 @@ def test_bugs_of_a_port_are_named(cli, random, bug):
     w = random.integers(-127, 128, (3, 3, 3, 3), np.int8)
     np.save("w", w)
     multiplier, bits = np.array([[[1500000001]], [[1200000007]], [[1900000003]]]), np.array([[[6]], [[7]], [[8]]])
-    sums = reference.conv(x.astype(int) - 9, w, pad=[(1, 1)] * 2, value=-18 if bug == "negated" else 0)
+    sums = reference.conv(x.astype(int) - 9, w, pad=[(1, 1)] * 2, value=-18 if bug == "wrong sign" else 0)
     high = (sums * multiplier + (0 if bug == "floor-double" else 2**30)) >> 31
     used = bits[0] if "shift" in bug else bits
     out = high >> used if bug == "double-floor" else np.sign(high) * ((abs(high) + (1 << used - 1)) >> used)

@@ -249,7 +249,7 @@ def test_winograd_is_exact_on_packed_int16(processor, layout, top, backend_name,
 
 
 def test_a_compiled_overflow_is_an_error():
-    with always_compiled(), pytest.raises(ConvError, match="holds 150, which does not fit int8"):
+    with always_compiled(), pytest.raises(ConvError, match="holds 150, which does not fit in int8"):
         conv(np.int8([1, 100] * 50), [3], right_shift=1, dtype="int8")
 
 

@@ -222,7 +222,7 @@ def test_integers_stay_exact_past_each_float_type(top, dtype):
 
 
 def test_sums_past_int64_are_refused_unless_floats_are_asked_for():
-    with pytest.raises(ConvError, match="past int64"):
+    with pytest.raises(ConvError, match="too large for int64"):
         conv2d([[2**62, 2**62]], [[1, 1]])
     assert conv2d([[2**62, 2**62]], [[1, 1]], dtype="float64").tolist() == [[2.0**63]]
 
@@ -231,7 +231,7 @@ def test_sums_past_int64_are_refused_unless_floats_are_asked_for():
     ("x", "dtype"), [(128, "int8"), (-1, "uint64"), (np.nan, "int32"), (2.0**63, "int64"), (7e4, "float16")]
 )
 def test_a_result_that_does_not_fit_its_type_is_an_error(x, dtype):
-    with pytest.raises(ConvError, match=f"does not fit {dtype}"):
+    with pytest.raises(ConvError, match=f"does not fit in {dtype}|{dtype} cannot hold NaN"):
         conv2d([[x]], [[1]], dtype=dtype)
 
 

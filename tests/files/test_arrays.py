@@ -33,7 +33,7 @@ def npy_bytes(array):
     ("content", "words"),
     [
         (b"", "is empty"),
-        (npy_bytes(np.ones((9, 9)))[:-8], "cut short"),
+        (npy_bytes(np.ones((9, 9)))[:-8], "incomplete"),
         (npy_bytes(np.ones((9, 9))).replace(b"(9, 9), }      ", b"(9999999, 99), }"[:15]), "damaged"),
         (npy_bytes(np.array([[None]])), "pickled"),
         (pickle.dumps(np.ones((2, 2))), "pickle"),

@@ -68,7 +68,7 @@ def test_a_late_value_decides_the_type():
     assert text.parse(f"{start}1/2,3").array[-1].tolist() == [0.5, 3]
     assert text.parse(f"{start}9007199254740993,0.0").array[-1].tolist() == [9007199254740993, 0]
     assert text.parse(f"{start}18446744073709551615,0").array[-1].tolist() == [2**64 - 1, 0]
-    with pytest.raises(ConvError, match="no type holds"):
+    with pytest.raises(ConvError, match="no type can hold"):
         text.parse(f"9007199254740993,1\n{start}0.5,1")
     with pytest.raises(ConvError, match="too large"):
         text.parse(f"{start}1e999,1")
@@ -80,7 +80,7 @@ def test_large_lists(random):
         assert_array_equal(text.parse(json.dumps(x.tolist(), indent=indent)).array, x)
     content = json.dumps(x.tolist())
     for damaged, words in [
-        (content[:-9], "cut short"),
+        (content[:-9], "file is complete"),
         (content[:-4] + ", 1]]]]", "differ"),
         (content[:-4] + "x]]]]", "x' is not"),
     ]:

@@ -121,7 +121,7 @@ def test_lookalikes(content, expected):
         ("3x1: 1,-,1", "masked"),
         ("3x3: 1,2", "needs 9 values"),
         ("2x1+1+0: 1,2", "origin"),
-        (str(np.zeros((99, 99))), "left out"),
+        (str(np.zeros((99, 99))), "not printed"),
         ("[[1,2],[3,4]", "brackets"),
         ("[[1,2],[3,4]].T", "outside"),
         ("[[[[[[1]]]]]]", "levels of brackets"),
@@ -135,16 +135,16 @@ def test_lookalikes(content, expected):
         ("0d0 1d2", ":hex"),
         ("0e1 123", ":hex"),
         ("ff\n12\n34", "line 1 may be a header or hex words"),
-        ("0,1,2\n5,6,7\n8,1,3", "line 1 may be pandas.*\n.*:header.*:no-header"),
-        ("My data\n0 1 2\n1 2 3", "line 2 may be pandas"),
-        ("9007199254740993,0.5", "no type holds"),
-        ("18446744073709551615,-1", "no type holds"),
+        ("0,1,2\n5,6,7\n8,1,3", "line 1 may be .*pandas.*\n.*:header.*:no-header"),
+        ("My data\n0 1 2\n1 2 3", "line 2 may be .*pandas"),
+        ("9007199254740993,0.5", "no type can hold"),
+        ("18446744073709551615,-1", "no type can hold"),
         ("[" * 10**5, "brackets|not a number"),
         ('"1,234","2,500"\n3,4', "may be 1234 or 1.234"),
         ("0,1\n0.5,0.25", "pandas"),
-        ("0,1,2\n9,4.5,5\n7,8.5,2\n", "line 1 may be pandas"),
-        ("0;1\n9;4,5\n7;8,5\n", "line 1 may be pandas"),
-        ("0\n1.5\n2.5\n1e-05\n", "line 1 may be pandas"),
+        ("0,1,2\n9,4.5,5\n7,8.5,2\n", "line 1 may be .*pandas"),
+        ("0;1\n9;4,5\n7;8,5\n", "line 1 may be .*pandas"),
+        ("0\n1.5\n2.5\n1e-05\n", "line 1 may be .*pandas"),
         ("0,1,2\n-1.0,0.5,2\n3.0,-0.25,1\n", "pandas"),
         ("a,b,c\n1,2,\n3,4,", "line 2, value 3: the cell is empty"),
         ("name,2020,2021\nx,1,2\ny,3,4", "line 1"),
@@ -203,7 +203,7 @@ def test_whatever_numpy_prints(random, shape, printer, dtype):
     try:
         assert_array_equal(read(content), np.atleast_2d(array), strict=False)
     except ConvError as error:
-        assert array.ndim == 1 and "NumPy wrapped" in error.message
+        assert array.ndim == 1 and "NumPy printed on several lines" in error.message
 
 
 @given(
@@ -264,7 +264,7 @@ def test_an_empty_cell_is_not_a_vips_header():
 @pytest.mark.parametrize("keys", list(permutations(["scale", "offset", "bias"], 2)))
 def test_the_first_ignored_json_key_is_named(keys):
     content = json.dumps({"kernel": [1, 2], **dict.fromkeys(keys, 2)})
-    with pytest.raises(ConvError, match=f"'{keys[0]}' would be ignored"):
+    with pytest.raises(ConvError, match=f"cannot apply the key '{keys[0]}'"):
         read(content, "k.json")
 
 

@@ -188,7 +188,7 @@ def test_floats_that_become_integers(rounding, dtype, overflow, floats, random):
 def test_infinity_saturates_and_nan_is_refused():
     assert conv([np.inf, -np.inf], [1], dtype="int5", overflow="saturate", rounding="half-away").tolist() == [15, -16]
     for value, overflow in [(np.nan, "saturate"), (np.inf, "wrap")]:
-        with pytest.raises(ConvError, match="does not fit int8"):
+        with pytest.raises(ConvError, match="int8 cannot hold NaN|does not fit in int8"):
             conv([value], [1], dtype="int8", overflow=overflow)
 
 
@@ -222,26 +222,29 @@ def test_activations_clamp_at_real_values(activation, expected):
         ({"input_scale": 1, "shift": 0}, "input_scale and shift both"),
         ({"multiplier": 5}, "Add shift"),
         ({"input_scale": 1}, "Add kernel_scale and output_scale"),
-        ({"input_scale": 0, "kernel_scale": 1, "output_scale": 1}, "input_scale must be positive"),
-        ({"input_scale": 1, "kernel_scale": [1, -1], "output_scale": 1}, "kernel_scale must be positive"),
-        ({"input_scale": 1, "kernel_scale": 1, "output_scale": 1e-50}, "output_scale must be positive and fit"),
+        ({"input_scale": 0, "kernel_scale": 1, "output_scale": 1}, "input_scale must be above 0"),
+        ({"input_scale": 1, "kernel_scale": [1, -1], "output_scale": 1}, "kernel_scale must be above 0"),
+        ({"input_scale": 1, "kernel_scale": 1, "output_scale": 1e-50}, "output_scale must be above 0 and fit"),
         ({"input_scale": 1e30, "kernel_scale": 1e30, "output_scale": 1}, "a factor of 1e\\+60"),
-        ({"input_scale": 1, "kernel_scale": [1, 1, 1], "output_scale": 1}, "3 values, and the layer 2 output channels"),
-        ({"input_zero": 128}, "input_zero=128 lies outside the input's type, int8"),
-        ({"input_zero": [1, 2]}, "2 values, and the layer 1 input"),
-        ({"input_zero": 0.5}, "whole number"),
-        ({"kernel_zero": -1}, "outside the kernel's type, uint8"),
-        ({"output_zero": 8, "dtype": "int4"}, "outside the result's type, int4"),
+        (
+            {"input_scale": 1, "kernel_scale": [1, 1, 1], "output_scale": 1},
+            "3 values, but the layer has 2 output channels",
+        ),
+        ({"input_zero": 128}, "input_zero=128 does not fit in the input's type, int8"),
+        ({"input_zero": [1, 2]}, "2 values, but the layer has 1 input"),
+        ({"input_zero": 0.5}, "must be an integer"),
+        ({"kernel_zero": -1}, "does not fit in the kernel's type, uint8"),
+        ({"output_zero": 8, "dtype": "int4"}, "does not fit in the result's type, int4"),
         ({"multiplier": 2**31, "shift": 0}, "multiplier must be from 0"),
         ({"right_shift": -1}, "right_shift must be from 0"),
-        ({"right_shift": 1, "dtype": "float32"}, "for a result of integers"),
-        ({"right_shift": 1, "bias": 0.5}, "whole weights, biases"),
+        ({"right_shift": 1, "dtype": "float32"}, "needs a result of integers"),
+        ({"right_shift": 1, "bias": 0.5}, "pad values that are integers"),
         ({"right_shift": 1, "scale": 0.5}, "the input is float32"),
-        ({"right_shift": 1, "activation": "tanh"}, "tanh is no clamp"),
+        ({"right_shift": 1, "activation": "tanh"}, "cannot use the activation tanh"),
         ({"right_shift": 1, "activation": "relu6"}, "without output_scale"),
-        ({"right_shift": 1, "dtype": "int4"}, "does not fit int4"),
+        ({"right_shift": 1, "dtype": "int4"}, "does not fit in int4"),
         ({"bias": 0.5, "rounding": "floor"}, "Give an integer type"),
-        ({"bias": 0.5, "rounding": "double", "dtype": "int8"}, "these are floats"),
+        ({"bias": 0.5, "rounding": "double", "dtype": "int8"}, "computes in floats"),
         ({"rounding": "nearest"}, "unknown rounding"),
         ({"dtype": "int65"}, "2 to 64 bits"),
     ],

@@ -34,7 +34,7 @@ def test_no_operator_overlooks_an_unknown_attribute_or_input(cli, random, name):
     if last.op_type != "Concat":
         last.attribute.pop()
         last.input.extend([""] * (7 - len(last.input)) + ["x"])
-        assert f"{last.op_type} is not supported: it has an input 8" in refusal(cli, model)
+        assert f"{last.op_type} is not supported: it has an extra input, number 8" in refusal(cli, model)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_an_operator_whose_second_output_is_used_is_refused(cli, random):
     model.add("MaxPool", "x", kernel_shape=[2, 2])
     model.nodes[-1].output.append("indices")
     model.add("Cast", "indices", to=TensorProto.FLOAT)
-    assert "MaxPool is not supported: its further outputs are used" in refusal(cli, model)
+    assert "MaxPool is not supported: the model uses more than its first output" in refusal(cli, model)
 
 
 def test_an_identity_may_stand_between_dequantised_weights_and_their_layer(cli, random):
@@ -142,7 +142,7 @@ def test_a_missing_file_of_weights_is_named(cli, random):
     model.add("Add", "x", floats(random, 1, 2, 4, 4))
     onnx.save(model.proto(), "m.onnx", save_as_external_data=True, location="weights.data", size_threshold=0)
     Path("weights.data").unlink()
-    assert "its weights are in weights.data, which is not there" in cli.error("shape --model m.onnx")
+    assert "weights are in the file weights.data, which is missing" in cli.error("shape --model m.onnx")
 
 
 def test_shape_invents_nothing_behind_an_unknown_operator(cli, random):
@@ -161,7 +161,7 @@ def test_the_total_of_folded_constants_is_limited(cli, random, monkeypatch):
     for _ in range(3):
         model.add("ConstantOfShape", np.int64([600_000]))
     model.add("Relu", "x")
-    assert "past the limit" in cli.error(f"show {model.save('m.onnx')}")
+    assert "but the limit is" in cli.error(f"show {model.save('m.onnx')}")
 
 
 @pytest.mark.parametrize("flags", ["", "--scale 1/255", "--mean 3"])
@@ -170,8 +170,8 @@ def test_the_hint_for_a_picture_and_an_int8_model_works(cli, random, samples, fl
     Image.fromarray(pixels).save("a.png")
     command = f"run a.png --model {samples}/models/tiny.tflite"
     message = cli.error(f"{command} {flags}")
-    assert not flags or f"Leave out {flags.split()[0]}" in message
-    advice = re.search(r"Give (--\S+ \d+)", message)[1]
+    assert not flags or f"Remove {flags.split()[0]}" in message
+    advice = re.search(r"Add (--\S+ \d+)", message)[1]
     cli.ok(f"{command} {advice} --dump d")
     assert_array_equal(np.load("d/x.npy")[0], pixels.astype(int) - 128)
 

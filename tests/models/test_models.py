@@ -146,7 +146,7 @@ def test_another_operator_is_listed_and_refused(cli, random):
     assert [each["output_shape"] for each in cli.json("shape --model m.onnx")["layers"][1:]] == [[1, 1, 8, 8]] * 2
     assert "2 DepthToSpace" in cli.ok("shape --model m.onnx")
     assert_allclose(cli.array(f"{command} --until 1"), reference.conv(x, w), atol=1e-5)
-    with pytest.raises(ConvError, match="until=1 runs"):
+    with pytest.raises(ConvError, match="add until=1"):
         Model("m.onnx")(x)
 
 
@@ -171,7 +171,7 @@ def test_cycles_huge_constants_and_outside_data_are_refused(cli, random):
     cycle.add("Relu", cycle.add("Add", "x", "t1"))
     assert "cycle" in cli.error(f"shape --model {cycle.save('m.onnx')}")
     huge.add("Add", "x", huge.add("ConstantOfShape", np.int64([10**5, 10**5])))
-    assert "past the limit" in cli.error(f"shape --model {huge.save('m.onnx')}")
+    assert "but the limit is" in cli.error(f"shape --model {huge.save('m.onnx')}")
     outside.add("Add", "x", floats(random, 1, 2, 4, 4))
     Path("inner").mkdir()
     onnx.save(proto := outside.proto(), "inner/m.onnx", save_as_external_data=True, location="data", size_threshold=0)
@@ -206,11 +206,11 @@ def test_show_lists_an_archive(cli):
 def test_flags_that_do_not_go_together(cli):
     assert "both --model and layers" in cli.error(f"{TINY} --layer pool")
     assert "Add --model" in cli.error("run x.npy --layer pool --runtime xnnpack")
-    assert "no layer from 1 to 6" in cli.error(f"{TINY} --until 7")
+    assert "a number from 1 to 6" in cli.error(f"{TINY} --until 7")
     assert "did you mean xnnpack" in cli.error(f"{TINY} --runtime xnpack")
     assert "is an input" in cli.error(f"{TINY} --check litert -o litert/6.out.npy")
     Path("empty").mkdir()
-    assert "holds no layer's output" in cli.error(f"{TINY} --check empty")
+    assert "has no file with the output of a layer" in cli.error(f"{TINY} --check empty")
 
 
 def test_a_model_in_python_can_be_called_again_and_checked(random):

@@ -134,7 +134,7 @@ def test_alpha_has_zero_gradient_in_a_transposed_layer_on_the_colours(cli, pixel
 )
 def test_a_layer_without_a_rule_for_alpha_says_how_to_go_on(cli, pixels, command):
     message = cli.error(command)
-    assert "has no rule for" in message and "--alpha channel" in message
+    assert "does not support" in message and "--alpha channel" in message
     cli.ok(f"{command} --alpha channel")
 
 
@@ -142,7 +142,7 @@ def test_a_blur_has_a_gradient_only_if_alpha_is_plain_data(cli, pixels, random):
     np.save("dout.npy", dout := random.standard_normal((4, 5, 4)))
     command = "conv a.png --kernel box3 --dout dout.npy --dump d"
     message = cli.error(command)
-    assert "alpha, which has no gradient" in message and "--alpha channel" in message
+    assert "(transparency), which has no gradient" in message and "--alpha channel" in message
     cli.ok(f"{command} --alpha channel")
     assert_allclose(np.load("d/dx.npy"), filtered(np.pad(dout, ((2, 2), (2, 2), (0, 0))), BOX), atol=1e-5)
 

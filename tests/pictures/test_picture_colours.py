@@ -66,7 +66,7 @@ def test_code_points_pass_between_png_and_avif(cli):
 
 def test_another_gamma_is_not_called_srgb(cli):
     tagged_png((b"gAMA", struct.pack(">I", 100000)))
-    assert "cannot name the colour space" in cli.ok("show x.png -o y.avif")
+    assert "cannot record the colour space" in cli.ok("show x.png -o y.avif")
     assert code_points("y.avif") == (2, 2)
     tagged_png((b"gAMA", struct.pack(">I", 45455)))
     assert "colour space" not in cli.ok("show x.png -o y.avif")

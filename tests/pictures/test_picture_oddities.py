@@ -111,7 +111,7 @@ def test_a_gif_needs_whole_frames_but_no_end_mark(cli):
     whole = saved(RAMP, "GIF")
     assert_array_equal(shown(cli, whole[:-1]), Image.open(io.BytesIO(whole)).convert("RGB"))
     assert "no end mark" in cli.ok("show picture --no-steps")
-    assert "cut short" in refusal(cli, whole[:-40])
+    assert "incomplete" in refusal(cli, whole[:-40])
 
 
 def test_a_gif_that_turns_transparent_later(cli):
@@ -162,8 +162,8 @@ def test_a_cut_jpeg_with_an_end_mark_is_refused(cli, random, options):
     assert_array_equal(shown(cli, whole + b"\xff\xda a video"), Image.open(io.BytesIO(whole)))
     assert_array_equal(shown(cli, whole[:20] + b"stray" + whole[20:]), Image.open(io.BytesIO(whole)))
     cut = whole[: len(whole) * 3 // 4] + b"\xff\xd9"
-    assert "cut short" in refusal(cli, cut)
-    assert "cut short" in refusal(cli, cut[:20] + b"stray" + cut[20:])
+    assert "incomplete" in refusal(cli, cut)
+    assert "incomplete" in refusal(cli, cut[:20] + b"stray" + cut[20:])
 
 
 def test_a_twelve_bit_jpeg(cli):
@@ -189,7 +189,7 @@ def test_tiffs_that_hide_or_lack_their_pixels(cli):
             tiff.write(np.full((8, 8), level, "i2"), description="state.configPath=x", metadata=None)
     assert cli.array("show scan.tif")[:, 0, 0, 0].tolist() == list(range(12))
     tifffile.imwrite("whole.tif", RAMP, compression="jpeg")
-    assert "cut short" in refusal(cli, Path("whole.tif").read_bytes()[:-200])
+    assert "incomplete" in refusal(cli, Path("whole.tif").read_bytes()[:-200])
     tifffile.imwrite("slide.tif", RAMP, compression=33003)
     assert "JPEG 2000" in cli.error("show slide.tif")
 
@@ -206,9 +206,9 @@ def test_a_progressive_jpeg_that_is_cut_between_scans_is_refused(cli, random, sh
     Image.fromarray(random.integers(0, 256, shape, np.uint8)).save("whole.jpg", progressive=True)
     whole = Path("whole.jpg").read_bytes()
     assert cli.array("show whole.jpg").shape == shape
-    assert "cut short" in refusal(cli, whole[: whole.rindex(b"\xff\xc4")] + b"\xff\xd9")
+    assert "incomplete" in refusal(cli, whole[: whole.rindex(b"\xff\xc4")] + b"\xff\xd9")
 
 
 def test_a_cut_12_bit_jpeg_is_refused(cli, random):
     whole = bytes(imagecodecs.jpeg8_encode(random.integers(0, 4096, (40, 40), np.uint16), 90, bitspersample=12))
-    assert "cut short" in refusal(cli, whole[: len(whole) * 3 // 4] + b"\xff\xd9")
+    assert "incomplete" in refusal(cli, whole[: len(whole) * 3 // 4] + b"\xff\xd9")

@@ -159,4 +159,4 @@ def test_a_stack_that_is_cut_short_is_refused(cli, random, ending):
 
 def test_a_picture_past_the_limit_is_refused_from_its_header(cli):
     Path("bomb.png").write_bytes(png(10**6, 10**6, 8, 0, [b""]))
-    assert "past the limit" in cli.error("show bomb.png")
+    assert "but the limit is" in cli.error("show bomb.png")

@@ -64,7 +64,7 @@ def test_feature_maps_do_not_get_the_channels_names(cli):
     tifffile.imwrite("x.ome.tif", np.ones((5, 2, 8, 8), "u2"), metadata={"axes": "ZCYX", "Channel": {"Name": NAMES}})
     cli.ok("conv x.ome.tif -k box3 --filters 1 -o one.tif")
     assert ome_pixels("one.tif")[0] == "ZCYX" and b"DAPI" not in Path("one.tif").read_bytes()
-    assert "left out" in " ".join(cli.ok("conv x.ome.tif -k box3 --filters 5 -o five.tif").split())
+    assert "not saved" in " ".join(cli.ok("conv x.ome.tif -k box3 --filters 5 -o five.tif").split())
     assert b"OME" not in Path("five.tif").read_bytes()
 
 
@@ -123,9 +123,9 @@ def test_a_long_gif_is_written_frame_by_frame(cli, random, channels):
 
 def test_a_webp_has_a_limit_on_frames(cli):
     np.save("x.npy", np.ones((20_001, 3, 3, 1), "u1"))
-    assert "limit of 20,000" in cli.error("show x.npy --layout nhwc -o y.webp")
+    assert "limit is 20,000" in cli.error("show x.npy --layout nhwc -o y.webp")
     Image.new("RGB", (3, 3)).save("x.webp", save_all=True, append_images=[Image.new("RGB", (3, 3), "red")])
     data = Path("x.webp").read_bytes()
     body = data[8:] + data[data.rindex(b"ANMF") :] * 19_999
     Path("x.webp").write_bytes(b"RIFF" + len(body).to_bytes(4, "little") + body)
-    assert "20,001 frames" in cli.error("show x.webp")
+    assert "frames in a WebP: 20,001" in cli.error("show x.webp")

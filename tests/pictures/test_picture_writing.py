@@ -88,7 +88,7 @@ def test_alpha(cli):
     }
     for line, expected in cases.items():
         assert_allclose(cli.array(line)[0, 0], expected, rtol=1e-6, err_msg=line)
-    assert "laid on white" in cli.ok("show x.png -o y.bmp")
+    assert "white background" in cli.ok("show x.png -o y.bmp")
     assert pixels("y.bmp").tolist() == [[[200, 0, 0], [255, 255, 255], [204, 204, 222]]]
     assert "--alpha channel" in cli.error("conv x.png --kernel box1x3 --dout ones")
 
@@ -116,7 +116,7 @@ def test_profile_and_pixel_size_are_kept_and_camera_data_is_not(cli, ending):
 
 def test_feature_maps_become_a_grid_except_in_a_tiff(cli):
     np.save("x.npy", x := np.arange(5, dtype=np.float32).repeat(20 * 30).reshape(5, 20, 30))
-    assert "5 maps as a grid" in cli.ok("show x.npy --layout nchw --range stretch -o y.png")
+    assert "5 feature maps, shown as a grid" in cli.ok("show x.npy --layout nchw --range stretch -o y.png")
     assert all((pixels("y.png") == level).sum() >= 600 for level in (0, 64, 128, 191, 255))
     cli.ok("show x.npy --layout nchw -o y.tif")
     assert_array_equal(cli.array("show y.tif --layout nchw"), x)

@@ -135,8 +135,8 @@ def test_a_tiff_keeps_a_description_that_its_pages_share(cli):
 @pytest.mark.parametrize(
     ("name", "encoded", "lost"),
     [
-        ("x.avif", lambda rgb: imagecodecs.avif_encode(rgb.astype("u2") * 4, 80, bitspersample=10), "depth"),
-        ("x.jpg", lambda rgb: imagecodecs.jpeg8_encode(rgb.astype("u2") * 16, bitspersample=12), "depth"),
+        ("x.avif", lambda rgb: imagecodecs.avif_encode(rgb.astype("u2") * 4, 80, bitspersample=10), "more than 8 bits"),
+        ("x.jpg", lambda rgb: imagecodecs.jpeg8_encode(rgb.astype("u2") * 16, bitspersample=12), "more than 8 bits"),
         ("x.avif", lambda rgb: imagecodecs.avif_encode(rgb, 100), "lossless"),
         ("x.jpg", lambda rgb: imagecodecs.jpeg8_encode(rgb[..., 0].copy(), lossless=True), "lossless"),
     ],
@@ -145,7 +145,7 @@ def test_pixels_are_not_stored_worse_until_the_hint_is_followed(cli, random, nam
     Path(name).write_bytes(before := encoded(random.integers(0, 256, (16, 16, 3), np.uint8)))
     message = cli.error(f"{in_place(name)} --metadata all")
     assert lost in message and Path(name).read_bytes() == before
-    cli.ok(f"{in_place(name)} {message.partition('or add ')[2].partition(' to lose')[0]}")
+    cli.ok(f"{in_place(name)} {message.partition('or add ')[2].partition(' to accept')[0]}")
 
 
 def test_a_tiff_s_thumbnail_is_no_loss(cli):

@@ -183,9 +183,9 @@ def test_a_disk_that_fills_up_is_not_taken_for_a_damaged_file(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("layout", "side", "message"),
     [
-        ({}, 60000, "past the limit"),
-        (TILES, 60000, "past the limit"),
-        ({}, 9000, "cut short"),
+        ({}, 60000, "but the limit is"),
+        (TILES, 60000, "but the limit is"),
+        ({}, 9000, "incomplete"),
         (TILES, 9000, "missing"),
     ],
 )
@@ -205,14 +205,14 @@ def test_what_must_be_in_memory_whole_is_refused(cli):
     tifffile.imwrite("x.tif", np.ones(SIDES, "u1"), compression="zlib", rowsperstrip=SIDES[0])
     assert "smaller tiles or strips" in cli.error("show x.tif")
     tifffile.imwrite("x.tif", np.ones(SIDES, "u1"))
-    assert "plain .tif" in cli.error("show x.tif -o y.png")
+    assert "not a grid" in cli.error("show x.tif -o y.png")
 
 
 def test_pages_with_different_kinds_of_colours_are_refused(cli):
     grey = np.ones((8, 8), "u1")
     tifffile.imwrite("x.tif", grey, colormap=np.zeros((3, 256), "u2"), metadata=None)
     tifffile.imwrite("x.tif", grey, append=True, metadata=None)
-    assert "pages differ" in cli.error("show x.tif")
+    assert "in different ways" in cli.error("show x.tif")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ulimit -d limits mappings only on Linux")

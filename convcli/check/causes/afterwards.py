@@ -32,9 +32,13 @@ _LAG_VOTERS = 7
 
 _ACTIVATION_COSTS = {"relu": COMMON, "relu6": RARE, "sigmoid": RARE, "tanh": RARE}
 _ROUNDINGS = {
-    "half-even": ("values are rounded to whole numbers", "", 0.5),
-    "half-up": ("values are rounded to whole numbers, with ties up", "adding a half before a shift or a cast", 0.6),
-    "half-away": ("values are rounded to whole numbers, with ties away from 0", "C's round", 0.7),
+    "half-even": ("values are rounded to integers", "", 0.5),
+    "half-up": (
+        "values are rounded to integers, and halves are rounded up",
+        "adding a half before a shift or a cast",
+        0.6,
+    ),
+    "half-away": ("values are rounded to integers, and halves are rounded away from 0", "C's round", 0.7),
     "trunc": ("values are truncated: fractions are cut off", "a C cast, astype", 0.8),
     "floor": ("values are rounded down", "a right shift, Python's //", 0.9),
 }
@@ -129,7 +133,7 @@ def _offset_per_channel(sample: Sample) -> Iterator[Change]:
         listed += ", ..."
     addend = _along_channels(offsets, len(sample.comparison.shape))
     yield Change(
-        f"each channel is off by a constant ({listed}): the bias is wrong, or added more than once",
+        f"each channel differs by a constant ({listed}): the bias is wrong, or added more than once",
         cost=1.9,
         effect=lambda interval, tile: interval.mapped(lambda values: addend + values).widened(slack),
         fitted_numbers=offsets.size,
@@ -199,14 +203,14 @@ def _affine(factor: float, offset: float, epsilon: float, cost: float) -> Change
         operations.append(f"divided by {divisor}" if is_division else f"multiplied by {factor:.7g}")
         settings["scale"] = factor
     if offset:
-        operations.append(f"shifted by {offset:+.7g}")
+        operations.append(f"{'increased' if offset > 0 else 'decreased'} by {abs(offset):.7g}")
     explanation = f"every value is {' and '.join(operations)}"
     tools = "torchvision's ToTensor, Keras's Rescaling" if divisor == 255 else ""
     return Change(explanation, settings, tools, cost, effect=effect, fitted_numbers=len(operations))
 
 
 def _mean_for_sum(output_shape: Shape, epsilon: float) -> Iterator[Change]:
-    """A gradient of a loss that is a mean, where ours is that of a sum."""
+    """A gradient of a loss that is a mean, where the expected one is that of a sum."""
     images, channels, *sides = output_shape
     counts = {images * channels * prod(sides): "all outputs"}
     counts[images * prod(sides)] = "the batch and the positions"
@@ -214,7 +218,7 @@ def _mean_for_sum(output_shape: Shape, epsilon: float) -> Iterator[Change]:
     for count, averaged in counts.items():
         if count > 1:
             change = _affine(1 / count, 0, epsilon, COMMON)
-            explanation = f"it is a mean over {averaged}, not a sum: {change.explanation}"
+            explanation = f"the loss is a mean over {averaged}, not a sum: {change.explanation}"
             yield change._replace(explanation=explanation, fitted_numbers=0)
 
 
@@ -256,7 +260,7 @@ def overflow(sample: Sample) -> Iterator[Change]:
     for word, cost in _types_that_hold(int(low), int(high)):
         explanation = f"the sums wrap around in {word}"
         if word.kind == "uint":
-            explanation += ", or signed words are read as unsigned"
+            explanation += ", or signed values are read as unsigned"
         settings = {"dtype": str(word), "overflow": "wrap"}
         yield Change(explanation, settings, _WRAPPING_TOOLS, cost, effect=partial(_wrapped, word))
         bottom, top = word.extent
@@ -293,7 +297,7 @@ def uint8_for_int8(sample: Sample) -> Iterator[Change]:
     if is_int8_output and file.is_integer_valued and file.extent[1] < 128:
         # The file was read as int8, so adding 128 shows as a flip of the top bit.
         effect = _elementwise(lambda values: np.where(values < 0, values + 128.0, values - 128.0))
-        explanation = "the words are uint8, each value plus 128, where int8 is expected"
+        explanation = "the values are uint8 instead of int8: 128 is added to each one"
         yield Change(explanation, tools="uint8 kernels", cost=1.2, effect=effect)
 
 
@@ -364,7 +368,7 @@ def wrong_channels(sample: Sample) -> Iterator[Change]:
         all_but_last = _along_channels(np.arange(channels) < channels - 1, len(sample.comparison.shape))
         yield Change(
             "the last output channel is left at zero",
-            tools="a loop that ends one early",
+            tools="a loop that stops one step too early",
             cost=LESS_COMMON,
             effect=lambda interval, tile: interval.where(all_but_last, 0),
         )
@@ -373,7 +377,7 @@ def wrong_channels(sample: Sample) -> Iterator[Change]:
     yield Change(explanation, tools="OpenCV's imwrite", cost=1.4, effect=_in_channel_order(backwards))
     order = _matching_channels(sample)
     if order is not None and not np.array_equal(order, backwards):
-        explanation = f"the output's channels are permuted: they come in the order {commas(order[:16].tolist())}"
+        explanation = f"the output's channels are permuted, and come in the order {commas(order[:16].tolist())}"
         if channels > 16:
             explanation += ",..."
         yield Change(explanation, cost=1.6, effect=_in_channel_order(order), fitted_numbers=channels / 4)
@@ -436,12 +440,12 @@ def _likely_lags(sample: Sample) -> set[int]:
 def _lagging(lag: int, surplus: int) -> Change:
     phrases = []
     if lag:
-        phrases.append(f"the output is {'late' if lag > 0 else 'early'} by {counted(abs(lag), 'word')}")
+        phrases.append(f"the output is {'late' if lag > 0 else 'early'} by {counted(abs(lag), 'value')}")
     if surplus and surplus != lag:
-        phrases.append(f"the dump is {counted(abs(surplus), 'word')} too {'long' if surplus > 0 else 'short'}")
+        phrases.append(f"the file is {counted(abs(surplus), 'value')} too {'long' if surplus > 0 else 'short'}")
     explanation = ", and ".join(phrases)
     if lag:  # A lag leaves some words unexplained, so it costs more than another order of the channels.
-        tools = "a pipeline's latency, or a valid signal that is off"
+        tools = "a pipeline's latency, or a 'valid' signal with the wrong timing"
         return Change(explanation, tools=tools, cost=1.7, lag=lag, fitted_numbers=1)
     tools = "a simulation that ends at the wrong time"
     return Change(explanation, tools=tools, cost=LESS_COMMON, lag=0, fitted_numbers=0.25)

@@ -26,7 +26,7 @@ from convcli.layers.layer import Layer
 
 HALF_PRECISION_TOOLS = "PyTorch's autocast, most GPU and NPU inference"
 _TF32_TOOLS = "cuDNN on recent GPUs, unless torch.backends.cudnn.allow_tf32 is False"
-_INPUT_OFFSET = "input_offset, which is minus the zero point"
+_INPUT_OFFSET = "input_offset, which is the zero point with the opposite sign"
 _ROUNDING_TOOLS = {
     "floor": ["a plain right shift"],
     "trunc": ["C's division and casts"],
@@ -63,7 +63,7 @@ def rounding_rule(layer: Layer) -> Iterator[Change]:
 def _describe_rounding(name: str) -> str:
     rule = RULES[name]
     if rule.first:
-        text = f"the product is {'cut' if rule.first == 'floor' else 'rounded'} to its high word, then "
+        text = f"the product is {'cut' if rule.first == 'floor' else 'rounded'} to its upper bits, then "
     else:
         text = "values are "
     if rule.short_multiplier:
@@ -95,7 +95,7 @@ def input_zero_point(layer: Layer) -> Iterator[Change]:
     if not any(layer.input_zeros):
         return
     yield Change("the input's zero point is missing", {"input_zero": 0})
-    explanation = "the input's zero point is negated"
+    explanation = "the input's zero point has the wrong sign"
     negated = tuple(-zero for zero in layer.input_zeros)
     low, high = layer.input.word.extent
     if low <= min(negated) and max(negated) <= high:
@@ -111,9 +111,11 @@ def _with_negated_input_zeros(layer: Layer) -> Layer:
 def zero_point_in_padding(layer: Layer) -> Iterator[Change]:
     zero = layer.input_zeros[0]
     if zero and layer.description.pad_value is None:
-        yield Change("the input's zero point is left out of the padding, which holds 0", {"pad_value": 0}, cost=0.9)
-        yield Change("the padding holds the negated zero point", {"pad_value": -zero}, _INPUT_OFFSET, LESS_COMMON)
-        explanation = "the padding is filled with the zero point after that has been subtracted"
+        yield Change("the input's zero point is not used for the padding, which holds 0", {"pad_value": 0}, cost=0.9)
+        yield Change(
+            "the padding holds the zero point with the wrong sign", {"pad_value": -zero}, _INPUT_OFFSET, LESS_COMMON
+        )
+        explanation = "the padding holds the zero point, but the zero point was already subtracted from the input"
         yield Change(explanation, {"pad_value": 2 * zero}, cost=LESS_COMMON)
 
 
@@ -123,7 +125,7 @@ def swapped_scales(layer: Layer) -> Iterator[Change]:
     scales = np.asarray(layer.description.input_scale)
     if scales.size == 2:
         settings = {"input_scale": tuple(reversed(scales.tolist())), "input_zero": tuple(reversed(layer.input_zeros))}
-        yield Change("each input has the other's scale and zero point", settings, cost=LESS_COMMON)
+        yield Change("the scales and zero points of the two inputs are swapped", settings, cost=LESS_COMMON)
 
 
 def kernel_zero_point(layer: Layer) -> Iterator[Change]:
@@ -136,7 +138,7 @@ def kernel_zero_point(layer: Layer) -> Iterator[Change]:
         return with_kernels(with_headroom(layer), kernels_of(layer) + 2 * zero_per_filter)
 
     yield Change("the kernel's zero point is missing", {"kernel_zero": 0})
-    yield Change("the kernel's zero point is negated", cost=LESS_COMMON, bug=negated)
+    yield Change("the kernel's zero point has the wrong sign", cost=LESS_COMMON, bug=negated)
 
 
 def output_zero_point(layer: Layer) -> Iterator[Change]:
@@ -145,7 +147,7 @@ def output_zero_point(layer: Layer) -> Iterator[Change]:
         return
     zero = requantization.zero
     yield Change("the output's zero point is missing", {"output_zero": 0})
-    explanation = "the output's zero point is negated"
+    explanation = "the output's zero point has the wrong sign"
     low, high = requantization.word.extent
     if low <= -zero <= high:
         yield Change(explanation, {"output_zero": -zero})
@@ -175,7 +177,7 @@ def scale_factor(layer: Layer) -> Iterator[Change]:
         yield Change(explanation, cost=1.4, bug=partial(_with_shift_changed, bits))
     to_first_shift = factor.shift[0] - factor.shift
     if to_first_shift.any():
-        explanation = "each filter has its own multiplier, but the first one's shift"
+        explanation = "each filter has its own multiplier, but all use the shift of the first filter"
         yield Change(explanation, cost=LESS_COMMON, bug=partial(_with_shift_changed, to_first_shift))
     if np.ptp(factor.float64):
         per_filter = {

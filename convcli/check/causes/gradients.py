@@ -39,7 +39,7 @@ def _with_flipped_kernel(layer: Layer, xs: list[Readable], dsums: Readable, type
 
 def forgotten_stride(layer: Layer) -> Iterator[Change]:
     if stride_matters(layer):
-        yield Change("the backward pass forgets the stride", bug=bug_in_gradients(_without_stride))
+        yield Change("the backward pass ignores the stride", bug=bug_in_gradients(_without_stride))
 
 
 def _without_stride(layer: Layer, xs: list[Readable], dsums: Readable, types: Types) -> Gradients:
@@ -52,9 +52,12 @@ def overwriting_col2im(layer: Layer) -> Iterator[Change]:
     if windows_overlap and not layer.description.transposed:
         # The last window that covers an input cell does so with its earliest tap.
         for winner, reverses_taps in (("window", True), ("cell of the kernel", False)):
-            explanation = f"col2im overwrites where windows overlap, and does not add: the last {winner} wins"
+            explanation = (
+                "col2im overwrites where windows overlap, and does not add: "
+                f"only the value from the last {winner} is kept"
+            )
             bug = bug_in_gradients(partial(_with_overwriting, reverses_taps))
-            yield Change(explanation, tools="= where += was meant", bug=bug)
+            yield Change(explanation, tools="code that uses = instead of +=", bug=bug)
 
 
 def _with_overwriting(
@@ -70,9 +73,24 @@ def tied_maxima(layer: Layer) -> Iterator[Change]:
     if layer.reduction.operation != "max":
         return
     variants: list[tuple[str, str, float, Callable[[Array], Array]]] = [
-        ("every tied maximum gets the whole gradient", "a mask of x == max", COMMON, lambda is_max: is_max),
-        ("tied maxima share the gradient", "JAX's max", LESS_COMMON, lambda is_max: is_max / is_max.sum(0)),
-        ("the last of tied maxima gets the gradient, not the first", ">= where > was meant", LESS_COMMON, _only_last),
+        (
+            "if a window has several equal maxima, each one gets the whole gradient",
+            "a mask of x == max",
+            COMMON,
+            lambda is_max: is_max,
+        ),
+        (
+            "if a window has several equal maxima, they share the gradient",
+            "JAX's max",
+            LESS_COMMON,
+            lambda is_max: is_max / is_max.sum(0),
+        ),
+        (
+            "if a window has several equal maxima, the last one gets the gradient, not the first",
+            "code that uses >= instead of >",
+            LESS_COMMON,
+            _only_last,
+        ),
     ]
     for explanation, tools, cost, shares in variants:
         yield Change(explanation, tools=tools, cost=cost, bug=bug_in_gradients(partial(_with_shared_ties, shares)))

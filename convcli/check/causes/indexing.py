@@ -27,8 +27,10 @@ type _IndexOf = Callable[[Layer, Tile], Array]
 
 def forgotten_stride(layer: Layer) -> Iterator[Change]:
     if not layer.description.transposed and stride_matters(layer):
-        explanation = "the window moves by 1, though the output has the size that the stride gives"
-        yield Change(explanation, tools="an index that lacks * stride", cost=LESS_COMMON, bug=with_stride_of_one)
+        explanation = "the window moves by 1 instead of by the stride, although the output has the right size"
+        yield Change(
+            explanation, tools="an index that is not multiplied by the stride", cost=LESS_COMMON, bug=with_stride_of_one
+        )
 
 
 def stride_matters(layer: Layer) -> bool:
@@ -46,7 +48,7 @@ def input_layout(layer: Layer) -> Iterator[Change]:
     for stored, read in (("last", "first"), ("first", "last")):
         is_stored_last = stored == "last"
         yield Change(
-            f"the input lies in memory with channels {stored}, but is read in the other order, channels {read}",
+            f"the input is stored with channels {stored}, but is read in the other order, channels {read}",
             tools="a reshape where a transpose was needed",
             cost=LESS_COMMON if is_stored_last == layer.input.channels_last else 1.5,
             bug=bug_in_sums(partial(_sums_in_other_layout, is_stored_last)),
@@ -68,18 +70,18 @@ def bias_index(layer: Layer) -> Iterator[Change]:
     if bias is None or bias.min() == bias.max():
         return
     wrong_indices: dict[str, _IndexOf] = {
-        "the first filter's, for all": lambda layer, tile: np.zeros_like(indices(tile)[1]),
-        "the next filter's": lambda layer, tile: indices(tile)[1] + 1,
-        "the previous filter's": lambda layer, tile: indices(tile)[1] - 1,
-        "the image's number": lambda layer, tile: indices(tile)[0],
+        "all filters use the first bias": lambda layer, tile: np.zeros_like(indices(tile)[1]),
+        "each filter uses the next filter's bias": lambda layer, tile: indices(tile)[1] + 1,
+        "each filter uses the previous filter's bias": lambda layer, tile: indices(tile)[1] - 1,
+        "the image number is used as the index": lambda layer, tile: indices(tile)[0],
     }
     if layer.geometry:
-        wrong_indices["the column's number"] = lambda layer, tile: indices(tile)[-1]
-        wrong_indices["as if channels were last"] = _channel_as_if_last
-        wrong_indices["as if channels were first"] = _channel_as_if_first
+        wrong_indices["the column number is used as the index"] = lambda layer, tile: indices(tile)[-1]
+        wrong_indices["the index is computed as if channels were last"] = _channel_as_if_last
+        wrong_indices["the index is computed as if channels were first"] = _channel_as_if_first
     for rank, (which, index_of) in enumerate(wrong_indices.items()):
         bug = bug_in_sums(partial(_sums_with_wrong_bias, index_of))
-        yield Change(f"the bias is taken by the wrong index: {which}", cost=1.4 + rank / 50, bug=bug)
+        yield Change(f"the bias is read with the wrong index: {which}", cost=1.4 + rank / 50, bug=bug)
 
 
 def _sums_with_wrong_bias(index_of: _IndexOf, layer: Layer, xs: list[Readable], tile: Tile) -> Array:
@@ -107,11 +109,11 @@ def _flat_index(layer: Layer, tile: Tile, order: Shape) -> Array:
 def wrapping_rows(layer: Layer) -> Iterator[Change]:
     if len(layer.geometry) != 2 or layer.description.transposed or layer.input.extra:
         return
-    explanation = "rows wrap into the next: the padding at a row's ends holds the neighbouring rows' cells"
+    explanation = "rows wrap into each other: the padding at the ends of a row holds cells of the neighbouring rows"
     bug = bug_in_sums(partial(_sums_with_wrapping_rows, checks_rows=False))
     yield Change(explanation, tools="a line buffer, or a flat index", cost=LESS_COMMON, bug=bug)
     bug = bug_in_sums(partial(_sums_with_wrapping_rows, checks_rows=True))
-    yield Change(explanation, tools="a check of the row but not the column", cost=1.4, bug=bug)
+    yield Change(explanation, tools="a bounds check for the row but not for the column", cost=1.4, bug=bug)
 
 
 def _sums_with_wrapping_rows(layer: Layer, xs: list[Readable], tile: Tile, checks_rows: bool) -> Array:
@@ -142,12 +144,12 @@ def skipped_channels(layer: Layer) -> Iterator[Change]:
     if channels > 1:
         explanation = "the last input channel is left out of the sums"
         bug = partial(_with_only_channels, slice(-1))
-        yield Change(explanation, tools="a loop that ends one early", cost=LESS_COMMON, bug=bug)
-        explanation = "only the last input channel counts: each overwrites the sum"
+        yield Change(explanation, tools="a loop that stops one step too early", cost=LESS_COMMON, bug=bug)
+        explanation = "only the last input channel is used: each channel overwrites the sum"
         bug = partial(_with_only_channels, slice(-1, None))
-        yield Change(explanation, tools="= where += was meant", cost=1.5, bug=bug)
+        yield Change(explanation, tools="code that uses = instead of +=", cost=1.5, bug=bug)
     if channels > 2:
-        yield Change("only the first input channel counts", cost=RARE, bug=partial(_with_only_channels, slice(1)))
+        yield Change("only the first input channel is used", cost=RARE, bug=partial(_with_only_channels, slice(1)))
 
 
 def _with_only_channels(channels: slice, layer: Layer) -> Layer:
@@ -162,12 +164,12 @@ def missing_last_filter(layer: Layer) -> Iterator[Change]:
         settings = {"kernel": weights.like(weights.standard[:-1]), "filters": None, "units": None}
         if bias is not None:
             settings["bias"] = bias[:-1]
-        yield Change("the last output channel is missing", settings, "a loop that ends one early", RARE)
+        yield Change("the last output channel is missing", settings, "a loop that stops one step too early", RARE)
 
 
 def counted_overhang(layer: Layer) -> Iterator[Change]:
     if layer.reduction.is_average:
-        explanation = "the average counts the overhang: every window is divided by its full size"
+        explanation = "the average divides by the full window size, even where the window reaches beyond the input"
         tools = "PyTorch's divisor_override, a constant divisor"
         yield Change(explanation, tools=tools, cost=1.2, bug=_with_overhang_as_padding)
 
@@ -203,7 +205,7 @@ def missing_reset(layer: Layer) -> Iterator[Change]:
     accumulator = "sum" if layer.reduction.length else "maximum"
     bias_variants = (False, True) if layer.epilogue.has_bias else (False,)
     for rank, (axes, direction) in enumerate(loops.items()):
-        explanation = f"the {accumulator} is not reset: it is carried {direction}"
+        explanation = f"the {accumulator} is not reset: it continues {direction}"
         for carries_bias in bias_variants:
             bug = bug_in_sums(partial(_running_sums, axes, carries_bias))
             yield Change(explanation, cost=LESS_COMMON + rank / 20, bug=bug)

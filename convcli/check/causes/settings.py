@@ -32,7 +32,7 @@ _PAD_MODES = {
     "edge": ("copies of the edge", "vips, ImageMagick, PyTorch's replicate, scipy.ndimage's nearest"),
     "symmetric": ("a mirror image that repeats the edge", "scipy.ndimage, OpenCV's BORDER_REFLECT"),
     "reflect": ("a mirror image that skips the edge", "OpenCV, PyTorch's reflect, scipy.ndimage's mirror"),
-    "wrap": ("the opposite side", "FFT convolution without padding, PyTorch's circular"),
+    "wrap": ("cells from the opposite side of the input", "FFT convolution without padding, PyTorch's circular"),
 }
 _FLIP_DIRECTIONS = {"d": "front to back", "h": "top to bottom", "w": "left to right"}
 _SMALL_GAUSSIAN_RADII = range(16)
@@ -90,11 +90,11 @@ def _usual_paddings(layer: Layer) -> Iterator[Change]:
             yield Change(f"the output is cropped one cell too {when}", {"pad": pad}, cost=1.1)
     yield Change("there is no padding", {"pad": "valid"}, "PyTorch's and Keras's default")
 
-    same = "it is padded to keep the size"
+    same = "the input is padded to keep its size"
     if _resolved_pad(layer, "same") == _resolved_pad(layer, "same-lower"):
         yield Change(same, {"pad": "same"}, "image tools, and same in Keras and PyTorch")
-    yield Change(f"{same}, with the odd cell at the {end}", {"pad": "same"}, "Keras, PyTorch's same")
-    yield Change(f"{same}, with the odd cell at the {start}", {"pad": "same-lower"}, "OpenCV, scipy.ndimage, vips")
+    yield Change(f"{same}, with the extra cell at the {end}", {"pad": "same"}, "Keras, PyTorch's same")
+    yield Change(f"{same}, with the extra cell at the {start}", {"pad": "same-lower"}, "OpenCV, scipy.ndimage, vips")
 
     same_totals = [axis.span - 1 for axis in geometry]
     half_down = tuple(total // 2 for total in same_totals)
@@ -103,10 +103,12 @@ def _usual_paddings(layer: Layer) -> Iterator[Change]:
         if _resolved_pad(layer, pad) != _resolved_pad(layer, "full"):
             explanation = f"the padding is {commas(pad)} on both sides"
             yield Change(explanation, {"pad": pad}, "PyTorch's numeric padding", cost=1.1)
-    explanation = "it is fully padded, so every overlap gives an output"
+    explanation = "the input is fully padded, so every position where the kernel touches it gives an output"
     yield Change(explanation, {"pad": "full"}, "scipy.signal, MATLAB's conv2")
     if len(geometry) == 1 or layer.input.is_row:
-        yield Change("the padding is causal: all of it comes first", {"pad": "causal"}, "Keras's causal, an FIR filter")
+        yield Change(
+            "the padding is causal: all of it is at the start", {"pad": "causal"}, "Keras's causal, an FIR filter"
+        )
 
     present_totals = [axis.before + axis.after for axis in geometry]
     for totals in (present_totals, same_totals, [1] * len(geometry)):
@@ -184,7 +186,7 @@ def padding_in_pooling(layer: Layer) -> Iterator[Change]:
         yield Change("the padding counts in the average", {"count_pad": True}, "PyTorch's default")
     elif not layer.padding.counts:
         tools = "the textbook's Pooling, ZeroPadding2D before a pool"
-        effect = "beat negative values" if layer.reduction.operation == "max" else "count in the median"
+        effect = "are larger than the negative values" if layer.reduction.operation == "max" else "count in the median"
         yield Change(f"the padding holds zeros, which {effect}", {"pad_value": 0}, tools)
 
 
@@ -262,12 +264,12 @@ def channel_summing(layer: Layer) -> Iterator[Change]:
 
 def kernel_normalization(layer: Layer) -> Iterator[Change]:
     if layer.description.normalize_kernel:
-        yield Change("the kernel is not normalised", {"normalize_kernel": False})
+        yield Change("the kernel is not normalized", {"normalize_kernel": False})
         return
     is_image_filter = layer.description.kernel is not None and layer.reduction.length <= 4 * layer.geometry.taps
     if is_image_filter and abs(kernels_of(layer)[0].sum() - 1) > 1e-6:
         tools = "Pillow's ImageFilter.Kernel"
-        yield Change("the kernel is normalised to sum to 1", {"normalize_kernel": True}, tools, cost=1.1)
+        yield Change("the kernel is normalized to sum to 1", {"normalize_kernel": True}, tools, cost=1.1)
 
 
 def gaussian_size(layer: Layer) -> Iterator[Change]:
@@ -308,7 +310,7 @@ def pooling_mode(layer: Layer) -> Iterator[Change]:
     present = layer.reduction.noun
     for mode, noun in {"max": "maximum", "avg": "average", "median": "median"}.items():
         if noun != present:
-            yield Change(f"it takes each window's {noun}, not the {present}", {"mode": mode}, cost=RARE)
+            yield Change(f"the pooling takes each window's {noun}, not the {present}", {"mode": mode}, cost=RARE)
 
 
 def missing_bias(layer: Layer) -> Iterator[Change]:

@@ -58,7 +58,7 @@ def read(
     if _is_binary(text):
         raise ConvError(
             "this is not a picture, a tensor file or a text matrix",
-            "For plain bytes, add :raw, a type and a shape after the name, like :raw:uint8:28x28.",
+            "For raw bytes, add :raw, a type and a shape after the file's name, like :raw:uint8:28x28.",
         )
     if modifiers.name is not None and _may_be_table(text, extension):
         from convcli.files.text import columns, headers
@@ -107,8 +107,8 @@ def parse(
         tensor = memories.parse(text, extension, modifiers, shape_line, dump_type)
     else:
         if shape_line and shape_line.is_generated and re.match(r"[-+.\w]", text[-1]):
-            remedy = "If the file is whole, end its last line."
-            raise ConvError("its last line is not ended, so its last number may be cut short", remedy)
+            remedy = "If the file is complete, add a line break at its end."
+            raise ConvError("the file does not end with a line break, so its last number may be incomplete", remedy)
         tensor = _parse_matrix(text, typed, extension, modifiers, shape_line)
         tensor = replace(tensor, array=np.atleast_2d(tensor.array))
     return shape_line.applied_to(tensor) if shape_line else tensor
@@ -229,7 +229,10 @@ def _list_in_json_object(text: str, modifiers: Modifiers) -> str:
         entries = json.loads(text)
         ignored_keys = [key for key in entries if key in ("divisor", "scale", "factor", "offset", "bias")]
         if ignored_keys and not modifiers.name:
-            raise ConvError(f"this JSON object's '{ignored_keys[0]}' would be ignored", "Work it into the numbers.")
+            raise ConvError(
+                f"convcli cannot apply the key '{ignored_keys[0]}' of this JSON object",
+                "Apply it to the numbers yourself, and remove the key.",
+            )
         lists = {key: "" for key, value in entries.items() if isinstance(value, list)}
         key = "output" if "output" in lists and not modifiers.name else modifiers.choose_array(lists)
         return json.dumps(entries[key])
@@ -247,7 +250,7 @@ def _parse_magick_kernel(text: str) -> Tensor | None:
     origin = header[3]
     first_line = line_number_at(text, header.start())
     if origin and origin != f"+{(width - 1) // 2}+{(height - 1) // 2}":
-        remedy = f"Leave it out; {setting('pad')} with TOP,BOTTOM,LEFT,RIGHT places the window."
+        remedy = f"Remove '{origin}'. To move the window, use {setting('pad')} with TOP,BOTTOM,LEFT,RIGHT."
         raise ConvError(f"line {first_line}: ImageMagick's origin or rotation '{origin}' is not supported", remedy)
     body = text[header.end() :].rstrip("; \t\n")
     if ";" in body:
@@ -260,7 +263,7 @@ def _parse_magick_kernel(text: str) -> Tensor | None:
     values = np.concatenate([to_matrix([row])[0] for row in rows])
     if values.size != width * height:
         raise ConvError(
-            f"line {first_line}: {width}x{height} needs {width * height} values, and there are {values.size}"
+            f"line {first_line}: a {width}x{height} kernel needs {width * height} values, but there are {values.size}"
         )
     titles = split_rows(text[: header.start()], 1)
     return Tensor(values.reshape(height, width), "text", notes=skipped_notes(titles, "a title"))

@@ -109,9 +109,12 @@ def _parse_groups(body: str, line: int) -> list[Any]:
         elif opens:
             stack.append(_OpenGroup(token, []))
             limits.enforce(_bracket_depth(stack), limits.TEXT_NESTING, "levels of brackets")
-            limits.enforce(len(stack), 3 * limits.TEXT_NESTING, "levels of calls")
+            limits.enforce(len(stack), 3 * limits.TEXT_NESTING, "levels of function calls")
         elif token or opener:
-            raise ConvError(f"line {line}: the brackets do not match", "Close each one that is opened.")
+            raise ConvError(
+                f"line {line}: the brackets do not match",
+                "Each opening bracket needs a closing bracket of the same kind.",
+            )
     return stack[0].items
 
 
@@ -140,7 +143,7 @@ def _stray_text_error(text: str, line: int, unclosed: str) -> ConvError:
     if "..." in row.cells:
         to_matrix([row])  # This raises the error about a shortened printout, which is the better explanation.
     return ConvError(
-        f"{row.place}: '{row.cells[0][:40]}' is outside the rows' brackets", "Give one matrix and nothing else."
+        f"{row.place}: '{row.cells[0][:40]}' is outside the brackets of the rows", "Give one matrix and nothing else."
     )
 
 
@@ -164,8 +167,10 @@ def _is_wrapped(text: str, rows: list[Row]) -> bool:
     if not looks_like_numpy:
         return False
     if widths[-1] == widths[0]:
-        message = f"line {rows[0].line}: this may be {len(rows)} rows, or one row that NumPy wrapped"
-        raise ConvError(message, "End each row with ';', or put one row on one line.")
+        message = (
+            f"line {rows[0].line}: this may be {len(rows)} rows, or one long row that NumPy printed on several lines"
+        )
+        raise ConvError(message, "End each row with ';', or write the long row on one line.")
     return widths[-1] < widths[0]
 
 
@@ -180,5 +185,7 @@ def _collect_rows(item: Any, rows: list[Row]) -> tuple[int, ...]:
             child = child._replace(part=position)
         shapes.append(_collect_rows(child, rows))
         if shapes[-1] != shapes[0]:
-            raise ConvError(f"{rows[-1].place}: this block differs in shape from the first one beside it")
+            raise ConvError(
+                f"{rows[-1].place}: this block has shape {shapes[-1]}, but the first block has shape {shapes[0]}"
+            )
     return len(item), *shapes[0]

@@ -120,7 +120,7 @@ def parse_nested_lists(text: str) -> Array | None:
         piece.encode().translate(None, _NOT_OUTLINE).decode() for _, piece in split_into_pieces(text, ",")
     )
     if outline.count("[") != outline.count("]"):
-        raise ConvError("the brackets do not match", "Was the file cut short?")
+        raise ConvError("the brackets do not match", "Check that the file is complete.")
     shape, expected_outline = _implied_shape(outline)
     is_matrix_in_lines = len(shape) == 1 and 1 < text.count("\n") < shape[0]
     if is_matrix_in_lines or not text[-99:].rstrip().endswith("]"):
@@ -128,7 +128,7 @@ def parse_nested_lists(text: str) -> Array | None:
     if outline != expected_outline:
         if "][" in outline or re.search(r",\s*\]", text):
             return None
-        raise ConvError("the lists in it differ in length", "Every row needs the same number of values.")
+        raise ConvError("the rows have different lengths", "Every row needs the same number of values.")
     values = parse_list(text, 1, lambda piece, _: piece.replace("[", " ").replace("]", " ").replace('"', " "))
     return as_integers_if_exact(values).reshape(shape) if values.size == np.prod(shape) else None
 

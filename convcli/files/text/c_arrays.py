@@ -121,7 +121,7 @@ class CSource:
         values = self._read_values(array, element_type or modifiers.type, modifiers.shape)
         # xxd declares bytes as unsigned, whatever they mean.
         if element_type == _BYTE and modifiers.type == _SIGNED_BYTE and not shape_line:
-            notes = ("the unsigned bytes were taken as two's complement",)
+            notes = ("the unsigned bytes were read as signed numbers (two's complement)",)
             return Tensor(_BYTE.holding(values).view(np.int8), "text", notes=notes)
         if element_type:
             tensor = Tensor(element_type.holding(values), "text", stated_type=str(element_type))
@@ -135,7 +135,7 @@ class CSource:
         definitions = [array for array in self.arrays if array.name == name]
         if len(definitions) > 1:
             lines = " and ".join(str(line_number_at(self.text, array.start)) for array in definitions[:2])
-            raise ConvError(f"lines {lines} both define {name}", "Keep the one that is meant.")
+            raise ConvError(f"lines {lines} both define {name}", "Remove one of the two definitions.")
         return definitions[0]
 
     def _shape_line_of(self, array: CArray) -> ShapeLine | None:
@@ -192,10 +192,14 @@ class CSource:
             position = brace.end()
             if depth == 0:
                 if re.match(r"[ \t]*[*/]", self.text[position : position + 80]):
-                    raise ConvError(f"line {line_number_at(self.text, position)}: C cannot scale an array")
+                    raise ConvError(
+                        f"line {line_number_at(self.text, position)}: "
+                        "a C array cannot be multiplied or divided by a number",
+                        "Apply the factor to each value.",
+                    )
                 return parts
         line = line_number_at(self.text, array.start)
-        raise ConvError(f"line {line}: the braces of {array.name} are not closed", "Was the file cut short?")
+        raise ConvError(f"line {line}: the braces of {array.name} are not closed", "Check that the file is complete.")
 
 
 def _flatten_braces(parts: list[str], item_shape: Shape, line: int) -> tuple[str, list[tuple[int, int]], int]:
@@ -269,7 +273,7 @@ class _CTypes:
         name = next(word for word in _specifier_words(specifiers) if word in self._aliases)
         meanings = " and ".join(sorted(str(word_type or "another type") for word_type in types))
         example = min(str(word_type) for word_type in types if word_type)
-        remedy = f"Add the one that is meant after the file's name, like :{example}."
+        remedy = f"Add the right type after the file's name, like :{example}."
         raise ConvError(f"{name} is defined as {meanings}", remedy)
 
     def _expand_aliases(self, specifiers: str) -> set[str]:
@@ -312,7 +316,7 @@ def _evaluate_size(expression: str, source: str, has_user_shape: bool) -> int | 
         macros = {body.strip() for body in re.findall(rf"#\s*define\s+{name}[ \t]+(.+)", source)}
         if len(macros) > 1 and not has_user_shape:
             message = f"{name} is defined as both {min(macros)[:40]} and {max(macros)[:40]}"
-            raise ConvError(message, "Add the shape that is meant after the file's name, like :3x3.")
+            raise ConvError(message, "Add the right shape after the file's name, like :3x3.")
         definitions = macros or set(re.findall(rf"{name}(?<!\w{name})\s*=\s*([^;,}}]+)", source))
         return definitions.pop().strip() if len(definitions) == 1 else "?"
 
@@ -344,7 +348,7 @@ def _with_plain_literals(text: str, line: int, element_type: WordType | None) ->
         if sign:
             return f"{sign}{value}"
         if element_type is None and value >= 128 and not is_octal:
-            remedy = "Add it after the file's name, like :int8 or :uint8."
+            remedy = "Add the type after the file's name, like :int8 or :uint8."
             raise ConvError(f"the sign of {digits[:40]} depends on a type that this file does not give", remedy)
         if element_type and element_type.kind == "int" and value >> (element_type.bits - 1) == 1:
             value -= 2**element_type.bits  # The sign bit is set: as an int8, 0xff is -1.
@@ -356,8 +360,8 @@ def _with_plain_literals(text: str, line: int, element_type: WordType | None) ->
     division = re.search(_INTEGER_DIVISION, text) if "/" in text else None
     if division:
         line += text.count("\n", 0, division.start())
-        message = f"line {line}: C rounds {division[0][:40]} to a whole number"
-        raise ConvError(message, "Write it with a point, like 1.0/9.")
+        message = f"line {line}: C rounds {division[0][:40]} to an integer"
+        raise ConvError(message, "Write it with a decimal point, like 1.0/9.")
     return text.replace("INT64_MIN", str(-(2**63))).replace("f,", ",")
 
 
@@ -378,8 +382,8 @@ class _Casts:
             if self._changes_nothing(cast["type"]):
                 return ""
             cast_line = line + text.count("\n", 0, cast.start())
-            message = f"line {cast_line}: the cast {cast[0]} cannot be worked out"
-            raise ConvError(message, "Write the number that it gives.")
+            message = f"line {cast_line}: convcli cannot compute the cast {cast[0]}"
+            raise ConvError(message, "Replace the cast with its result.")
 
         for _ in range(_MAX_CASTS_IN_A_ROW):
             text = _CAST_OF_NUMBER.sub(self._evaluate_cast, text)

@@ -16,7 +16,7 @@ from convcli.engine.arrays import Array
 from convcli.engine.word_type import EXACT_FLOATS
 from convcli.errors import ConvError
 
-DIGITS_REMEDY = "For hex or binary digits, add :hex or :binary and a type after the name, like :hex:int8."
+DIGITS_REMEDY = "For hex or binary digits, add :hex or :binary and a type after the file's name, like :hex:int8."
 _BOOLEANS = {"true": 1, "false": 0}
 MASKED = {"-", "--", "?", "na", "n/a", "#n/a", "#n/d", "#nv", "<na>", "null", "none", "masked"}
 # Typographic and full-width signs become ASCII's, and invisible characters are removed.
@@ -156,7 +156,7 @@ def is_label(cell: str) -> bool:
 def to_matrix(rows: list[Row]) -> Array:
     """Convert rows of cells to a 2-D array. It has an integer type if every value is an integer, or else float64."""
     if not any(row.cells for row in rows):
-        raise ConvError("there are no numbers in it", "Write a matrix like '1,2;3,4'.")
+        raise ConvError("no numbers were found", "Write a matrix like '1,2;3,4'.")
     width = len(rows[0].cells)
     for row in rows:
         if len(row.cells) != width:
@@ -240,9 +240,11 @@ def _parse_row(row: Row) -> list[int | float]:
 
 def _bad_cell_error(place: str, cell: str) -> ConvError:
     if not cell:
-        return ConvError(f"{place}: the cell is empty", "Write nan for a missing sample, or 0 if that is meant.")
+        return ConvError(f"{place}: the cell is empty", "Write nan for a missing sample, or 0 if the value is zero.")
     if re.search(r"\.\.\.|[…⋯⋮]", cell):
-        return ConvError(f"{place}: '...' stands for values that the printout left out", "Save it with numpy.save.")
+        return ConvError(
+            f"{place}: '...' means that some values were not printed", "Save the whole array with numpy.save."
+        )
     if cell.lower() in MASKED:
         remedy = "Write nan for a missing sample, or 0 for a weight that should not count."
         return ConvError(f"{place}: '{cell}' is a masked cell", remedy)
@@ -281,5 +283,5 @@ def _require_exact_floats(values: list[int | float]) -> None:
     """Refuse any integer that float64 would round."""
     for value in values:
         if type(value) is int and float(value) != value:
-            remedy = f"Write it as {value}.0 to accept rounding."
-            raise ConvError(f"no type holds both {value} and the values beside it exactly", remedy)
+            remedy = f"Write it as {value}.0 to read all values as floats, which may round them."
+            raise ConvError(f"no type can hold both {value} and the other values exactly", remedy)

@@ -52,7 +52,9 @@ def read(text: str, header: Header, modifiers: Modifiers, dump_type: WordType | 
     modifiers.allow_only("a table", "name", "header", "decimal_comma", "radix")
     assert modifiers.name is not None
     if modifiers.header is False:
-        raise ConvError(f"':no-header' and the column name '{modifiers.name}' contradict each other", "Keep one.")
+        raise ConvError(
+            f"':no-header' and the column name '{modifiers.name}' contradict each other", "Keep one of them."
+        )
     index = _index_of(modifiers.name, header)
     _refuse_dashes_as_units(header)
     column = _collect(text, header, index, has_stated_shape=modifiers.shape is not None)
@@ -127,7 +129,10 @@ def _collect(text: str, header: Header, index: int, has_stated_shape: bool) -> _
                 continue
             if is_comment(row):
                 if is_number_or_date(cell):
-                    raise ConvError(f"line {line} may be a comment or a row", "Delete the line, or its first sign.")
+                    raise ConvError(
+                        f"line {line} may be a comment or a row",
+                        "If it is a comment, delete the line. If it is a row, delete the comment sign at its start.",
+                    )
                 continue
             _require_width(row, header)
             cell = row.cells[index]
@@ -161,7 +166,7 @@ def _refuse_quoted_rows(row: Row, header: Header) -> None:
             if len(cells) == len(header.names) and any(is_number_or_date(cell.strip()) for cell in cells):
                 raise ConvError(
                     f"{row.place} has a quotation mark that makes the next rows part of one cell",
-                    'Close it, or write a quotation mark that is text as """".',
+                    'Add the closing quotation mark. If the cell should hold only a quotation mark, write """".',
                 )
 
 
@@ -176,7 +181,10 @@ def _refuse_summary(last_row: Row, header: Header) -> None:
     """Refuse a last row such as `Total,31.5`, which is no sample."""
     label = next(cell.strip() for cell in last_row.cells if cell.strip())
     if re.fullmatch(_SUMMARY_LABEL, label) and not any(label in row.cells for row in header.body[:-1]):
-        raise ConvError(f"{last_row.place} starts with '{label}', so it may not be a sample", "Delete or rename it.")
+        raise ConvError(
+            f"{last_row.place} starts with '{label}', so it may not be a sample",
+            "Delete the row. If it is a sample, give it another label.",
+        )
 
 
 # Converting the cells.
@@ -221,7 +229,7 @@ def _parse_words(column: _Column, modifiers: Modifiers, dump_type: WordType | No
 
     for line, cell in zip(column.lines, column.cells, strict=True):
         if not re.fullmatch(r"\w+", cell):
-            raise ConvError(f"line {line}: '{cell[:40]}' is not one hex or binary word")
+            raise ConvError(f"line {line}: '{cell[:40]}' is not a single hex or binary number")
     line_breaks = np.diff(column.lines, prepend=1)  # Each word keeps its line, for error messages.
     text = "".join("\n" * count + cell for count, cell in zip(line_breaks.tolist(), column.cells, strict=True))
     return memories.parse(text + "\n", ".mem", Modifiers(type=modifiers.type, radix=modifiers.radix), None, dump_type)

@@ -54,7 +54,7 @@ class Dialect(NamedTuple):
                 yield line_number, cells
                 line_number = reader.line_num + 1
         except csv.Error as error:
-            raise ConvError(f"line {line_number}: {error}", "Is a quotation mark not closed?") from None
+            raise ConvError(f"line {line_number}: {error}", "Check that each quotation mark is closed.") from None
 
     def _cut(self, lines: Iterable[str]) -> Iterator[list[str]]:
         """Cut aligned lines into cells. A line that is out of alignment is split at its spaces."""

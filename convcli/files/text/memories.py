@@ -55,7 +55,9 @@ def _parse_readmem(
     text = without_comments(source, r"(?://|#).*", "//", "#")
     stated_type = shape_line.type if shape_line else None
     if stated_type and modifiers.type not in (None, stated_type):
-        raise ConvError(f"it states the type {stated_type}, not {modifiers.type}", f"Leave out :{modifiers.type}.")
+        raise ConvError(
+            f"the file says that its type is {stated_type}, not {modifiers.type}", f"Remove :{modifiers.type}."
+        )
     word_type = _require_type(stated_type or modifiers.type or dump_type)
     if shape_line and shape_line.is_generated:
         _require_radix(16 if shape_line.marker == "//" else 10, modifiers)
@@ -72,7 +74,7 @@ def _parse_readmem(
     sample = [word for word in first_words if word[0] != "@"]
     is_hex_by_default = radix == 16 and not modifiers.radix
     if is_hex_by_default and sample and all(re.fullmatch(f"[01]{{{word_type.bits}}}", word) for word in sample):
-        message = f"its words have {word_type.bits} digits, all 0 or 1"
+        message = f"the values may be binary or hex: each has {word_type.bits} digits, and all digits are 0 or 1"
         raise ConvError(message, "Add :binary or :hex after the file's name.")
     _require_complete_last_word(text, sample, is_generated=bool(shape_line and shape_line.is_generated))
 
@@ -117,7 +119,7 @@ def _refuse_likely_header(text: str) -> None:
     if are_padded or are_column_numbers or all(name[0].isalpha() for name in names):
         line = line_number_at(text, first_line.start())
         raise ConvError(
-            f"line {line} may be a header: its words differ in length from the others",
+            f"line {line} may be a header, because its values do not have the same number of digits as the others",
             "Add :header after the file's name to skip it, or :no-header to keep it.",
         )
 
@@ -126,8 +128,11 @@ def _first_content_line(text: str) -> re.Match[str] | None:
     """Find the first line that is not empty. Refuse it if it looks like a header above row labels."""
     line = re.search(r"(?m)^[ \t,]*+[^\s,].*", text)
     if line and line[0].startswith(",") and re.compile(r"\s*[^\s,]").match(text, line.end()):
-        message = f"line {line_number_at(text, line.start())} begins with an empty cell, as it does above row labels"
-        raise ConvError(message, "Save the table without them.")
+        message = (
+            f"line {line_number_at(text, line.start())} begins with an empty cell, "
+            "so the first column may hold row labels"
+        )
+        raise ConvError(message, "Save the table without row labels.")
     return line
 
 
@@ -141,7 +146,7 @@ def _require_complete_last_word(text: str, sample: list[str], is_generated: bool
     is_padded = len(set(map(len, sample))) == 1 and (is_generated or any(word[0] == "0" for word in sample))
     last = re.split(r"[\s,]", text[-200:].replace("_", ""))[-1]
     if is_padded and 0 < len(last) < len(sample[0]):
-        raise ConvError(f"its last word, '{last}', is shorter than the others", "Was the file cut short?")
+        raise ConvError(f"the last value, '{last}', is shorter than the others", "Check that the file is complete.")
 
 
 def _as_table(bits: Array, text: str) -> Array:
@@ -169,8 +174,10 @@ def _in_address_order(bits: Array, addresses: list[tuple[int, int]]) -> tuple[Ar
         end = starts[run] + lengths[run]
         next_start = starts[run + 1]
         if next_start < end:
-            raise ConvError(f"address @{next_start:x} is given two words")
-        raise ConvError(f"no word is given for address @{end:x}", "Addresses count words, and may leave no gap.")
+            raise ConvError(f"address @{next_start:x} has two values", "Keep one of them.")
+        raise ConvError(
+            f"address @{end:x} has no value", "Give a value for every address. Addresses count values, not bytes."
+        )
     if len(order) > 1:
         sorted_offsets = starts - starts[0]
         bits = bits[np.arange(bits.size) + np.repeat(offsets - sorted_offsets, lengths)]
@@ -186,15 +193,15 @@ def _parse_coe(text: str, vector: re.Match[str], modifiers: Modifiers, dump_type
     head = text[: vector.start(1)]
     radix = _coe_setting(head, r"\w*radix") or modifiers.radix
     if radix not in (2, 10, 16):
-        raise ConvError("this .coe file states no radix of 2, 10 or 16", "Add :hex or :binary after its name.")
+        raise ConvError("this .coe file does not give a radix of 2, 10 or 16", "Add :hex or :binary after its name.")
     _require_radix(radix, modifiers)
     body, semicolon, rest = text[vector.end() :].partition(";")
     if not (semicolon or modifiers.shape):
-        remedy = "If it is whole, add its shape after the file's name, like :3x3."
-        raise ConvError(f"{keyword} does not end with ';', so the file may be cut short", remedy)
+        remedy = "If the file is complete, add the shape after its name, like :3x3."
+        raise ConvError(f"{keyword} does not end with ';', so the file may be incomplete", remedy)
     if stray := _find_stray_values(rest, radix):
         line = line_number_at(text, len(text) - len(rest) + stray.start() + 1)
-        raise ConvError(f"line {line} has values after the ';' that ends {keyword}", "Part values with commas.")
+        raise ConvError(f"line {line} has values after the ';' that ends {keyword}", "Separate the values with commas.")
     body = "\n" * (line_number_at(text, vector.end()) - 1) + body  # Every value keeps its line number.
     if radix == 10:
         return Tensor(_parse_decimals(body), "text")
@@ -243,7 +250,7 @@ def _parse_mif(text: str, modifiers: Modifiers) -> Tensor:
     begin = re.search(r"(?i)\bcontent\s+begin\b", text)
     end = re.search(r"(?i)\bend\b[\s;]*\Z", text[-4096:])
     if not begin or not end:
-        raise ConvError("its values are not between CONTENT BEGIN and END", "Was the file cut short?")
+        raise ConvError("the values are not between CONTENT BEGIN and END", "Check that the file is complete.")
     settings = dict(re.findall(r"(\w+)\s*=\s*(\w{1,18})", text[: begin.start()].lower()))
     try:
         width = int(settings["width"])
@@ -252,8 +259,8 @@ def _parse_mif(text: str, modifiers: Modifiers) -> Tensor:
         radix = _MIF_RADIXES[settings.get("data_radix", "hex")]
     except KeyError, ValueError:
         raise ConvError("a .mif file needs a WIDTH, a DEPTH and radixes of BIN, OCT, DEC, UNS or HEX") from None
-    limits.enforce(width, 64, "bits in a word")
-    limits.enforce(depth, limits.TEXT_RESULT_VALUES, "values as text")
+    limits.enforce(width, 64, "bits in one value")
+    limits.enforce(depth, limits.TEXT_RESULT_VALUES, "values for a text file")
     _require_radix(radix, modifiers)
     words, word_indices = _parse_mif_entries(text, begin.end(), len(text) - len(end[0]), depth, address_radix)
     unsigned = WordType("uint", width)
@@ -265,7 +272,7 @@ def _parse_mif(text: str, modifiers: Modifiers) -> Tensor:
     bits = _to_bit_patterns(words, radix, unsigned, text)[word_indices]
     if modifiers.type is None and width > 1 and int(bits.max()) >= 2 ** (width - 1):
         remedy = f"Add :{signed} or :{unsigned} after the file's name."
-        raise ConvError("it does not state whether its words are signed", remedy)
+        raise ConvError("the file does not say whether its values are signed", remedy)
     word_type = _user_type_of_width(width, modifiers) or (signed if width > 1 else unsigned)
     return Tensor(word_type.from_bits(bits), "hex", stated_type=str(word_type))
 
@@ -278,9 +285,11 @@ def _parse_mif_entries(text: str, start: int, stop: int, depth: int, address_rad
         try:
             first, last, entry_words = _parse_mif_entry(entry[0], depth, address_radix)
         except ValueError:
-            message = f"line {line_number_at(text, entry.start())}: '{' '.join(entry[0][:40].split())}' is not an entry"
+            message = (
+                f"line {line_number_at(text, entry.start())}: '{' '.join(entry[0][:40].split())}' is not a valid entry"
+            )
             remedy = "Write entries like '0 : 1F;' or '[0..7] : 0;'."
-            raise ConvError(f"{message} within DEPTH = {depth}", remedy) from None
+            raise ConvError(f"{message} for DEPTH = {depth}", remedy) from None
         if first == last:
             word_indices[first] = len(words)
         else:  # The entry's words repeat until the range is full.
@@ -288,8 +297,8 @@ def _parse_mif_entries(text: str, start: int, stop: int, depth: int, address_rad
         words += entry_words
     if not depth or word_indices.min() < 0:
         filled = np.count_nonzero(word_indices >= 0)
-        message = f"it has DEPTH = {depth}, and values for {filled} addresses"
-        raise ConvError(message, "Fill the rest, like '[8..F] : 0;'.")
+        message = f"the file says DEPTH = {depth}, but it has values for {filled} addresses"
+        raise ConvError(message, "Give values for the other addresses, like '[8..F] : 0;'.")
     return words, word_indices
 
 
@@ -328,7 +337,7 @@ def _parse_words_and_addresses(text: str, radix: int, word_type: WordType) -> tu
         blocks.append(_to_bit_patterns(words, radix, word_type, piece, line))
         word_count += len(words)
     if not word_count:
-        raise ConvError("there are no words in it")
+        raise ConvError("no values were found")
     return np.concatenate(blocks), addresses
 
 
@@ -343,7 +352,7 @@ def _to_bit_patterns(words: Sequence[str], radix: int, word_type: WordType, text
     bad_word = next(word for word in words if not _fits(word, radix, word_type))
     match = re.search(rf"(?<![\w@]){re.escape(bad_word)}(?!\w)", text)
     line = first_line + line_number_at(text, match.start() if match else 0) - 1
-    message = f"line {line}: '{bad_word[:40]}' is not a {_RADIX_NAMES[radix]} word of type {word_type}"
+    message = f"line {line}: '{bad_word[:40]}' is not a {_RADIX_NAMES[radix]} value of type {word_type}"
     raise ConvError(message, _remedy_for_bad_word(bad_word))
 
 
@@ -356,26 +365,26 @@ def _fits(word: str, radix: int, word_type: WordType) -> bool:
 
 def _remedy_for_bad_word(word: str) -> str:
     if re.fullmatch(r"(?i)(?!0x)[\da-f]*[xz][\da-fxz]*", word):
-        return "An x or z digit has no value."
+        return "A simulator writes x or z for an unknown digit. Replace it with a number."
     if word.startswith(":"):
         return "Intel HEX is not supported: convert it with objcopy -I ihex -O binary."
     if re.fullmatch(r"[01]+", word):
         return "For binary digits, add :binary after the file's name."
-    return "If the words are wider, add their type after the file's name, like :int32."
+    return "If the values have more bits, add their type after the file's name, like :int32."
 
 
 def _parse_decimals(text: str) -> Array:
     """Parse decimal numbers between commas or spaces."""
     values = bulk.parse_list(re.sub(r"\s(?<=[^\s,]\s)(?=\s*[^\s,])", r",\g<0>", text), 1)
     if not values.size:
-        raise ConvError("there are no numbers in it")
+        raise ConvError("no numbers were found")
     return as_integers_if_exact(values)
 
 
 def _require_type(word_type: WordType | None) -> WordType:
     if word_type is None:
-        remedy = "Add it after the file's name, with the shape if there is one, like :int8:3x3."
-        raise ConvError("it does not state the type of its words", remedy)
+        remedy = "Add the type after the file's name, like :int8. You can also add a shape, like :int8:3x3."
+        raise ConvError("the file does not say the type of its values", remedy)
     return word_type
 
 
@@ -383,7 +392,7 @@ def _user_type_of_width(bits: int, modifiers: Modifiers) -> WordType | None:
     """Return the type that the modifiers give, if any. It must have as many `bits` as the file states."""
     if modifiers.type and modifiers.type.bits != bits:
         remedy = f"Write :int{bits} or :uint{bits}."
-        raise ConvError(f"it states words of {bits} bits, so they are not {modifiers.type}", remedy)
+        raise ConvError(f"the file says that its values have {bits} bits, so they cannot be {modifiers.type}", remedy)
     return modifiers.type
 
 
@@ -391,4 +400,4 @@ def _require_radix(radix: int, modifiers: Modifiers) -> None:
     """Refuse a :hex or :binary modifier that contradicts the file's own `radix`."""
     if modifiers.radix not in (None, radix):
         modifier = _RADIX_NAMES[modifiers.radix or radix]
-        raise ConvError(f"its numbers are {_RADIX_NAMES[radix]}, not {modifier}", f"Leave out :{modifier}.")
+        raise ConvError(f"the numbers in the file are {_RADIX_NAMES[radix]}, not {modifier}", f"Remove :{modifier}.")

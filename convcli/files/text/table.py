@@ -73,14 +73,14 @@ def skipped_notes(rows: list[Row], role: str) -> tuple[str, ...]:
             excerpt = excerpt[:37] + "..."
         notes.append(f"line {row.line} was skipped as {role}: {excerpt}")
     if len(rows) > _MAX_NOTED_LINES:
-        notes.append(f"so was every line from there to line {rows[-1].line}")
+        notes.append(f"the next lines, up to line {rows[-1].line}, were also skipped")
     return tuple(notes)
 
 
 def _parse_small(lines: NumberedLines, extension: str, modifiers: Modifiers) -> tuple[Array, _TableBody]:
     """Split every line into cells, and convert those."""
     if not lines:
-        raise ConvError("there are no numbers in it", "Write a matrix like '1,2;3,4'.")
+        raise ConvError("no numbers were found", "Write a matrix like '1,2;3,4'.")
     separator = _detect_separator(lines, extension, modifiers)
     body = _find_body(_split_lines(lines, separator), separator, modifiers)
     array = to_matrix(with_plain_numbers(body.rows, separator, bool(modifiers.decimal_comma)))
@@ -387,7 +387,7 @@ def _counts_from_zero(cells: list[str]) -> bool:
 
 
 def _ambiguous_header_error(line: int) -> ConvError:
-    message = f"line {line} may be pandas's column numbers or a row of values"
+    message = f"line {line} may be a row of values, or the column numbers that pandas writes"
     return ConvError(message, "Add :header after the file's name to skip it, or :no-header to keep it.")
 
 

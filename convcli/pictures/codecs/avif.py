@@ -82,7 +82,7 @@ def _read_high_depth(data: bytes, image: AvifImageFile, max_levels: set[int]) ->
     import imagecodecs
 
     if len(max_levels) > 1:
-        raise ConvError("this AVIF mixes pictures of 10 and 12 bits", "Save it again, or as PNG.")
+        raise ConvError("this AVIF mixes pictures of 10 and 12 bits", "Save it with one bit depth, or save it as PNG.")
     require_room(image.n_frames, image.height, image.width, 2 * len(image.mode))
     picture = samples.read_with_pillow(image)[1] if image.n_frames > 1 else samples.describe_pillow_image(image)
     pixels = imagecodecs.avif_decode(data).reshape(image.n_frames, image.height, image.width, -1)

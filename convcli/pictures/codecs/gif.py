@@ -167,7 +167,7 @@ def _parse_file(file: BinaryIO) -> tuple[list[_GifFrame], PictureInfo]:
     has_end_mark = introducer == b";"
     if not frames or (control and not has_end_mark):
         raise EOFError("a frame is missing")
-    notes = () if has_end_mark else ("the GIF has no end mark, but its frames are whole",)
+    notes = () if has_end_mark else ("the GIF has no end mark, but its frames are complete",)
     return frames, PictureInfo(loop=plays, metadata=metadata._replace(texts=tuple(comments)), notes=notes)
 
 

@@ -19,7 +19,7 @@ def read(data: bytes) -> Frames:
     try:
         import pillow_heif
     except ImportError:
-        remedy = "Install it: pip install pillow-heif, or in the clone, pip install '.[heic]'."
+        remedy = "Run pip install pillow-heif. Or run this in the folder of convcli: pip install '.[heic]'."
         raise ConvError("this is a HEIC picture, which needs pillow-heif", remedy) from None
     file = pillow_heif.open_heif(io.BytesIO(data), convert_hdr_to_8bit=False, hdr_to_16bit=False)
     width, height = file.size
@@ -39,7 +39,7 @@ def read(data: bytes) -> Frames:
         cicp=None if profile else _colour_space(file.info.get("nclx_profile")),
         metadata=_metadata(file),
         storage=Storage(end=end_of_boxes(data)),
-        notes=(f"only the main one of its {len(file)} pictures is read",) if len(file) > 1 else (),
+        notes=(f"the file has {len(file)} pictures, and only the main one is read",) if len(file) > 1 else (),
     )
     return to_full_scale(pixels, max_level), picture
 

@@ -210,7 +210,9 @@ def _decode_with_pillow(header: bytes, palette_chunks: bytes, compressed: bytes)
     width, height, depth, colour_type, interlaced = struct.unpack(">IIBB2xB", header)
     if depth < 8 or palette_chunks:
         kind = "a palette, a transparent colour or fewer than 8 bits"
-        raise ConvError(f"a PNG with {kind} may have {_LIBPNG_LONGEST_SIDE:,} pixels on a side", "Save it as RGB.")
+        raise ConvError(
+            f"a PNG with {kind} may be at most {_LIBPNG_LONGEST_SIDE:,} pixels wide or high", "Save it as RGB."
+        )
 
     def decode_as(mode: str, stored_as: str) -> Array:
         image = Image.frombytes(mode, (width, height), compressed, "zip", stored_as, interlaced)
@@ -480,7 +482,7 @@ def _inflate(data: bytes, max_bytes: int) -> bytes:
     stream = zlib.decompressobj()
     inflated = stream.decompress(data, max(1, max_bytes))
     if not stream.eof:
-        raise ValueError("it is cut short or too long")
+        raise ValueError("it is incomplete or too long")
     return inflated
 
 

@@ -92,7 +92,9 @@ def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> 
     is_bigtiff = growth * pixels.nbytes + _BYTES_PER_PAGE * len(pixels) > _MAX_CLASSIC_BYTES
     inner_directories = [name for name in ("photo", "gps") if exif_data and exif_data.directories[name]]
     if inner_directories and is_bigtiff:
-        raise ConvError("a TIFF of more than 4 GB cannot take the camera's data", f"Add {setting('metadata', 'none')}.")
+        raise ConvError(
+            "a TIFF of more than 4 GB cannot hold the camera's metadata", f"Add {setting('metadata', 'none')}."
+        )
     is_ome = any(stack.kind == "OME" for stack in picture.stacks)
     options = _pixel_options(pixels, picture) | _storage_options(pixels, picture.storage)
     options |= _tag_options(picture.metadata, inner_directories)
@@ -128,7 +130,7 @@ def _explaining_short_writes() -> Iterator[None]:
     except OSError as error:
         if error.errno:
             raise
-        raise ConvError("only a part of it could be written", "Check whether the disk is full.") from None
+        raise ConvError("only a part of the file could be written", "Check whether the disk is full.") from None
 
 
 # Finding the pages that hold the picture.

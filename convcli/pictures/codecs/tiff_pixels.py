@@ -35,7 +35,7 @@ def read_pixels(blocks: list[Any], file_bytes: int) -> Array:
     first = blocks[0].keyframe
     height, width = first.imagelength, first.imagewidth
     limit = min(limits.TIFF_BYTES + limits.TIFF_BYTES_PER_BYTE * file_bytes, limits.RESULT_BYTES)
-    what = f"bytes of pixels in a file of {limits.in_bytes(file_bytes)}"
+    what = f"bytes of pixels for a file of {limits.in_bytes(file_bytes)}"
     limits.enforce(sum(block.nbytes for block in blocks), limit, what)
     for block in blocks:
         _require_known_colours(block.keyframe)
@@ -132,7 +132,7 @@ def _convert_into(pixels: Array, samples: Array, page: Any) -> None:
     for band in _bands(samples):
         levels = _to_grey_or_rgb(samples[band], page)
         if (levels.shape[3], levels.dtype) != (pixels.shape[3], pixels.dtype):
-            raise ConvError("its pages differ in their kind of colours", "Split it into one file per page.")
+            raise ConvError("its pages store their colours in different ways", "Split it into one file per page.")
         pixels[band] = levels
 
 
@@ -200,7 +200,10 @@ def _require_known_colours(page: Any) -> None:
     else:
         is_known = page.photometric <= PHOTOMETRIC.PALETTE  # grey, RGB or a palette
     if not is_known:
-        raise ConvError(f"its colours are stored as {PHOTOMETRIC(page.photometric).name}", "Save it as RGB or grey.")
+        raise ConvError(
+            f"its colours are stored as {PHOTOMETRIC(page.photometric).name}, which is not supported",
+            "Save it as RGB or grey.",
+        )
 
 
 def _from_palette(pixels: Array, page: Any) -> Array:

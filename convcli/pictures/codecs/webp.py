@@ -42,7 +42,7 @@ def read(data: bytes) -> Frames:
 
 
 def write(file: BinaryIO, pixels: Array, picture: PictureInfo, quality: int) -> None:
-    limits.enforce(len(pixels), _MAX_FRAMES, "frames in a WebP", "Write .tif or .png.")
+    limits.enforce(len(pixels), _MAX_FRAMES, "frames in a WebP", "Write a .tif or .png file.")
 
     def encode(frames: Array, description: PictureInfo) -> bytes:
         return samples.encode_with_pillow(
