@@ -120,7 +120,9 @@ class ToneMapping(NamedTuple):
     def __str__(self) -> str:
         """Describe the mapping, for the summary."""
         if self.rule == "exact":
-            return f"the exact {self.dtype} values ({setting('range', 'clip')}, abs or stretch makes pixels)"
+            return (
+                f"the exact {self.dtype} values (for ordinary pixels, add {setting('range', 'clip')}, abs or stretch)"
+            )
         bottom, top = type_extent(self.dtype)
         levels = f"{bottom}..{top}"
         source = f"{self.low:.6g}..{self.high:.6g}"
@@ -130,7 +132,7 @@ class ToneMapping(NamedTuple):
             "kernel": f"the kernel's possible range {source} mapped to {levels}",
             "stretch": f"the result's range {source} stretched to {levels}",
             "spread": f"{source} stretched to {levels}",
-            "each": f"each map's own range stretched to {levels}",
+            "each": f"the range of each feature map stretched to {levels}",
         }[self.rule]
         if self.rule == "spread" and self.low < 0:
             text += ", with 0 at mid-grey"
@@ -174,6 +176,9 @@ def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> ToneMap
     pixel_dtype = np.dtype(np.uint16 if writes_16_bits else np.uint8)
     opaque = opaque_level(network.output)
     clipped = ToneMapping("clip", pixel_dtype, 0, white, opaque)
+    exact = ToneMapping("exact", network.output.dtype, opaque=opaque)
+    if style.range == "exact":
+        return exact
     if style.range != "auto":
         return clipped._replace(rule=style.range)
 
@@ -191,7 +196,7 @@ def choose_tone(network: Network, style: PictureStyle, max_bits: int) -> ToneMap
     if max_bits > 16:
         type_is_chosen = any(layer.description.dtype is not None for layer in network.layers)
         if not keeps_brightness or type_is_chosen or network.output.dtype == input_dtype:
-            return ToneMapping("exact", network.output.dtype, opaque=opaque)
+            return exact
         return ToneMapping("clip", input_dtype, *type_extent(input_dtype), opaque)
     if not filters_ordinary_pixels:
         centres_zero = style.is_editor and not all(map(_keeps_brightness, filters))
