@@ -302,7 +302,8 @@ def test_only_the_command_line_knows_flags():
     package = Path(convcli.__file__).parent
     others = [path for path in package.rglob("*.py") if package / "cli" not in path.parents]
     others.remove(package / "layers/settings.py")  # Its table holds the help of each setting's flag.
-    assert [path.name for path in others if re.search(r"(?<!-)--[a-z]", " ".join(strings_in(path)))] == []
+    flag = r"(?<!-)--[a-z][a-z-]*+(?!:)"  # With a colon after it, such a name sets a CSS variable.
+    assert [path.name for path in others if re.search(flag, " ".join(strings_in(path)))] == []
 
 
 @pytest.mark.parametrize("command", ["run --help", "help layers"])
