@@ -51,6 +51,10 @@ _UNSUPPORTED = {
         "a Python pickle, which is not loaded because it could run code",
         "Save the array with numpy.save.",
     ),
+    rb"input {4}[^\n]+: \(\d": (
+        "the text that convcli prints for people, not an array",
+        "To pass on only the result, add -o - to the first command of a pipe, or save it with -o FILE.",
+    ),
     rb"MATLAB \d": ("a binary MATLAB file, which is not supported", "Save the matrix with writematrix."),
     rb"%%MatrixMarket": ("a MatrixMarket file, which is not supported", "Save the dense matrix as CSV or .npy."),
     rb"(?i)\s*<(!doctype|html|\?xml|svg)": (

@@ -29,8 +29,10 @@ def parse_integers(value: Sizes, what: str, counts: Iterable[int], least: int, e
         numbers = []
     if len(numbers) not in counts:
         raise ConvError(f"cannot read {what} {value!r}", f"Write it like {example}.")
-    if not least <= min(numbers) <= max(numbers) <= _MAX_NUMBER:
-        raise ConvError(f"{what} must be from {least} to {_MAX_NUMBER:,}, not {value}")
+    if min(numbers) < least:
+        raise ConvError(f"{what} must be at least {least}, not {value}")
+    if max(numbers) > _MAX_NUMBER:
+        raise ConvError(f"{what} must be at most {_MAX_NUMBER:,}, not {value}")
     return tuple(numbers)
 
 

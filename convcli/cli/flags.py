@@ -8,24 +8,47 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import IntEnum
+from itertools import pairwise, takewhile
 
 from convcli.errors import ConvError, MisfitError
 from convcli.notation import commas
 
 _LOOKS_LIKE_A_FLAG = r"-(\.?\d|inf)([-+.,;/\s\deE]|inf|nan)*|-:.*"
 
+_ARRAY_COMMANDS = ("conv", "pool", "run", "im2col", "col2im")
+_PYTHON_KEYWORDS = "strides?|pad|padding|dilation|dilation_rate|size|kernel_size|pool_size|filters|activation|units"
+
 # What people type from habit, and what to type here. Each key lists several words with the same hint.
 _COMMAND_HINTS = {
     "blur sharpen edges edge convert": "Use filter. For example: convcli filter a.jpg -k 'gaussian(2)' -o b.jpg",
-    "deconv upconv transposed": "Use conv with --transposed.",
-    "maxpool avgpool": "Use pool. It takes the maximum. For the average, add --mode avg.",
     "check diff compare": "Add --check FILE to conv, pool or run.",
+    "backward backprop gradient": "To run the backward pass, add --dout ones to conv or pool.",
+}
+# The names that Keras and PyTorch give to layers, without an ending such as 2D.
+_LAYER_HINTS = {
+    "conv convolution": "Use conv. For example: conv --filters 32 --size 3",
+    "deconv upconv transposed convtranspose": "Use conv with --transposed.",
+    "maxpool maxpooling pooling": "Use pool. It takes the maximum. For the average, add --mode avg.",
+    "avgpool averagepooling": "Use pool with --mode avg.",
+    "dense linear fc": "Use --layer 'dense --units 10' in the command run or shape.",
+}
+# Values that are no spelling mistakes, so the most similar name would be a wrong suggestion.
+_VALUE_HINTS = {
+    "--mode=mean": "The mean is the average: use --mode avg.",
+    "--mode=min": "There is no minimum pooling. Choose from: max, avg, median.",
+    "--pad=zero --pad=zeros --padding=zero --padding=zeros": "For one cell of zeros on each side, use --pad 1.",
 }
 _FLAG_HINTS = {
     "--backward --grad --gradient --backprop": "To run the backward pass, add --dout ones, or --dout FILE.",
     "--relu --sigmoid --tanh": "Use --activation in a convolution, as in --activation relu.",
     "--no-bias": "Use --no-use-bias.",
     "--filter": "In conv, --kernel gives the weights, and --filters gives the number of filters.",
+    "--out-channels": "Use --filters. Each filter makes one output channel.",
+    "--in-channels": "In shape, use --c. The other commands take the number of channels from the input.",
+    "--out-features": "Use --units in a dense layer, as in 'dense --units 10'.",
+    "--step": "Use --stride for the step of the window. Use --steps to show every table.",
+    "--avg --average --max": "In pool, use --mode avg for the average. The default is the maximum.",
+    "--k --f --K --F --filter-size": "Use --size for the size of the filter, as in --size 3.",
     "--input --input-shape --height --width --channels": (
         "In shape, give the size of the input with --h, --w and --c. In other commands, write the file name with "
         "no flag."
@@ -95,7 +118,13 @@ def command_words(settings: Mapping[int | None, Mapping[str, object]], numbered:
 
 
 def hint_for_command(word: str) -> str | None:
-    return _hint(_COMMAND_HINTS, word.lower())
+    return _hint(_COMMAND_HINTS, word.lower()) or hint_for_layer(word)
+
+
+def hint_for_layer(word: str) -> str | None:
+    """Return the hint for a layer of another library, such as MaxPooling2D or nn.Conv2d(3,8,5)."""
+    name = word.lower().partition("(")[0].rpartition(".")[2]
+    return _hint(_LAYER_HINTS, re.sub(r"[123]d|[-_]", "", name))
 
 
 def hint_for_flag(word: str) -> str | None:
@@ -109,6 +138,12 @@ def catch_common_mistakes(command: str, words: list[str]) -> None:
             "shape has no flag -h or -H",
             "For the height of the input, write --h with two dashes. For help, write --help.",
         )
+    catch_misspelled_settings(words)
+    if command in _ARRAY_COMMANDS:
+        _catch_mistaken_inputs(command, words)
+    if command == "shape" and words and words[0].endswith(".txt"):
+        remedy = f"For example: convcli shape --h 28 --layer-file {words[0]}"
+        raise ConvError("shape needs --layer-file before the name of a file of layers", remedy)
     if command == "shape" and words and words[0].endswith((".tflite", ".onnx")):
         raise ConvError(
             "shape needs --model before the name of a model", f"For example: convcli shape --model {words[0]}"
@@ -118,6 +153,34 @@ def catch_common_mistakes(command: str, words: list[str]) -> None:
         raise ConvError(f"--pool-size is for pooling, but {command} computes a convolution here", remedy)
     if command == "conv" and sum(word in ("-k", "--kernel") for word in words) > 1 and sys.stderr.isatty():
         print("note: conv uses only the last --kernel. To apply several, use filter or run.", file=sys.stderr)
+
+
+def catch_misspelled_settings(words: Sequence[str]) -> None:
+    """Catch a setting that is written as in Python, such as stride=2, and a value that has a hint."""
+    for before, word in pairwise(["", *words]):
+        if hint := _hint(_VALUE_HINTS, word) or _hint(_VALUE_HINTS, f"{before}={word}"):
+            typed = word if "=" in word else f"{before} {word}"
+            raise ConvError(f"{typed} is not a possible choice", hint)
+        keyword = re.fullmatch(rf"({_PYTHON_KEYWORDS})=([\w,()]+)", word)
+        if keyword and not before.startswith("-") and not os.path.lexists(word):
+            remedy = f"A flag starts with two dashes: {as_flag(keyword[1], keyword[2])}"
+            raise ConvError(f"{word} is not a flag", remedy)
+
+
+def _catch_mistaken_inputs(command: str, words: list[str]) -> None:
+    """Look at the words before the first flag. Each of them would be read as an input."""
+    inputs = list(takewhile(lambda word: not word.startswith("-"), words))
+    typed = [word for word in inputs if not os.path.lexists(word)]
+    if len(typed) > 1 and all(re.fullmatch(r" ?-?[\d.]+,?", word) for word in typed):
+        raise ConvError("the spaces split the matrix into several inputs", "Put the matrix in quotes: '1,2;3,4'.")
+    for word in typed:
+        if re.fullmatch(r"[1-9]\d*(x\d+)+", word):
+            remedy = f"For random values of this size, write random:{word}. Or type a matrix, such as '1,2;3,4'."
+            raise ConvError(f"{word} is a size, but the input needs values", remedy)
+    has_weights = any(word.startswith(("-k", "--kernel", "--size")) for word in words)
+    if command == "conv" and len(inputs) == 2 and not has_weights and {"-h", "--help"}.isdisjoint(words):
+        remedy = f"If the second one is the kernel, write: --kernel {shlex.quote(as_typed(inputs[1]))}"
+        raise ConvError("there are two inputs, but there is no kernel", remedy)
 
 
 @contextmanager
@@ -147,7 +210,7 @@ def with_quote_hint(error: ConvError) -> ConvError:
 def with_hint_for_cut_input(error: ConvError) -> ConvError:
     """Add the hint if the line ends with an input of one row, and either no flag arrived or the window does not fit."""
     words = _command_line.get()
-    if len(words) < 2 or words[0] not in ("conv", "pool", "run", "im2col", "col2im"):
+    if len(words) < 2 or words[0] not in _ARRAY_COMMANDS:
         return error
     ends_with_input_row = _is_row(words[-1]) and not words[-2].startswith("-")
     if ends_with_input_row and (len(words) == 2 or isinstance(error, MisfitError)):

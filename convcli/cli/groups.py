@@ -1,6 +1,7 @@
 """Turning options that are declared once, in a dataclass or in the table of settings, into typer's parameters."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -14,6 +15,27 @@ from convcli.errors import ConvError
 from convcli.layers.settings import SETTINGS, SETTINGS_OF_KIND, Family, settings_in
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+# typer's messages, each with the message and the remedy that replace it.
+_PARSER_MESSAGES = [
+    (r"No such option: (\S+) \(Possible options: (.*)\)", r"unknown flag \1", r"Flags with a similar name: \2."),
+    (r"No such option: (\S+)", r"unknown flag \1", ""),
+    (r"Option '(\S+)' requires an argument\.", r"\1 needs a value after it", ""),
+    (r"Missing option '(\S+)'\.", r"the flag \1 is missing", ""),
+    (
+        r"Missing argument '(INPUT|COL)\S*'\.",
+        "the input is missing",
+        "Give a file. Most commands also take a matrix, such as '1,2;3,4'.",
+    ),
+    (
+        r"Got unexpected extra argument\S* \((.*)\)",
+        r"'\1' does not belong to any flag",
+        "Write each value after its own flag.",
+    ),
+    (r"Invalid value for '([^']+)'.*?: ('.*') is not a valid int.*", r"\1 needs one integer, not \2", ""),
+    (r"Invalid value for '([^']+)'.*?: ('.*') is not a valid float.*", r"\1 needs one number, not \2", ""),
+    (r"Invalid value for '([^']+)'.*?: (\S+) is not in the range x>=(\d+)\.", r"\1 must be at least \3, not \2", ""),
+]
 
 
 def option(topic: str, flags: str, metavar: str | None, help: str, **settings: Any) -> Any:
@@ -100,7 +122,14 @@ def usage_errors(help_command: str) -> Iterator[None]:
         flag = error.option_name if hasattr(error, "possibilities") else ""  # type: ignore[attr-defined]
         if hint := hint_for_flag(flag):
             raise ConvError(f"the flag {flag} cannot be used here", hint) from None
-        raise ConvError(error.format_message(), f"For help, run '{help_command}'.") from None
+        raise _in_plain_words(error.format_message(), f"For help, run '{help_command}'.") from None
+
+
+def _in_plain_words(message: str, help_sentence: str) -> ConvError:
+    for pattern, plain_message, remedy in _PARSER_MESSAGES:
+        if match := re.fullmatch(pattern, message):
+            return ConvError(match.expand(plain_message), f"{match.expand(remedy)} {help_sentence}".strip())
+    return ConvError(message, help_sentence)
 
 
 @cache

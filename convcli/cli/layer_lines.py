@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from convcli.cli.flags import catch_misspelled_settings, hint_for_layer
 from convcli.cli.groups import parse_layer_flags
 from convcli.errors import ConvError, about, one_of
 from convcli.layers.settings import SETTINGS_OF_KIND
@@ -42,6 +43,7 @@ class LayerLine(NamedTuple):
         if misplaced := _NETWORK_FLAGS.intersection(words):
             message = f"{misplaced.pop()} applies to the whole network, not to one layer"
             raise ConvError(message, "Write it on the command line, outside the layer.")
+        catch_misspelled_settings(words)
         kind = self.kind if self.kind in SETTINGS_OF_KIND else "activation"  # A model has further kinds.
         return self._replace(settings=self.settings | parse_layer_flags(kind, tuple(words), "help layers"))
 
@@ -87,6 +89,8 @@ def _all_amended(lines: list[LayerLine], words: list[str]) -> list[LayerLine]:
 def _parse_line(words: list[str], folder: Path) -> LayerLine:
     if words[0].partition("(")[0] in _BARE_ACTIVATIONS:
         words = ["activation", *words]
+    if words[0].lower() not in SETTINGS_OF_KIND and (hint := hint_for_layer(words[0])):
+        raise ConvError(f"unknown layer '{words[0]}'", hint)
     kind = one_of("layer", words[0], SETTINGS_OF_KIND)
     flags = words[1:]
     if kind == "activation" and flags and not flags[0].startswith("-"):

@@ -178,7 +178,7 @@ def _input_sides(sizes: SizeOptions, may_be_empty: bool) -> Shape:
         plane = (sizes.h, sizes.w or sizes.h)
         return (sizes.d, *plane) if sizes.d else plane
     if sizes.d or sizes.fh or not (sizes.w or may_be_empty):
-        raise ConvError("shape needs the height of the input", "Add --h. For example: convcli shape --h 28 --fh 3")
+        raise ConvError("shape needs the height of the input", "Add --h. For an input of 28x28, add --h 28.")
     return (sizes.w,) if sizes.w else ()
 
 

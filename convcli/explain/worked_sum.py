@@ -186,7 +186,8 @@ def parse_index(text: str, shape: Shape, tensor_name: str) -> Shape:
         raise ConvError(message, f"Try {example}.")
     if not all(-size <= place < size for place, size in zip(index, shape, strict=True)):
         last = notation.commas(size - 1 for size in shape)
-        raise ConvError(f"{option} is outside {tensor_name}, whose shape is {shape}", f"Go from {example} to {last}.")
+        remedy = f"Positions are counted from 0. The first is {example}, and the last is {last}."
+        raise ConvError(f"{option} is outside {tensor_name}, whose shape is {shape}", remedy)
     return tuple(place % size for place, size in zip(index, shape, strict=True))
 
 

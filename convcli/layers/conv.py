@@ -220,8 +220,8 @@ class Conv(Sliding):
         if kernel is None:
             if description.size is None or (description.filters is None and not description.depthwise):
                 remedy = (
-                    f"Add {setting('kernel', 'sobel-x')}, for example. For random weights, "
-                    f"add {setting('filters')} and {setting('size')}."
+                    f"Give the weights with {setting('kernel')}: a matrix, or a name such as sobel-x. For random "
+                    f"weights, give both {setting('filters')} and {setting('size')}."
                 )
                 raise ConvError("there is no kernel", remedy)
             return self._make_weights(sliding.window_size(description.size, self.input), description.filters, None)

@@ -95,7 +95,7 @@ def test_kernels(cli):
         ("shape --h 4 --fh 2 --stride 0", "stride"),
         ("shape --h 4 --layer pool --stride 2", "inside each --layer"),
         ("convolve", "did you mean conv"),
-        ("show", "INPUT"),
+        ("show", "the input is missing"),
     ],
 )
 def test_errors_teach_and_write_nothing(cli, line, words):

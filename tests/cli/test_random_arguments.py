@@ -113,8 +113,8 @@ def test_the_name_in_an_output_folder(cli):
         ("show random:1x1x1x1x1x1", "fewer axes"),
         ("show random:2x2:hex", "does not apply"),
         ("show random:2x2:int1", "not a known modifier"),
-        ("show random:2x2 --seed -1", "--seed must be from 0"),
-        ("kernels random:2x2 --seed -1", "--seed must be from 0"),
+        ("show random:2x2 --seed -1", "--seed must be at least 0"),
+        ("kernels random:2x2 --seed -1", "--seed must be at least 0"),
     ],
 )
 def test_bad_arguments(cli, line, words):

@@ -167,7 +167,7 @@ class Job(ABC):
         notes = [("note", note) for note in tensor.notes]
         has_several_rows = network.layout.rank >= 2 and network.x.shape[-2] > 1
         if has_several_rows and last_row_of("--kernel", "-k"):
-            notes.append(("note", f"the kernel has one row. {QUOTE_HINT}"))
+            notes.append(("note", f"the kernel is one row of weights. {QUOTE_HINT}"))
         return [*summary.input_facts(name, network, has_layout), *notes, *self.builder.notes]
 
     def _attempt(self, numbered_task: tuple[int, Task], scratch: Scratch) -> tuple[str, Report | ConvError]:

@@ -55,7 +55,10 @@ class Row(NamedTuple):
     @property
     def place(self) -> str:
         """The row's position, as error messages give it."""
-        return f"line {self.line}, row {self.part}" if self.part else f"line {self.line}"
+        if not self.part:
+            return f"line {self.line}"
+        # A typed matrix has only one line, so its number would say nothing.
+        return f"row {self.part}" if self.line == 1 else f"line {self.line}, row {self.part}"
 
     def without_first(self, count: int = 1) -> Row:
         """Return the row without its first `count` cells."""
