@@ -20,8 +20,8 @@ GLOSSARY = [
     Term(
         "activation",
         "A function that is applied to the output of a layer, after the bias. For example, relu replaces each "
-        "negative value with 0. Without an activation, several convolutions in a row would still be one linear "
-        "operation.",
+        "negative value with 0. sigmoid gives values from 0 to 1, and tanh from -1 to 1. softmax gives positive values "
+        "that add up to 1. Without an activation, several convolutions in a row would still be one linear operation.",
         "convcli conv '1,5,2' --kernel '1,-1' --activation relu",
         flags=["--activation"],
         aliases=["activation function", "relu", "sigmoid", "tanh", "softmax"],
@@ -63,10 +63,11 @@ GLOSSARY = [
     Term(
         "channel",
         "One of the grids of numbers that make up an image. A colour picture has 3 channels: red, green and blue. A "
-        "grey picture has 1. C is the number of input channels. In a table, c0 means channel 0.",
-        "convcli show samples/image.png",
+        "grey picture has 1. C is the number of input channels. In a table, c0 means channel 0. To type several "
+        "channels, write a list of matrices in brackets, as in Python.",
+        "convcli show '[[[1,2],[3,4]], [[5,6],[7,8]]]' --layout chw",
         flags=["--c", "--grey"],
-        aliases=["C", "c0"],
+        aliases=["C", "c0", "in_channels"],
     ),
     Term(
         "checkerboard",
@@ -106,7 +107,7 @@ GLOSSARY = [
         "(CNN) is built from such layers.",
         "convcli conv '1,2,0;4,9,6;7,3,5' --kernel '1,0;0,-1' --explain 0,1",
         flags=["--kernel", "--explain"],
-        aliases=["cnn", "forward pass"],
+        aliases=["cnn", "forward pass", "Conv2D"],
     ),
     Term(
         "cross-correlation",
@@ -154,10 +155,19 @@ GLOSSARY = [
     Term(
         "dtype",
         "The type of the numbers in an array. For example, uint8 holds the integers from 0 to 255, as most pictures "
-        "do. int8 holds -128 to 127. float32 holds fractions, with about 7 correct digits.",
+        "do. int8 holds -128 to 127. The integers that you type are int64, which holds up to 18 digits. float32 holds "
+        "fractions, with about 7 correct digits.",
         "convcli show random:int8:4x4",
         flags=["--dtype", "--overflow"],
         aliases=["number type", "data type", "type", "int8", "uint8", "int32", "int64", "float32", "float64"],
+    ),
+    Term(
+        "exercise",
+        "A figure whose results are left empty, for you to fill in. Add --blank to make one. The same command without "
+        "--blank makes the solution. To test your own answer, type it as a matrix after --check.",
+        "convcli conv random:4x4 --kernel random:2x2 --figure a.png --blank --no-col",
+        flags=["--blank", "--col", "--check"],
+        aliases=["homework", "solution", "worksheet"],
     ),
     Term(
         "feature map",
@@ -174,7 +184,7 @@ GLOSSARY = [
         "table, f0 means filter 0.",
         "convcli shape --h 32 --c 3 --fh 5 --filters 6",
         flags=["--filters"],
-        aliases=["FN", "f0"],
+        aliases=["FN", "f0", "out_channels"],
     ),
     Term(
         "gradient",
@@ -294,7 +304,7 @@ GLOSSARY = [
         "value. Average pooling keeps the average. Pooling has no weights, and it works on each channel on its own.",
         "convcli pool '1,2,0,3;4,9,6,1' --size 2",
         flags=["--mode", "--size", "--global"],
-        aliases=["max pooling", "average pooling", "maxpool", "avgpool"],
+        aliases=["max pooling", "average pooling", "maxpool", "avgpool", "MaxPool2d", "MaxPooling2D", "AvgPool2d"],
     ),
     Term(
         "quantization",
@@ -335,7 +345,16 @@ GLOSSARY = [
         "size along each axis. For example, the shape (2, 3) means 2 rows and 3 columns. Positions are counted from "
         "0.",
         "convcli show '1,2,3;4,5,6'",
-        aliases=["array", "shape", "axis", "axes"],
+        aliases=["array", "matrix", "shape", "axis", "axes"],
+    ),
+    Term(
+        "tolerance",
+        "The largest difference that --check still accepts. For integers it is 0, so your values must be exactly "
+        "right. For fractions it is a little more than 0, because computers round them. If you rounded your answer "
+        "to two decimal places, add --atol 0.01.",
+        "convcli pool '1,2,2' --mode avg --size 1,3 --check 1.67 --atol 0.01",
+        flags=["--atol", "--rtol"],
+        aliases=["allowed difference"],
     ),
     Term(
         "transposed convolution",

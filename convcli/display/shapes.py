@@ -6,7 +6,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import batched
-from math import gcd
+from math import gcd, prod
 from string import Formatter
 from typing import Any, NamedTuple, cast
 
@@ -23,6 +23,11 @@ AXIS_NAMES = {"N": "images", "C": "channels", "D": "depth", "H": "height", "W": 
 _FORMULA_NOTES = {
     "floor": "floor rounds down to an integer.",
     "left": "Names such as left and right stand for the padding on that side.",
+}
+_PARAMETER_RULES = {
+    "conv": "conv: filters × input channels × the size of the window + biases.",
+    "dense": "dense: units (outputs) × inputs + biases.",
+    "batchnorm": "batchnorm: a scale and a shift for each channel.",
 }
 FIELD_MEANING = "the part of the input that one output value depends on"
 
@@ -48,18 +53,7 @@ def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> I
         f"from input {times(input_shape[2:])}, {window}",
         listing=_letters_listing(costs, input_shape),
     )
-
-    side_names = list(batched(SIDES[-len(geometry.pad) :], 2, strict=True))
-    size_formula = _transposed_size_formula if costs.transposed else _size_formula
-    working = []
-    for index, axis in enumerate(geometry):
-        working += size_formula(axis, letters[index], *side_names[index])
-    words = {word for sentence in working for text, _ in sentence for word in re.findall(r"\w+", text)}
-    notes = [sentence for word, sentence in _FORMULA_NOTES.items() if word in words]
-    if costs.unread_note:
-        notes.append(f"Note: {costs.unread_note}.")
-    idea = "how far the copies of the filter reach" if costs.transposed else "how many times the filter fits"
-    yield Section("output size", f"{idea} along each axis", working=working, lines=notes)
+    yield size_section(costs)
 
     (field,) = receptive_fields([costs], input_shape)
     if field:
@@ -68,7 +62,7 @@ def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> I
         yield Section("receptive field", f"{times(field)}: {FIELD_MEANING}", working=working)
 
     output_letters = [{"N": "N", "C": "FN"}.get(letter, f"O{letter}") for letter in layout.name.upper()]
-    col_meaning = "what each input position adds to the output" if costs.transposed else "one window, copied by im2col"
+    col_meaning = "what one input position adds to the output" if costs.transposed else "one window, copied by im2col"
     rows = [
         ["input", f"{layout.to_user_axes(input_shape)} as ({', '.join(layout.name.upper())})"],
         ["output", f"{layout.to_user_axes(costs.output)} as ({', '.join(output_letters)})"],
@@ -81,9 +75,45 @@ def formula_sections(costs: Costs, input_shape: Shape, channels_last: bool) -> I
     yield Section(listing=Listing(["what", "size"], rows, left_aligned=2, is_prose=True, roles=roles))
 
 
+def size_section(costs: Costs) -> Section:
+    """Work out a layer's output size along each axis."""
+    geometry = costs.geometry
+    letters = window_letters(len(geometry)).upper()
+    side_names = list(batched(SIDES[-len(geometry.pad) :], 2, strict=True))
+    size_formula = _transposed_size_formula if costs.transposed else _size_formula
+    working = []
+    for index, axis in enumerate(geometry):
+        working += size_formula(axis, letters[index], *side_names[index])
+    words = {word for sentence in working for text, _ in sentence for word in re.findall(r"\w+", text)}
+    notes = [sentence for word, sentence in _FORMULA_NOTES.items() if word in words]
+    if costs.unread_note:
+        notes.append(f"Note: {costs.unread_note}.")
+    idea = "how far the copies of the filter reach" if costs.transposed else "how many times the filter fits"
+    return Section("output size", f"{idea} along each axis", working=working, lines=notes)
+
+
 def network_sections(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> Iterator[Section]:
-    """Show a network's table, and then how its receptive field grows."""
+    """Show a network's table, how its parameters are counted, and how its receptive field grows."""
     yield network_section(layers, input_shape, channels_last)
+    yield from _parameter_sections(layers)
+    yield from _field_sections(layers, input_shape)
+
+
+def _parameter_sections(layers: Sequence[Costs]) -> Iterator[Section]:
+    counted_layers = [(number, costs) for number, costs in enumerate(layers, 1) if parameters_sum(costs)]
+    if not counted_layers:
+        return
+    rows = [
+        [_layer_label(number, costs), f"{parameters_sum(costs)} = {costs.parameters:,}"]
+        for number, costs in counted_layers
+    ]
+    kinds = {costs.kind for _, costs in counted_layers}
+    lines = [rule for kind, rule in _PARAMETER_RULES.items() if kind in kinds]
+    listing = Listing(["layer", "count"], rows, left_aligned=2)
+    yield Section("parameters", "the numbers that the network learns", listing=listing, lines=lines)
+
+
+def _field_sections(layers: Sequence[Costs], input_shape: Shape) -> Iterator[Section]:
     rows = []
     fields: list[Shape | None] = [(1,) * (len(input_shape) - 2), *receptive_fields(layers, input_shape)]
     for number, (costs, axes) in enumerate(zip(layers, reaches(layers, input_shape), strict=True), 1):
@@ -100,6 +130,8 @@ def network_sections(layers: Sequence[Costs], input_shape: Shape, channels_last:
         "It starts at 1, and each layer adds (window - 1)*jump. The jump is the product of all earlier strides."
         " Padding counts too, so the field can be larger than the input."
     ]
+    if any(costs.kind == "flatten" for costs in layers):
+        lines.append("For flatten, the window is its whole input.")
     if any(axis.dilation > 1 for costs in layers for axis in costs.geometry):
         lines.append("With dilation, the window is 1 + (size - 1)*dilation cells wide.")
     if any(len(costs.sources) > 1 for costs in layers):
@@ -144,6 +176,27 @@ def output_text(costs: Costs, channels_last: bool) -> str:
     if not costs.output:
         return "?"
     return "x".join(str(size or "?") for size in _user_shape(costs.output, channels_last))
+
+
+def shares_one_kernel(costs: Costs) -> bool:
+    return costs.parameters - costs.biases < costs.output[1] * costs.geometry.taps
+
+
+def parameters_sum(costs: Costs) -> str:
+    """Write how the parameters are counted: filters × channels × window + biases."""
+    if not costs.is_computed:
+        return ""
+    if costs.kind == "batchnorm":
+        return f"2×{costs.parameters // 2}"
+    if costs.kind not in ("conv", "dense"):
+        return ""
+    factors = list(costs.geometry.size)
+    if not shares_one_kernel(costs):
+        filters = costs.output[1]
+        channels = (costs.parameters - costs.biases) // (filters * prod(factors))
+        factors = [filters, channels, *factors]
+    weights = "×".join(map(str, factors))
+    return f"{weights} + {costs.biases}" if costs.biases else weights
 
 
 def shape_facts(layers: Sequence[Costs], input_shape: Shape, channels_last: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from convcli.check.folder import TENSOR_STAGES, CheckedFile, IgnoredFile
 from convcli.check.verdict import Verdict
 from convcli.display.arithmetic import Writer
 from convcli.display.document import Listing, Section, figure, listed
+from convcli.display.shapes import size_section
 from convcli.display.working import MAX_TERMS, Style, in_one_line, working
 from convcli.explain.stages import is_gradient
 from convcli.explain.worked_sum import WorkedSum, work_out_gradient, work_out_output
@@ -81,14 +82,15 @@ def verdict_sections(
     comparison, differences = verdict.comparison, verdict.differences
     stage = comparison.stage.name
     if differences and verdict.match:
-        reference = "ours" if stage.is_network_output else f"the expected {stage}"
-        note = f"{name} agrees with {reference} in all {counted(prod(comparison.file.shape), 'value')}"
+        reference = "result" if stage.is_network_output else stage
+        note = f"{name} is correct: it matches the expected {reference} in {_all_values(comparison.file.shape)}"
         yield Section("match", note, facts=_error_facts(differences))
         return
 
     checked = ("checked", name if stage.is_network_output else f"{name}, as {stage}")
     if differences is None:
         yield _wrong_shape(verdict, checked)
+        yield from _expected_size(comparison)
     else:
         yield from _wrong_values(verdict, differences, checked)
 
@@ -101,7 +103,14 @@ def verdict_sections(
         note = "convcli did not look for one, because this format changes pixels. Check a .png or .npy file instead."
         yield Section("no cause", note)
     elif not verdict.causes:
-        yield Section("no cause", f"None of the common mistakes that convcli tries gives your values. {hint}".strip())
+        note = "convcli tried the common mistakes, and none of them gives your values."
+        if differences and differences.total == 1 < prod(differences.shape):
+            note = "Only one value differs, so check the arithmetic of that value."
+        yield Section("no cause", f"{note} {hint}".strip())
+
+
+def _all_values(shape: Shape) -> str:
+    return "its only value" if prod(shape) == 1 else f"all {prod(shape):,} values"
 
 
 def _wrong_shape(verdict: Verdict, checked: tuple[str, str]) -> Section:
@@ -114,6 +123,20 @@ def _wrong_shape(verdict: Verdict, checked: tuple[str, str]) -> Section:
         lines.append(f"The file was read as {tensor.array.dtype}. To name another type, write FILE:TYPE.")
     note = f"The shape is wrong: you have {yours}, and it should be {expected}."
     return Section("mismatch", note, facts=[checked, ("pattern", verdict.pattern)], lines=lines)
+
+
+def _expected_size(comparison: Comparison) -> Iterator[Section]:
+    """Work out the output size of a single layer, if the user's rows and columns do not fit it."""
+    layers = comparison.network.costs
+    if len(layers) != 1 or not comparison.stage.name.is_network_output:
+        return
+    (costs,) = layers
+    sides = set(costs.output[2:])
+    is_flat = sum(size > 1 for size in comparison.file.shape) < min(len(costs.geometry), 2)
+    if costs.geometry and not is_flat and not sides <= set(comparison.file.shape):
+        size = size_section(costs)
+        key = "H and W are the input's height and width, FH and FW the window's, and OH and OW the output's."
+        yield size._replace(lines=[f"{key} P is the padding, and S is the stride.", *size.lines])
 
 
 def _wrong_values(verdict: Verdict, differences: Differences, checked: tuple[str, str]) -> Iterator[Section]:
@@ -131,11 +154,14 @@ def _wrong_values(verdict: Verdict, differences: Differences, checked: tuple[str
         yield Section(facts=[checked, *_error_facts(differences)])
         return
     facts = [checked, ("pattern", verdict.pattern), *_error_facts(differences)]
-    yield Section(facts=facts, listing=_worst_values(verdict, differences))
+    yield Section(facts=facts)
+    yield Section("wrong values", "those with the largest differences", listing=_worst_values(verdict, differences))
     if differences.map.size > 1:
         rows = [" ".join(map(_map_symbol, row)) for row in differences.map]
         key = "'#' is mostly wrong, '+' is partly wrong, and '.' is right."
-        yield Section("where", "a map of the rows and columns", verbatim=rows, lines=[key])
+        if differences.map.size == size:
+            key = "'#' is a wrong value, and '.' is a right one."
+        yield Section("where", "a map of your rows and columns", verbatim=rows, lines=[key])
 
 
 def _first_wrong_value(comparison: Comparison, opening: str, place: Shape, expected: float, actual: float) -> Section:
@@ -169,7 +195,7 @@ def _worked_out(comparison: Comparison, index: Shape) -> WorkedSum | None:
 
 def _error_facts(differences: Differences) -> list[tuple[str, str]]:
     tolerance = f"up to {differences.max_tolerance:.3g}" if differences.max_tolerance else "0"
-    return [("largest difference", f"{differences.largest_error:.3g}"), ("tolerance", tolerance)]
+    return [("largest difference", f"{differences.largest_error:.3g}"), ("allowed difference", tolerance)]
 
 
 def _worst_values(verdict: Verdict, differences: Differences) -> Listing:
@@ -178,7 +204,7 @@ def _worst_values(verdict: Verdict, differences: Differences) -> Listing:
         index = str(list(verdict.comparison.to_user_axes(place)))
         actual_and_error = ["x", ""] if actual is None else [figure(actual), figure(actual - expected)]
         rows.append([index, figure(expected), *actual_and_error, f"{tolerance:.3g}"])
-    return Listing(["most wrong at", "expected", "yours", "difference", "tolerance"], rows)
+    return Listing(["position", "expected", "yours", "difference", "allowed"], rows)
 
 
 def _map_symbol(share_wrong: float) -> str:

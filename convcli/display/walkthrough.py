@@ -4,6 +4,7 @@ The layers go forward from the input, then backward from the output's gradient, 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from convcli.display import integers, matrices, shapes
 from convcli.display.arithmetic import rounded
 from convcli.display.document import Highlight, Matrix, Section, Sentence, listed
 from convcli.display.palette import Role
-from convcli.display.worked import RANDOM_WEIGHTS, STAMP
+from convcli.display.worked import GRADIENT_ORIGINS, RANDOM_WEIGHTS, STAMP
 from convcli.display.working import MAX_TERMS, Style, working
 from convcli.engine.arrays import Array, Readable
 from convcli.engine.patches import PaddedInput
@@ -21,7 +22,7 @@ from convcli.errors import setting
 from convcli.explain import matrices as grids
 from convcli.explain.matrices import Grid
 from convcli.explain.stages import gradient_stages, prefix
-from convcli.explain.worked_sum import work_out_cell
+from convcli.explain.worked_sum import work_out_cell, work_out_gradient
 from convcli.geometry import Shape
 from convcli.layers.conv import kernels_of, weights_of
 from convcli.layers.layer import Layer, after_steps, input_changes, sums_changes
@@ -30,12 +31,17 @@ from convcli.layers.sliding import padded_input
 from convcli.layers.training import Training
 from convcli.layout import Layout, reorder, window_letters
 from convcli.network.network import Backward, Network
+from convcli.network.run import Run
+from convcli.notation import commas
 
 _COL2IM = "the input's gradient. col2im adds each cell of dcol to the input cell that it came from"
 _PLUS_REGULARIZER = ", plus the gradient of the regularizer"
 _ARRANGED = "arranged in rows and columns"
 _TRANSPOSE = ".T is the transpose: rows become columns."
-_BRACKETS = "[ ] marks the numbers of one example."
+_GRADIENT_MEANING = (
+    "The loss measures how wrong a network is. A gradient says how fast the loss changes when one value changes."
+)
+_BRACKETS = "[ ] marks the numbers of one example. The rows and columns are numbered from 0."
 
 
 def forward(network: Network, tensors: list[Readable], every_step: bool) -> Iterator[Section]:
@@ -55,7 +61,7 @@ def backward_steps(
     network: Network, tensors: list[Readable], backward: Backward, rate: float | None
 ) -> Iterator[Section]:
     """Show each layer's backward pass, from the last to the first, and then the descent step if there is a `rate`."""
-    yield Section("backward pass", "A gradient says how fast the loss changes when one value changes.")
+    yield Section("backward pass", _GRADIENT_MEANING)
     for number in range(len(network.layers), 0, -1):
         sections = _layer_backward(
             network.layers[number - 1],
@@ -65,6 +71,24 @@ def backward_steps(
         )
         yield from _with_prefix(sections, prefix(network, number))
     yield from (section for section in gradients(network, backward, rate) if _is_parameter(section.title))
+
+
+def gradient_examples(run: Run) -> Iterator[Section]:
+    """Write out the sums for one value of dW and one of dx, if the run is a single small layer."""
+    network = run.network
+    layer = network.layers[0]
+    is_small = max(prod(layer.input.shape), prod(layer.output.shape), layer.costs.macs) <= MAX_TERMS
+    if network.numbered or not is_small or layer.reduction.operation != "dot":
+        return
+    stages = {stage.name: stage for stage in gradient_stages(network, lambda: run.backward)}
+    for name, factor in (("dW", "input cell"), ("dx", "weight")):
+        # A cell in the middle is used by the most outputs.
+        middle = commas(size // 2 for size in stages[name].values().shape)
+        worked = work_out_gradient(run, name, middle)
+        if worked.groups and np.isfinite(worked.total):
+            explain = setting("explain", f"{name}:{middle}")
+            hint = f"A product is left out if its {factor} is 0. For tables, add {explain}"
+            yield Section(worked.name, GRADIENT_ORIGINS[name], working=working(worked, Style(rounded)), lines=[hint])
 
 
 def gradients(network: Network, backward: Backward, rate: float | None) -> Iterator[Section]:
@@ -199,6 +223,17 @@ def _im2col(layer: Layer, source: PaddedInput, x: Readable, example: _Example) -
     heading = Section("im2col", f"{note} One matrix product, @, then gives all sums.")
     titled = [part.matrices[0]._replace(title=f"{part.title} {part.matrices[0].shape}") for part in parts]
     return heading._replace(matrices=titled, alike=False, signs=("@", "="), otherwise=[heading, *parts])
+
+
+def im2col_sections(layer: Layer, source: PaddedInput, input_shape: Shape) -> Iterator[Section]:
+    """Show an input and its `col`, with one window marked in both. The user knows the input by `input_shape`."""
+    example = _Example.at(layer, grids.varied_position(source))
+    channels = source.x.shape[1]
+    marked = [range(channels), *example.window]
+    x = matrices.planes("input", str(input_shape), source.x, source, role="input", marked=marked)
+    yield _with_legend(x, _BRACKETS)
+    col = grids.col(source, channels)
+    yield matrices.col_section(col, layer.geometry, source.x.shape, Highlight([example.row], range(col.shape[1])))
 
 
 def _dense_forward(layer: Layer, tensors: _LayerTensors) -> Iterator[Section]:
@@ -395,14 +430,21 @@ def _kernel(layer: Layer, max_planes: int = matrices.PLANES_SHOWN, is_marked: bo
     """Show the kernel as it was given. `col_W` has it as it is applied."""
     weights = weights_of(layer)
     note = str(weights.values.shape)
+    lines = _random_notes(layer)
     if not _is_applied_as_given(layer):
-        note += ", as you gave it. col_W has the values that are really used"
+        note += ", as you gave it. The table col_W below has the values that are really used"
         is_marked = False
+    if layer.description.flip:
+        lines.append("The kernel is flipped before it is used: it is turned by 180 degrees.")
     marked = Tile.whole(weights.standard.shape)[1:] if is_marked else ()
     section = matrices.planes(
         "kernel", note, weights.standard, first="filter", role="weights", marked=marked, max_planes=max_planes
     )
-    return section._replace(lines=_random_notes(layer))
+    if not layer.parameters.is_per_channel:
+        section = _with_legend(section, "FH, FW = the kernel's height and width. FN = filters.")
+        if layer.output.shape[1] > 1:
+            lines.append("Each filter makes one channel of the output.")
+    return section._replace(lines=lines)
 
 
 def _col_w(layer: Layer, note: str, highlight: Highlight | None = None) -> Section:

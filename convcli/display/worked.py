@@ -25,10 +25,10 @@ GROUPS_SHOWN = 4
 
 _CELLS_LISTED = 5
 _AXIS_NOUNS = {1: ("cell",), 2: ("row", "column"), 3: ("slice", "row", "column")}
-_GRADIENT_ORIGINS = {
-    "dx": "is a sum over the outputs that used this input cell: each one's gradient, times the weight that it used",
-    "dW": "is a sum over the outputs that used this weight: each one's gradient, times the input cell under the weight",
-    "db": "is the sum of the gradients of all outputs of this filter",
+GRADIENT_ORIGINS = {
+    "dx": "For each output that used this input cell, multiply its gradient by the weight on the cell. Then add up.",
+    "dW": "For each output, multiply its gradient by the input cell that was under this weight. Then add up.",
+    "db": "Add up the gradients of all outputs of this filter.",
 }
 _FACTOR_ROLES: dict[str, Role] = {"weights": "weights", "weight": "weights", "input": "input"}
 
@@ -48,7 +48,7 @@ def explained(run: Run, argument: str) -> tuple[dict[str, Any], list[Section]]:
 def sum_sections(worked: WorkedSum) -> Iterator[Section]:
     """Show where a value comes from, then its terms, then each step from their total to the value."""
     if worked.gradient:
-        yield Section(worked.name, _GRADIENT_ORIGINS[worked.gradient])
+        yield Section(worked.name, GRADIENT_ORIGINS[worked.gradient])
     else:
         yield Section(worked.name, f"comes from {origin(worked)}", lines=_notes(worked.layer))
     if worked.is_copied_alpha:
@@ -160,6 +160,8 @@ def _group_section(worked: WorkedSum, group: TermGroup) -> Section:
         tables[0] = _labelled_by_cell(_with_marks(tables[0], worked, group), group)
     shows_total = worked.gradient or group.factors is not None
     lines = [f"sum: {_group_addition(group)}"] if shows_total else []
+    if worked.gradient and group.takes_part is not None and not group.takes_part.all():
+        lines.append("The products with a factor of 0 are left out.")
     return Section(group.label, matrices=tables, alike=False, lines=lines)
 
 

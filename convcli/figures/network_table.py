@@ -1,12 +1,18 @@
 """What the figure of a network says about each layer: its settings, output shape, parameters and receptive field."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import NamedTuple
 
 from convcli.costs import Costs, receptive_fields
 from convcli.display.document import Listing, listed, printable
-from convcli.display.shapes import AXIS_NAMES, FIELD_MEANING, NetworkOutline, output_text
+from convcli.display.shapes import (
+    AXIS_NAMES,
+    FIELD_MEANING,
+    NetworkOutline,
+    output_text,
+    parameters_sum,
+    shares_one_kernel,
+)
 from convcli.figures.handout import Handout, Part, as_paragraphs
 from convcli.geometry import Shape
 from convcli.layers.activations import LINEAR
@@ -63,7 +69,7 @@ def network_table(outline: NetworkOutline, blank: bool) -> NetworkTable:
             parameters="?" if costs.kind == "unknown" else f"{costs.parameters:,}",
             field="?" if field is None else times(field),
             settings=", ".join(_settings(number, costs, description)),
-            formula=_parameters_formula(costs),
+            formula=parameters_sum(costs),
             name=_shortened(printable(costs.name)),
             sources=costs.sources,
             shape=costs.output if all(costs.output) else (),
@@ -138,10 +144,11 @@ def _settings(number: int, costs: Costs, description: Description | None) -> Ite
 
 
 def _pooling_settings(costs: Costs, description: Description) -> Iterator[str]:
+    noun = {"max": "maximum", "avg": "average"}.get(description.mode, description.mode)
     if description.global_:
-        yield f"{description.mode} of each whole map"
+        yield f"{noun} of each whole map"
         return
-    yield f"{description.mode} of {times(costs.geometry.size)}"
+    yield f"{noun} of {times(costs.geometry.size)}"
     yield describe_window(costs.geometry)
     if description.ceil:
         yield "size rounded up"
@@ -151,7 +158,7 @@ def _conv_settings(costs: Costs, description: Description) -> Iterator[str]:
     filters, size = costs.output[1], times(costs.geometry.size)
     if costs.transposed:
         yield "transposed"
-    if _shares_one_kernel(costs):
+    if shares_one_kernel(costs):
         yield f"one kernel of {size} for all channels"
     else:
         yield f"{counted(filters, 'filter')} of {size}"
@@ -162,27 +169,6 @@ def _conv_settings(costs: Costs, description: Description) -> Iterator[str]:
     yield describe_window(costs.geometry)
     if any(description.output_padding):
         yield f"output padding {one_or_each(description.output_padding)}"
-
-
-def _shares_one_kernel(costs: Costs) -> bool:
-    return costs.parameters - costs.biases < costs.output[1] * costs.geometry.taps
-
-
-def _parameters_formula(costs: Costs) -> str:
-    """Write how the parameters are counted: filters × channels × window + biases."""
-    if not costs.is_computed:
-        return ""
-    if costs.kind == "batchnorm":
-        return f"2×{costs.parameters // 2}"
-    if costs.kind not in ("conv", "dense"):
-        return ""
-    factors = list(costs.geometry.size)
-    if not _shares_one_kernel(costs):
-        filters = costs.output[1]
-        channels = (costs.parameters - costs.biases) // (filters * prod(factors))
-        factors = [filters, channels, *factors]
-    weights = "×".join(map(str, factors))
-    return f"{weights} + {costs.biases}" if costs.biases else weights
 
 
 def _legend(layers: Sequence[Costs], rows: list[LayerRow]) -> Iterator[str]:

@@ -130,7 +130,7 @@ def _choose(input: Input, outcomes: Outcomes, descriptions: Sequence[Description
         (_a_row_as_a_matrix, ""),
         (_as_named, ""),
         (_the_only_fit, "the only layout that fits"),
-        (_like_pictures, "the only layout that looks like pictures"),
+        (_like_pictures, "guessed from the shape"),
         (_all_the_same, "both layouts give the same result"),
     ]
     for rule, reason in rules:

@@ -146,8 +146,9 @@ class Im2colJob(_WindowJob):
             facts, output_lines = self.deliver(bind(Input(col)), None, destination, outbox)
         sections = [Section(facts=[*self.input_lines(name, network, tensor), *_window_lines(layer), *output_lines])]
         if self.shows_steps:
-            sections.append(matrices.planes("input", str(network.input_shape), x, padded, role="input"))
-            sections.append(matrices.col_section(trace.col(padded, x.shape[1]), layer.geometry, x.shape))
+            from convcli.display.walkthrough import im2col_sections
+
+            sections += im2col_sections(layer, padded, network.input_shape)
         return Report(facts | {"input_shape": network.input_shape, "layout": network.layout.name}, sections)
 
 
@@ -183,7 +184,8 @@ class Col2imJob(_WindowJob):
             cells = trace.with_marks_of(marked_zeros, trace.Grid.of(col))
             sections.append(matrices.col_section(cells, layer.geometry, layer.input.shape))
             note = f"{self.shape}: each value of col is added to the cell that it came from"
-            sections.append(matrices.planes("output", note, folded.x, role="result"))
+            overlap = "A cell that lies in several windows gets the sum of several values."
+            sections.append(matrices.planes("output", note, folded.x, role="result")._replace(lines=[overlap]))
         return Report(facts | {"input_shape": col.shape}, sections)
 
 

@@ -285,6 +285,7 @@ class LayerJob(Job):
             yield from walkthrough.forward(run.network, run.tensors, view.every_step)
         if view.every_step and run.dout is not None:
             yield from walkthrough.backward_steps(run.network, run.tensors, run.backward, self.inspect.lr)
+            yield from walkthrough.gradient_examples(run)
         elif view.gradient_tables:
             yield from walkthrough.gradients(run.network, run.backward, self.inspect.lr)
         if view.output_table and not view.answer_or_figure and self.output_options.output is None:
