@@ -298,8 +298,8 @@ class InspectOptions:
             "checking",
             "--check",
             "FILE",
-            "Compare your own result with the correct one. If they differ, convcli looks for the cause. Give a "
-            "file, a matrix, a folder like the one from --dump, or STAGE=FILE for one stage such as dx.",
+            "Test your own result, which is a file or a matrix. If they differ, convcli looks for the "
+            "cause. You can also give a folder like the one from --dump, or STAGE=FILE for one stage such as dx.",
         ),
     ] = None
     check_type: Annotated[

@@ -221,7 +221,7 @@ def _cause_section(verdict: Verdict, cause: Cause, title: str, as_text: Callable
             facts.append(("", f"as in {change.tools}"))
     if cause.imitable:
         settings = as_text(_settings_of(verdict, cause.changes))
-        return Section(facts=facts, verbatim=[f"To reproduce the file, add: {settings}"])
+        return Section(facts=facts, verbatim=[f"To get your values, add: {settings}"])
     lines = []
     imitable_changes = [change for change in cause.changes if change.recomputes and change.has_flags]
     if cause.remedy:

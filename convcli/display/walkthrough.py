@@ -85,7 +85,7 @@ def gradient_examples(run: Run) -> Iterator[Section]:
         # A cell in the middle is used by the most outputs.
         middle = commas(size // 2 for size in stages[name].values().shape)
         worked = work_out_gradient(run, name, middle)
-        if worked.groups and np.isfinite(worked.total):
+        if worked.groups:
             explain = setting("explain", f"{name}:{middle}")
             hint = f"A product is left out if its {factor} is 0. For tables, add {explain}"
             yield Section(worked.name, GRADIENT_ORIGINS[name], working=working(worked, Style(rounded)), lines=[hint])

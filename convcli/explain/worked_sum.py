@@ -4,7 +4,8 @@ A `WorkedSum` describes that sum. The text and the JSON of `explain`, and the wo
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -374,10 +375,31 @@ def _slopes(network: Network, number: int, xs: list[Readable], gradient: str, in
     if gradient == "dW":
         weights = np.zeros(weights_of(layer).values.shape)
         weights[index] = 1
-        return in_float64(layer.with_weights(weights), np.asarray, np.asarray).sums(xs, Tile.whole(layer.output.shape))
+        return _weight_slopes(layer.with_weights(weights), xs[0])
     slopes = np.zeros(layer.output.shape)
     slopes[:, index[0]] = 1
     return slopes
+
+
+def _weight_slopes(one_hot_layer: Layer, x: Readable) -> Array:
+    """The input cell that one weight multiplies in each sum.
+
+    The other weights are 0, and 0 times NaN or infinity is NaN. So each such value is traced on its own.
+    """
+
+    def sums(change: Callable[[Array], Array]) -> Array:
+        changed = by_tile(x.shape, FLOAT64, memory_order(x), lambda tile: change(x[tile.slices].astype(FLOAT64)))
+        return in_float64(one_hot_layer, np.asarray, change).sums([changed], Tile.whole(one_hot_layer.output.shape))
+
+    slopes = sums(partial(np.nan_to_num, posinf=0, neginf=0))
+    if x.dtype.kind == "f":
+        for value, is_value in ((np.nan, np.isnan), (np.inf, np.isposinf), (-np.inf, np.isneginf)):
+            slopes[sums(partial(_as_ones, is_value)) != 0] = value
+    return slopes
+
+
+def _as_ones(is_value: Callable[[Array], Array], values: Array) -> Array:
+    return is_value(values).astype(FLOAT64)
 
 
 def _input_slopes(layer: Layer, xs: list[Readable], one_hots: list[Readable]) -> Array:

@@ -76,7 +76,7 @@ def test_tables_fit_the_terminal_and_keep_their_numbers_whole(cli, samples, monk
         assert "\x1b" not in out
         # A number that was cut or folded would be one that a wide terminal does not have.
         assert set(NUMBER.findall(out)) <= numbers
-        wrappable = [line for line in out.splitlines() if not line.startswith(("  convcli", "To reproduce"))]
+        wrappable = [line for line in out.splitlines() if not line.startswith(("  convcli", "To get your"))]
         assert max(map(len, wrappable)) <= width
 
 
@@ -89,7 +89,7 @@ def test_an_ascii_stream_gets_only_ascii(cli, samples, monkeypatch, command):
     monkeypatch.setattr(sys, "stdout", stream)
     output_of(cli, command.format("."))
     text = re.sub(r"\x1b\[.*?m", "", stream.buffer.getvalue().decode())
-    assert text and max(len(line) for line in text.splitlines() if "To reproduce" not in line) <= 80
+    assert text and max(len(line) for line in text.splitlines() if "To get your" not in line) <= 80
 
 
 def test_the_first_screen_follows_one_window(cli, samples):

@@ -35,3 +35,10 @@ def test_groups_are_combined(operation, total):
 def test_outputs_and_gradients_are_written_out_alike(cli, index, line):
     text = cli.ok(f"conv '1,2,0;4,9,6;7,3,5' -k '1,0;2,-1' --dout '1,2;3,4' --explain {index}")
     assert line in text
+
+
+def test_a_nan_is_a_term_only_of_the_weights_that_multiply_it(cli):
+    line = "conv '1,nan,3;4,5,inf' -k ones2x2 --dout ones --explain dW:"
+    assert "4 + 5 = 9" in cli.ok(f"{line}1,0")
+    assert "5 + inf = inf" in cli.ok(f"{line}1,1")
+    assert "1 + nan = nan" in cli.ok(f"{line}0,0")
