@@ -1,169 +1,293 @@
 """Choosing a backend for each convolution, gradient and pooling.
 
-    im2col         engine/convolution.py   NumPy and BLAS. It always applies.
-    gathered       engine/gathered.py      small layers of a model that runs many times
-    indirect GEMM  native/gemm.py          layers with many filters
-    Winograd       native/winograd.py      large 3x3 layers
-    stencil        native/stencil.py       one filter per channel or few filters, and pooling
-    separable      engine/separable.py     a product of lines, one axis at a time
-    FFT            native/fft.py           large kernels, one per channel
-
-GEMM and Winograd can also work on packed int16: two channels of short integers in each 32-bit cell. The printed name of
-such a backend ends with "in pairs". A compiled backend is imported only when it is chosen, because LLVM is slow to
-load.
+`CONVOLUTION_BACKENDS` is the table that decides: a layer takes the first row that applies and can be built. Each
+compiled backend is imported only when it is chosen, because LLVM is slow to load.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from convcli.engine import convolution, gathered, policy, pooling, separable
-from convcli.engine.arrays import Array, LazyArray, Readable, Scratch, memory_order
-from convcli.engine.backend import Backend, TileTransform, fill
+from convcli.engine import convolution, policy, pooling, separable
+from convcli.engine.arrays import Array, LazyArray, Readable, Scratch, Shifted, memory_order
+from convcli.engine.backend import Backend, TileTransform, fill, without_axes
 from convcli.engine.convolution import Filters
 from convcli.engine.patches import PaddedInput
+from convcli.engine.policy import Unplannable
 from convcli.engine.rounding import Requantization, TileStatistics
-from convcli.engine.tiles import MAX_WORKER_BYTES, Index, Tile, interleaved, planar
-from convcli.geometry import Axis, Shape, WindowGeometry, ceil_div
+from convcli.engine.tiles import MAX_WORKER_BYTES, Tile, interleaved, planar, tile_shape
+from convcli.geometry import Axis, Shape, WindowGeometry
 
 _SEPARABLE_TAPS = range(25, 400**2)  # Kernels of these sizes are tested for being separable.
 _MIN_SEPARATED_MACS = 2**22  # A smaller volume is done sooner than its kernel is separated.
 _FFT_COST = 80  # in multiply-adds of whole vectors, per input cell
 _MAX_POOLED_TAPS = 32**2
+_MAX_NETWORK_TAPS = 5**3  # A sorting network for a larger window takes too long to compile.
+_COPIES_PER_SORTED = 4  # NumPy takes as long for each cell that it sorts as to copy this many.
 _COPIES_PER_REQUANTIZED = 10  # NumPy takes as long to requantise one value as to copy this many.
 _FEW_FILTERS = 4  # In GEMM, so few filters would leave most of a vector empty.
+_MANY_CHANNELS = 8  # From this many on, the channels of one pixel fill a vector.
 # If `col` has fewer rows than this, packing the weights is most of GEMM's work.
 _ROWS_PER_PACKED_MEGABYTE = 256
 _MAX_ROWS_NEEDED = 256
-_PACKED_INT16 = np.dtype(np.int32)
+_HYPOT_CELLS = 2**19
+
+
+class Job(NamedTuple):
+    """A region of a convolution's output that is to be computed."""
+
+    source: PaddedInput
+    filters: Filters
+    region: Tile
+
+    @property
+    def macs(self) -> int:
+        return prod(self.region.shape) * self.filters.weights[0].size
+
+    @property
+    def is_per_channel(self) -> bool:
+        return _is_per_channel(self.filters)
+
+    @property
+    def is_planar(self) -> bool:
+        return memory_order(self.source.x) == planar(len(self.region))
+
+    @property
+    def is_in_floats(self) -> bool:
+        """Whether the sums are made in a float type, which exact ones may be too."""
+        return self.source.dtype.kind == "f"
+
+    def in_work_type(self) -> Job:
+        """The job with its weights in the type of the sums."""
+        return self._replace(filters=_with_dtype(self.filters, self.source.dtype))
+
+    def read_as(self, dtype: np.dtype) -> Job:
+        return self._replace(source=self.source._replace(dtype=dtype))
 
 
 def forward(source: PaddedInput, filters: Filters, region: Tile) -> Backend:
     """Choose the backend for `region` of a convolution's output."""
-    if gathered.is_worthwhile(source, filters, region):
-        return gathered.forward(source, filters)
-
-    geometry = source.geometry
-    backend = None
-    is_planar = memory_order(source.x) == planar(len(region))
-    # A thin layer has too few filters in each group for a matrix product to be fast.
-    is_thin = _is_per_channel(filters) or (is_planar and filters.per_group <= _FEW_FILTERS)
-    if is_thin and len(geometry) in (1, 2) and source.dtype.kind == "f" and not filters.plain:
-        backend = _as_two_axes(source, region, lambda source, region: _stencil_or_fft(source, filters, region))
-    elif _is_per_channel(filters) and len(geometry) == 3 and source.dtype.kind == "f" and not filters.plain:
-        backend = _separable_volume(source, filters, region)
-    elif filters.per_group > 1 and _gemm_is_worthwhile(geometry, filters, region.shape):
-        from convcli.native import gemm, winograd
-
-        is_float32 = source.dtype == np.float32 and not filters.exact
-        allows_winograd = policy.current().winograd and not policy.current().keeps_ties
-        if is_float32 and allows_winograd and winograd.is_worthwhile(source, filters, region):
-            backend = _if_memory_allows(winograd.forward(source, filters, region))
-        if backend is None:
-            backend = _if_memory_allows(gemm.forward(source, filters, region))
-    if backend is not None:
-        return backend
-
-    if policy.current().keeps_ties and source.dtype == np.float32:
-        # BLAS can give identical windows slightly different sums. From float64, that difference is rounded away.
-        wide_filters = filters._replace(weights=filters.weights.astype(np.float64))
-        backend = convolution.forward(source._replace(dtype=wide_filters.weights.dtype), wide_filters, region)
-        return _with_transform(backend, lambda sums, tile: sums.astype(np.float32))._replace(dtype=source.dtype)
-    return convolution.forward(source, filters, region)
+    job = Job(source, filters, region)
+    if _may_gain_from_separating(job) and not _are_known(filters):
+        raise Unplannable
+    if not filters.plain:
+        for applies, build in CONVOLUTION_BACKENDS:
+            if applies(job) and (backend := build(job)):
+                return backend
+    return _im2col(job.in_work_type())
 
 
-def transposed(x: Readable, filters: Filters, geometry: WindowGeometry, region: Tile) -> Backend:
-    """Choose the backend for `region` of a transposed convolution's output.
+def _may_gain_from_separating(job: Job) -> bool:
+    """The kernel is large, and all channels may share it. A network's depthwise layers, up to 7x7, seldom do."""
+    taps = job.source.geometry.taps
+    is_large = job.is_per_channel and job.macs >= _MIN_SEPARATED_MACS and taps >= _SEPARABLE_TAPS.start
+    return is_large and (taps > 7 * 7 or _has_one_kernel(job.filters))
+
+
+def _is_separable_volume(job: Job) -> bool:
+    is_allowed = job.is_in_floats and not policy.current().keeps_ties
+    is_large_volume = len(job.source.geometry) == 3 and _may_gain_from_separating(job)
+    return is_allowed and is_large_volume and _has_one_kernel(job.filters)
+
+
+def _suits_channel_vectors(job: Job) -> bool:
+    """Each channel has a filter, and a pixel's channels lie together, or they fill a vector where a row does not.
+
+    One large kernel for all channels is left to the stencil, as it may be separable.
+    """
+    if not (job.is_per_channel and job.is_in_floats and job.source.geometry):
+        return False
+    if job.is_planar and not job.region.shape[-1] < _MANY_CHANNELS <= job.region.shape[1]:
+        return False
+    suits_stencil = job.region.shape[1] < _MANY_CHANNELS or job.source.geometry.taps in _SEPARABLE_TAPS
+    is_small_window = job.source.geometry.taps <= _MAX_POOLED_TAPS
+    return (
+        is_small_window
+        and policy.current().compiles(job.macs, job.macs)
+        and not (suits_stencil and len(job.source.geometry) < 3 and _has_one_kernel(job.filters))
+    )
+
+
+def _is_thin(job: Job) -> bool:
+    """Each group has too few filters for a matrix product to be fast."""
+    has_few_filters = job.is_per_channel or (job.is_planar and job.filters.per_group <= _FEW_FILTERS)
+    if not (has_few_filters and job.is_in_floats and len(job.source.geometry) in (1, 2)):
+        return False
+    return not _skips_cells(job.source.geometry) and policy.current().compiles(
+        job.macs // job.filters.per_group, job.macs
+    )
+
+
+def _fits_int16(job: Job) -> bool:
+    bounds = job.filters.bounds
+    has_filters = job.filters.per_group > (1 if policy.current().plans else _FEW_FILTERS)
+    return (
+        bool(bounds and bounds.fit_int16())
+        and has_filters
+        and _gemm_pays(job.source.geometry, job.filters, job.region.shape)
+    )
+
+
+def _fits_bytes(job: Job) -> bool:
+    if not (job.filters.bounds and job.filters.bounds.fit_bytes() and _fits_int16(job)):
+        return False
+    from convcli.native import llvm
+
+    return llvm.host().has_dot4
+
+
+def _fits_winograd_in_pairs(job: Job) -> bool:
+    """Its transforms make the inputs 4 times as large, the weights 9 times, and the sums 4 times."""
+    return bool(job.filters.bounds and job.filters.bounds.fit_int16(4, 9, 4)) and _fits_int16(job)
+
+
+def _fits_gemm(job: Job) -> bool:
+    has_filters = job.filters.per_group > 1 or (policy.current().plans and job.filters.groups == 1)
+    has_rows = _has_enough_rows(job.filters, job.region.shape)
+    return (
+        has_filters and job.is_in_floats and has_rows and _gemm_pays(job.source.geometry, job.filters, job.region.shape)
+    )
+
+
+def _fits_winograd(job: Job) -> bool:
+    is_allowed = policy.current().winograd and not policy.current().keeps_ties
+    return is_allowed and job.source.dtype == np.float32 and not job.filters.exact and _fits_gemm(job)
+
+
+def _depthwise(job: Job) -> Backend | None:
+    from convcli.native import depthwise
+
+    return _if_memory_allows(depthwise.forward(job.source, "sum", job.in_work_type().filters.weights, job.region))
+
+
+def _stencil(job: Job) -> Backend | None:
+    source, filters, region = job.in_work_type()
+    return _as_two_axes(source, region, lambda source, region: _stencil_or_fft(source, filters, region))
+
+
+def _gemm(job: Job) -> Backend | None:
+    from convcli.native import gemm
+
+    return _if_memory_allows(gemm.forward(*job))
+
+
+def _winograd(job: Job) -> Backend | None:
+    from convcli.native import winograd
+
+    return _if_memory_allows(winograd.forward(*job)) if winograd.is_worthwhile(*job) else None
+
+
+def _im2col(job: Job) -> Backend:
+    source, filters, region = job
+    if not (policy.current().keeps_ties and source.dtype == np.float32):
+        return convolution.forward(source, filters, region)
+    # BLAS can give identical windows slightly different sums. From float64, that difference is rounded away.
+    backend = convolution.forward(*job.read_as(np.dtype(np.float64)).in_work_type())
+    return _with_transform(backend, lambda sums, tile: sums.astype(np.float32))._replace(dtype=source.dtype)
+
+
+CONVOLUTION_BACKENDS: list[tuple[Callable[[Job], bool], Callable[[Job], Backend | None]]] = [
+    (_is_separable_volume, lambda job: _separable_volume(*job.in_work_type())),
+    (_suits_channel_vectors, _depthwise),
+    (_is_thin, _stencil),
+    (_fits_bytes, lambda job: _gemm(job.read_as(np.dtype(np.uint8)))),
+    (_fits_winograd_in_pairs, lambda job: _winograd(job.read_as(np.dtype(np.int16)))),
+    (_fits_int16, lambda job: _gemm(job.read_as(np.dtype(np.int16)))),
+    (_fits_winograd, lambda job: _winograd(job.in_work_type())),
+    (_fits_gemm, lambda job: _gemm(job.in_work_type())),
+]
+"""Each row says whether a backend applies, and builds it. If none does, NumPy runs im2col.py on each tile."""
+
+
+def transposed(x: Readable, filters: Filters, geometry: WindowGeometry, region: Tile, dtype: np.dtype) -> Backend:
+    """Choose the backend for `region` of a transposed convolution's output, whose sums have this `dtype`.
 
     `filters` and `geometry` describe the ordinary convolution that goes the other way.
     """
     backend = None
-    channels = filters.weights.shape[1]
-    if _gemm_is_worthwhile(geometry, filters, _outputs_touching(filters, geometry, region)):
+    outputs = _outputs_touching(filters, geometry, region)
+    if not filters.plain and _gemm_pays(geometry, filters, outputs):
         from convcli.native import gemm
 
-        has_wide_vectors = channels >= 16 or _is_per_channel(filters)
-        # At stride 1, this is an ordinary convolution of a padded input. The padding must add nothing to the sums, so
-        # the weights must be finite: zero times infinity is NaN.
-        if has_wide_vectors and all(axis.stride == 1 for axis in geometry) and np.isfinite(filters.weights.sum()):
-            source = PaddedInput(x, _adjoint_geometry(geometry), filters.weights.dtype)
-            return forward(source, _adjoint_filters(filters), region)
-        if not _is_per_channel(filters):
-            backend = gemm.transposed(x, filters, geometry, region)
-    return _if_memory_allows(backend) or convolution.transposed(x, filters, geometry, region)
+        has_wide_vectors = filters.weights.shape[1] >= 16 or _is_per_channel(filters)
+        is_packed = filters.bounds is not None and filters.bounds.fit_int16() and filters.per_group > 1
+        if is_packed:
+            backend = gemm.transposed(x, filters, geometry, region, gemm.PAIRS)
+        elif dtype.kind == "f" and _has_enough_rows(filters, outputs):
+            filters = _with_dtype(filters, dtype)
+            # At stride 1, this is an ordinary convolution of a padded input. The padding must add nothing to the sums,
+            # so the weights must be finite: zero times infinity is NaN.
+            if has_wide_vectors and all(axis.stride == 1 for axis in geometry) and np.isfinite(filters.weights.sum()):
+                return forward(PaddedInput(x, _adjoint_geometry(geometry), dtype), _adjoint_filters(filters), region)
+            if not _is_per_channel(filters):
+                backend = gemm.transposed(x, filters, geometry, region, dtype)
+    return _if_memory_allows(backend) or convolution.transposed(x, _with_dtype(filters, dtype), geometry, region)
 
 
-def forward_packed_int16(source: PaddedInput, filters: Filters, region: Tile, has_room: bool) -> Backend | None:
-    """Choose a packed int16 backend for a convolution, or return None if the usual backends are as fast.
+def hypot(across: Backend, down: Backend, source: PaddedInput) -> Backend:
+    """Return a backend for the length of the vector whose two parts come from these backends."""
+    # NumPy's hypot is slow, as it guards against squares that overflow or vanish. Only float64 input has those.
+    is_float_input = source.x.dtype.kind == "f"
+    wide = np.dtype(np.float64) if is_float_input else source.dtype
+    can_square = not is_float_input or source.dtype != wide
+    order = memory_order(source.x)
+    max_tile = tile_shape(across.max_tile, _HYPOT_CELLS, order, (1, across.channel_unit, 16))
+    worker_bytes = across.worker_bytes + 16 * prod(max_tile)
 
-    Inputs and weights must fit 16 bits, and sums must fit 32. `has_room` says that all three have some bits to spare,
-    which Winograd's transforms need.
-    """
-    if gathered.is_worthwhile(source, filters, region) or filters.per_group <= _FEW_FILTERS:
+    if can_square and across.kernels and down.kernels:
+        from convcli.native import operations, tiles
+
+        of_x, of_y = across.kernels, down.kernels
+
+        def run(tile: Tile, scratch: Scratch, out: Array, then: Sequence[Any], flag: Array) -> None:
+            x = scratch.array("across", tile.shape, source.dtype, order)
+            of_x.run(tile, scratch, x, (), flag)
+            of_y.run(tile, scratch, out, [operations.hypot(x, wide), *then], flag)
+
+        kernels = of_x._replace(run=run, seconds=2 * of_x.seconds)
+        return tiles.as_backend(across.name, source.dtype, kernels, max_tile, worker_bytes, across.channel_unit, order)
+
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        x = across.compute(tile, scratch, None).astype(wide)  # The next sums may reuse its memory.
+        y = down.compute(tile, scratch, target)
+        if not can_square:
+            return np.hypot(x, y, out=y)
+        return np.sqrt(np.square(x, out=x) + np.square(y, dtype=wide), out=y, casting="same_kind")
+
+    return across.with_compute(compute)._replace(max_tile=max_tile, worker_bytes=worker_bytes)
+
+
+def requantized(
+    sums: Array, bias: Array | None, how: Requantization, largest_sum: int, channels: slice, job_size: int
+) -> tuple[Array, TileStatistics] | None:
+    """Requantise a tile of sums with a compiled kernel, or return None to leave it to NumPy."""
+    if not policy.current().compiles(_COPIES_PER_REQUANTIZED * job_size, 0):
         return None
-    if not _packed_int16_is_worthwhile(source.geometry, filters, filters.weights.shape[1], region.shape):
+    from convcli.native import operations, requantize
+
+    if not operations.can_requantize(how, largest_sum):
         return None
-    from convcli.native import gemm, winograd
-
-    uses_winograd = has_room and winograd.is_worthwhile(source, filters, region)
-    packed_weights = filters.once("packed int16", partial(_pack_int16, filters.weights, 1))
-    source = _pack_source(source)
-    filters = filters._replace(weights=packed_weights)
-    backend = _if_memory_allows(winograd.forward(source, filters, region)) if uses_winograd else None
-    if backend is None:
-        backend = _if_memory_allows(gemm.forward(source, filters, region))
-    if backend is None:
-        return None
-    return backend._replace(name=f"{backend.name} in pairs")
-
-
-def transposed_packed_int16(x: Readable, filters: Filters, geometry: WindowGeometry, region: Tile) -> Backend | None:
-    """Choose a packed int16 backend for a transposed convolution, or return None if the usual ones are as fast."""
-    outputs = _outputs_touching(filters, geometry, region)
-    if not _packed_int16_is_worthwhile(geometry, filters, filters.per_group, outputs):
-        return None
-    from convcli.native import gemm
-
-    packed_filters = filters._replace(weights=_pack_int16(filters.weights, 0))
-    backend = gemm.transposed(_pack_channels(x), packed_filters, geometry, region)
-    return _if_memory_allows(backend._replace(name="compiled col2im in pairs"))
-
-
-def requantizer(
-    bias: Array | None, how: Requantization, largest_sum: int, like: Array, channels: slice, cells: int | None
-) -> Callable[[Array], tuple[Array, TileStatistics]] | None:
-    """Return a compiled function that requantises tiles shaped `like` this one, or None to leave them to NumPy.
-
-    `cells` is the size of the whole job, or None for a job that is repeated.
-    """
-    is_worthwhile = cells is None or policy.current().compiles(_COPIES_PER_REQUANTIZED * cells, 0)
-    if not (is_worthwhile and policy.can_compile()):
-        return None
-    from convcli.native import requantize
-
-    if not requantize.applies(how, largest_sum, channels):
-        return None
-    tile_bias = np.zeros(1) if bias is None else bias[channels]
-    return requantize.for_tiles(like, tile_bias, how, largest_sum, channels)
+    return requantize.requantized(sums, bias, how, largest_sum, channels)
 
 
 def input_gradient(dout: Readable, filters: Filters, geometry: WindowGeometry, mode: str, dx: Array) -> None:
     """Fill `dx` with a convolution's input gradient. `mode` is the pad mode."""
     # Padding that copies input cells must send its gradient back to them. Only the NumPy backend does that.
-    if (mode == "zeros" or not any(geometry.pad)) and _gemm_is_worthwhile(geometry, filters, dout.shape):
-        fill(dx, Tile.whole(dx.shape), transposed(dout, filters, geometry, Tile.whole(dx.shape)))
+    if (mode == "zeros" or not any(geometry.pad)) and _gemm_suits_gradient(geometry, filters, dout.shape):
+        whole = Tile.whole(dx.shape)
+        fill(dx, whole, transposed(dout, filters, geometry, whole, filters.weights.dtype))
     else:
         convolution.input_gradient(dout, filters, geometry, mode, dx, Tile.whole(dout.shape))
 
 
 def weights_gradient(source: PaddedInput, dout: Readable, filters: Filters) -> Array:
     """Return a convolution's dW."""
-    if filters.per_group > 1 and _gemm_is_worthwhile(source.geometry, filters, dout.shape):
+    if filters.per_group > 1 and _gemm_suits_gradient(source.geometry, filters, dout.shape):
         from convcli.native import gemm
 
-        _, worker_bytes = gemm.plan_tile(source.geometry, filters, dout.shape)
+        _, worker_bytes = gemm.plan_tile(source.geometry, filters, dout.shape, source.dtype)
         if worker_bytes <= MAX_WORKER_BYTES:
             return gemm.weights_gradient(source, dout, filters)
     return convolution.weights_gradient(source, dout, filters)
@@ -172,37 +296,81 @@ def weights_gradient(source: PaddedInput, dout: Readable, filters: Filters) -> A
 def pool(pooled: pooling.PoolingInput, region: Tile, whole_channels: bool) -> Backend:
     """Choose the backend for `region` of a pooling layer's output."""
     if pooled.sorts:
-        return pooling.by_sorting(pooled, region, whole_channels)
-    source = pooled.source
-    geometry = source.geometry
-    backend = None
-    overhangs = any(axis.cells(range(axis.outputs)).stop > axis.length + axis.after for axis in geometry)
-    is_supported = source.dtype.kind == "f" and len(geometry) <= 2 and not (overhangs and pooled.padding_counts)
-    slides = geometry.taps <= _MAX_POOLED_TAPS and geometry[-1].outputs > 1 and not _skips_cells(geometry)
-    if is_supported and slides and policy.current().compiles(prod(region.shape) * geometry.taps // 4, 0):
-        from convcli.native.stencil import Stencil, stencil_backend
-
-        def backend_for(source: PaddedInput, region: Tile) -> Backend | None:
-            has_two_passes = min(source.geometry.size) > 1 and geometry.taps > 4
-            column = np.zeros(source.geometry[0].kernel, source.dtype) if has_two_passes else None
-            stencil = Stencil("sum" if pooled.average else "max", None, column)
-            min_channels = _min_channels(region, whole_channels)
-            return stencil_backend("compiled lines", source, stencil, region, min_channels, _line_order(source, region))
-
-        backend = _if_memory_allows(_as_two_axes(source, region, backend_for))
+        by_network = _if_memory_allows(_compiled_median(pooled, region, whole_channels))
+        return by_network or pooling.by_sorting(pooled, region, whole_channels)
+    backend = _if_memory_allows(_compiled_pooling(pooled, region, whole_channels))
     if backend is None:
         return pooling.forward(pooled, region, whole_channels)
-    if pooled.average and pooled.divides:
-        return _with_transform(backend, lambda sums, tile: np.divide(sums, pooled.divisors(tile, sums.dtype), out=sums))
-    return backend
+    if not (pooled.average and pooled.divides):
+        return backend
+    from convcli.native import operations
+
+    assert backend.kernels
+    of_sums = backend.kernels
+
+    def run(tile: Tile, scratch: Scratch, out: Array, then: Sequence[Any], flag: Array) -> None:
+        divisors = pooled.divisors(tile, backend.dtype)
+        by_position = divisors[None, None] if divisors.ndim else divisors
+        of_sums.run(tile, scratch, out, [operations.divide(by_position), *then], flag)
+
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        sums = backend.compute(tile, scratch, target)
+        return np.divide(sums, pooled.divisors(tile, sums.dtype), out=sums)
+
+    return backend._replace(compute=compute, kernels=of_sums._replace(run=run))
+
+
+def _compiled_median(pooled: pooling.PoolingInput, region: Tile, whole_channels: bool) -> Backend | None:
+    """Return a backend for the median of small windows that are all full, or None if NumPy should sort them."""
+    geometry = pooled.source.geometry
+    reached = ((pooled.counted(axis), axis.cells(range(axis.outputs))) for axis in geometry)
+    are_full = all(cells[0] in counted and cells[-1] in counted for counted, cells in reached)
+    is_small = geometry.taps <= _MAX_NETWORK_TAPS and prod(axis.stride for axis in geometry) <= 4
+    if pooled.skips_nan or not (are_full and is_small) or pooled.source.dtype.char not in "bBhHiIfd":
+        return None
+    if not policy.current().compiles(_COPIES_PER_SORTED * prod(region.shape) * geometry.taps, 0):
+        return None
+    from convcli.native import median
+
+    return median.forward(pooled.source, region, _min_channels(region, whole_channels))
+
+
+def _compiled_pooling(pooled: pooling.PoolingInput, region: Tile, whole_channels: bool) -> Backend | None:
+    """Return a backend for each window's maximum or sum, or None if NumPy should do it."""
+    source = pooled.source
+    geometry = source.geometry
+    overhangs = any(axis.cells(range(axis.outputs)).stop > axis.length + axis.after for axis in geometry)
+    if source.dtype.kind != "f" and source.dtype.itemsize <= 2 and not pooled.average and policy.current().plans:
+        source = source._replace(dtype=np.dtype(np.float32))  # That holds these integers exactly.
+    if source.dtype.kind != "f" or (overhangs and pooled.padding_counts) or geometry.taps > _MAX_POOLED_TAPS:
+        return None
+    if not policy.current().compiles(prod(region.shape) * geometry.taps // 4, 0):
+        return None
+    combine = "sum" if pooled.average else "max"
+    is_planar = memory_order(source.x) == planar(len(region))
+    slides = len(geometry) <= 2 and geometry[-1].outputs > 1 and not _skips_cells(geometry)
+    if not is_planar and (region.shape[1] >= _MANY_CHANNELS or not slides):
+        from convcli.native import depthwise
+
+        return depthwise.forward(source, combine, None, region)
+    if not slides:
+        return None
+    from convcli.native.stencil import Stencil, stencil_backend
+
+    def backend_for(source: PaddedInput, region: Tile) -> Backend | None:
+        has_two_passes = min(source.geometry.size) > 1 and geometry.taps > 4
+        column = np.zeros(source.geometry[0].kernel, source.dtype) if has_two_passes else None
+        min_channels = _min_channels(region, whole_channels)
+        stencil = Stencil(combine, None, column)
+        return stencil_backend("compiled lines", source, stencil, region, min_channels, _line_order(source, region))
+
+    return _as_two_axes(source, region, backend_for)
 
 
 def _stencil_or_fft(source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
     """Choose a backend for a thin 2-D convolution, or return None if plain im2col should do it."""
     geometry = source.geometry
     macs = prod(region.shape) * filters.weights[0].size
-    if _skips_cells(geometry) or not policy.current().compiles(macs // filters.per_group, macs):
-        return None
     from convcli.native import fft, llvm
     from convcli.native.stencil import Stencil, stencil_backend
 
@@ -215,15 +383,16 @@ def _stencil_or_fft(source: PaddedInput, filters: Filters, region: Tile) -> Back
     if not _is_per_channel(filters):
         return build("compiled lines", Stencil("weight", kernels, None, filters.per_group), planar(4))
 
-    if kernels.strides[0] == 0 or (kernels == kernels[0]).all():
-        kernels = kernels[:1]  # All channels share one kernel.
-    order = _line_order(source, region)
+    is_shared = _has_one_kernel(filters)
+    if is_shared:
+        kernels = kernels[:1]
+    order = _line_order(source, region) if is_shared else planar(4)
 
     def build_separable(column: Array, row: Array) -> Backend | None:
         two_passes = Stencil("weight", row[None, None, None], column)
         return build("separable", two_passes, order) or build("separable", two_passes, planar(4))
 
-    if len(kernels) == 1 and min(geometry.size) > 1 and geometry.taps in _SEPARABLE_TAPS:
+    if is_shared and min(geometry.size) > 1 and geometry.taps in _SEPARABLE_TAPS and _are_known(filters):
         backend = separable.for_planes(source, kernels[0, 0], filters.exact, build_separable)
         if backend is not None:
             return backend
@@ -241,11 +410,6 @@ def _stencil_or_fft(source: PaddedInput, filters: Filters, region: Tile) -> Back
 
 def _separable_volume(source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
     """Return a backend that filters a volume one axis at a time, or None if plain im2col should do it."""
-    kernels = filters.weights
-    macs = prod(region.shape) * kernels[0].size
-    is_shared = kernels.strides[0] == 0 or (kernels == kernels[0]).all()
-    if macs < _MIN_SEPARATED_MACS or not is_shared or policy.current().keeps_ties:
-        return None
     # Each pass is a small job, so whether to compile is decided here, for all of them together.
     depth, height, width = source.geometry.size
     separated_macs = prod(region.shape) * (depth + height * width)
@@ -258,7 +422,7 @@ def _separable_volume(source: PaddedInput, filters: Filters, region: Tile) -> Ba
             return forward(planes, Filters(weights[None, None], exact=filters.exact, plain=is_plain), region)
 
     min_channels = _min_channels(region, filters.whole_channels)
-    return separable.for_volumes(source, kernels[0, 0], filters.exact, min_channels, convolve)
+    return separable.for_volumes(source, filters.weights[0, 0], filters.exact, min_channels, convolve)
 
 
 def _line_order(source: PaddedInput, region: Tile) -> Shape:
@@ -271,26 +435,49 @@ def _min_channels(region: Tile, whole_channels: bool) -> int:
     return len(region.channels) if whole_channels else 1
 
 
-def _gemm_is_worthwhile(
-    geometry: WindowGeometry, filters: Filters, shape: Shape, is_packed_int16: bool = False
-) -> bool:
-    """Tell whether to use the compiled GEMM for a convolution whose output has this `shape`."""
-    if filters.plain or not geometry:
-        return False
+def _gemm_pays(geometry: WindowGeometry, filters: Filters, shape: Shape) -> bool:
+    """Tell whether to compile the GEMM for a layer whose output has this `shape`. BLAS does a lone dense layer."""
     rows = prod(shape) // shape[1]
     depth = filters.weights[0].size
-    if filters.prepared is None:
-        rows_needed = min(_MAX_ROWS_NEEDED, _ROWS_PER_PACKED_MEGABYTE * filters.weights.nbytes // 2**20)
-    else:
-        rows_needed = 0  # The weights are packed only once.
-    suits_kernel = is_packed_int16 or (filters.weights.dtype.kind == "f" and rows > rows_needed)
-    return suits_kernel and policy.current().compiles(rows * depth * filters.groups, prod(shape) * depth)
+    has_window = bool(geometry) or policy.current().plans
+    return has_window and policy.current().compiles(rows * depth * filters.groups, prod(shape) * depth)
 
 
-def _packed_int16_is_worthwhile(geometry: WindowGeometry, filters: Filters, channels: int, shape: Shape) -> bool:
-    """Tell whether to pack int16 for sums over this many `channels`. A pair of channels must not span two groups."""
-    can_pair = channels % 2 == 0 or (filters.groups == 1 and channels > 1)
-    return can_pair and _gemm_is_worthwhile(geometry, filters, shape, is_packed_int16=True)
+def _has_enough_rows(filters: Filters, shape: Shape) -> bool:
+    """Tell whether `col` has enough rows to repay the packing of float weights."""
+    rows_needed = min(_MAX_ROWS_NEEDED, _ROWS_PER_PACKED_MEGABYTE * 4 * filters.weights.size // 2**20)
+    return policy.current().plans or prod(shape) // shape[1] > rows_needed
+
+
+def _gemm_suits_gradient(geometry: WindowGeometry, filters: Filters, shape: Shape) -> bool:
+    is_allowed = not filters.plain and filters.weights.dtype.kind == "f"
+    return is_allowed and _has_enough_rows(filters, shape) and _gemm_pays(geometry, filters, shape)
+
+
+def _with_dtype(filters: Filters, dtype: np.dtype) -> Filters:
+    """Convert the weights. One kernel that all channels share is converted only once."""
+    weights = filters.weights
+    if weights.dtype == dtype and weights.flags.aligned:
+        return filters
+    converted = (weights[:1] if weights.strides[0] == 0 else weights).astype(dtype)
+    return filters._replace(weights=np.broadcast_to(converted, weights.shape))
+
+
+def _has_one_kernel(filters: Filters) -> bool:
+    """Tell whether all channels are known to share one kernel."""
+    weights = filters.weights
+    if len(weights) == 1 or weights.strides[0] == 0:
+        return True
+    return _are_known(filters) and bool((weights == weights[0]).all())
+
+
+def _are_known(filters: Filters) -> bool:
+    """Tell whether the weights' values can be looked at. They cannot if a program is given them in each run."""
+    if not policy.current().plans:
+        return True
+    from convcli.native.program import is_placeholder
+
+    return not is_placeholder(filters.weights)
 
 
 def _outputs_touching(filters: Filters, geometry: WindowGeometry, region: Tile) -> Shape:
@@ -320,7 +507,7 @@ def _with_transform(backend: Backend, transform: TileTransform) -> Backend:
     def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
         return transform(backend.compute(tile, scratch, target), tile)
 
-    return backend._replace(compute=compute)
+    return backend.with_compute(compute)
 
 
 def _adjoint_geometry(geometry: WindowGeometry) -> WindowGeometry:
@@ -340,7 +527,7 @@ def _adjoint_filters(filters: Filters) -> Filters:
     """Return the filters for `_adjoint_geometry`: flipped, and with input and output channels exchanged."""
     weights = filters.weights.reshape(filters.groups, -1, *filters.weights.shape[1:]).swapaxes(1, 2)
     flipped = np.flip(weights, tuple(range(3, weights.ndim)))
-    return filters._replace(weights=flipped.reshape(-1, *flipped.shape[2:]), prepared=None)
+    return filters._replace(weights=flipped.reshape(-1, *flipped.shape[2:]))
 
 
 # Signals. The stencil and the FFT need two spatial axes, so a signal becomes a plane with one row.
@@ -354,54 +541,15 @@ def _as_two_axes(
         return backend_for(source, region)
     one_row = Axis(length=1, kernel=1, stride=1, dilation=1, before=0, after=0, outputs=1)
     geometry = WindowGeometry((one_row, *source.geometry))
-    backend = backend_for(source._replace(x=_array_with_row(source.x), geometry=geometry), _tile_with_row(region))
-    if backend is None:
-        return None
-
-    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        target_2d = None if target is None else target[:, :, None]
-        values = backend.compute(_tile_with_row(tile), scratch, target_2d)
-        return target if target is not None and values is target_2d else values[:, :, 0]
-
-    return backend._replace(compute=compute, max_tile=(*backend.max_tile[:2], backend.max_tile[3]))
-
-
-def _tile_with_row(tile: Tile) -> Tile:
-    return Tile((*tile[:2], range(1), tile[2]))
+    region_with_row = Tile((*region[:2], range(1), region[2]))
+    backend = backend_for(source._replace(x=_array_with_row(source.x), geometry=geometry), region_with_row)
+    return backend and without_axes(backend, range(2, 3))
 
 
 def _array_with_row(x: Readable) -> Readable:
     if isinstance(x, np.ndarray):
         return x[:, :, None]
+    if isinstance(x, Shifted):
+        return Shifted(_array_with_row(x.stored), x.zero, x.dtype)
     order = planar(4) if x.order == planar(3) else interleaved(4)
     return LazyArray((*x.shape[:2], 1, x.shape[2]), x.dtype, order, lambda index: x[*index[:2], index[3]][:, :, None])
-
-
-# Packed int16. With two channels in each 32-bit cell, the GEMM kernel computes two terms of a sum at once.
-
-
-def _pack_int16(values: Array, axis: int) -> Array:
-    """Pack each two neighbours along `axis` into one cell. If their number is odd, the last is paired with 0."""
-    axis_last = np.moveaxis(values, axis, -1)
-    if axis_last.shape[-1] % 2 == 0 and axis_last.strides[-1] == axis_last.itemsize:
-        return np.moveaxis(np.ascontiguousarray(axis_last, np.int16).view(_PACKED_INT16), -1, axis)
-    axis_first = np.moveaxis(values, axis, 0)
-    pairs = axis_first[::2].astype(np.uint16).astype(_PACKED_INT16)
-    pairs[: len(axis_first) // 2] |= np.left_shift(axis_first[1::2], 16, dtype=_PACKED_INT16, casting="unsafe")
-    return np.moveaxis(pairs, 0, axis)
-
-
-def _pack_channels(x: Readable) -> Readable:
-    """Return a lazy array with the channels of `x` packed in pairs."""
-    images, channels, *sides = x.shape
-
-    def read(index: Index) -> Array:
-        unpacked_channels = slice(2 * index[1].start, min(2 * index[1].stop, channels))
-        return _pack_int16(x[index[0], unpacked_channels, *index[2:]], 1)
-
-    return LazyArray((images, ceil_div(channels, 2), *sides), _PACKED_INT16, memory_order(x), read)
-
-
-def _pack_source(source: PaddedInput) -> PaddedInput:
-    packed_fill = _pack_int16(np.full(2, int(source.fill)), 0).item()
-    return source._replace(x=_pack_channels(source.x), dtype=_PACKED_INT16, fill=packed_fill)

@@ -49,6 +49,18 @@ def held_off() -> Iterator[None]:
         _threads_in_calls.discard(thread)  # This takes no lock, so Ctrl-C cannot cut it short.
 
 
+def holding_off[Result](work: Callable[..., Result], *arguments: object) -> Result:
+    """Call `work` as if inside `held_off`. This takes a fraction of the time, which a very short call notices."""
+    thread = threading.get_ident()
+    if thread in _threads_in_calls:
+        return work(*arguments)
+    try:
+        with_lock(_entry_lock, lambda: _threads_in_calls.add(thread))
+        return work(*arguments)
+    finally:
+        _threads_in_calls.discard(thread)
+
+
 def _wait_for_calls() -> None:
     _entry_lock.acquire()
     while _threads_in_calls - {threading.get_ident()}:

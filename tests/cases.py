@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 from hypothesis import strategies as st
 
+from convcli.api.cache import ProgramCache
 from convcli.api.running import gradients, one_layer
 from convcli.engine.tiles import Tile
 from convcli.layers.activations import ACTIVATIONS
@@ -17,6 +18,8 @@ TILE_SIZES = {
     "convcli.engine.tiles._TILE_BYTES": (300, 300),
     "convcli.engine.convolution._TRANSPOSED_TILE_BYTES": 100,
     "convcli.native.gemm._TILE_BYTES": 3000,
+    "convcli.native.depthwise._TILE_BYTES": 2000,
+    "convcli.native.median._TILE_BYTES": 100,
     "convcli.native.stencil._TILE_BYTES": 20000,
     "convcli.native.stencil._RING_BYTES": 4000,
     "convcli.native.fft._LENGTH": 96,
@@ -98,9 +101,25 @@ def always_compiled():
 
 
 @contextmanager
+def fresh_programs():
+    """Inside this block, every call is planned anew."""
+    with mock.patch("convcli.api.running._programs", ProgramCache(max_entries=64)):
+        yield
+
+
+@contextmanager
+def without_programs():
+    """Run tiles from Python, as a command does when planning would not pay."""
+    with fresh_programs(), mock.patch("convcli.network.planning.plan", return_value=None):
+        yield
+
+
+@contextmanager
 def tiny_tiles(wanted=True):
-    """Put tile boundaries inside arrays that are small enough for the reference."""
+    """Run tiles from Python, and put their boundaries inside arrays that are small enough for the reference."""
     with ExitStack() as patches:
-        for name, size in TILE_SIZES.items() if wanted else ():
-            patches.enter_context(mock.patch(name, size))
+        if wanted:
+            patches.enter_context(without_programs())
+            for name, size in TILE_SIZES.items():
+                patches.enter_context(mock.patch(name, size))
         yield

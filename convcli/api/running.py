@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli import forks, notation
-from convcli.api import repeated
+from convcli.api import cache
 from convcli.engine import workers
 from convcli.engine.arrays import Array
 from convcli.errors import ConvError, MisfitError
@@ -33,6 +33,7 @@ _ALIASES = {
     "dilation_rate": "dilation",
     "data_format": "layout",
 }
+_programs = cache.ProgramCache(max_entries=64)
 
 
 @contextmanager
@@ -65,39 +66,46 @@ def one_layer(kind: str, x: ArrayLike, rank: int | None, /, **settings: Any) -> 
 
     Without a layout, `x` is channels first. The window then has `rank` axes, or else all those that follow (N, C).
     """
-    key = repeated.key_of((kind, rank), x, settings)
-    if key is None or not isinstance(x, np.ndarray):
+    entry = _cached(kind, x, rank, settings)
+    if entry is None or not isinstance(x, np.ndarray):
         return _bind(kind, x, rank, settings)
-    kernel = settings.get("kernel")
-    bias = settings.get("bias")
-    if entry := repeated.find(key):
-        return repeated.with_arrays(entry.network, x, kernel, bias)
-    network = _bind(kind, x, rank, settings)
-    repeated.keep(key, network, x, kernel, bias)
-    return network
+    return entry.network_on(x, *(settings[name] for name in entry.weight_names))
 
 
 def one_layer_output(kind: str, x: Any, rank: int | None, settings: dict[str, Any]) -> Array:
-    """Compute the output of `one_layer`.
-
-    A tiny layer takes a shortcut from the cache. It does so in the first call too, so that every call gives the same
-    bits.
-    """
+    """Compute the output of `one_layer`. A call that has been planned runs its program, with no network around it."""
     threads = settings.pop("threads", None)
-    key = repeated.key_of((kind, rank), x, settings)
-    if key is not None and not repeated.find(key):
-        with working(threads):
-            one_layer(kind, x, rank, **settings)  # This fills the cache.
-    entry = repeated.find(key)
-    if entry and entry.indices:
-        if threads is not None:
-            notation.count(threads, "threads")  # The shortcut needs no threads, but a bad number is still an error.
-        with forks.held_off():
-            out = repeated.tiny_result(entry, x, settings["kernel"], settings.get("bias"))
+    entry = _programs.find(cache.key_of((kind, rank), x, settings))
+    if entry and entry.planned:
+        weights = [settings[name] for name in entry.weight_names]
+        out = forks.holding_off(entry.planned.output, x, weights, thread_count(threads))
         if out is not None:
             return out
     with working(threads):
-        return Run(one_layer(kind, x, rank, **settings)).compute()
+        network = one_layer(kind, x, rank, **settings)
+        if entry:  # Its program has just given up, if it has one.
+            network.program = None
+        return Run(network).compute()
+
+
+def thread_count(threads: int | None) -> int:
+    """Check the user's number of threads, or choose one."""
+    return workers.available_threads() if threads is None else notation.count(threads, "threads")
+
+
+def _cached(kind: str, x: Any, rank: int | None, settings: dict[str, Any]) -> cache.Entry | None:
+    """Return the cache's entry for a call, and make it if this is the first."""
+    key = cache.key_of((kind, rank), x, settings)
+    if key is None:
+        return None
+    if entry := _programs.find(key):
+        return entry
+    weights = {name: settings[name] for name in cache.variable_weights(x, settings)}
+    # The caller may change an array later, so the entry has its own copy of those that it keeps.
+    copies = {
+        name: value.copy() for name, value in settings.items() if name not in weights and isinstance(value, np.ndarray)
+    }
+    return _programs.add(key, _bind(kind, x, rank, settings | copies), x, **weights)
 
 
 def gradients(network: Network | None, dout: ArrayLike) -> tuple[Array, Gradients]:

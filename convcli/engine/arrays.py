@@ -42,6 +42,18 @@ class LazyArray:
 Readable = Array | LazyArray
 
 
+class Shifted(LazyArray):
+    """Integers minus their zero point. A kernel reads the `stored` ones, and subtracts the zero point itself."""
+
+    def __init__(self, stored: Readable, zero: int, dtype: DTypeLike) -> None:
+        def read(index: Index) -> Array:
+            return np.subtract(stored[index], zero, dtype=dtype, casting="unsafe")
+
+        super().__init__(stored.shape, dtype, memory_order(stored), read)
+        self.stored = stored
+        self.zero = zero
+
+
 def order_like(x: Readable, ndim: int) -> Shape:
     """Return the memory order of `x`, adapted to an array of `ndim` axes."""
     return planar(ndim) if memory_order(x) == planar(len(x.shape)) else interleaved(ndim)

@@ -1,7 +1,7 @@
-"""A `Backend` computes one tile of an output. A `Program` runs a backend over all the tiles of a region."""
+"""A `Backend` computes one tile of an output. `fill` runs a backend over all the tiles of a region."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,21 @@ _ELEMENTWISE_TILE_CELLS = 2**19
 _SHRINK = 2.0**-64
 
 
+class Kernels(NamedTuple):
+    """A backend's work as nothing but calls of compiled kernels, which a `Program` can record."""
+
+    run: Callable[[Tile, Scratch, Array, Sequence[Any], Array], None]
+    """`run(tile, scratch, out, operations, flag)` stores a tile's sums in `out`, after the `operations`. It raises the
+    flag if the sums cannot be trusted."""
+    items: Callable[[], Sequence[Tile]]
+    """It cuts the region into the tiles of a program, which are far smaller than those that Python runs."""
+    seconds: float
+    """About how long one core takes for the region."""
+    flag: Array | None = None
+    fallback: Callable[[], Backend] | None = None
+    """If there is one, it computes the sums again whenever `flag` is raised."""
+
+
 class Backend(NamedTuple):
     """One algorithm, set up for one layer and input. backends.py chooses among them."""
 
@@ -44,38 +59,57 @@ class Backend(NamedTuple):
     """The memory that one thread needs for such a tile."""
     channel_unit: int = 1
     """The number of channels in a tile must be a multiple of this."""
+    kernels: Kernels | None = None
+
+    def with_compute(self, compute: Callable[[Tile, Scratch, Array | None], Array]) -> Backend:
+        """A copy that does more with its sums, in Python. It can no longer be a part of a program."""
+        return self._replace(compute=compute, kernels=None)
 
 
-class Program(NamedTuple):
-    """Planned work. It reads its input only when it runs, and keeps nothing of it, so it can be run again."""
-
-    name: str
-    tiles: Sequence[Tile]
-    work: Callable[[Tile, Scratch], None]
-    worker_bytes: int
-
-    def run(self) -> None:
-        workers.run(self.tiles, self.work, worker_bytes=self.worker_bytes)
-
-
-def program(out: Array, region: Tile, backend: Backend, finish: TileTransform | None = None) -> Program:
-    """Plan how to compute `region` of the output into `out`, an array of the region's shape."""
+def fill(out: Array, region: Tile, backend: Backend, finish: TileTransform | None = None) -> None:
+    """Compute `region` of the output into `out`, an array of the region's shape."""
 
     def work(tile: Tile, scratch: Scratch) -> None:
-        target = out if tile is region else out[tile.within(region)]
+        target = out[tile.within(region)]
         values = backend.compute(tile, scratch, target if target.dtype == backend.dtype else None)
         if finish:
             values = finish(values, tile)
         if values is not target:
             copy_into(target, values)
 
-    tiles = Tiling(region, backend.max_tile, backend.channel_unit)
-    return Program(backend.name, [region] if len(tiles) == 1 else tiles, work, backend.worker_bytes)
+    workers.run(Tiling(region, backend.max_tile, backend.channel_unit), work, worker_bytes=backend.worker_bytes)
 
 
-def fill(out: Array, region: Tile, backend: Backend, finish: TileTransform | None = None) -> None:
-    """Compute `region` of the output into `out` now."""
-    program(out, region, backend, finish).run()
+def without_axes(backend: Backend, axes: range) -> Backend:
+    """Adapt a backend to an output that lacks some of its axes, which all have size 1."""
+
+    def widened(tile: Tile) -> Tile:
+        return Tile((*tile[: axes.start], *[range(1)] * len(axes), *tile[axes.start :]))
+
+    def with_axes(array: Array) -> Array:
+        return np.expand_dims(array, tuple(axes)) if array.ndim else array
+
+    def narrowed[Item](by_axis: Sequence[Item]) -> tuple[Item, ...]:
+        return (*by_axis[: axes.start], *by_axis[axes.stop :])
+
+    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
+        wide_target = None if target is None else with_axes(target)
+        values = backend.compute(widened(tile), scratch, wide_target)
+        return target if target is not None and values is wide_target else values.squeeze(tuple(axes))
+
+    adapted = backend.with_compute(compute)._replace(max_tile=narrowed(backend.max_tile))
+    kernels = backend.kernels
+    if kernels is None:
+        return adapted
+
+    def run(tile: Tile, scratch: Scratch, out: Array, operations: Sequence[Any], flag: Array) -> None:
+        wide = [operation._replace(operands=tuple(map(with_axes, operation.operands))) for operation in operations]
+        kernels.run(widened(tile), scratch, with_axes(out), wide, flag)
+
+    def items() -> list[Tile]:
+        return [Tile(narrowed(tile)) for tile in kernels.items()]
+
+    return adapted._replace(kernels=kernels._replace(run=run, items=items))
 
 
 def elementwise_backend(values_of: Callable[[Tile], Array], shape: Shape, dtype: np.dtype, order: Shape) -> Backend:

@@ -1,9 +1,8 @@
 """The three matrix products of im2col.py for arrays of any size: one padded patch at a time, on all cores."""
 
-from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +17,27 @@ from convcli.im2col import conv_forward, conv_input_gradient, conv_weights_gradi
 _TRANSPOSED_TILE_BYTES = 2**23
 
 
+class IntegerBounds(NamedTuple):
+    """What is known about the integers of an exact convolution, which decides how narrow its arithmetic can be."""
+
+    inputs: tuple[int, int]
+    """The least and the greatest value that a window sees."""
+    weights: tuple[int, int]
+    largest_sum: int
+
+    def fit_int16(self, input_growth: int = 1, weight_growth: int = 1, sum_growth: int = 1) -> bool:
+        """Whether inputs and weights fit 16 bits, and their sums 32, if each grows by such a factor."""
+        low, high = self.inputs
+        inputs_fit = (max(-low - 1, high) + 1) * input_growth <= 2**15
+        weights_fit = max(map(abs, self.weights)) * weight_growth < 2**15
+        return inputs_fit and weights_fit and self.largest_sum * sum_growth < 2**31
+
+    def fit_bytes(self) -> bool:
+        """Whether the inputs minus their least value fit a uint8, and the weights an int8."""
+        low, high = self.inputs
+        return high - low < 256 and self.weights[0] >= -128 and self.weights[1] < 128 and self.largest_sum < 2**30
+
+
 class Filters(NamedTuple):
     """A convolution's weights, and what a backend needs to know about them."""
 
@@ -30,12 +50,8 @@ class Filters(NamedTuple):
     """Whether each tile must hold all channels, because the next step (such as softmax) mixes them."""
     plain: bool = False
     """Whether only plain im2col may be used, and none of the faster backends."""
-    prepared: dict[object, Any] | None = None
-    """A cache for what is derived from the weights, such as packed copies. It is None if the weights may change."""
-
-    def once[Made](self, what: object, make: Callable[[], Made]) -> Made:
-        """Return `make()`, cached under the key `what` if the weights never change."""
-        return once(self.prepared, (what, self.weights.dtype), make)
+    bounds: IntegerBounds | None = None
+    """For exact work. The weights may then still have their own type."""
 
     @property
     def per_group(self) -> int:
@@ -51,15 +67,6 @@ class Filters(NamedTuple):
         groups = self.groups_of(tile)
         channels = self.weights.shape[1]
         return tile.with_channels(range(groups.start * channels, groups.stop * channels))
-
-
-def once[Made](prepared: dict[object, Any] | None, what: object, make: Callable[[], Made]) -> Made:
-    """Return `make()`, cached in `prepared` under the key `what`. If `prepared` is None, nothing is cached."""
-    if prepared is None:
-        return make()
-    if what not in prepared:
-        prepared[what] = make()
-    return prepared[what]
 
 
 def forward(source: PaddedInput, filters: Filters, region: Tile) -> Backend:

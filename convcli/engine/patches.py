@@ -4,7 +4,7 @@ A *patch* is the part of the padded input that one tile of outputs reads. `unfol
 and col2im on arrays of any size.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -37,7 +37,6 @@ class PaddedInput(NamedTuple):
     mode: str = "zeros"
     fill: float = 0
     """The value of the padding in the mode "zeros"."""
-    copy: Callable[[Array, Array], None] = copy_into
 
     def patch(self, tile: Tile, scratch: Scratch, order: Shape | None = None) -> tuple[Array, WindowGeometry]:
         """Return the patch that a tile of outputs reads, and the geometry of the tile's windows on that patch."""
@@ -71,21 +70,11 @@ class PaddedInput(NamedTuple):
         shape = (*tile.shape[:2], *(sum(map(len, ranges)) for ranges in cells))
         patch = scratch.array("patch", shape, self.dtype, order)
         if not is_inside and self.mode == "zeros":
-            self._fill_padding(patch, cells)
-        for target, source in _block_copies(cells, lengths, self.mode):
-            self.copy(patch[:, :, *target], self.x[*planes, *source])
+            for border in padding_blocks(cells, lengths):
+                patch[border] = self.fill
+        for target, source in block_copies(cells, lengths, self.mode):
+            copy_into(patch[:, :, *target], self.x[*planes, *source])
         return patch
-
-    def _fill_padding(self, patch: Array, cells: PatchCells) -> None:
-        """Write the constant padding: only the border if the input's cells form one block, or else the whole patch."""
-        for axis, (ranges, length) in enumerate(zip(cells, self.x.shape[2:], strict=True), start=2):
-            copied = [target for target, _ in runs(ranges, length, "zeros")]
-            if len(copied) != 1:
-                patch.fill(self.fill)
-                return
-            earlier_axes = (slice(None),) * axis
-            patch[*earlier_axes, : copied[0].start] = self.fill
-            patch[*earlier_axes, copied[0].stop :] = self.fill
 
 
 def patch_geometry(geometry: WindowGeometry, tile: Tile) -> tuple[PatchCells, WindowGeometry]:
@@ -100,7 +89,7 @@ def add_back(dx: Array, mode: str, share: GradientPatch) -> None:
     A padding cell that copies an input cell sends its gradient to that cell.
     """
     planes, cells, patch = share
-    for place, source in _block_copies(cells, dx.shape[2:], mode):
+    for place, source in block_copies(cells, dx.shape[2:], mode):
         target = dx[*planes, *source]
         values = patch[:, :, *place]
         # Padding can repeat one input cell many times along an axis.
@@ -134,7 +123,19 @@ def fold(col: Array, geometry: WindowGeometry, mode: str, x: Array) -> None:
     workers.run(_tiles(geometry, x.shape), work, partial(add_back, x, mode), worker_bytes)
 
 
-def _block_copies(cells: PatchCells, lengths: Shape, mode: str) -> Iterator[tuple[Index, Index]]:
+def padding_blocks(cells: PatchCells, lengths: Shape) -> list[Index]:
+    """Return the blocks of a patch that get constant padding: its borders, or all of it if the input is scattered."""
+    blocks = []
+    for axis, (ranges, length) in enumerate(zip(cells, lengths, strict=True), start=2):
+        copied = [target for target, _ in runs(ranges, length, "zeros")]
+        if len(copied) != 1:
+            return [()]
+        borders = slice(0, copied[0].start), slice(copied[0].stop, sum(map(len, ranges)))
+        blocks += [(*[slice(None)] * axis, border) for border in borders if border.start < border.stop]
+    return blocks
+
+
+def block_copies(cells: PatchCells, lengths: Shape, mode: str) -> Iterator[tuple[Index, Index]]:
     """Yield each block of a patch that is copied from the input, as its index in the patch and in the input."""
     runs_by_axis = [runs(ranges, length, mode) for ranges, length in zip(cells, lengths, strict=True)]
     for block in product(*runs_by_axis):

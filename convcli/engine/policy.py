@@ -17,6 +17,10 @@ _SECONDS_PER_COPY = 7e-10
 _SECONDS_PER_MAC = 7e-12
 
 
+class Unplannable(Exception):
+    """This work cannot be a `Program`. It is run a tile at a time from Python instead."""
+
+
 class Policy(NamedTuple):
     """What the caller knows that affects the choice of a backend."""
 
@@ -30,11 +34,14 @@ class Policy(NamedTuple):
     Winograd's method and the FFT do not promise that, and neither does BLAS.
     """
 
+    plans: bool = False
+    """Whether a `Program` is being planned. It is run many times, so compiling always pays."""
+
     def compiles(self, copies: int, macs: int) -> bool:
         """Tell whether to compile a job whose `col` has `copies` cells and that needs `macs` multiply-adds."""
         seconds = copies * _SECONDS_PER_COPY + macs * _SECONDS_PER_MAC
         pays = seconds >= _FUNCTIONS_FROM and (not self.files or seconds * self.files >= _COMMANDS_FROM)
-        return pays and can_compile()
+        return (pays or self.plans) and can_compile()
 
 
 @cache

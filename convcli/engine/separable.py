@@ -182,4 +182,4 @@ def _plus_centre(backend: Backend, source: PaddedInput, weight: float) -> Backen
         return sums
 
     extra_bytes = 2 * prod(backend.max_tile) * source.dtype.itemsize
-    return backend._replace(compute=compute, worker_bytes=backend.worker_bytes + extra_bytes)
+    return backend.with_compute(compute)._replace(worker_bytes=backend.worker_bytes + extra_bytes)

@@ -24,6 +24,7 @@ Progress = Callable[[int, int], None]
 """Receives the number of finished items and the number of all items."""
 _Outcome = tuple[Any, Exception | None]
 
+CORES = os.process_cpu_count() or 1
 WORKING_BYTES = 128 * 2**20  # for all workers together
 _MAX_THREADS = 256
 _KEPT_SCRATCH_BYTES = 64 * 2**20  # in total. Buffers are kept between calls, as fresh memory is slow to touch.
@@ -49,7 +50,18 @@ def using(threads: int | None = None, progress: Progress | None = None) -> Itera
 
 
 def available_threads() -> int:
-    return _threads.get() or os.process_cpu_count() or 1
+    return _threads.get() or CORES
+
+
+def progress() -> Progress | None:
+    """Return the function that finished work is reported to, if there is one."""
+    return _progress.get()
+
+
+def in_background(task: Callable[[], None], thread_limit: int) -> None:
+    """Hand a short task to a helper thread, without waiting. It is dropped if `thread_limit` of them are busy."""
+    if _Helper.idle or len(_Helper.started) < thread_limit:
+        _Helper.take().tasks.put(task)
 
 
 def run[Item](
@@ -63,21 +75,21 @@ def run[Item](
     `worker_bytes` is the memory that one worker needs. It limits the number of workers.
     """
     threads = available_threads()
-    progress = _progress.get()
+    report = progress()
     count = len(items)
     worker_count = max(1, min(threads, count, _MAX_THREADS, WORKING_BYTES // worker_bytes))
 
     def attempt(item: Item) -> Any:
         if any(_failures.get()):
             raise KeyboardInterrupt
-        with using(threads // worker_count, progress if count == 1 else None), _borrowed_scratch() as scratch:
+        with using(threads // worker_count, report if count == 1 else None), _borrowed_scratch() as scratch:
             return work(item, scratch)
 
     def deliver(number: int, result: Any) -> None:
         if collect:
             collect(result)
-        if progress:
-            progress(number + 1, count)
+        if report:
+            report(number + 1, count)
 
     @np.errstate(all="ignore")  # NaN and infinity are ordinary results here, and need no warning.
     def run_all() -> None:
@@ -90,9 +102,9 @@ def run[Item](
     with_single_threaded_blas(run_all)
 
 
-def prepare[Item](items: Sequence[Item], work: Callable[[Item, Scratch], None], share: bool = True) -> None:
-    """Run a short step before the real work, without reporting progress. It uses one thread unless `share` is set."""
-    with using(available_threads() if share else 1):
+def prepare[Item](items: Sequence[Item], work: Callable[[Item, Scratch], None]) -> None:
+    """Run a short step before the real work, without reporting progress."""
+    with using(available_threads()):
         run(items, work)
 
 

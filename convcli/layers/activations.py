@@ -43,6 +43,8 @@ class Activation(NamedTuple):
     """This replaces the default `reach`, which is right only for a monotonic function."""
     clamp: tuple[float, float] | None = None
     """The lower and the upper limit, if the activation does nothing but clamp."""
+    is_arithmetic: bool = False
+    """`forward` uses only arithmetic, `exp`, `clip` and `where`, so it also works on a kernel's float32 vectors."""
 
     def forward_in_place(self, z: Array) -> Array:
         """Compute `forward`, in place where that is possible. The caller must not use `z` afterwards."""
@@ -93,6 +95,10 @@ def _gated(gate: Function, gate_slope: Function) -> Activation:
     return _pointwise(forward, slope, cancelled=np.abs)._replace(custom_reach=reach)
 
 
+def _arithmetic(function: Activation) -> Activation:
+    return function._replace(is_arithmetic=True)
+
+
 def _across_channels(
     forward: Function, backward: Derivative, reach: OutputRange, cancelled: Function = np.zeros_like
 ) -> Activation:
@@ -136,7 +142,7 @@ def _log_softmax(z: Array) -> Array:
 
 def _softmax(z: Array) -> Array:
     powers = np.exp(z - z.max(1, keepdims=True))
-    return powers / powers.sum(1, keepdims=True)
+    return powers / powers.sum(1, np.float64, keepdims=True).astype(z.dtype)  # The order of adding then does not show.
 
 
 def _log_softmax_reach(low: Array, high: Array) -> tuple[Array, Array]:
@@ -232,7 +238,7 @@ def _relu(negative_slope: float = 0.0, max_value: float | None = None, threshold
     keeps_integers = not negative_slope and isinstance(max_value, int | None)
     relu = _pointwise(forward, lambda z: np.where(z <= threshold, negative_slope, z < top), keeps_integers)
     if negative_slope or threshold or top < 0:
-        return relu
+        return relu._replace(is_arithmetic=bool(negative_slope) and max_value is None)
     return relu._replace(clamp=(0, top))
 
 
@@ -322,14 +328,15 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "celu": _celu,
     "selu": lambda: _scaled_elu(1.6732632423543772, 1.0507009873554805),
     "gelu": _gelu,
-    **dict.fromkeys(("silu", "swish"), lambda: _gated(_sigmoid, _sigmoid_slope)),
+    **dict.fromkeys(("silu", "swish"), lambda: _arithmetic(_gated(_sigmoid, _sigmoid_slope))),
     "mish": lambda: _gated(
         lambda z: np.tanh(_softplus(z)), lambda z: 4 * _sigmoid_slope(2 * _softplus(z)) * _sigmoid(z)
     ),
-    "sigmoid": lambda: _pointwise(_sigmoid, _sigmoid_slope, cancelled=np.ones_like),  # ONNX Runtime adds 1/2 last.
+    # ONNX Runtime's sigmoid adds 1/2 last.
+    "sigmoid": lambda: _arithmetic(_pointwise(_sigmoid, _sigmoid_slope, cancelled=np.ones_like)),
     "log_sigmoid": lambda: _pointwise(lambda z: -_softplus(-z), lambda z: _sigmoid(-z), cancelled=np.ones_like),
-    "hard_sigmoid": lambda: _pointwise(_hard_sigmoid, _hard_sigmoid_slope),
-    **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _gated(_hard_sigmoid, _hard_sigmoid_slope)),
+    "hard_sigmoid": lambda: _arithmetic(_pointwise(_hard_sigmoid, _hard_sigmoid_slope)),
+    **dict.fromkeys(("hard_silu", "hard_swish"), lambda: _arithmetic(_gated(_hard_sigmoid, _hard_sigmoid_slope))),
     "tanh": lambda: _pointwise(np.tanh, lambda z: 4 * _sigmoid_slope(2 * z)),
     "hard_tanh": lambda: _clip(-1, 1),
     "softplus": lambda: _pointwise(_softplus, _sigmoid, cancelled=np.ones_like)._replace(custom_reach=_softplus_reach),

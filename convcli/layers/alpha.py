@@ -92,7 +92,7 @@ class _KeepAlpha(_HandOnAlpha):
             sums[:, -1:] = source.read(centre_cells(layer.geometry, tile).with_channels(tile.channels[-1:]))
             return sums
 
-        return backend._replace(compute=compute)
+        return backend.with_compute(compute)
 
 
 def opaque_level(x: ArrayInfo) -> float:

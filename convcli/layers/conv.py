@@ -15,9 +15,18 @@ import numpy as np
 
 from convcli import backends, limits, notation
 from convcli.costs import Costs, conv_costs, count_filters, count_groups
-from convcli.engine.arrays import Allocate, Array, LazyArray, Readable, empty_in_order, extent, memory_order
+from convcli.engine.arrays import (
+    Allocate,
+    Array,
+    LazyArray,
+    Readable,
+    empty_in_order,
+    extent,
+    memory_order,
+    type_extent,
+)
 from convcli.engine.backend import Backend, fill, stored, without_overflow
-from convcli.engine.convolution import Filters, once
+from convcli.engine.convolution import Filters, IntegerBounds
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Index, Tile, interleaved, planar
 from convcli.engine.word_type import WordType
@@ -119,13 +128,14 @@ class Conv(Sliding):
 
     def _backend(self, xs: list[Readable], region: Tile) -> Backend:
         source = sliding.padded(self, xs[0])
-        if once(self.cache, "fits packed int16", self._fits_packed_int16):
-            backend = self._packed_backend(source, engine_filters(self, kernels_of(self).dtype), region)
-            if backend:
-                return backend
-        filters = engine_filters(self, self.types.work, self.types.exact)
-        if self.types.exact:
-            return self._choose_backend(source, filters, region)
+        if self.types.bound is not None:
+            kernels = kernels_of(self)
+            weights = type_extent(kernels.dtype) if kernels.itemsize == 1 else extent(kernels)
+            bounds = IntegerBounds(sliding.input_range(self), weights, self.types.bound)
+            return self._choose_backend(
+                source, engine_filters(self, kernels.dtype, True)._replace(bounds=bounds), region
+            )
+        filters = engine_filters(self, self.types.work)
         return without_overflow(
             lambda source: self._choose_backend(source, filters, region),
             source,
@@ -135,12 +145,6 @@ class Conv(Sliding):
 
     def _choose_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend:
         return backends.forward(source, filters, region)
-
-    def _packed_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
-        def fits_winograd() -> bool:
-            return self._fits_packed_int16(input_growth=4, weight_growth=9, sum_growth=4)
-
-        return backends.forward_packed_int16(source, filters, region, once(self.cache, "fits winograd", fits_winograd))
 
     def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
         filters = engine_filters(self, self._widest_type())
@@ -290,15 +294,6 @@ class Conv(Sliding):
         kernels = kernels_of(self)
         return float(np.abs(kernels, dtype=FLOAT64).reshape(len(kernels), -1).sum(1).max())
 
-    def _fits_packed_int16(self, input_growth: int = 1, weight_growth: int = 1, sum_growth: int = 1) -> bool:
-        """Whether inputs and weights fit 16 bits, and their exact sums 32, if each grows by such a factor."""
-        if self.types.bound is None or self.types.bound * sum_growth >= 2**31:
-            return False
-        low, high = sliding.input_range(self)
-        kernels = kernels_of(self)
-        largest_weight = 255 if kernels.itemsize == 1 else max(map(abs, extent(kernels)))
-        return (max(-low - 1, high) + 1) * input_growth <= 2**15 and largest_weight * weight_growth < 2**15
-
     def _widest_type(self) -> np.dtype:
         return np.dtype(np.int64) if self.types.exact else FLOAT64
 
@@ -328,10 +323,7 @@ class Transposed(Conv):
         return [Tile((region.images, range(self.input.shape[1]), *(side or range(1) for side in touching)))]
 
     def _choose_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend:
-        return backends.transposed(source.x, filters, self.geometry, region)
-
-    def _packed_backend(self, source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
-        return backends.transposed_packed_int16(source.x, filters, self.geometry, region)
+        return backends.transposed(source.x, filters, self.geometry, region, source.dtype)
 
     def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
         """Each input value stamps the kernel on the output. The terms are the inputs whose stamps cover this cell."""
@@ -439,6 +431,8 @@ class Dense(Conv):
 class _FlattenMaps(Step):
     """It turns each image into one row, in the order of the user's layout."""
 
+    is_plannable = True
+
     def __init__(self, maps: ArrayInfo) -> None:
         self.whole = Tile.whole(maps.shape)
         self.order = (interleaved if maps.channels_last else planar)(len(maps.shape))
@@ -448,6 +442,8 @@ class _FlattenMaps(Step):
             maps = x[index[0], *self.whole.slices[1:]].transpose(self.order)
             return maps.reshape(len(maps), -1)[:, index[1]]
 
+        if isinstance(x, np.ndarray) and x.transpose(self.order).flags.c_contiguous:
+            return x.transpose(self.order).reshape(len(x), -1)
         return LazyArray(layer.input.shape, x.dtype, (0, 1), rows)
 
     def needs(self, layer: Layer, region: Tile) -> list[Tile]:
@@ -485,12 +481,12 @@ def for_engine(layer: Layer, kernels: Array) -> Array:
 
 def engine_filters(layer: Layer, dtype: np.dtype, exact: bool = False) -> Filters:
     """A convolution's kernels as the engine takes them."""
-    weights = once(layer.cache, dtype, lambda: np.require(for_engine(layer, kernels_of(layer)), dtype, ["ALIGNED"]))
+    weights = np.require(for_engine(layer, kernels_of(layer)), dtype, ["ALIGNED"])
     if layer.parameters.is_per_channel:
         weights = np.broadcast_to(weights, (layer.output.shape[1], *weights.shape[1:]))
     is_plain = layer.description.algorithm == "im2col"
     whole_channels = layer.epilogue.activation.whole_channels
-    return Filters(weights, layer.parameters.groups, exact, whole_channels, is_plain, layer.cache)
+    return Filters(weights, layer.parameters.groups, exact, whole_channels, is_plain)
 
 
 def _minus_kernel_zero(kernels: Array, description: Description) -> Array:

@@ -6,11 +6,11 @@ import numpy as np
 
 from convcli import backends
 from convcli.costs import Costs
-from convcli.engine.arrays import Allocate, Array, Readable, Scratch, memory_order
+from convcli.engine.arrays import Allocate, Array, Readable
 from convcli.engine.backend import Backend, without_overflow
 from convcli.engine.convolution import Filters
 from convcli.engine.patches import PaddedInput
-from convcli.engine.tiles import Tile, tile_shape
+from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, MisfitError
 from convcli.layers import sliding
 from convcli.layers.conv import kernels_of
@@ -21,8 +21,6 @@ from convcli.layers.records import ArrayInfo, Gradients, Parameters, Reduction, 
 from convcli.layers.settings import Description, Family, settings_in
 from convcli.layers.sliding import Sliding
 from convcli.notation import counted
-
-_CELLS_IN_CACHE = 2**19
 
 
 class Edges(Sliding):
@@ -67,26 +65,7 @@ class Edges(Sliding):
         across, down = (
             backends.forward(source, self._filters(kernel, source.dtype), region) for kernel in kernels_of(self)
         )
-        # NumPy's hypot is slow, as it guards against squares that overflow or vanish. Only float64 input has those.
-        wide = FLOAT64 if self.input.dtype.kind == "f" else source.dtype
-        can_square = self.input.dtype.kind != "f" or source.dtype != FLOAT64
-
-        def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-            x = across.compute(tile, scratch, None)
-            of_x = scratch.array("across", x.shape, wide, memory_order(x))
-            of_y = scratch.array("down", x.shape, wide, memory_order(x))
-            if not can_square:
-                of_x[...] = x  # The next sums may reuse its memory.
-                y = down.compute(tile, scratch, target)
-                return np.hypot(of_x, y, out=y)
-            np.square(x, out=of_x, dtype=wide)
-            y = down.compute(tile, scratch, target)
-            of_x += np.square(y, out=of_y, dtype=wide)
-            return np.sqrt(of_x, out=y, casting="same_kind")
-
-        max_tile = tile_shape(across.max_tile, _CELLS_IN_CACHE, memory_order(source.x), (1, across.channel_unit, 16))
-        worker_bytes = across.worker_bytes + 16 * prod(max_tile)
-        return across._replace(compute=compute, max_tile=max_tile, worker_bytes=worker_bytes)
+        return backends.hypot(across, down, source)
 
     def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
         cells = sliding.window_cells(self.geometry, cell)
@@ -103,7 +82,7 @@ class Edges(Sliding):
         channels = self.input.shape[1]
         weights = np.broadcast_to(kernel.astype(dtype), (channels, 1, *self.geometry.size))
         is_plain = self.description.algorithm == "im2col"
-        return Filters(weights, channels, False, self.epilogue.activation.whole_channels, is_plain, None)
+        return Filters(weights, channels, False, self.epilogue.activation.whole_channels, is_plain)
 
 
 def edge_gain(layer: Layer) -> float:

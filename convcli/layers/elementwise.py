@@ -10,7 +10,6 @@ import numpy as np
 
 from convcli.engine.arrays import Allocate, Array, Readable, by_tile, memory_order
 from convcli.engine.backend import Backend, elementwise_backend, stored
-from convcli.engine.convolution import once
 from convcli.engine.rounding import RULES, ScaleFactor, scaled
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, MisfitError, setting
@@ -80,7 +79,7 @@ class Elementwise(Layer):
         """A byte has only 256 values, so it is converted by looking it up."""
         if values.itemsize > 1:
             return self._convert(index, values)
-        table = once(self.cache, (index, values.dtype), lambda: self._convert(index, _BYTES.view(values.dtype)))
+        table = self._convert(index, _BYTES.view(values.dtype))
         return table[values.view(np.uint8)]
 
     def _convert(self, index: int, values: Array) -> Array:

@@ -7,7 +7,6 @@ import numpy as np
 
 from convcli import backends
 from convcli.engine.arrays import Array, along_channels, memory_order
-from convcli.engine.convolution import once
 from convcli.engine.rounding import Requantization, TileStatistics
 from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.layers.activations import LINEAR, Activation
@@ -15,9 +14,6 @@ from convcli.layers.dtypes import Types
 from convcli.layers.quantizing import FloatForm
 
 _REQUANTIZED_AT_ONCE = 2**15
-
-Cache = dict[object, object] | None
-"""Where a layer keeps what it has prepared, if it will be run again with the same weights."""
 
 
 class Epilogue(NamedTuple):
@@ -44,23 +40,15 @@ class Epilogue(NamedTuple):
             words.append(activation.format(self.activation.name))
         return words
 
-    def add_bias(self, sums: Array, tile: Tile, cache: Cache = None) -> Array:
+    def add_bias(self, sums: Array, tile: Tile) -> Array:
         """The bias is added in place."""
-        if self.bias is None:
-            return sums
-        bias = self.bias
-
-        def spread() -> Array | None:
-            return along_channels(bias[tile.slices[1]].astype(sums.dtype), sums) if self.has_bias else None
-
-        addend = once(cache, ("bias", tile.channels, sums.shape[-1], sums.dtype, memory_order(sums)), spread)
-        if addend is not None:
-            sums += addend
+        if self.bias is not None and self.has_bias:
+            sums += along_channels(self.bias[tile.slices[1]].astype(sums.dtype), sums)
         return sums
 
-    def accumulators(self, sums: Array, tile: Tile, cache: Cache = None) -> Array:
+    def accumulators(self, sums: Array, tile: Tile) -> Array:
         """Exact sums with their bias, as int64."""
-        return self.add_bias(sums.astype(np.int64), tile, cache)
+        return self.add_bias(sums.astype(np.int64), tile)
 
     def apply(
         self,
@@ -69,7 +57,6 @@ class Epilogue(NamedTuple):
         seen: list[TileStatistics],
         divisors: Callable[[Tile], Array] | None,
         job_size: int,
-        cache: Cache,
     ) -> Array:
         """Turn a tile's sums into its output. The sums may be overwritten.
 
@@ -78,31 +65,26 @@ class Epilogue(NamedTuple):
         """
         rule = self.requantization
         if rule is None:
-            return self.types.checked(self.activation.forward_in_place(self.add_bias(sums, tile, cache)), seen)
-        values = None if divisors else self._requantize_compiled(rule, sums, tile, seen, job_size, cache)
+            return self.types.checked(self.activation.forward_in_place(self.add_bias(sums, tile)), seen)
+        values = None if divisors else self._requantize_compiled(rule, sums, tile, seen, job_size)
         if values is not None:
             return values
         values = np.empty_like(sums, self.types.result)
         for part in Tiling(tile, tile_shape(tile.shape, _REQUANTIZED_AT_ONCE, memory_order(sums))):
-            totals = self.accumulators(sums[part.within(tile)], part, cache)
+            totals = self.accumulators(sums[part.within(tile)], part)
             seen.append(TileStatistics(0, (int(totals.min()), int(totals.max()))))
             activated = rule.activated(totals, part.slices[1], divisors(part) if divisors else None)
             values[part.within(tile)] = self.types.apply_overflow(activated, seen)
         return values
 
     def _requantize_compiled(
-        self, rule: Requantization, sums: Array, tile: Tile, seen: list[TileStatistics], job_size: int, cache: Cache
+        self, rule: Requantization, sums: Array, tile: Tile, seen: list[TileStatistics], job_size: int
     ) -> Array | None:
         """None if NumPy has to do it: compiling does not pay, or an error must name the value that does not fit."""
-
-        def compile_kernel() -> Callable[[Array], tuple[Array, TileStatistics]] | None:
-            size = job_size if cache is None else None  # Compiling always pays for a layer that is kept.
-            return backends.requantizer(self.bias, rule, self.types.bound or 0, sums, tile.slices[1], size)
-
-        kernel = once(cache, ("requantizer", tile.channels, sums.shape, memory_order(sums)), compile_kernel)
-        if kernel is None:
+        result = backends.requantized(sums, self.bias, rule, self.types.bound or 0, tile.slices[1], job_size)
+        if result is None:
             return None
-        values, tile_seen = kernel(sums)
+        values, tile_seen = result
         if tile_seen.misfits and rule.overflow == "error":
             return None
         seen.append(tile_seen)

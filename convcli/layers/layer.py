@@ -19,14 +19,14 @@ from convcli.engine.arrays import (
     Allocate,
     Array,
     Readable,
+    Shifted,
     by_tile,
     empty_in_order,
     in_memory,
-    mapped,
     memory_order,
     order_like,
 )
-from convcli.engine.backend import Backend, Program, TileTransform, fill, program, stored
+from convcli.engine.backend import Backend, TileTransform, fill, stored
 from convcli.engine.rounding import ScaleFactor, TileStatistics
 from convcli.engine.tiles import Tile, Tiling, tile_shape
 from convcli.errors import ConvError, setting
@@ -34,7 +34,7 @@ from convcli.geometry import Shape, WindowGeometry, ceil_div
 from convcli.layers import quantizing
 from convcli.layers.activations import LINEAR, Function
 from convcli.layers.dtypes import FLOAT64, Types, choose_types, magnitude, precision
-from convcli.layers.epilogue import Cache, Epilogue
+from convcli.layers.epilogue import Epilogue
 from convcli.layers.records import ArrayInfo, Gradients, Padding, Parameters, Reduction, Terms, UnfoldedMatrix
 from convcli.layers.settings import Description
 from convcli.layers.training import Training
@@ -66,7 +66,6 @@ class Layer(ABC):
     padding = Padding()
     steps: tuple[Step, ...] = ()
     """The outermost comes first."""
-    cache: Cache = None
 
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         if unused := [name for name in description.given if name not in self.settings]:
@@ -118,6 +117,10 @@ class Layer(ABC):
         """`col` and `col_W`, if the layer has them."""
         return {}
 
+    def moves(self, xs: list[Array], out: Array) -> list[tuple[Array, Array]] | None:
+        """If the layer only moves values: each view of `out`, with the view of an input that is to be copied to it."""
+        return None
+
     def divisors(self, tile: Tile) -> Array | None:
         """For an average, how many cells count in each window."""
         return None
@@ -130,7 +133,7 @@ class Layer(ABC):
     def replace(self, **attributes: Any) -> Self:
         """A copy with some attributes changed. Nothing is checked again."""
         twin = copy(self)
-        vars(twin).update(attributes, cache=None)
+        vars(twin).update(attributes)
         return twin
 
     def with_weights(self, values: Array) -> Self:
@@ -227,6 +230,8 @@ class Step:
 
     note: tuple[str, str] | None = None
     """A line for the summary, with its label."""
+    is_plannable = False
+    """Whether kernels do all its work, so that its layer can be a part of a `Program`."""
     input_words = ""
     """How `before` changes the input, for the title of its table, such as "colour times alpha"."""
     sums_words = ""
@@ -250,35 +255,37 @@ class Step:
 class SubtractZeroPoint(Step):
     """A quantised layer is an ordinary one on the input minus its zero point."""
 
+    is_plannable = True
+
     def before(self, layer: Layer, x: Readable) -> Readable:
         zero, largest = layer.input_zeros[0], layer.input.magnitude
-        if not zero:
-            return x
-        return mapped(
-            x, lambda cells: quantizing.minus_zero_point(cells, zero, largest), quantizing.centred_type(zero, largest)
-        )
+        return Shifted(x, zero, quantizing.centred_type(zero, largest)) if zero else x
 
 
 # Running a layer.
 
 
-def forward(layer: Layer, xs: list[Readable], out: Array, region: Tile) -> None:
-    """Compute `region` of the layer's output into `out`."""
-    plan_forward(layer, xs, out, region, None, []).run()
+def forward(
+    layer: Layer,
+    xs: list[Readable],
+    out: Array,
+    region: Tile,
+    then: TileTransform | None = None,
+    seen: list[TileStatistics] | None = None,
+) -> str:
+    """Compute `region` of the layer's output into `out`, a tile at a time, and return the name of the backend.
 
-
-def plan_forward(
-    layer: Layer, xs: list[Readable], out: Array, region: Tile, then: TileTransform | None, seen: list[TileStatistics]
-) -> Program:
-    """`forward`, not yet run. `then` changes each finished tile, and `seen` collects what the epilogue notices."""
-    epilogue, cache, job_size = layer.epilogue, layer.cache, prod(region.shape)
+    `then` changes each finished tile, and `seen` collects what the epilogue notices.
+    """
     divisors: Any = layer.divisors if layer.reduction.is_average else None
 
     def finish(sums: Array, tile: Tile) -> Array:
-        values = epilogue.apply(sums, tile, seen, divisors, job_size, cache)
+        values = layer.epilogue.apply(sums, tile, [] if seen is None else seen, divisors, prod(region.shape))
         return then(values, tile) if then else values
 
-    return program(out, region, layer.backend(xs, region), finish)
+    backend = layer.backend(xs, region)
+    fill(out, region, backend, finish)
+    return backend.name
 
 
 def backward(layer: Layer, xs: list[Readable], dout: Readable, allocate: Allocate = in_memory) -> Gradients:

@@ -65,4 +65,4 @@ class _StayMissing(UncertainCells):
             np.copyto(sums, np.nan, where=is_missing)
             return sums
 
-        return backend._replace(compute=compute)
+        return backend.with_compute(compute)

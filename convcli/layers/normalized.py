@@ -149,7 +149,7 @@ class Normalize(UncertainCells):
                 blurred += picture_weight * np.where(np.isnan(centres), blurred / gain, centres)
             return sums
 
-        return values._replace(compute=compute, worker_bytes=2 * values.worker_bytes)
+        return values.with_compute(compute)._replace(worker_bytes=2 * values.worker_bytes)
 
     def _split(self, layer: Layer) -> tuple[Layer, float]:
         """Return the layer that does the blur, and the weight with which the picture itself is added to it."""

@@ -9,12 +9,11 @@ from convcli import backends, limits
 from convcli.costs import Costs
 from convcli.engine import pooling
 from convcli.engine.arrays import Allocate, Array, Readable, Scratch, empty_in_order, memory_order
-from convcli.engine.backend import Backend, elementwise_backend, stored, without_overflow
-from convcli.engine.convolution import once
+from convcli.engine.backend import Backend, stored, without_axes, without_overflow
 from convcli.engine.patches import PaddedInput
-from convcli.engine.tiles import Tile, planar, tile_shape
+from convcli.engine.tiles import Tile
 from convcli.errors import ConvError, setting
-from convcli.geometry import Shape
+from convcli.geometry import Axis, Shape, WindowGeometry
 from convcli.layers import sliding
 from convcli.layers.dtypes import FLOAT64, Types, choose_types, fits, is_integer_valued, magnitude, precision
 from convcli.layers.layer import Layer, SubtractZeroPoint, after_steps, types_for_sums, wanted_dtype
@@ -73,12 +72,8 @@ class Pool(Sliding):
     def divisors(self, tile: Tile) -> Array | None:
         if not self.reduction.is_average:
             return None
-
-        def count() -> Array:
-            blank = _pooled(self, np.broadcast_to(0, self.input.shape))
-            return np.atleast_1d(blank.divisors(tile, np.dtype(np.int64)))
-
-        return once(self.cache, ("divisors", tile.sides), count)
+        blank = _pooled(self, np.broadcast_to(0, self.input.shape))
+        return np.atleast_1d(blank.divisors(tile, np.dtype(np.int64)))
 
     def accumulator_range(self) -> tuple[int, int]:
         low, high = sliding.input_range(self)
@@ -211,7 +206,7 @@ class Mean(Layer):
     def __init__(self, description: Description, inputs: list[ArrayInfo]) -> None:
         super().__init__(description, inputs)
         images, channels, *sides = self.input.shape
-        self.reduction = Reduction("sum", prod(sides))
+        self.reduction = Reduction("mean", prod(sides))
         bound = None
         if description.is_quantized:
             self.steps = (SubtractZeroPoint(),)
@@ -226,14 +221,15 @@ class Mean(Layer):
         return [Tile((region.images, *Tile.whole(self.input.shape)[1:]))]
 
     def _backend(self, xs: list[Readable], region: Tile) -> Backend:
-        def means(tile: Tile) -> Array:
-            maps = self._maps(xs[0], tile)
-            totals = maps.sum(tuple(range(2, maps.ndim)), FLOAT64).reshape(tile.shape)
-            return totals if self.description.is_quantized else totals / self.reduction.length
-
-        backend = elementwise_backend(means, region.shape, self.types.work, planar(len(region)))
-        max_tile = tile_shape(region.shape, 2**20 // self.reduction.length, least=(1, region.shape[1]))
-        return backend._replace(max_tile=max_tile)
+        sides = self.input.shape[2:]
+        whole_map = WindowGeometry(Axis(side, side, 1, 1, 0, 0, 1) for side in sides)
+        is_accurate_in_work_type = self.description.is_quantized or self.reduction.length <= _FLOAT32_TERMS
+        source = PaddedInput(xs[0], whole_map, self.types.work if is_accurate_in_work_type else FLOAT64)
+        pooled = pooling.PoolingInput(source, "average", False, divides=not self.description.is_quantized)
+        if len(region) == len(self.input.shape):
+            return backends.pool(pooled, region, False)
+        with_axes = backends.pool(pooled, Tile((*region, *[range(1)] * len(sides))), False)
+        return without_axes(with_axes, range(2, len(self.input.shape)))
 
     def _terms(self, xs: list[Readable], cell: Tile) -> Terms:
         values = self._maps(xs[0], cell)[0]

@@ -66,8 +66,9 @@ class ArrayInfo(NamedTuple):
 class Reduction(NamedTuple):
     """How the terms of one output value are combined. Code outside `layers/` asks this, and not the layer's class."""
 
-    operation: Literal["dot", "hypot", "max", "median", "average", "sum", "product", "copy"]
-    """`dot` is a row of `col` times a column of `col_W`, and `hypot` the length of a vector of such products."""
+    operation: Literal["dot", "hypot", "max", "median", "average", "mean", "sum", "product", "copy"]
+    """`dot` is a row of `col` times a column of `col_W`, and `hypot` the length of a vector of such products. `mean`
+    is a model's mean of each whole map, which has no geometry."""
     length: int
     """How many terms each sum has. It is 0 if values are only moved or picked."""
     channel_unit: int = 1
@@ -80,6 +81,11 @@ class Reduction(NamedTuple):
     @property
     def is_pooling(self) -> bool:
         return self.picks or self.is_average
+
+    @property
+    def has_window(self) -> bool:
+        """Whether each output comes from a window of the input. That of a dense layer has no axes."""
+        return self.is_pooling or self.operation in ("dot", "hypot", "mean")
 
     @property
     def picks(self) -> bool:

@@ -37,6 +37,9 @@ class Flatten(Layer):
         place = "last" if self.input.channels_last else "first"
         return f"into {counted(self.output.shape[1], 'value')}, channels {place}"
 
+    def moves(self, xs: list[Array], out: Array) -> list[tuple[Array, Array]] | None:
+        return _as_reshape(xs[0].transpose(self._order), out)
+
     def _needs(self, region: Tile) -> list[Tile]:
         return [Tile((region.images, *Tile.whole(self.input.shape)[1:]))]
 
@@ -85,6 +88,9 @@ class Concat(Layer):
         counts = " + ".join(str(x.shape[1]) for x in self.inputs)
         return ", ".join([f"{counts} = {counted(self._starts[-1], 'channel')}", *self.epilogue.describe()])
 
+    def moves(self, xs: list[Array], out: Array) -> list[tuple[Array, Array]] | None:
+        return [(out[:, start : start + x.shape[1]], x) for x, start in zip(xs, self._starts, strict=False)]
+
     def _backend(self, xs: list[Readable], region: Tile) -> Backend:
         def joined(tile: Tile) -> Array:
             parts = [x[needed.slices] for x, needed in zip(xs, self._needs(tile), strict=True)]
@@ -129,12 +135,27 @@ class Rearrange(Layer):
             "upsample": f"each cell repeated {times(numbers)} times",
         }[self.description.kind]
 
+    def moves(self, xs: list[Array], out: Array) -> list[tuple[Array, Array]] | None:
+        kind, numbers = self.description.kind, self.description.arrangement
+        x, target = (self._layout(array.shape).from_engine(array) for array in (xs[0], out))
+        if kind == "reshape":
+            return _as_reshape(x, target)
+        if kind == "transpose":
+            return [(target, x.transpose(numbers))]
+        if kind == "pad":
+            inside = (slice(before, before + size) for before, size in zip(numbers[::2], x.shape, strict=True))
+            return [(target, np.array(self._fill, out.dtype)), (target[*inside], x)]
+        repeats = [size for pair in zip(x.shape, numbers, strict=True) for size in pair]
+        return [(target.reshape(repeats, copy=False), np.expand_dims(x, tuple(range(1, 2 * x.ndim, 2))))]
+
     def _needs(self, region: Tile) -> list[Tile]:
-        return [Tile.whole(self.input.shape)]
+        whole = Tile.whole(self.input.shape)
+        return [Tile((region.images, *whole[1:])) if self._keeps_images else whole]
 
     def _backend(self, xs: list[Readable], region: Tile) -> Backend:
         def moved(tile: Tile) -> Array:
-            return self._move(stored(xs[0]), self._fill)[tile.slices]
+            values = self._move(xs[0][self._needs(tile)[0].slices], self._fill)
+            return values[:, *tile.slices[1:]] if self._keeps_images else values[tile.slices]
 
         order = (interleaved if self.input.channels_last else planar)(len(region))
         return elementwise_backend(moved, region.shape, self.types.work, order)._replace(max_tile=region.shape)
@@ -155,6 +176,12 @@ class Rearrange(Layer):
 
     def _gradient_growth(self, dout: Readable) -> int:
         return prod(dout.shape)
+
+    @property
+    def _keeps_images(self) -> bool:
+        """Whether each image of the output is made from the same image of the input."""
+        moves_first_axis = self.description.kind == "transpose" and self.description.arrangement[0] != 0
+        return self.output.shape[0] == self.input.shape[0] and not moves_first_axis
 
     @property
     def _fill(self) -> float:
@@ -180,7 +207,7 @@ class Rearrange(Layer):
         kind, numbers = self.description.kind, self.description.arrangement
         x = self._layout(x.shape).from_engine(x)
         if kind == "reshape":
-            x = x.reshape(numbers)
+            x = x.reshape(-1, *numbers[1:])
         elif kind == "transpose":
             x = x.transpose(numbers)
         elif kind == "pad":
@@ -225,3 +252,10 @@ class Given(Layer):
 
     def _gradients(self, xs: list[Readable], dsums: Readable, types: Types, allocate: Allocate) -> Gradients:
         return Gradients([np.zeros(self.input.shape, types.result)])
+
+
+def _as_reshape(x: Array, out: Array) -> list[tuple[Array, Array]] | None:
+    """Describe `out = x.reshape(out.shape)` as a copy between views, which takes one of them to be contiguous."""
+    if out.flags.c_contiguous:
+        return [(out.reshape(x.shape), x)]
+    return [(out, x.reshape(out.shape))] if x.flags.c_contiguous else None

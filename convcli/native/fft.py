@@ -20,7 +20,8 @@ from convcli.engine.backend import Backend, fill
 from convcli.engine.patches import PaddedInput
 from convcli.engine.tiles import Tile, tap_blocks, tile_shape
 from convcli.geometry import Axis, Shape, WindowGeometry
-from convcli.native.llvm import Code, Memory, TableRows, Value, kernel, lanes_of
+from convcli.native.llvm import Code, Memory, TableRows, Value, lanes_of
+from convcli.native.program import kernel
 from convcli.native.tables import OffsetTable, cell_strides, check_bounds, grid_table, reach_of
 
 _MOST_TAPS = 512  # A kernel with longer sides is applied in blocks of taps, which bounds the memory.

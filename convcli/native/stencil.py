@@ -6,8 +6,8 @@ padded and converted to the working type. Vectors run along the lines. Each vect
 the output, because loading would otherwise be the bottleneck.
 """
 
-from collections.abc import Callable, Iterator
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -16,15 +16,27 @@ import numpy as np
 
 from convcli.engine import workers
 from convcli.engine.arrays import Array, Scratch
-from convcli.engine.backend import Backend
-from convcli.engine.patches import PaddedInput
-from convcli.engine.tiles import Tile, interleaved, tile_shape
+from convcli.engine.backend import Backend, Kernels
+from convcli.engine.patches import PaddedInput, PatchCells
+from convcli.engine.tiles import Tile, Tiling, interleaved, tile_shape
 from convcli.geometry import Axis, Shape, WindowGeometry, ceil_div, runs
-from convcli.native import transpose
-from convcli.native.llvm import Code, Memory, TableRows, Value, kernel, lanes_of, registers
-from convcli.native.overflow import record_finiteness, watching_finiteness
-from convcli.native.tables import OffsetTable, Reach, cell_strides, check_bounds, grid_table, reach_of
+from convcli.native import tiles
+from convcli.native.elementwise import copy
+from convcli.native.llvm import Code, Memory, TableRows, Value, lanes_of, registers
+from convcli.native.operations import Operations, raise_unless_finite
+from convcli.native.program import kernel
+from convcli.native.tables import (
+    OffsetTable,
+    Reach,
+    cell_strides,
+    check_bounds,
+    grid_table,
+    is_readable,
+    reach_of,
+    source_cells,
+)
 
+_SECONDS_PER_VECTOR = 2e-10  # for one tap
 _TILE_BYTES = 2**23
 _RING_BYTES = 2**19 + 2**18
 _MAX_LINES = 2**15  # in a tile, which bounds the tables
@@ -32,7 +44,7 @@ _MAX_PREFETCHED = 4  # cells for each output
 _BAND = 8  # A tall window is taken this many rows at a time, which keeps the code short and the sums' error small.
 
 Vectors = list[list[Value]]
-"""For each vector of a block: its offsets in the input and the output, its used lanes, and its weights' offset."""
+"""For each vector of a block: its offsets in the input and the output, and its used lanes."""
 Sums = dict[tuple[int, int], Value]
 """The sums of a block, by row and vector."""
 
@@ -59,7 +71,7 @@ class Sweep(NamedTuple):
     """The constants that the code of one pass over the lines is compiled for."""
 
     combine: str
-    """One of the values of `Stencil.combine`, or "weights" if each lane has a different weight."""
+    """One of the values of `Stencil.combine`."""
     kernel_height: int
     stride: int
     dilation: int
@@ -80,7 +92,7 @@ class Sweep(NamedTuple):
 def stencil_backend(
     name: str, source: PaddedInput, stencil: Stencil, region: Tile, min_channels: int, order: Shape
 ) -> Backend:
-    """Return a backend for a window of two axes. In the interleaved `order`, each filter must have its own channel."""
+    """Return a backend for a window of two axes. In the interleaved `order`, all channels must share one kernel."""
     down, across = source.geometry
     dtype = source.dtype
     per_group = stencil.per_group
@@ -105,11 +117,9 @@ def stencil_backend(
         images, channels, *sides = tile_shape((*region.shape[:3], width), cells, order, min_tile)
         return images, channels // per_group * per_group, *sides
 
-    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        if target is not None and _has_contiguous_lines(target, pixel_cells):
-            out = target
-        else:
-            out = scratch.array("out", tile.shape, dtype, order)
+    def run(tile: Tile, scratch: Scratch, out: Array, operations: Operations, flag: Array) -> None:
+        is_in_place = out.dtype == dtype and _has_contiguous_lines(out, pixel_cells)
+        sums = out if is_in_place else scratch.array("lines", tile.shape, dtype, order)
         first = tile.channels.start
         stop = tile.channels.stop
         tile_stencil = stencil
@@ -121,8 +131,16 @@ def stencil_backend(
         else:
             assert isinstance(source.x, np.ndarray)
             planes = source._replace(x=source.x[input_tile.slices[:2]])
-        _run_kernel(planes, input_tile, tile_stencil, out, pixel_cells, scratch)
-        return out
+        _run_kernel(planes, input_tile, tile_stencil, sums, pixel_cells, scratch, flag)
+        if operations or not is_in_place:
+            copy(out, sums, operations, dtype)
+
+    taps = source.geometry.taps if stencil.column is None else sum(source.geometry.size)
+    seconds = prod(region.shape) / lanes_of(dtype) * (taps * depth + 4) * _SECONDS_PER_VECTOR
+
+    def items() -> Sequence[Tile]:
+        count = tiles.item_count(seconds, prod(region.shape) * dtype.itemsize // 4)
+        return Tiling(region, tile_of(min(cells, ceil_div(prod(region.shape), count))), pixel_cells * per_group)
 
     max_tile = tile_of(cells)
     patch_height = len(down.cells(range(max_tile[2])))
@@ -132,7 +150,8 @@ def stencil_backend(
     worker_bytes = worker_cells * dtype.itemsize + column_bytes * patch_width
     # No sum depends on how the tiles are cut, so there need be no more of them than threads.
     max_tile = tile_of(min(cells, prod(region.shape) // workers.available_threads() + 1))
-    return Backend(name, dtype, compute, max_tile, worker_bytes, pixel_cells * per_group)
+    kernels = Kernels(run, items, seconds)
+    return tiles.as_backend(name, dtype, kernels, max_tile, worker_bytes, pixel_cells * per_group, order)
 
 
 def _max_rows(down: Axis, height: int) -> int:
@@ -145,17 +164,19 @@ def _has_contiguous_lines(array: Array, pixel_cells: int) -> bool:
     _, channel_stride, _, column_stride = array.strides
     has_contiguous_pixels = pixel_cells == 1 or channel_stride == array.itemsize
     has_contiguous_rows = array.shape[3] == 1 or column_stride == pixel_cells * array.itemsize
-    has_supported_type = (array.dtype.kind in "ui" or array.dtype.char in "fd") and array.dtype.isnative
-    return has_contiguous_pixels and has_contiguous_rows and has_supported_type and array.flags.aligned
+    return has_contiguous_pixels and has_contiguous_rows and is_readable(array)
 
 
 def _padded_copy(
     source: PaddedInput, tile: Tile, scratch: Scratch, order: Shape, pixel_cells: int
 ) -> tuple[PaddedInput, Tile]:
     """Copy and pad the input of a tile that the kernel cannot read in place. Return it, and the tile's place in it."""
-    x = source._replace(copy=transpose.copy).under(tile, scratch, order)
+    cells: PatchCells = [(axis.cells(outputs),) for axis, outputs in zip(source.geometry, tile.sides, strict=True)]
+    x = tiles.read(source, tile, cells, scratch, order)
     if not _has_contiguous_lines(x, pixel_cells):
-        x = x.transpose(order).copy().transpose(np.argsort(order).tolist())
+        contiguous = scratch.array("contiguous", x.shape, x.dtype, order)
+        copy(contiguous, x)
+        x = contiguous
     geometry = WindowGeometry(
         axis._replace(length=length, before=0) for axis, length in zip(source.geometry, x.shape[2:], strict=True)
     )
@@ -163,7 +184,7 @@ def _padded_copy(
 
 
 def _run_kernel(
-    source: PaddedInput, tile: Tile, stencil: Stencil, out: Array, pixel_cells: int, scratch: Scratch
+    source: PaddedInput, tile: Tile, stencil: Stencil, out: Array, pixel_cells: int, scratch: Scratch, flag: Array
 ) -> None:
     """Build the tables and buffers for one tile, check their bounds, and call the kernel."""
     x = source.x
@@ -176,15 +197,11 @@ def _run_kernel(
     out_strides = cell_strides(out)
     height, width = out.shape[2:]
 
-    has_lane_weights = kernels is not None and len(kernels) > 1 and pixel_cells > 1
     rows = ceil_div(height, ceil_div(height, _max_rows(down, height)))  # This makes the blocks nearly equal.
     vectors_per_block = min(2 if rows > 2 else 8, ceil_div(width * pixel_cells, lanes))
-    lane_taps = source.geometry.taps if has_lane_weights else 0
-    vectors, picks, first_channels = _vector_table(
-        width, pixel_cells, across.stride, lanes, vectors_per_block, lane_taps
-    )
+    vectors, picks = _vector_table(width, pixel_cells, across.stride, lanes, vectors_per_block, stencil.depth == 1)
     last = Sweep(
-        "weights" if has_lane_weights else stencil.combine,
+        stencil.combine,
         down.kernel,
         down.stride,
         down.dilation,
@@ -201,7 +218,7 @@ def _run_kernel(
     if stencil.column is not None:
         first = last._replace(picks=())
         last = last._replace(kernel_height=1, stride=1, dilation=1)
-        first_vectors = _vector_table(line_cells, 1, 1, lanes, vectors_per_block, 0)[0]
+        first_vectors = _vector_table(line_cells, 1, 1, lanes, vectors_per_block, True)[0]
 
     # Vectors may read past a line's end. An odd pitch keeps the lines from competing for the same part of the cache.
     cells_read = vectors.reach[1] + columns.reach[1] + max(picks, default=0) + lanes
@@ -211,15 +228,18 @@ def _run_kernel(
     between = scratch.array("between", (rows, pitch), dtype)
     lines = _line_table(down, tile[2], source.mode, x_strides[2], ring_lines, pitch)
     copies, copies_reach, (start, stop) = _run_table(across, tile[3], source.mode, pixel_cells)
-    ring[:, :start] = ring[:, stop:] = source.fill
+    fill = np.array(source.fill, dtype)
+    if start:
+        copy(ring[:, :start], fill)
+    copy(ring[:, stop:], fill)
     if first:
-        between[:, line_cells:] = 0
+        copy(between[:, line_cells:], np.zeros((), dtype))
 
-    weights = np.zeros(1, dtype) if kernels is None else kernels.swapaxes(2, 3)
-    if has_lane_weights:
-        weights = weights[(first_channels[:, None] + np.arange(lanes)) % pixel_cells, 0].transpose(0, 2, 3, 1)
-    weights = np.ascontiguousarray(weights)
-    filter_stride = weights[0].size if len(weights) > 1 and not has_lane_weights else 0
+    weights = np.zeros(1, dtype)
+    if kernels is not None:
+        weights = scratch.array("weights", kernels.swapaxes(2, 3).shape, dtype)
+        copy(weights, kernels.swapaxes(2, 3))
+    filter_stride = weights[0].size if len(weights) > 1 else 0
     per_group = stencil.per_group
     depth = stencil.depth
     # For each filter and each of its channels: the offsets in `x`, `out` and `weights`, and the channel's number.
@@ -231,33 +251,31 @@ def _run_kernel(
         (0, 0, 0, 1),
     )
     if kernels is not None:
-        taps_reach = reach_of(across.kernel * last.kernel_height * (lanes if has_lane_weights else 1))
-        check_bounds(weights, planes.reaches[2], vectors.reaches[3], taps_reach)
-    with watching_finiteness(scratch, dtype) as watch:
-        _stencil_kernel(
-            dtype,
-            check_bounds(x, planes.reaches[0], lines.reaches[1], copies_reach),
-            np.full(1, source.fill, dtype),
-            check_bounds(ring, lines.reach, reach_of(pitch)),
-            between,
-            check_bounds(out, planes.reaches[1], reach_of(height, out_strides[2]), reach_of(width * pixel_cells)),
-            watch,
-            planes,
-            lines,
-            copies,
-            weights,
-            columns,
-            vectors,
-            weights if stencil.column is None else check_bounds(stencil.column, reach_of(down.kernel)),
-            first_vectors,
-            pitch,
-            height,
-            x_strides[2],
-            out_strides[2],
-            first=first,
-            last=last,
-            adds=depth > 1,
-        )
+        check_bounds(weights, planes.reaches[2], reach_of(across.kernel * last.kernel_height))
+    _stencil_kernel(
+        dtype,
+        check_bounds(x, planes.reaches[0], lines.reaches[1], copies_reach),
+        fill,
+        check_bounds(ring, lines.reach, reach_of(pitch)),
+        between,
+        check_bounds(out, planes.reaches[1], reach_of(height, out_strides[2]), reach_of(width * pixel_cells)),
+        flag,
+        planes,
+        lines,
+        copies,
+        weights,
+        columns,
+        vectors,
+        weights if stencil.column is None else check_bounds(stencil.column, reach_of(down.kernel)),
+        first_vectors,
+        pitch,
+        height,
+        x_strides[2],
+        out_strides[2],
+        first=first,
+        last=last,
+        adds=depth > 1,
+    )
 
 
 # The tables that lead the kernel down a plane and along its lines.
@@ -265,49 +283,45 @@ def _run_kernel(
 
 @lru_cache(16)
 def _vector_table(
-    width: int, pixel_cells: int, stride: int, lanes: int, vectors_per_block: int, taps: int
-) -> tuple[OffsetTable, tuple[int, ...], Array]:
-    """Return the table of a line's vectors, the cell that each lane takes, and the channels that vectors start with.
+    width: int, pixel_cells: int, stride: int, lanes: int, vectors_per_block: int, may_overlap: bool
+) -> tuple[OffsetTable, tuple[int, ...]]:
+    """Return the table of a line's vectors, and the cell that each lane takes.
 
-    If each lane has its own weights, each of those starting channels has `taps` vectors of them. Otherwise `taps` is 0.
+    A partly used vector is slow to store. So if it `may_overlap` the one before, the last vector is moved back.
     """
+
+    def starts(length: int, step: int) -> Array:
+        places = np.arange(0, length, step)
+        return places.clip(0, max(0, length - step)) if may_overlap else places
+
     picks: tuple[int, ...] = ()
-    if stride == 1 and not (taps and pixel_cells >= lanes):
-        targets = np.arange(0, width * pixel_cells, lanes)
+    if stride == 1:
+        targets = starts(width * pixel_cells, lanes)
         sources = targets
         counts = width * pixel_cells - targets
     elif 2 * pixel_cells > lanes:  # A vector lies within one pixel.
-        vectors_per_pixel = ceil_div(pixel_cells, lanes)
-        places, channels = np.divmod(np.arange(width * vectors_per_pixel), vectors_per_pixel)
-        channels *= lanes
-        sources = places * stride * pixel_cells + channels
-        targets = places * pixel_cells + channels
+        pixels, channels = map(np.ravel, np.meshgrid(range(width), starts(pixel_cells, lanes), indexing="ij"))
+        sources = pixels * stride * pixel_cells + channels
+        targets = pixels * pixel_cells + channels
         counts = pixel_cells - channels
     else:
         pixels_per_vector = max(1, min(lanes // pixel_cells, 4 * lanes // (pixel_cells * stride)))
         picks = tuple(
             lane // pixel_cells % pixels_per_vector * stride * pixel_cells + lane % pixel_cells for lane in range(lanes)
         )
-        targets = np.arange(0, width * pixel_cells, pixels_per_vector * pixel_cells)
+        targets = starts(width * pixel_cells, pixels_per_vector * pixel_cells)
         sources = targets * stride
         counts = np.minimum(pixels_per_vector * pixel_cells, width * pixel_cells - targets)
-    first_channels, weight_sets = np.unique(targets % pixel_cells, return_inverse=True)
-    # The channels repeat with some period. A block takes vectors that lie a period apart, so that they share weights.
-    period = len(first_channels) if taps else 1
-    columns = (sources, targets, counts, weight_sets * taps * lanes)
-    padded = (np.pad(column, (0, -len(targets) % (vectors_per_block * period))) for column in columns)
-    reordered = (column.reshape(-1, vectors_per_block, period).swapaxes(1, 2).ravel() for column in padded)
-    return OffsetTable(*reordered), picks, first_channels
+    unused = (0, -len(targets) % vectors_per_block)
+    columns = (np.pad(column, unused, "edge" if may_overlap else "constant") for column in (sources, targets, counts))
+    return OffsetTable(*columns), picks
 
 
 @lru_cache(32)
 def _line_table(axis: Axis, outputs: range, mode: str, step: int, slots: int, pitch: int) -> OffsetTable:
     """Return, for each line that the windows read, its offsets in the ring and the input, and 1 if it is padding."""
     cells = axis.cells(outputs)
-    sources = np.full(len(cells), -1)
-    for target, source in runs((cells,), axis.length, mode):
-        source_rows = range(axis.length)[source]
-        sources[target] = np.arange(source_rows.start, source_rows.stop, source_rows.step)
+    sources = source_cells((cells,), axis.length, mode)
     return OffsetTable(np.arange(len(cells)) % slots * pitch, np.maximum(sources, 0) * step, sources < 0)
 
 
@@ -342,7 +356,7 @@ def _stencil_kernel(
     ring: Memory,
     between: Memory,
     out: Memory,
-    watch: Memory,
+    flag: Memory,
     planes: TableRows,
     lines: TableRows,
     runs: TableRows,
@@ -366,7 +380,7 @@ def _stencil_kernel(
     those lines. With `adds`, a filter's later channels add to what its first channel stored.
     """
     down = first or last
-    watched = None if last.combine == "max" else watch
+    watched = None if last.combine == "max" else flag
     for x_at, out_at, weights_at, channel in planes:
         copied = {"lines": code.index(0)}
         for nominal_top in code.loop(0, height, down.rows, carrying=copied):
@@ -403,12 +417,11 @@ def _copy_line(code: Code, line: Memory, is_padding: Value, fill: Memory, slot: 
         target = slot + target_at
         cells = line + source_at
         for from_input in code.either(is_padding < 1):
-            last = {"at": code.index(0)}
-            for at in code.loop(0, length - code.lanes, code.lanes, carrying=last):
-                target.store(at, cells.vector(at) if from_input else fill.splat())
-                last["at"] = at + code.lanes
-            mask = code.mask(length - last["at"])
-            target.store(last["at"], cells.vector(last["at"], mask) if from_input else fill.splat(), mask)
+            for is_short in code.either(length < code.lanes):
+                mask = code.mask(length) if is_short else None
+                for nominal_place in code.loop(0, length, code.lanes):
+                    place = code.index(0) if is_short else nominal_place.min(length - code.lanes)
+                    target.store(place, cells.vector(place, mask) if from_input else fill.splat(), mask)
 
 
 def _prefetch(lines: Memory, line_stride: Value, sweep: Sweep, cells_per_vector: int) -> None:
@@ -436,7 +449,6 @@ def _sums(
     columns: TableRows | None,
 ) -> Sums:
     """Emit the sums of one block of outputs. `columns` holds the offsets of the window's columns, if it has several."""
-    per_tap = code.lanes if sweep.combine == "weights" else 1
     keys = [(row, vector) for row in range(sweep.rows) for vector in range(sweep.vectors)]
 
     def band(first_tap: Value, taps: int) -> Sums:
@@ -448,8 +460,8 @@ def _sums(
         sums = dict.fromkeys(keys, code.constant(-float("inf") if sweep.combine == "max" else 0))
         column_loop = code.loop(0, columns.count, carrying=sums) if columns else [code.index(0)]
         for column in column_loop:
-            column_weights = weights + (block[0][3] + (column * sweep.kernel_height + first_tap) * per_tap)
-            weight_of = cache(partial(_load_weight, column_weights, per_tap))
+            column_weights = weights + (column * sweep.kernel_height + first_tap)
+            weight_of = cache(column_weights.splat)
             places = [entry[0] + columns[column] if columns else entry[0] for entry in block]
             for (number, line), (vector, at) in product(lines.items(), enumerate(places)):
                 cells = _load(code, sweep, line + at)
@@ -468,11 +480,6 @@ def _sums(
     return sums
 
 
-def _load_weight(weights: Memory, per_tap: int, tap: int) -> Value:
-    """Load a tap's weights: one for all lanes, or one for each."""
-    return weights.splat(tap) if per_tap == 1 else weights.vector(tap * per_tap)
-
-
 def _load(code: Code, sweep: Sweep, cells: Memory) -> Value:
     if not sweep.picks:
         return cells.vector()
@@ -481,22 +488,22 @@ def _load(code: Code, sweep: Sweep, cells: Memory) -> Value:
 
 def _combine(sweep: Sweep, a: Value, b: Value) -> Value:
     """Return the sum or the maximum. A NaN wins a maximum."""
-    return a.is_nan().choose(a, a.max(b)) if sweep.combine == "max" else a + b
+    return a.maximum(b) if sweep.combine == "max" else a + b
 
 
 def _store(
-    code: Code, sums: Sums, block: Vectors, targets: list[Memory], watch: Memory | None, repeated: Value | None = None
+    code: Code, sums: Sums, block: Vectors, targets: list[Memory], flag: Memory | None, repeated: Value | None = None
 ) -> None:
     """Store a block's sums. If `repeated` is given, add them to what is there instead.
 
     The first `repeated` rows then get nothing, because the block before has already added them.
     """
-    for masks in code.masks(*(count for _, _, count, _ in block)):
+    for masks in code.masks(*(count for _, _, count in block)):
         totals = []
         for (row, vector), total in sums.items():
             if repeated:
                 total = targets[row].vector(block[vector][1], masks[vector]) + (repeated < row + 1).choose(total, 0)
             targets[row].store(block[vector][1], total, masks[vector])
             totals.append(total)
-        if watch:
-            record_finiteness(code, watch, totals)
+        if flag:
+            raise_unless_finite(code, flag, totals)

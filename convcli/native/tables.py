@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convcli.engine.arrays import Array
-from convcli.geometry import Shape
+from convcli.geometry import Shape, runs
 
 Reach = tuple[int, int]
 """The minimum and maximum of some offsets."""
@@ -38,6 +38,11 @@ def cell_strides(array: Array) -> Shape:
     return tuple([stride // array.itemsize for stride in array.strides])
 
 
+def is_readable(array: Array) -> bool:
+    """Tell whether a kernel can read and write this array's cells."""
+    return array.dtype.isnative and array.flags.aligned and (array.dtype.kind in "iu" or array.dtype.char in "fd")
+
+
 def offsets(shape: Shape, strides: Shape) -> Array:
     """Return the offset of each cell of a block, in row-major order."""
     result = np.zeros(1, np.int64)
@@ -46,10 +51,19 @@ def offsets(shape: Shape, strides: Shape) -> Array:
     return result
 
 
-@lru_cache(64)
+@lru_cache(256)
 def grid_table(shape: Shape, *strides_by_array: Shape) -> OffsetTable:
     """Return the `offsets` of the same block in several arrays, with a column for each array."""
     return OffsetTable(*(offsets(shape, strides) for strides in strides_by_array))
+
+
+def source_cells(cells: tuple[range, ...], length: int, mode: str) -> Array:
+    """Return the input cell that each of these padded cells along one axis holds, or -1 for constant padding."""
+    sources = np.full(sum(map(len, cells)), -1)
+    for target, source in runs(cells, length, mode):
+        copied = range(length)[source]
+        sources[target] = np.arange(copied.start, copied.stop, copied.step)
+    return sources
 
 
 def reach_of(count: int, step: int = 1) -> Reach:

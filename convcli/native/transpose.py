@@ -1,32 +1,47 @@
 """Copying between arrays with different memory orders, by transposing squares of vectors in registers."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import lru_cache
+from typing import NamedTuple
 
-from convcli.engine.arrays import Array, copy_into
+import numpy as np
+
+from convcli.engine.arrays import Array
 from convcli.geometry import Shape
-from convcli.native.llvm import Code, Memory, TableRows, Value, kernel
+from convcli.native.llvm import Code, Memory, TableRows, Value, lanes_of
+from convcli.native.operations import Chain, Operations
+from convcli.native.program import kernel
 from convcli.native.tables import OffsetTable, cell_strides, check_bounds, grid_table, reach_of
 
 _BAND = 256  # This many cells of each row are done at a time, so that both arrays stay in the cache.
 
 
-def copy(target: Array, values: Array) -> None:
-    """Do `target[...] = values`, with the compiled kernel if that is a transpose of a type that it supports."""
-    is_supported = target.dtype == values.dtype and target.dtype.char in "fdi" and values.flags.aligned
-    tables = None
-    if is_supported and target.shape == values.shape:
-        tables = _tables(target.shape, cell_strides(values), cell_strides(target))
+class _Form(NamedTuple):
+    """What the code depends on about the matrices. A side that is shorter than a vector needs a mask, which is slow."""
+
+    is_tall: bool
+    has_few_rows: bool
+    has_few_columns: bool
+
+
+def try_copy(target: Array, values: Array, operations: Operations, dtype: np.dtype) -> bool:
+    """Do `target[...] = values` if that is a transpose, and tell whether it was. Operands must be single numbers."""
+    chain, operands, lookup_tables = Chain.split(operations)
+    if target.shape != values.shape or any(operand.size > 1 for operand in operands):
+        return False
+    tables = _tables(target.shape, cell_strides(values), cell_strides(target))
     if tables is None:
-        copy_into(target, values)
-        return
+        return False
     matrices, rows, columns = tables
     values = check_bounds(values, matrices.reaches[0], rows.reach, reach_of(columns.count))
     target = check_bounds(target, matrices.reaches[1], columns.reach, reach_of(rows.count))
-    _transpose(target.dtype, values, target, matrices, rows, columns, is_tall=rows.count > columns.count)
+    form = _Form(rows.count > columns.count, rows.count < lanes_of(dtype), columns.count < lanes_of(dtype))
+    _transpose(dtype, values, target, operands, lookup_tables, matrices, rows, columns, form=form, chain=chain)
+    return True
 
 
-@lru_cache(64)
+@lru_cache(256)
 def _tables(
     shape: Shape, source_strides: Shape, target_strides: Shape
 ) -> tuple[OffsetTable, OffsetTable, OffsetTable] | None:
@@ -65,24 +80,30 @@ def _transpose(
     code: Code,
     source: Memory,
     target: Memory,
+    operands: list[Memory],
+    tables: list[Memory],
     matrices: TableRows,
     rows: TableRows,
     columns: TableRows,
     *,
-    is_tall: bool,
+    form: _Form,
+    chain: Chain,
 ) -> None:
+    numbers = [operand.splat() for operand in operands]
     side = code.lanes
-    last_row = rows.count - 1
-    last_column = columns.count - 1
+    row_mask = code.mask(columns.count) if form.has_few_columns else None
+    column_mask = code.mask(rows.count) if form.has_few_rows else None
     for source_at, target_at in matrices:
-        for top, left in _squares(code, rows.count, columns.count, is_tall):
-            source_corner = source + (source_at + left)
-            target_corner = target + (target_at + top)
-            for row_mask, column_mask in code.masks(columns.count - left, rows.count - top):
-                square = [source_corner.vector(rows[(top + row).min(last_row)], row_mask) for row in range(side)]
-                # Columns past the end land on the last one, which is therefore stored after them.
-                for column, vector in reversed(list(enumerate(_transposed(square)))):
-                    target_corner.store(columns[(left + column).min(last_column)], vector, column_mask)
+        for nominal_top, nominal_left in _squares(code, rows.count, columns.count, form.is_tall):
+            # The last square overlaps the one before.
+            top = nominal_top.min(rows.count - side).max(0)
+            left = nominal_left.min(columns.count - side).max(0)
+            row_numbers = [(top + row).min(rows.count - 1) if column_mask else top + row for row in range(side)]
+            square = [source.vector(source_at + left + rows[number], row_mask) for number in row_numbers]
+            for column, vector in enumerate(_transposed(square)):
+                with code.when(columns.count > column) if row_mask else nullcontext():
+                    place = target_at + top + columns[left + column]
+                    target.store(place, chain.apply(vector, numbers, tables), column_mask)
 
 
 def _squares(code: Code, rows: Value, columns: Value, is_tall: bool) -> Iterator[tuple[Value, Value]]:

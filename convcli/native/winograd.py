@@ -10,29 +10,35 @@ sizes, and a window with such a cell, a NaN or an infinity is computed directly.
 checks, because its transforms are exact.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial, reduce
+from itertools import chain, pairwise
 from math import prod
 
 import numpy as np
 
-from convcli.engine import workers
-from convcli.engine.arrays import Array, Scratch, aligned
-from convcli.engine.backend import Backend
+from convcli.engine.arrays import Array, Scratch
+from convcli.engine.backend import Backend, Kernels
 from convcli.engine.convolution import Filters
-from convcli.engine.patches import PaddedInput
+from convcli.engine.patches import PaddedInput, PatchCells
 from convcli.engine.tiles import Tile, interleaved
+from convcli.engine.workers import CORES
 from convcli.geometry import Shape, ceil_div
-from convcli.native import gemm
-from convcli.native.gemm import RegisterBlock, block_sums, pack_panels, panels_shape
-from convcli.native.llvm import Code, Memory, TableRows, Value, kernel
+from convcli.native import gemm, tiles
+from convcli.native.gemm import INT32, RegisterBlock, pack_panels, panels_shape, whole_sums
+from convcli.native.llvm import Code, Memory, TableRows, Value
+from convcli.native.operations import Operations
+from convcli.native.program import from_weights, kernel, planner
 from convcli.native.tables import OffsetTable, cell_strides, check_bounds, grid_table, offsets, reach_of
+from convcli.native.tiles import Epilogue, EpilogueForm
 
 _WINOGRAD_TILES_AT_ONCE = 72
-_DEPTH_AT_ONCE = 128
 _MAX_MAGNITUDE = 1e18  # The product of two such numbers still fits a float32.
 _FAINT = 2.0**-20  # A weight this far below its kernel's largest counts as nearly 0.
+_MAX_FAINT_SHARE = 1 / 8
+_MIN_TAP_SHARE = 1 / 100  # Each tap must have this share of a filter's summed magnitudes. An even share is 1/9.
 _MAX_SHARE = 1 / 8  # A cell dwarfs the others if it has more than this share of its window's summed magnitudes.
+_SECONDS_PER_VECTOR = 3e-10  # for one multiply-add of whole vectors, with its share of the transforms
 
 TransformMatrix = list[list[Value]]
 """A small square matrix of vectors, as a list of rows."""
@@ -45,72 +51,105 @@ def is_worthwhile(source: PaddedInput, filters: Filters, region: Tile) -> bool:
     if not fits or filters.groups > 1:
         return False
     winograd_tiles = len(region.images) * prod(ceil_div(side, 2) for side in geometry.outputs)
-    is_large = min(filters.weights.shape[:2]) >= 32 and filters.weights.shape[1] <= 4096 and winograd_tiles >= 24
+    recorder = planner()
+    min_tiles = 16 if recorder and not recorder.is_placeholder(filters.weights) else 24  # Are they transformed once?
+    is_large = min(filters.weights.shape[:2]) >= 32 and filters.weights.shape[1] <= 4096 and winograd_tiles >= min_tiles
     return is_large and region.shape[2:] == geometry.outputs and min(geometry.outputs) > 3
 
 
 def forward(source: PaddedInput, filters: Filters, region: Tile) -> Backend | None:
-    """Return the Winograd backend, or None if the sizes of the weights are too uneven."""
-    block = RegisterBlock.for_columns(1, len(filters.weights), source.dtype)
-    kernels = filters.once(("winograd", block), lambda: _transformed_weights(gemm.as_matrices(filters), block))
-    if kernels is None:
+    """Return the Winograd backend, or None if the sizes of the weights are known to be too uneven."""
+    dtype = gemm.sums_type(source)
+    block = RegisterBlock.for_columns(1, len(filters.weights), dtype)
+    recorder = planner()
+    flag = recorder.flag() if recorder and dtype != INT32 else None
+    col_W = gemm.as_matrices(filters)
+    if dtype == INT32:
+        col_W = gemm.pack_integers(col_W, -2, source.dtype)
+    are_uneven = np.zeros(1, np.int64)
+    is_variable = recorder and flag is not None and recorder.is_placeholder(col_W)
+    kernels = _transformed_weights(col_W, block, dtype, flag if is_variable and flag is not None else are_uneven)
+    if are_uneven[0]:
         return None
-    direct = cache(lambda: gemm.forward(source, filters, region))
 
-    def compute(tile: Tile, scratch: Scratch, target: Array | None) -> Array:
-        even_tile = Tile((*tile[:2], *(range(side.start, side.stop + len(side) % 2) for side in tile.sides)))
-        x, _ = gemm.read_patch(source, filters.inputs_of(even_tile), scratch, interleaved(4))
-        out = gemm.output_buffer(target, tile.shape, source.dtype, scratch)
-        unsafe = _run_kernel(x, kernels, out, block, scratch)
-        scratch.known_finite = not unsafe.any()
-        if not scratch.known_finite:
-            # In each image, compute the rows from the first unsafe one to the last again, with GEMM.
-            for image in np.flatnonzero(unsafe.any(1)):
-                first, last = np.flatnonzero(unsafe[image])[[0, -1]]
-                rows = tile[2][2 * first : 2 * last + 2]
-                part = Tile((tile.images[image : image + 1], tile.channels, rows, tile[3]))
-                direct().compute(part, Scratch(), out[part.within(tile)])
-        return gemm.copy_to_target(out, target)
+    def run(tile: Tile, scratch: Scratch, out: Array, operations: Operations, flag: Array) -> None:
+        # An odd side gets one more row or column, which is computed and not stored.
+        even_sides = (range(side.start, side.stop + len(side) % 2) for side in tile.sides)
+        cells: PatchCells = [(axis.cells(side),) for axis, side in zip(source.geometry, even_sides, strict=True)]
+        pairs = 2 if dtype == INT32 else 0
+        x = tiles.read(source, filters.inputs_of(tile), cells, scratch, interleaved(4), channel_multiple=pairs)
+        if pairs:
+            x = np.moveaxis(np.moveaxis(x, 1, -1).view(INT32), -1, 1)
+        panels = kernels[tile.channels.start // block.width :]
+        tiles.write(out, operations, scratch, dtype, partial(_run_kernel, x, panels, block, scratch, flag))
 
-    max_tile, worker_bytes = gemm.plan_tile(source.geometry, filters, region.shape)
+    winograd_tiles = len(region.images) * prod(ceil_div(side, 2) for side in region.shape[2:])
+    seconds = winograd_tiles * kernels.size / block.lanes * _SECONDS_PER_VECTOR
+
+    def items() -> Sequence[Tile]:
+        return _cut_into_items(region, block, tiles.item_count(seconds, 0), winograd_tiles)
+
+    direct = None if dtype == INT32 else cache(lambda: gemm.forward(source, filters, region))
+    max_tile, worker_bytes = gemm.plan_tile(source.geometry, filters, region.shape, dtype)
     worker_bytes = 2 * worker_bytes + 80 * _WINOGRAD_TILES_AT_ONCE * (filters.weights.shape[1] + block.width)
-    return Backend("winograd", source.dtype, compute, max_tile, worker_bytes, filters.per_group)
+    name = f"winograd{gemm.packing_name(source)}"
+    work = Kernels(run, items, seconds, flag, direct)
+    return tiles.as_backend(name, dtype, work, max_tile, worker_bytes, filters.per_group, interleaved(4))
 
 
-def _transformed_weights(col_W: Array, block: RegisterBlock) -> Array | None:
+def _cut_into_items(region: Tile, block: RegisterBlock, count: int, winograd_tiles: int) -> Sequence[Tile]:
+    """Cut a layer between Winograd tiles. Each item reads all its weights, so a small layer has its filters cut."""
+    images, filters, height, width = region.shape
+    rounds = ceil_div(winograd_tiles, _WINOGRAD_TILES_AT_ONCE)
+    if rounds > 1:
+        rounds = ceil_div(rounds, CORES) * CORES
+    parts = tiles.by_positions(
+        Tile.whole((images, filters, ceil_div(height, 2), ceil_div(width, 2))), min(rounds, max(count, 128))
+    )
+    panels = ceil_div(filters, block.width)
+    cuts = min(panels, ceil_div(count, 2 * len(parts)))
+    starts = [number * panels // cuts * block.width for number in range(cuts + 1)]
+
+    def outputs(side: range, axis: int) -> range:
+        return region[axis][2 * side.start : 2 * side.stop]
+
+    return [
+        Tile((part.images, region.channels[start:stop], outputs(part[2], 2), outputs(part[3], 3)))
+        for start, stop in pairwise(starts)
+        for part in parts
+    ]
+
+
+def _transformed_weights(col_W: Array, block: RegisterBlock, dtype: np.dtype, are_uneven: Array) -> Array:
     """Return the transformed weights as (panels, 16 * channels, width).
 
-    The result is None if some filter has a tap that is weak across its channels, or has two weights that are nearly 0.
+    The flag `are_uneven` is raised if some filter has a tap that is weak across its channels, or many faint weights.
     """
     channels, filters = col_W.shape[-2:]
     width = block.width
-    kernels = aligned(panels_shape(1, 16 * channels, filters, block)[1:], col_W.dtype)
-    statistics = np.empty((len(kernels), 10, block.width), col_W.dtype)
+    shape = panels_shape(1, 16 * channels, filters, block)[1:]
 
-    def work(number: int, scratch: Scratch) -> None:
+    def work(kernels: Array, number: int, scratch: Scratch) -> None:
         weights = col_W[..., number * width : (number + 1) * width]
-        if weights.shape[-1] < width or weights.strides[-1] != weights.itemsize or not weights.flags.aligned:
-            panel = scratch.array("panels", (1, 1, 9 * channels, width), weights.dtype)
+        is_in_place = weights.shape[-1] == width and weights.strides[-1] == weights.itemsize and weights.flags.aligned
+        if not is_in_place or weights.dtype != dtype:
+            panel = scratch.array("panels", (1, 1, 9 * channels, width), dtype)
             pack_panels(weights, panel)
             weights = panel.reshape(1, 3, 3, channels, width)
         taps = grid_table((3, 3), cell_strides(weights)[1:3])
         channel_stride = cell_strides(weights)[3]
         weights = check_bounds(weights, taps.reach, reach_of(channels, channel_stride), reach_of(width))
         target = check_bounds(kernels[number], reach_of(16 * channels * width))
-        _weights_kernel(weights.dtype, weights, taps, channel_stride, target, statistics[number], channels, width=width)
+        max_faint = np.array(9 * channels * _MAX_FAINT_SHARE, dtype)
+        _weights_kernel(dtype, weights, taps, channel_stride, target, are_uneven, max_faint, channels, width=width)
 
-    workers.prepare(range(len(kernels)), work, share=kernels.nbytes > 2**20)
-    if kernels.dtype.kind != "f":
-        return kernels
-    magnitude_by_tap = statistics[:, :9]
-    faint_count = statistics[:, 9]
-    total = magnitude_by_tap.sum(1)
-    is_even = (18 * magnitude_by_tap.min(1) >= total) & (total < _MAX_MAGNITUDE) & (faint_count <= 1)
-    return kernels if is_even.all() else None
+    return from_weights(col_W, shape, dtype, range(shape[0]), work)
 
 
-def _run_kernel(x: Array, kernels: Array, out: Array, block: RegisterBlock, scratch: Scratch) -> Array:
-    """Fill `out`. Return a mask that says, for each image, which rows of Winograd tiles may be inaccurate."""
+def _run_kernel(
+    x: Array, kernels: Array, block: RegisterBlock, scratch: Scratch, flag: Array, out: Array, epilogue: Epilogue
+) -> None:
+    """Fill `out`, or raise the flag if a window's result may be inaccurate."""
     images, filters, height, width = out.shape
     channels = x.shape[1]
     lanes = block.lanes
@@ -120,12 +159,12 @@ def _run_kernel(x: Array, kernels: Array, out: Array, block: RegisterBlock, scra
         (images, height, width), (x_strides[0], *x_strides[2:]), (out_strides[0], *out_strides[2:])
     )
     rounds = ceil_div(winograd_tiles.count, _WINOGRAD_TILES_AT_ONCE)
+    block = block.for_rows(ceil_div(winograd_tiles.count, rounds))
     at_once = ceil_div(winograd_tiles.count, rounds * block.rows) * block.rows
-    # A spare vector here and there keeps the 16 matrices from competing for the same lines of the cache.
-    pitch = ceil_div(channels, lanes) * lanes
+    # A spare vector here and there keeps the 16 matrices, and their rows, from competing for the same cache lines.
+    pitch = (ceil_div(channels, lanes) | 1) * lanes
     inputs = scratch.array("col", (16, at_once * pitch + lanes), x.dtype)
     sums = scratch.array("sums", (16, at_once * block.width + lanes), x.dtype)
-    unsafe = scratch.array("unsafe", (4 * winograd_tiles.count + lanes,), x.dtype)
     _winograd_kernel(
         x.dtype,
         check_bounds(
@@ -135,7 +174,9 @@ def _run_kernel(x: Array, kernels: Array, out: Array, block: RegisterBlock, scra
         check_bounds(out, winograd_tiles.reaches[1], reach_of(filters)),
         inputs,
         sums,
-        unsafe,
+        flag,
+        epilogue.operands,
+        epilogue.tables,
         winograd_tiles,
         *x_strides[2:],
         channels,
@@ -143,16 +184,9 @@ def _run_kernel(x: Array, kernels: Array, out: Array, block: RegisterBlock, scra
         at_once,
         pitch,
         block=block,
+        epilogue=epilogue.form,
+        in_blocks=gemm.is_summed_in_blocks(x.dtype, channels),
     )
-    if x.dtype.kind != "f":
-        return np.zeros((images, 1), bool)
-    windows = unsafe[: 4 * winograd_tiles.count].reshape(images, ceil_div(height, 2), -1, 2, 2)
-    # Windows past an odd edge give no output, so they do not count.
-    if height % 2:
-        windows[:, -1, :, 1] = 0
-    if width % 2:
-        windows[:, :, -1, :, 1] = 0
-    return np.asarray(windows.reshape(*windows.shape[:2], -1).any(2))
 
 
 @lru_cache(32)
@@ -196,16 +230,19 @@ def _weights_kernel(
     places: TableRows,
     step: Value,
     out: Memory,
-    statistics: Memory,
+    are_uneven: Memory,
+    max_faint: Memory,
     channels: Value,
     *,
     width: int,
 ) -> None:
     """Transform one panel of weights. The results are four times too large, so that integers need no division.
 
-    For floats, `statistics` gets each filter's summed magnitudes for each tap, and its number of faint weights.
+    For floats, it adds up each filter's magnitudes for each tap, and counts its faint weights.
     """
     matrix_stride = channels * width
+    is_float = code.dtype.kind == "f"
+    statistics = code.local(10 * width, code.dtype)
     for at in code.loop(0, 10 * width, code.lanes):
         statistics.store(at, code.constant(0))
     for channel in code.loop(0, channels):
@@ -215,9 +252,16 @@ def _weights_kernel(
             values = _transform_operand(code, lambda a, b, c: [a + a, a + c + b, a + c - b, c + c], matrix)
             for index, value in enumerate(values):
                 out.store(channel * width + left + matrix_stride * index, value)
-            if code.dtype.kind == "f":
+            if is_float:
                 for index, value in enumerate(_weight_statistics(code, taps)):
                     statistics.store(left + index * width, statistics.vector(left + index * width) + value)
+    for first in range(0, width if is_float else 0, code.lanes):
+        *magnitudes, faint_count = (statistics.vector(first + index * width) for index in range(10))
+        total = reduce(Value.__add__, magnitudes)
+        has_weak_tap = reduce(Value.min, magnitudes) < total * _MIN_TAP_SHARE
+        is_huge = total.is_nan() | (total > _MAX_MAGNITUDE)
+        with code.when((has_weak_tap | is_huge | (max_faint.splat() < faint_count)).any()):
+            are_uneven[0] = 1
 
 
 def _weight_statistics(code: Code, taps: list[Value]) -> list[Value]:
@@ -235,7 +279,9 @@ def _winograd_kernel(
     out: Memory,
     inputs: Memory,
     sums: Memory,
-    unsafe: Memory,
+    flag: Memory,
+    operands: list[Memory],
+    tables: list[Memory],
     winograd_tiles: TableRows,
     down: Value,
     across: Value,
@@ -245,6 +291,8 @@ def _winograd_kernel(
     pitch: Value,
     *,
     block: RegisterBlock,
+    epilogue: EpilogueForm,
+    in_blocks: bool,
 ) -> None:
     """Convolve, `at_once` Winograd tiles at a time. `inputs` and `sums` each hold 16 matrices, with a row per tile."""
     width = block.width
@@ -252,34 +300,36 @@ def _winograd_kernel(
     sums_stride = at_once * width + code.lanes
     for first in code.loop(0, winograd_tiles.count, at_once):
         count = at_once.min(winograd_tiles.count - first)
-        for number in code.loop(0, count):
-            corner = x + winograd_tiles[first + number]
-            cells = [[corner + (down * row + across * column) for column in range(4)] for row in range(4)]
-            flags = _transform_inputs(code, cells, channels, inputs + number * pitch, matrix_stride)
-            for window, flag in enumerate(flags):
-                unsafe.store((first + number) * 4 + window, flag)
-        for first_filter in code.loop(0, filters, width):
+        with code.when(flag[0] < 1):
+            for number in code.loop(0, count):
+                corner = x + winograd_tiles[first + number]
+                cells = [[corner + (down * row + across * column) for column in range(4)] for row in range(4)]
+                _transform_inputs(code, cells, channels, inputs + number * pitch, matrix_stride, flag)
+        # Once the flag is raised, the sums will be made again in another way.
+        for first_filter in code.loop(0, (flag[0] < 1).choose(filters, 0), width):
             for index in code.loop(0, 16):
                 panel = kernels + (first_filter * 16 + index * width) * channels
-                _multiply(
-                    code,
-                    block,
-                    inputs + index * matrix_stride,
-                    pitch,
-                    count,
-                    channels,
-                    panel,
-                    sums + index * sums_stride,
-                )
+                for top in code.loop(0, count, block.rows):
+                    rows = [
+                        inputs + (index * matrix_stride + (top + row).min(count - 1) * pitch)
+                        for row in range(block.rows)
+                    ]
+                    products = whole_sums(code, block, rows, lambda k: k, panel, channels, in_blocks)
+                    for place, vector in enumerate(chain(*products)):
+                        sums.store(index * sums_stride + top * width + place * code.lanes, vector)
             for number in code.loop(0, count):
-                targets = [out + (place + first_filter) for place in winograd_tiles.row(first + number)[1:]]
-                _transform_sums(code, sums + number * width, sums_stride, (filters - first_filter).min(width), targets)
+                for left in code.loop(0, (filters - first_filter).min(width), code.lanes):
+                    values = _transform_sums(code, sums + (number * width + left), sums_stride)
+                    channel = first_filter + left
+                    places = [place + channel for place in winograd_tiles.row(first + number)[1:]]
+                    for (mask,) in code.masks(filters - channel):
+                        epilogue.store(out, (operands, tables), values[::-1], channel, places, mask)
 
 
 def _transform_inputs(
-    code: Code, cells: list[list[Memory]], channels: Value, target: Memory, matrix_stride: Value
-) -> list[Value]:
-    """Transform one Winograd tile of inputs. For each of its four windows, return 1 if it is unsafe and 0 if not."""
+    code: Code, cells: list[list[Memory]], channels: Value, target: Memory, matrix_stride: Value, flag: Memory
+) -> None:
+    """Transform one Winograd tile of inputs, and raise the flag if one of its four windows is unsafe."""
     # For floats, track the maximum and the sum of each window's magnitudes. Integers are always safe.
     is_float = code.dtype.kind == "f"
     combiners = (Value.max, Value.__add__) if is_float else ()
@@ -295,7 +345,10 @@ def _transform_inputs(
             magnitudes = [[abs(cell) for cell in row] for row in matrix]
             for window, size in enumerate(_along_both_axes(partial(_combine_by_threes, combine), magnitudes)):
                 sizes[combine, window] = combine(size, sizes[combine, window])
-    return [_is_unsafe(code, sizes[Value.max, window], sizes[Value.__add__, window]) for window in windows]
+    if is_float:
+        unsafe = [_is_unsafe(code, sizes[Value.max, window], sizes[Value.__add__, window]) for window in windows]
+        with code.when(reduce(Value.__or__, unsafe).any(), likely=False):
+            flag[0] = 1
 
 
 def _combine_by_threes(combine: Callable[[Value, Value], Value], a: Value, b: Value, c: Value, d: Value) -> list[Value]:
@@ -305,43 +358,14 @@ def _combine_by_threes(combine: Callable[[Value, Value], Value], a: Value, b: Va
 
 
 def _is_unsafe(code: Code, largest: Value, total: Value) -> Value:
-    """Return 1 if one cell dwarfs its window, or the window's magnitudes are huge or NaN. Otherwise return 0."""
+    """Tell in some lane whether one cell dwarfs its window, or the window's magnitudes are huge or NaN."""
     for power in range(code.lanes.bit_length() - 1):
-        partners = [lane ^ 2**power for lane in range(code.lanes)]
-        largest = largest.max(largest.pick(partners))
-        total = total + total.pick(partners)
-    zero = code.constant(0)
-    one = code.constant(1)
-    return (total * _MAX_SHARE < largest).choose(one, (total < _MAX_MAGNITUDE).choose(zero, one))
+        total = total + total.pick([lane ^ 2**power for lane in range(code.lanes)])
+    return (total * _MAX_SHARE < largest) | total.is_nan() | (total > _MAX_MAGNITUDE)
 
 
-def _multiply(
-    code: Code,
-    block: RegisterBlock,
-    col: Memory,
-    pitch: Value,
-    count: Value,
-    depth: Value,
-    panel: Memory,
-    target: Memory,
-) -> None:
-    """Emit one of the 16 matrix products: `count` rows of `col` times `panel`, into `target`."""
-    for start in code.loop(0, depth, _DEPTH_AT_ONCE):
-        for top in code.loop(0, count, block.rows):
-            rows = [col + (top + row).min(count - 1) * pitch for row in range(block.rows)]
-            sums = block_sums(code, block, rows, lambda k: k, panel, [start, depth.min(start + _DEPTH_AT_ONCE)])
-            corner = target + top * block.width
-            for is_first in code.either(start < 1):
-                for index, total in enumerate(vector for row in sums for vector in row):
-                    at = index * code.lanes
-                    corner.store(at, total if is_first else total + corner.vector(at))
-
-
-def _transform_sums(code: Code, sums: Memory, matrix_stride: Value, filters: Value, targets: list[Memory]) -> None:
+def _transform_sums(code: Code, sums: Memory, matrix_stride: Value) -> list[Value]:
     """Transform one Winograd tile's 16 sums into its four outputs, and divide out the weights' factor of 4."""
-    for left in code.loop(0, filters, code.lanes):
-        matrix = [[sums.vector(left + matrix_stride * (4 * row + column)) for column in range(4)] for row in range(4)]
-        values = _along_both_axes(lambda a, b, c, d: [a + b + c, b - c - d], matrix)
-        for (mask,) in code.masks(filters - left):
-            for target, value in zip(targets, reversed(values), strict=True):
-                target.store(left, value * 0.25 if code.dtype.kind == "f" else value >> 2, mask)
+    matrix = [[sums.vector(matrix_stride * (4 * row + column)) for column in range(4)] for row in range(4)]
+    values = _along_both_axes(lambda a, b, c, d: [a + b + c, b - c - d], matrix)
+    return [value * 0.25 if code.dtype.kind == "f" else value >> 2 for value in values]

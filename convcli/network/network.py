@@ -1,6 +1,5 @@
 """A graph whose layers are bound to an input, with the loops that run it forward and backward."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy as shallow_copy
 from functools import lru_cache, partial
@@ -22,7 +21,7 @@ from convcli.engine.arrays import (
     order_like,
     placed,
 )
-from convcli.engine.backend import Program, TileTransform, copy, stored
+from convcli.engine.backend import TileTransform, copy, stored
 from convcli.engine.rounding import TileStatistics
 from convcli.engine.tiles import Tile, interleaved
 from convcli.errors import ConvError
@@ -30,7 +29,7 @@ from convcli.geometry import Shape, ceil_div
 from convcli.layers.dtypes import FLOAT64, magnitude, real_array
 from convcli.layers.kernels import fitted_to_input
 from convcli.layers.kinds import layer_class_of
-from convcli.layers.layer import Layer, backward, forward, plan_forward, wanted_dtype
+from convcli.layers.layer import Layer, backward, forward, wanted_dtype
 from convcli.layers.records import ArrayInfo, Gradients
 from convcli.layers.settings import Description
 from convcli.layout import Layout, is_channels_last, layout_name
@@ -63,6 +62,9 @@ class Network:
 
     A tensor with 2 to 5 axes is held as (N, C, ...), whatever the user's layout. Any other is held as it is.
     """
+
+    program: Callable[[Array], dict[int, str] | None] | None = None
+    """If the network has been planned, this fills the output natively and names each layer's backend, or gives up."""
 
     def __init__(
         self,
@@ -126,11 +128,21 @@ class Network:
         """The values of every input, by its number."""
         return dict(zip(self.graph.inputs, [self.x, *self._further_inputs], strict=True))
 
-    def on(self, array: Array) -> Self:
-        """The same network on another first input, which must be one that would bind in the same way."""
+    def on(self, array: Array, kernel: Array | None = None, bias: Array | None = None) -> Self:
+        """The same network on another first input. A lone layer may get other weights too.
+
+        The arrays must be ones that would bind in the same way.
+        """
         twin = shallow_copy(self)
+        twin.program = None
         twin.input = self.input._replace(array=array)
         twin.x = twin.input.view(self.layout)
+        if kernel is not None:
+            layer = self.layers[0].with_weights(kernel)
+            layer.description = layer.description.replace(kernel=kernel, bias=bias)
+            if bias is not None and layer.epilogue.bias is not None:
+                layer.epilogue = layer.epilogue._replace(bias=np.broadcast_to(bias.ravel(), layer.output.shape[1]))
+            twin.layers, twin.descriptions = [layer], [layer.description]
         return twin
 
     def forward(
@@ -139,27 +151,19 @@ class Network:
         allocate: Allocate = in_memory,
         keep: bool = False,
         then: TileTransform | None = None,
-        execute: Callable[[int, Program], None] = lambda number, program: program.run(),
     ) -> Forward:
         """Fill `out` with the last layer's output, or with what `then` makes of it.
 
-        The graph's outputs are kept in the result's `tensors`, and so is every other tensor if `keep`. `execute` gets
-        each layer's number and its planned work.
+        The graph's outputs are kept in the result's `tensors`, and so is every other tensor if `keep`.
         """
         done, last = Forward(self.lazily(), {}, {}), self.graph.last
-        fused = {} if keep else self._fused_activations()
 
         def compute(number: int, xs: list[Readable]) -> Readable:
             seen = done.seen.setdefault(number, [])
-            if self.sources[number - 1][0] in fused:  # This activation has been applied already.
-                done.backends[number] = "cell by cell"
-                return xs[0]
             region = Tile.whole(self.infos[number].shape)
             target = out if number == last else self._empty(number, region, allocate)
-            transform = then if number == last else fused.get(number)
-            program = plan_forward(self.layers[number - 1], xs, target, region, transform, seen)
-            execute(number, program)
-            done.backends[number] = program.name
+            transform = then if number == last else None
+            done.backends[number] = forward(self.layers[number - 1], xs, target, region, transform, seen)
             if transform is None and (keep or number == last or number in self.graph.outputs):
                 done.tensors[number] = target
             return target
@@ -320,29 +324,6 @@ class Network:
                 start = tile[axis].start // _LAZY_BLOCK * _LAZY_BLOCK
                 sides[axis] = range(start, min(shape[axis], ceil_div(tile[axis].stop, _LAZY_BLOCK) * _LAZY_BLOCK))
         return part(number, Tile(sides))[tile.within(Tile(sides))]
-
-    def _fused_activations(self) -> dict[int, TileTransform]:
-        """An activation that alone reads a layer is applied to that layer's tiles, while they are in the cache."""
-        readers = Counter(source for sources in self.sources for source in sources)
-        fused: dict[int, TileTransform] = {}
-        for number, layer in enumerate(self.layers[:-1], 1):
-            source = self.sources[number - 1][0]
-            is_private = source not in self.graph.inputs and readers[source] == 1
-            is_output = source in self.graph.outputs or number in self.graph.outputs
-            if is_private and not is_output and _can_fuse(self.layers[source - 1], layer):
-                fused[source] = partial(_activate, layer)
-        return fused
-
-
-def _can_fuse(first: Layer, second: Layer) -> bool:
-    types = {first.types.work, first.types.result, second.types.work, second.types.result}
-    are_plain = len(types) == 1 and not (first.types.exact or first.input.extra or second.epilogue.is_definite)
-    is_elementwise = second.description.kind == "activation" and not second.epilogue.activation.whole_channels
-    return are_plain and first.reduction.length > 0 and is_elementwise
-
-
-def _activate(layer: Layer, values: Array, tile: Tile) -> Array:
-    return layer.epilogue.activation.forward_in_place(values)
 
 
 def _added(a: Readable, b: Readable, allocate: Allocate) -> Array:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from convcli.engine import policy
+from convcli.engine import policy, workers
 from convcli.engine.arrays import Allocate, Array, Readable, in_memory
 from convcli.engine.backend import TileTransform, stored
 from convcli.layers.layer import penalty
@@ -58,11 +58,30 @@ class Run:
         out = (allocate or self.allocate)(network.output_shape, network.output.dtype)
         engine_out = network.output_layout.to_engine(out)
         keep = keep or self.needs_every_tensor
-        with self.keeping_ties():
-            self._forward = network.forward(engine_out, self.allocate, keep)
+        backends = None if keep else self._run_program(out)
+        if backends is None:
+            with self.keeping_ties():
+                self._forward = network.forward(engine_out, self.allocate, keep)
+        else:
+            self._forward = Forward(network.lazily(), backends, {})
         self.has_every_tensor = keep
         self._forward.tensors[network.graph.last] = engine_out  # A network without layers has copied its input.
         return out
+
+    def _run_program(self, out: Array) -> dict[int, str] | None:
+        """Fill `out` through a `Program`, and name each layer's backend. Return None if it must be done in Python."""
+        network = self.network
+        if network.program:  # It was planned with the usual freedom, which a reference for a check does not have.
+            return network.program(out) if policy.current().winograd else None
+        if not _is_worth_planning(network):
+            return None
+        from convcli.network.planning import plan
+
+        x = network.input.array
+        planned = plan(network, x)
+        if planned is None or planned.program.scratch.stop > workers.WORKING_BYTES:  # Larger tensors may go to files.
+            return None
+        return planned.run_into(out, x, (), workers.available_threads())
 
     def compute_into(self, out: Array, transform: TileTransform) -> None:
         """Run the forward pass, and fill `out` with what `transform` makes of each tile. The output is never held."""
@@ -98,3 +117,11 @@ class Run:
     def keeping_ties(self) -> AbstractContextManager[None]:
         """Inside this block, equal windows give equal sums if the gradients depend on that."""
         return policy.following(policy.current()._replace(keeps_ties=True)) if self.has_ties else nullcontext()
+
+
+def _is_worth_planning(network: Network) -> bool:
+    """Tell whether a command should plan a program for one run. An integer layer reports what no program measures."""
+    if not policy.current().files or any(layer.types.exact for layer in network.layers):
+        return False
+    macs = sum(layer.costs.macs or 0 for layer in network.layers)
+    return network.input.array.flags.aligned and policy.current().compiles(0, macs)

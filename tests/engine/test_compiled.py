@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from llvmlite import binding
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -22,7 +24,7 @@ from convcli.engine import policy, workers
 from convcli.engine.arrays import Scratch, empty_in_order
 from convcli.geometry import ceil_div
 from convcli.layers.kernels import named
-from convcli.native import llvm, transpose
+from convcli.native import elementwise, llvm
 from convcli.native.tables import check_bounds, reach_of
 from convcli.network.run import Run
 from tests import integer_reference, reference
@@ -31,10 +33,12 @@ from tests.cases import (
     backend_name_of,
     backward,
     forward,
+    fresh_programs,
     from_layout,
     layouts,
     network_of,
     our_settings,
+    pairs,
     randoms,
     tiny_tiles,
     to_layout,
@@ -48,6 +52,8 @@ if platform.machine() in ("x86_64", "AMD64"):
     PROCESSORS["128 bits"] = llvm.Processor("x86-64", "", 16, 16)
     if HOST.vector_bytes == 64:
         PROCESSORS["AVX2"] = llvm.Processor("x86-64-v3", "", 32, 16)
+if not (HOST.vector_bytes == 64 and HOST.has_dot4):  # LLVM splits the vectors, and `emulated_dot4` does the rest.
+    PROCESSORS["like AVX-512 with VNNI"] = HOST._replace(vector_bytes=64, registers=32, has_dot4=True)
 
 every_processor = pytest.mark.parametrize("processor", PROCESSORS)
 few_examples = settings(max_examples=25)
@@ -69,6 +75,13 @@ def at_a_guard(array):
     return copy
 
 
+def emulated_dot4(sums, unsigned, signed):
+    products = unsigned.view(np.int8).astype(np.int32, is_signed=False) * signed.view(np.int8).astype(np.int32)
+    for place in range(4):
+        sums += products.pick(range(place, 4 * sums.code.lanes, 4))
+    return sums
+
+
 @contextmanager
 def running_on(processor, tiny=False):
     def buffer(scratch, name, shape, dtype, order=None):
@@ -78,9 +91,10 @@ def running_on(processor, tiny=False):
 
     with (
         mock.patch.object(llvm, "host", lambda: PROCESSORS[processor]),
+        mock.patch.object(llvm.Value, "plus_dot4", emulated_dot4 if "like" in processor else llvm.Value.plus_dot4),
         mock.patch.object(Scratch, "array", buffer),
-        mock.patch("convcli.native.gemm.aligned", guarded),
-        mock.patch("convcli.native.winograd.aligned", guarded),
+        mock.patch("convcli.native.program.aligned", guarded),
+        fresh_programs(),
         always_compiled(),
         tiny_tiles(tiny),
     ):
@@ -145,21 +159,38 @@ def test_filters_per_channel_match_the_loops(processor, case, layout, channels, 
 
 @every_processor
 @few_examples
-@given(
-    layouts, st.sampled_from([1, 3, 20]), st.integers(1, 4), st.integers(1, 3), st.sampled_from(["max", "avg"]), randoms
-)
-def test_pooling_matches_numpy(processor, layout, channels, size, stride, mode, random):
+@given(layouts, st.sampled_from([1, 3, 20]), pairs(1, 4), st.sampled_from(["max", "avg"]), st.booleans(), randoms)
+def test_pooling_matches_numpy(processor, layout, channels, window, mode, tiny, random):
+    size, stride = window
     assume(stride <= size)
     x = random.normal(size=(2, channels, *random.integers(7, 40, 2))).astype(np.float32)
     x.flat[random.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
-    with running_on(processor):
-        assert backend_name_of(x, layout, "pool", size=size, stride=stride, mode=mode) == "compiled lines"
+    with running_on(processor, tiny):
+        assert backend_name_of(x, layout, "pool", size=size, stride=stride, mode=mode).startswith("compiled")
         out = guarded_result("pool", x, layout, size=size, stride=stride, mode=mode)[1]
     cells = np.lib.stride_tricks.sliding_window_view(x, (size, size), (2, 3))[:, :, ::stride, ::stride]
     with np.errstate(invalid="ignore"):
         assert_allclose(
             out, cells.max((4, 5)) if mode == "max" else cells.mean((4, 5)), atol=1e-6 if mode == "avg" else 0
         )
+
+
+@every_processor
+@few_examples
+@given(layouts, st.sampled_from([(3, 3), (2, 5), (4,), (3, 1, 2)]), st.sampled_from("bBHifd"), st.booleans(), randoms)
+def test_a_sorting_network_matches_numpy(processor, layout, size, dtype, tiny, random):
+    x = random.integers(-(2**31), 2**31, (2, 3, *random.integers(5, 30, len(size)))).astype(dtype)
+    if x.dtype.kind == "f":
+        x.flat[random.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
+    stride = (*[1] * (len(size) - 1), int(random.integers(1, 3)))
+    options = {"size": size, "stride": stride, "mode": "median", "pad": 1, "pad_mode": "reflect"}
+    with running_on(processor, tiny):
+        assert backend_name_of(x, layout, "pool", **options) == "sorting network"
+        out = guarded_result("pool", x, layout, **options)[1]
+    padded = np.pad(x, [(0, 0)] * 2 + [(1, 1)] * len(size), "reflect")
+    cells = np.lib.stride_tricks.sliding_window_view(padded, size, tuple(range(2, x.ndim)))
+    cells = np.sort(cells.reshape(*cells.shape[: x.ndim], -1)[..., :: stride[-1], :])
+    assert_array_equal(out, np.where(np.isnan(cells[..., -1]), np.nan, cells[..., prod(size) // 2]))
 
 
 @every_processor
@@ -185,7 +216,7 @@ def test_copies_between_any_two_orders(processor, shape, dtype, random):
     values, target = (empty_in_order(shape, dtype, tuple(random.permutation(len(shape))), guarded) for _ in range(2))
     values[...] = random.normal(size=shape)
     with running_on(processor):
-        transpose.copy(target, values)
+        elementwise.copy(target, values)
     assert_array_equal(target, values)
 
 
@@ -203,6 +234,41 @@ def test_packed_int16_layers_match_the_loops(processor, case, layout, split, tin
         assert backend_name_of(x, layout, **options) == "compiled im2col in pairs"
         out = guarded_result("conv", x, layout, **options)[1]
     assert_array_equal(out, reference.conv(x, w, groups=groups, value=-3, **window))
+
+
+@every_processor
+@few_examples
+@given(windows(most_pad=2), layouts, st.sampled_from([(1, 3), (1, 8), (2, 5)]), st.booleans(), randoms)
+def test_layers_of_bytes_match_the_loops(processor, case, layout, split, tiny, random):
+    lengths, size, window = case
+    groups, channels = split
+    x = random.integers(0, 256, (1, channels * groups, *lengths)).astype(random.choice(["int8", "uint8"]))
+    w = random.integers(-128, 128, (groups * random.choice([5, 17]), channels, *size), np.int8)
+    zero = int(random.choice([0, 7]))
+    options = {"kernel": w, "groups": groups, "kernel_layout": torch_order(len(size))} | our_settings(window)
+    options |= {"input_zero": zero, "dtype": "int32"}
+    with running_on(processor, tiny):
+        packing = "quads" if PROCESSORS[processor].has_dot4 else "pairs"
+        assert backend_name_of(x, layout, **options) == f"compiled im2col in {packing}"
+        out = guarded_result("conv", x, layout, **options)[1]
+    assert_array_equal(out, reference.conv(x.astype(int) - zero, w, groups=groups, **window))
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the instruction is x86's")
+@pytest.mark.parametrize(("name", "vector_bytes"), [("alderlake", 32), ("icelake-server", 64)])
+def test_the_dot_product_of_bytes_compiles_to_its_instruction(name, vector_bytes):
+    def emit(code, address):
+        cells = code.memory_at(address, np.int32)
+        cells.store(0, cells.vector(0).plus_dot4(cells.vector(16), cells.vector(32)))
+
+    with (
+        mock.patch.object(llvm, "host", lambda: llvm.Processor(name, "", vector_bytes, 16, True)),
+        mock.patch.object(llvm, "cached_machine_code", wraps=llvm.cached_machine_code) as compiling,
+    ):
+        llvm.compiled(emit, emit, 1, np.dtype(np.int32))
+    module = binding.parse_assembly(compiling.call_args.args[0].split("\n", 1)[1])
+    assembly = binding.Target.from_default_triple().create_target_machine(name).emit_assembly(module)
+    assert re.search(r"vpdpbusd\s+128\(", assembly)  # Only the signed operand can come from memory.
 
 
 @every_processor
