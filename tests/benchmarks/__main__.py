@@ -1,4 +1,4 @@
-"""convcli beside its peers: python -m tests.benchmarks [WORD ...] [--other-shapes] [--photo FILE]
+"""convcli beside its peers: python -m tests.benchmarks [WORD ...] [--other-shapes] [--photo FILE] [--models FILE ...]
 
 Each case runs convcli and its peers in turn on the same work, checks that the results agree, and prints the peer's
 time over ours. WORDs pick groups by name. A peer that is not installed is skipped by name.
@@ -38,7 +38,7 @@ def run_group(title, cases, peak_rate):
             print(f"  skipped: {name} is not installed")
             del case.peers[name]
         ours, peers = measure(case)
-        line = f"  {case.name:44}{ours.seconds * 1e3:8.2f} ms {ours.megabytes:4.0f} MB"
+        line = f"  {case.name:44}{ours.seconds * 1e3:9.3f} ms {ours.megabytes:4.0f} MB"
         if case.macs:
             line += f" {2 * case.macs / ours.seconds / peak_rate:4.0%} of peak"
         for name, timing in peers.items():
@@ -54,6 +54,7 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--other-shapes", action="store_true", help="a second set of sizes, kept apart from tuning")
     parser.add_argument("--photo", type=Path, help="a real photo to use instead of the drawn one")
+    parser.add_argument("--models", type=Path, nargs="+", help=".tflite and .onnx files to use instead of the sample")
     arguments = parser.parse_args()
     compileall.compile_dir(Path(convcli.__file__).parent, quiet=1)  # as pip does when it installs
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Commands keep their kernels beside the bytecode.
@@ -63,7 +64,7 @@ def main():
     print("MB is peak memory; for a function, beyond its input and output.")
     with tempfile.TemporaryDirectory() as folder:
         other = arguments.other_shapes
-        groups = functions.groups(other) | models.groups(Path(folder), other)
+        groups = functions.groups(other) | models.groups(Path(folder), other, arguments.models)
         groups |= commands.groups(Path(folder), other, arguments.photo)
         for title, cases in groups.items():
             if not arguments.words or any(word in title for word in arguments.words):

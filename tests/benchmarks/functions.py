@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -43,6 +44,21 @@ RANKS = [
     ("conv3d", (2, 32, 16, 32, 32), (32, 32, 3, 3, 3), {"padding": 1}),
     ("conv_transpose2d", (8, 128, 28, 28), (128, 64, 4, 4), {"stride": 2, "padding": 1}),
     ("conv_transpose2d", (4, 128, 64, 64), (128, 64, 2, 2), {"stride": 2}),
+]
+ONE_IMAGE = [
+    ((1, 32, 28, 28), 32, 3, 1, 1),
+    ((1, 3, 96, 96), 16, 3, 2, 1),
+    ((1, 128, 14, 14), 256, 1, 1, 1),
+    ((1, 384, 14, 14), 384, 3, 1, 384),
+    ((1, 128, 14, 14), 128, 3, 1, 1),
+]
+OTHER_ONE_IMAGE = [
+    ((1, 24, 40, 40), 48, 3, 1, 1),
+    ((1, 1, 64, 64), 20, 5, 1, 1),
+    ((1, 96, 20, 20), 40, 1, 1, 1),
+    ((1, 144, 30, 30), 144, 3, 2, 144),
+    ((1, 64, 19, 19), 96, 3, 2, 1),
+    ((1, 192, 12, 12), 160, 3, 1, 1),
 ]
 OTHER_LAYERS = [
     ((250, 1, 28, 28), 16, 3, 1, 1),
@@ -99,16 +115,23 @@ def textbook(x, w, stride, pad, groups):
     return out.reshape(groups, len(x), high, wide, -1).transpose(1, 0, 4, 2, 3).reshape(len(x), -1, high, wide)
 
 
-def torch_call(name, *arrays, layout="nchw", channels_last=False, **settings):
+def torch_call(name, *arrays, layout="nchw", channels_last=False, relu=False, **settings):
     """A call on the same arrays, or on copies that were put in channels-last form beforehand."""
     if not is_installed("PyTorch"):
         return None
-    x, *rest = (torch.from_numpy(array) for array in arrays)
-    x = x.permute(0, 3, 1, 2) if layout == "nhwc" else x
+    tensors = [torch.from_numpy(array) for array in arrays]
+    if layout == "nhwc":
+        tensors[0] = tensors[0].permute(0, 3, 1, 2)
     if channels_last:
-        x, *rest = (each.contiguous(memory_format=torch.channels_last) for each in (x, *rest))
-    axes = (0, 2, 3, 1) if layout == "nhwc" else None
-    return lambda: getattr(torch.nn.functional, name)(x, *rest, **settings).numpy().transpose(axes or range(x.ndim))
+        tensors[:2] = (each.contiguous(memory_format=torch.channels_last) for each in tensors[:2])
+    function = getattr(torch.nn.functional, name)
+
+    def call():
+        out = function(*tensors, **settings)
+        values = (out.relu_() if relu else out).numpy()
+        return values.transpose(0, 2, 3, 1) if layout == "nhwc" else values
+
+    return call
 
 
 def layer_arrays(shape, filters, size, stride, groups, dtype=np.float32):
@@ -143,6 +166,19 @@ def nhwc_layers(table):
             "conv2d", x, w, layout="nhwc", channels_last=True, stride=stride, padding=size // 2, groups=groups
         )
         yield Case(name, ours, {"PyTorch": peer}, agree, macs)
+
+
+def with_bias_and_relu(table):
+    for (shape, filters, size, stride, groups), layout in product(table, ("nchw", "nhwc")):
+        name, x, w, macs = layer_arrays(shape, filters, size, stride, groups)
+        bias, own_w, is_last = floats(filters), w, layout == "nhwc"
+        if is_last:
+            x, own_w = x.transpose(0, 2, 3, 1).copy(), w.transpose(2, 3, 1, 0).copy()
+        window = {"stride": stride, "groups": groups}
+        ours = partial(conv2d, x, own_w, bias, pad=size // 2, activation="relu", layout=layout, **window)
+        forms = {"layout": layout, "channels_last": is_last}
+        peer = torch_call("conv2d", x, w, bias, relu=True, padding=size // 2, **forms, **window)
+        yield Case(f"{name}, {layout}", ours, {"PyTorch": peer}, agree, macs)
 
 
 def int8_layers(table):
@@ -300,6 +336,23 @@ def edges(shapes):
         yield Case(f"log(2), {name}", partial(conv2d, plane, "log(2)", pad="same"), peers, agree)
 
 
+def volumes(shape):
+    x = floats(*shape)
+    for sigma in (1, 3):
+        ours = partial(conv, x, f"gaussian({sigma})", pad="same", layout="dhw")
+        peers = {"SciPy": partial(ndimage.gaussian_filter, x, sigma, mode="constant")} if is_installed("SciPy") else {}
+        yield Case(f"{'x'.join(map(str, shape))}, gaussian({sigma})", ours, peers, agree)
+
+
+def medians(shape):
+    for x, size in product((floats(*shape), RANDOM.integers(0, 256, shape, np.uint8)), (3, 5, 9)):
+        ours = partial(conv2d, x, f"median({size})", pad="same", pad_mode="edge")
+        peers = {"SciPy": lambda x=x, size=size: ndimage.median_filter(x, size, mode="nearest")}
+        if size <= 5 or x.dtype == np.uint8:  # OpenCV has no larger median of floats.
+            peers["OpenCV"] = lambda x=x, size=size: cv2.medianBlur(x, size)
+        yield Case(f"{shape[0]}x{shape[1]} {x.dtype}, {size}x{size}", ours, peers, agree)
+
+
 def pools(table, layout):
     for shape, size, stride, pad in table:
         x = floats(*(shape["nchw".index(axis)] for axis in layout))
@@ -331,6 +384,7 @@ def groups(other):
         [((2, 3, 10, 12), (5, 3, 3, 3)), ((1, 1, 28, 28), (6, 1, 5, 5))] if other else [((1, 4, 8, 8), (4, 4, 3, 3))]
     )
     return {
+        "one image, with bias and relu": with_bias_and_relu(OTHER_ONE_IMAGE if other else ONE_IMAGE),
         "layers, nchw": layers(table),
         "layers, nhwc": nhwc_layers(table),
         "depthwise, nchw": layers(depthwise),
@@ -344,8 +398,11 @@ def groups(other):
         "max pooling, nhwc": pools(pool_table, "nhwc"),
         "a tiny call, repeated": tiny(tiny_table),
         "one plane": planes(plane, [3, 5, 9, 13, 21, 45] if other else [3, 5, 7, 11, 15, 31, 41]),
+        "a small plane": planes((500, 700) if other else (480, 640), [3, 5, 7]),
         "variations of a 5x5 filter": other_planes(plane),
         "edge kernels": edges([plane, (300, 400)]),
         "blurs of a plane": blurs(plane),
         "blurs of interleaved RGB": colour_blurs((1733, 2311) if other else (1536, 2048)),
+        "blurs of a volume": volumes((200, 512, 512) if other else (100, 300, 400)),
+        "medians": medians((1100, 1300) if other else (1024, 1024)),
     }

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from convcli.engine import workers
+from convcli.native import threads
 
 _NEEDS = {
     "PyTorch": "torch",
@@ -62,7 +63,7 @@ def measure(case):
     for _ in range(5 if is_command else 3):
         for name, run in runs.items():
             if sum(timing.seconds for timing in samples[name]) < 6:
-                samples[name].append(_time_command(run) if is_command else _time_function(run))
+                samples[name].append(_time_command(run) if is_command else time_function(run))
     for name in case.peers:
         case.agree(name, results.get("ours"), results.get(name))
     timings = {name: min(each) for name, each in samples.items()}  # Noise only ever adds time.
@@ -75,7 +76,7 @@ def _time_command(command):
     return Timing(*map(float, done.stdout.split()))
 
 
-def _time_function(function):
+def time_function(function):
     time.sleep(0.15)  # The last library's threads go on spinning for a while.
     times = []
     while sum(times) < 0.25:
@@ -87,9 +88,11 @@ def _time_function(function):
 
 def _working_megabytes(function):
     workers._idle_scratch.clear()  # Buffers kept from earlier calls count too.
+    threads._idle_workspaces.clear()
     tracemalloc.start()
     result = function()
     workers._idle_scratch.clear()
+    threads._idle_workspaces.clear()
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     del result
