@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 _MAX_CONSTANT_BYTES = 2**21  # of one array in a key
 _MAX_KEPT_BYTES = 2**24  # of the weights of all entries but the newest. Their packed copies take a few times as much.
 _MIN_SPECIAL_TAPS = 25  # From this size on, a kernel's values decide its backend, as it may be separable.
-_PLAIN_VALUES = frozenset({int, float, bool, str, tuple, type(None)})
-_PLAIN_SETTINGS = SETTINGS.keys() - {"seed"} | {"layout", "output_layout"}
+_PLAIN_VALUES = frozenset({int, float, bool, str, np.int64, type(None)})
+_CACHED_SETTINGS = SETTINGS.keys() - {"seed"} | {"layout", "output_layout"}
 # With only these settings, binding a layer neither reads nor changes the values of its weights.
 _ONLY_MOVES_WEIGHTS = frozenset(
     {"kernel", "bias", "layout", "output_layout", "kernel_layout", "groups", "depthwise", "flip", "activation", "dtype"}
@@ -91,7 +91,9 @@ def key_of(call: Hashable, x: Any, settings: dict[str, Any]) -> Hashable:
     for name, value in settings.items():
         if name in variable:
             key += name, value.shape, value.strides
-        elif type(value) in _PLAIN_VALUES and name in _PLAIN_SETTINGS:
+        elif name not in _CACHED_SETTINGS:
+            return None
+        elif type(value) in _PLAIN_VALUES or _is_plain_tuple(value):
             key += name, repr(value)  # 1 and 1.0 are equal, but only one is a stride.
         elif type(value) is np.ndarray and value.nbytes <= _MAX_CONSTANT_BYTES and value.dtype.kind in "iuf":
             key += name, value.shape, value.dtype, value.tobytes()
@@ -113,6 +115,11 @@ def variable_weights(x: Array, settings: dict[str, Any]) -> tuple[str, ...]:
     if bias is None:
         return ("kernel",)
     return ("kernel", "bias") if form_of(bias) and bias.dtype == x.dtype else ()
+
+
+def _is_plain_tuple(value: Any) -> bool:
+    """Tell whether this is a tuple whose `repr` says everything. That of an array inside it would leave out digits."""
+    return type(value) is tuple and (_PLAIN_VALUES.issuperset(map(type, value)) or all(map(_is_plain_tuple, value)))
 
 
 def _zeros_like(array: Array) -> Array:

@@ -44,23 +44,29 @@ class Model:
 
     def __call__(self, x: ArrayLike, check: ActualValues | None = None, **tolerance: float) -> Array:
         is_plain_call = self._takes_input_as_it_is and check is None and not tolerance
-        entry = self._programs.find(form_of(x)) if is_plain_call else None
+        entry = self._programs.find(self._key_of(x)) if is_plain_call else None
         if entry and entry.planned:
             out = forks.holding_off(entry.planned.output, x, (), thread_count(self.threads))
             if out is not None:
                 return out
         with working(self.threads):
-            run = Run(self._network_on(self._file.fitted(self._input._replace(array=real_array(x, "x")))))
+            network = self._network_on(self._file.fitted(self._input._replace(array=real_array(x, "x"))))
+            if entry:  # Its program has just given up, if it has one.
+                network.program = None
+            run = Run(network)
             out = run.compute()
             require_match(run, check, **tolerance)
         return out
+
+    def _key_of(self, x: ArrayLike) -> tuple[Any, ...]:
+        return form_of(x), self.runtime, self.until
 
     def _network_on(self, input: Input) -> Network:
         """Bind and plan the model only once for inputs that are alike. Its weights then stay packed."""
         x = np.require(input.array, requirements=["ALIGNED", "ENSUREARRAY"])
         if x.dtype.kind != "f" and x.itemsize > 2:  # The values of wide integers set the layers' types.
             return self._bind(input)
-        key = form_of(x)
+        key = self._key_of(x)
         entry: Entry = self._programs.find(key) or self._programs.add(key, self._bind(input), x)
         return entry.network_on(x)
 

@@ -187,8 +187,10 @@ class Planner:
     def only_if(self, flag: Array) -> Iterator[None]:
         """The stages that are recorded inside this block run only if a kernel has raised the flag."""
         self.condition = self._find(flag)[1] // flag.itemsize
-        yield
-        self.condition = 0
+        try:
+            yield
+        finally:
+            self.condition = 0
 
     def is_placeholder(self, values: Array) -> bool:
         return self._find(values)[0] is not None
@@ -332,7 +334,8 @@ class Program(NamedTuple):
         progress = workers.progress() if len(self.parts) > 1 else None
         for number, part in enumerate(self.parts):
             if isinstance(part, _PythonStage):
-                part.function(*(_in_run(described, workspace.memory, variables) for described in part.arrays))
+                with workers.using(thread_count, workers.progress()):
+                    part.function(*(_in_run(described, workspace.memory, variables) for described in part.arrays))
             else:
                 threads.run(part, workspace, scratch, variables)
             if progress:

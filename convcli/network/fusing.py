@@ -13,6 +13,7 @@ from convcli.engine.arrays import Array, Readable
 from convcli.engine.tiles import Tile
 from convcli.errors import ConvError
 from convcli.layers.activations import LINEAR, Activation, activation
+from convcli.layers.dtypes import fits
 from convcli.layers.layer import Layer, forward
 from convcli.layers.quantizing import FloatForm
 from convcli.native import operations as ops
@@ -153,7 +154,9 @@ def _always_fits(layer: Layer) -> bool:
     """Whether every sum can be stored in the result's type as it is."""
     types = layer.types
     if types.result.kind == "f":
-        return types.result.itemsize >= types.work.itemsize or layer.reduction.is_average
+        cells_fit = layer.input.dtype.kind != "f" or layer.input.dtype.itemsize <= types.result.itemsize
+        average_fits = layer.reduction.is_average and cells_fit and fits(layer.padding.value or 0, types.result)
+        return types.result.itemsize >= types.work.itemsize or average_fits
     is_input_type = layer.reduction.picks and types.word == layer.input.word
     return types.bound is not None and (is_input_type or types.bound <= min(map(abs, types.word.extent)))
 

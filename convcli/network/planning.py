@@ -173,7 +173,9 @@ class _Lowering:
         operations = fusing.of_epilogue(layer, backend.dtype, self.planner.retry)
         if operations is None or backend.kernels is None:
             raise Unplannable
-        fused, more = self._fusable_after(number)
+        # Fused layers work in the type of the sums, so that must be the type of any floats that they read.
+        changes_type = layer.output.dtype.kind == "f" and layer.output.dtype != backend.dtype
+        fused, more = ([], []) if changes_type else self._fusable_after(number)
         out = self._output_of([number, *fused][-1])
         self._record_backend(backend, out, [*operations, *more])
         self._finish(number, fused, out, backend.name)

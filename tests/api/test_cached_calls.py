@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from convcli import ConvError, conv, conv2d, max_pool2d
+from convcli import ConvError, Model, conv, conv2d, max_pool2d
 from tests import reference
 
 
@@ -55,3 +55,25 @@ def test_no_array_is_kept_alive():
     references = [weakref.ref(array) for array in arrays]
     del arrays
     assert [weak() for weak in references] == [None] * 3
+
+
+def test_arrays_inside_a_tuple_are_told_apart_by_every_digit():
+    for weight in (1.0000000001, 1.0000000002):
+        assert_array_equal(conv(np.ones(4), (np.array([weight]),)), weight)
+
+
+def test_scaling_that_is_given_as_an_array_is_done_in_the_wanted_type():
+    x, std = np.full((1, 2, 3), 200, np.uint8), np.array([3.0, 7.0])
+    out = conv(x, np.ones((1, 2, 1)), std=std, dtype="float64")
+    assert_allclose(out, 200 / 3 + 200 / 7, rtol=1e-15)
+
+
+def test_a_model_follows_its_attributes(samples):
+    path, x = samples / "models/tiny.tflite", np.load(samples / "models/x.npy")
+    model = Model(path)
+    model(x)
+    model.until = 1
+    assert_array_equal(model(x), Model(path, until=1)(x))
+    model.runtime = "no such runtime"
+    with pytest.raises(ConvError, match="runtime"):
+        model(x)

@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from convcli import ConvError, Model, conv, conv2d
+from convcli import ConvError, Model, avg_pool, conv, conv2d
 from convcli.engine import workers
+from convcli.engine.policy import Unplannable
 from convcli.layers.activations import ACTIVATIONS
 from convcli.layers.settings import Description
-from convcli.native import threads
+from convcli.native import gemm, threads
 from convcli.network.binding import bind
 from convcli.network.inputs import Input
 from convcli.network.planning import plan
@@ -157,3 +158,39 @@ def test_helpers_go_back_to_sleep():
     while threads._awake and time.monotonic() < deadline:
         time.sleep(0.01)
     assert not threads._awake
+
+
+@pytest.mark.parametrize(("source", "dtype"), [("int8", "float32"), ("int8", "float64"), ("float32", "float64")])
+@pytest.mark.parametrize("first", [{"kind": "conv", "kernel": np.ones((16, 16, 1, 1), np.int8)}, {"kind": "pool"}])
+def test_a_fused_layer_works_in_its_own_type(source, dtype, first):
+    x = np.full((1, 16, 4, 4), 5, source)
+    layers = [Description(**first, dtype=dtype), Description("batchnorm", epsilon=8)]
+    out = plan(bind(Input(x, "nchw"), layers), x).output(x, (), 1)
+    assert_allclose(out, (80 if "kernel" in first else 5) / 3, rtol=2 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("x", "options"),
+    [(np.full((4, 4), 1e300), {"dtype": "float32"}), (np.ones((4, 4), np.float32), {"pad": 1, "pad_value": 1e300})],
+)
+def test_an_average_that_does_not_fit_is_refused(x, options):
+    with pytest.raises(ConvError, match="does not fit in float32"):
+        avg_pool(x, **options)
+
+
+def test_later_layers_still_run_if_a_fallback_cannot_be_planned():
+    x, w = np.ones((1, 64, 30, 30), np.float32), np.ones((64, 64, 3, 3), np.float32)
+    layers = [Description("conv", kernel=w, kernel_layout="oihw"), Description("pool")]
+    with mock.patch.object(gemm, "forward", side_effect=Unplannable):
+        planned = plan(bind(Input(x, "nchw"), layers), x)
+    assert planned.backends[1] == "NumPy"
+    assert_array_equal(planned.output(x, (), 1), 64 * 9)
+
+
+def test_a_stage_in_python_keeps_to_the_number_of_threads():
+    x = np.ones((1, 2, 4, 4), np.float32)
+    planned = plan(bind(Input(x, "nchw"), [Description("pool"), Description("activation", activation="mish")]), x)
+    limits = []
+    with mock.patch.object(workers, "run", lambda *_, **__: limits.append(workers.available_threads())):
+        planned.output(x, (), 1)
+    assert limits == [1]
