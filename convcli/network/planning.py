@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convcli.engine import policy
+from convcli.engine import policy, workers
 from convcli.engine.arrays import Array, Readable, Scratch, empty_in_order, extent, in_memory
 from convcli.engine.backend import Backend
 from convcli.engine.policy import Unplannable
@@ -55,13 +55,21 @@ class PlannedNetwork(NamedTuple):
 
         None means that a value may have overflowed. Only the tiles in Python can avoid that, or say where it happened.
         """
-        step = self.images_at_once
-        if step is None:
+        if self.images_at_once is None:
             is_right = self.program.run((x, out, *weights), threads) or _cannot_overflow(self.network.on(x, *weights))
         else:
-            parts = [slice(first, first + step) for first in range(0, len(x), step)]
-            is_right = all(self.program.run((x[part], out[part]), threads) for part in parts)
+            is_right = self._run_in_chunks(out, x, self.images_at_once, threads)
         return self.backends if is_right else None
+
+    def _run_in_chunks(self, out: Array, x: Array, step: int, threads: int) -> bool:
+        progress = workers.progress()
+        with workers.using(threads):  # Progress counts images, and not the stages of each chunk.
+            for first in range(0, len(x), step):
+                if not self.program.run((x[first : first + step], out[first : first + step]), threads):
+                    return False
+                if progress:
+                    progress(first + step, len(x))
+        return True
 
 
 def plan(network: Network, x: Array, kernel: Array | None = None, bias: Array | None = None) -> PlannedNetwork | None:

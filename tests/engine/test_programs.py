@@ -194,3 +194,13 @@ def test_a_stage_in_python_keeps_to_the_number_of_threads():
     with mock.patch.object(workers, "run", lambda *_, **__: limits.append(workers.available_threads())):
         planned.output(x, (), 1)
     assert limits == [1]
+
+
+def test_a_batch_that_is_cut_into_chunks_reports_its_progress():
+    x = np.ones((3, 2, 4, 4), np.float32)
+    with mock.patch("convcli.network.planning._CHUNK_BYTES", 1):
+        planned = plan(bind(Input(x, "nchw"), [Description("pool"), Description("pool")]), x)
+    reports = []
+    with workers.using(progress=lambda done, total: reports.append((done, total))):
+        planned.output(x, (), 1)
+    assert reports == [(1, 3), (2, 3), (3, 3)]
